@@ -1,0 +1,41 @@
+/* Allocation that cannot fail, and the small macros that every folder uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PRINTF_LIKE(format_at, arguments_at) __attribute__((format(printf, format_at, arguments_at)))
+
+#define KIB UINT64_C(1024)
+#define MIB (1024 * KIB)
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND (1000 * MILLISECOND)
+
+static inline double ns_to_seconds(uint64_t ns)
+{
+    return (double)ns / (double)SECOND;
+}
+
+/* These abort when memory runs out. Release the result with free(). */
+__attribute__((returns_nonnull)) void *mem_zalloc(size_t size);
+__attribute__((returns_nonnull)) void *mem_resize(void *memory, size_t size);
+__attribute__((returns_nonnull)) char *mem_strdup(const char *text);
+__attribute__((returns_nonnull)) char *mem_printf(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Frees *owned and puts a copy of `text` there, or NULL for NULL. */
+void mem_replace(char **owned, const char *text);
+
+/* Why something failed, in words for the user. */
+struct error {
+    char text[768];
+};
+
+void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* For `return FAIL(error, ...)` in a function that returns success. */
+#define FAIL(error, ...) (error_set(error, __VA_ARGS__), false)
