@@ -1,0 +1,41 @@
+/* One socket on the loop. A write is tried at once, and only what does not fit is queued. */
+#pragma once
+
+#include "base/str.h"
+#include "net/loop.h"
+
+#define CONN_MAX_PARTS 12
+
+struct conn;
+
+/* Called from the loop only, never from inside a conn_ function. */
+struct conn_events {
+    void (*readable)(struct conn *conn);
+    void (*writable)(struct conn *conn); /* the queue has emptied, a connect has ended, or `failure` is set */
+};
+
+struct conn {
+    int fd;      /* -1 when there is none */
+    int failure; /* the errno of a failed write; later writes are dropped */
+    bool connecting;
+    const struct conn_events *events;
+    struct event read_event, write_event;
+    struct evbuffer *queue;
+};
+
+void conn_init(struct conn *conn, const struct conn_events *events);
+
+/* Takes over a non-blocking socket. If it is still `connecting`, reading starts once it has connected. */
+void conn_attach(struct conn *conn, struct event_base *base, int fd, bool connecting);
+
+/* Closes the socket and keeps the queue, to try another address. */
+void conn_detach(struct conn *conn);
+void conn_close(struct conn *conn);
+
+/* What must wait is copied, except parts from `borrow_from` on, which the caller keeps alive until they are sent. */
+void conn_write(struct conn *conn, const struct str *parts, size_t count, size_t borrow_from);
+size_t conn_queued(const struct conn *conn);
+void conn_set_reading(struct conn *conn, bool reading);
+
+/* No delay, and keep-alive probes that notice a vanished host within about two minutes. Accepted sockets inherit it. */
+void socket_tune(int fd);

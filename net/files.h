@@ -1,0 +1,16 @@
+/* Files and folders. All of these block. */
+#pragma once
+
+#include "base/buf.h"
+
+/* With its parents, for the owner alone. */
+bool make_folder(const char *path, struct error *error);
+
+/* False, with errno set, on failure. */
+bool write_all(int fd, struct str data);
+
+/* Appends the file to `out`. A missing file adds nothing, and is no failure. */
+bool read_file(const char *path, struct buf *out, struct error *error);
+
+/* After a crash, the file holds either the old contents or the new. */
+bool replace_file(const char *path, struct str contents, struct error *error);

@@ -1,0 +1,69 @@
+/*
+ * An HTTP/1.1 client with a pool of connections for each server. Redirects are not followed.
+ *
+ * A call ends in one of two ways: `done` is called, or the caller cancels it, which is also allowed inside `head` and
+ * `data`. No function here calls a handler back.
+ */
+#pragma once
+
+#include "net/http_message.h"
+#include "net/loop.h"
+#include "net/url.h"
+
+#define HTTP_MAX_BODY_PARTS 8
+
+struct http_origin;
+struct http_call;
+
+struct http_request {
+    const char *method;
+    struct str target;      /* after the origin's prefix */
+    struct str headers;     /* whole lines, without Host and the framing headers */
+    const struct str *body; /* the bytes are borrowed until the call ends */
+    size_t body_parts;
+    uint64_t timeout_ns; /* for the whole call; 0 for none */
+    uint64_t max_body;   /* of the reply; 0 for no limit */
+    bool fresh;          /* on a new connection, which cannot have gone stale in the pool */
+};
+
+enum http_outcome {
+    HTTP_REPLIED,
+    HTTP_UNREACHABLE, /* nothing was sent: the name, the route or the port failed */
+    HTTP_STARVED,     /* nothing was sent: this process or host has run out of descriptors or ports */
+    HTTP_STALE,       /* a pooled connection closed just as it was reused, before any byte of a reply */
+    HTTP_BROKEN,
+    HTTP_TIMED_OUT,
+};
+
+struct http_result {
+    enum http_outcome outcome;
+    const char *problem;        /* unless HTTP_REPLIED */
+    struct http_message *reply; /* as much as came; the handler may take its buffers */
+};
+
+/* Any but `done` may be NULL. */
+struct http_call_handler {
+    void (*head)(void *arg, const struct http_message *reply);
+    void (*data)(void *arg, struct buf *body); /* more has come; it may drop what it has used from the front */
+    void (*done)(void *arg, const struct http_result *result);
+};
+
+struct http_origin *http_origin_new(struct event_base *base, const struct http_url *url);
+
+/* Calls that are still open end without a word. Not to be called from a handler. */
+void http_origin_free(struct http_origin *origin);
+
+/* True if the server is known to be on this host. */
+bool http_origin_is_loopback(const struct http_origin *origin);
+
+struct http_call *http_call_start(struct http_origin *origin, const struct http_request *request,
+                                  const struct http_call_handler *handler, void *arg);
+
+/* Closes the connection, and sets *call to NULL. Does nothing if it is NULL already. */
+void http_call_cancel(struct http_call **call);
+
+/* Back-pressure: a paused call reads nothing. */
+void http_call_set_paused(struct http_call *call, bool paused);
+
+/* The status and the start of the body, or the problem. */
+void http_result_explain(const struct http_result *result, struct error *error);

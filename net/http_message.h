@@ -1,0 +1,32 @@
+/* One HTTP request or reply, as it was received. */
+#pragma once
+
+#include "base/buf.h"
+
+#define HTTP_MAX_HEAD_BYTES (64 * KIB)
+
+struct http_message {
+    const char *method; /* of a request */
+    int status;         /* of a reply */
+    bool keep_alive, http_1_0;
+    struct buf head; /* the request target, then each header's name and value; a NUL ends each */
+    struct buf body;
+};
+
+void http_message_free(struct http_message *message);
+
+struct str http_target(const struct http_message *request);
+struct str http_path(const struct http_message *request);
+struct str http_query(const struct http_message *request);
+
+/* The first header of that name, or absent. */
+struct str http_header(const struct http_message *message, const char *name);
+
+/* Walks the headers. *cursor starts at 0. */
+bool http_next_header(const struct http_message *message, size_t *cursor, struct str *name, struct str *value);
+
+/* Adds one header line. `value` must hold no control character. */
+void http_add_header(struct buf *lines, struct str name, struct str value);
+
+/* Adds the headers that a proxy passes on: not those about this connection, and not those that `omit` picks. */
+void http_copy_headers(const struct http_message *message, bool (*omit)(struct str name), struct buf *lines);

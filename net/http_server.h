@@ -1,0 +1,70 @@
+/*
+ * An HTTP/1.1 server that notices a client leaving while its reply is pending.
+ *
+ * When a request's head has arrived, the route function either answers or calls http_accept(). An accepted exchange
+ * ends in one of two ways: the handler finishes the reply, or `gone` is called. After either, the exchange is no longer
+ * the handler's. No function here calls a handler back, except http_server_free().
+ */
+#pragma once
+
+#include "net/http_message.h"
+#include "net/loop.h"
+#include "net/url.h"
+
+#define HTTP_JSON STR("Content-Type: application/json\r\n")
+
+struct http_server;
+struct http_exchange;
+
+/* Any but `complete` may be NULL. */
+struct http_handler {
+    void (*body)(void *arg, struct str so_far);
+    void (*complete)(void *arg, struct http_exchange *exchange);
+    void (*gone)(void *arg);
+    void (*drained)(void *arg); /* a stream that was full can take more */
+};
+
+struct http_server_options {
+    uint64_t max_body;
+    const char *max_body_remedy; /* added to the message of a 413; may be NULL */
+    void (*route)(void *arg, struct http_exchange *exchange);
+    void *arg;
+};
+
+/* If endpoint->port is 0, it becomes the port that was picked. */
+struct http_server *http_server_new(struct event_base *base, struct endpoint *endpoint,
+                                    const struct http_server_options *options, struct error *error);
+
+/* Drops every connection, calling `gone` where it is due. Not to be called from a handler. */
+void http_server_free(struct http_server *server);
+
+/* True while some finished reply has not yet been handed to the kernel. */
+bool http_server_flushing(const struct http_server *server);
+
+/* Valid while the exchange is the handler's. The handler may take the buffers once the request is complete. */
+struct http_message *http_request_of(struct http_exchange *exchange);
+
+/* May be called again, to hand the exchange to another handler. */
+void http_accept(struct http_exchange *exchange, const struct http_handler *handler, void *arg);
+
+/* `headers` are whole lines, without the framing headers. These three finish the reply. */
+void http_reply(struct http_exchange *exchange, int status, struct str headers, struct str body);
+
+/* Frees `json`. */
+void http_reply_json(struct http_exchange *exchange, int status, struct buf *json);
+
+/* In OpenAI's shape. */
+void http_reply_error(struct http_exchange *exchange, int status, const char *code, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+void http_format_error(struct buf *out, int status, const char *code, const char *message);
+
+void http_stream_begin(struct http_exchange *exchange, int status, struct str headers);
+
+/* Always takes the data. False means that the client is behind: wait for `drained` before producing more. */
+bool http_stream_write(struct http_exchange *exchange, struct str data);
+
+/* Sends `last`, which may be empty, and finishes the reply. */
+void http_stream_end(struct http_exchange *exchange, struct str last);
+
+/* Closes the connection after what was already written, so that the client sees an unfinished reply. */
+void http_break(struct http_exchange *exchange);

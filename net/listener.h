@@ -1,0 +1,12 @@
+/* Listening sockets: one for each address of a host, all on the same port. */
+#pragma once
+
+#include "net/loop.h"
+#include "net/url.h"
+
+struct listener;
+
+/* If endpoint->port is 0, it becomes the port that was picked. `accepted` takes over a non-blocking socket. */
+struct listener *listener_new(struct event_base *base, struct endpoint *endpoint, void (*accepted)(void *arg, int fd),
+                              void *arg, struct error *error);
+void listener_free(struct listener *listener);

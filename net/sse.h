@@ -1,0 +1,13 @@
+/* Server-sent events: where a frame ends, and what it carries. */
+#pragma once
+
+#include "base/str.h"
+
+/*
+ * The length of the first whole frame in `text`, with its blank line; 0 if there is none yet.
+ * `searched` is how much of `text` an earlier call has already seen without finding one.
+ */
+size_t sse_frame_length(struct str text, size_t searched);
+
+/* The frame's first `data:` line, without the name. Absent for a comment. */
+struct str sse_data(struct str frame);
