@@ -1,0 +1,86 @@
+/*
+ * A prompt is hashed as a chain of whole blocks, then its tail. For each chain value the index keeps a bit for each
+ * length of tail that some known prompt has there. So one pass over a new prompt tries every known prefix, at a cost
+ * that does not grow with the number of prompts.
+ */
+#include "scheduler/conversations.h"
+
+#include "base/hash.h"
+#include "scheduler/wave.h"
+
+#include <stdlib.h>
+
+#define BLOCK_BYTES 64
+#define ENOUGH_ADDED_BYTES 32
+
+struct tails {
+    uint64_t lengths;
+    size_t groups;
+};
+
+void conversations_free(struct conversations *index)
+{
+    size_t cursor = 0;
+    for (struct tails *tails; (tails = map_next(&index->by_blocks, &cursor));)
+        free(tails);
+    map_free(&index->by_blocks);
+    map_free(&index->by_prompt);
+}
+
+/* `rest` follows the blocks that hash to `chain`. */
+static struct group *find_at(const struct conversations *index, uint64_t chain, struct str rest)
+{
+    const struct tails *tails = map_get(&index->by_blocks, chain);
+    for (uint64_t lengths = tails ? tails->lengths : 0; lengths; lengths &= lengths - 1) {
+        size_t length = (size_t)__builtin_ctzll(lengths);
+        if (length >= rest.len)
+            break;
+        struct group *group = map_get(&index->by_prompt, hash_str(str_slice(rest, 0, length), chain));
+        /* A later turn holds an answer, which tells it from "question 10" after "question 1". */
+        if (group && rest.len - length > MIN(2 * (uint64_t)group->shortest_tokens, ENOUGH_ADDED_BYTES))
+            return group;
+    }
+    return NULL;
+}
+
+struct group *conversations_find(const struct conversations *index, struct str prompt, struct prompt_mark *mark)
+{
+    struct group *found = NULL;
+    uint64_t chain = 0;
+    for (;; prompt = str_slice(prompt, BLOCK_BYTES, prompt.len)) {
+        struct group *longer = find_at(index, chain, prompt);
+        found = longer ? longer : found;
+        if (prompt.len < BLOCK_BYTES)
+            break;
+        chain = hash_str(str_slice(prompt, 0, BLOCK_BYTES), chain);
+    }
+    *mark = (struct prompt_mark){chain, hash_str(prompt, chain), (uint32_t)prompt.len};
+    return found;
+}
+
+void conversations_add(struct conversations *index, struct group *group)
+{
+    const struct prompt_mark *mark = &group->mark;
+    if (!mark->blocks_hash && !mark->tail_bytes) /* the empty prompt begins every other */
+        return;
+    struct tails *tails = map_get(&index->by_blocks, mark->blocks_hash);
+    if (!tails) {
+        tails = mem_zalloc(sizeof *tails);
+        map_put(&index->by_blocks, mark->blocks_hash, tails);
+    }
+    tails->lengths |= UINT64_C(1) << mark->tail_bytes;
+    tails->groups += !map_get(&index->by_prompt, mark->hash);
+    map_put(&index->by_prompt, mark->hash, group);
+}
+
+void conversations_remove(struct conversations *index, struct group *group)
+{
+    if (map_get(&index->by_prompt, group->mark.hash) != group)
+        return;
+    map_remove(&index->by_prompt, group->mark.hash);
+    struct tails *tails = map_get(&index->by_blocks, group->mark.blocks_hash);
+    if (--tails->groups == 0) {
+        map_remove(&index->by_blocks, group->mark.blocks_hash);
+        free(tails);
+    }
+}

@@ -1,0 +1,30 @@
+/* A policy only chooses: what goes next, and where. The core keeps the queue, the caps and the health. */
+#pragma once
+
+#include "scheduler/replica.h"
+
+enum hint { HINT_NONE, HINT_PREDICTED_TOKENS, HINT_EXACT_TOKENS };
+
+struct placer {
+    const char *rule; /* for the trace */
+
+    /* One of ready[0..count), all of which have room. count > 0. */
+    struct replica *(*place)(const struct job *job, struct replica *const *ready, size_t count);
+};
+
+/* In both, equals take turns. */
+extern const struct placer place_fewest_requests, place_fewest_tokens;
+
+struct policy {
+    const char *name;
+    enum hint needs; /* only a policy that needs exact lengths is shown them */
+    bool uncapped;   /* sends everything at once */
+
+    /* Asked again when the job's group learns something. */
+    struct rank (*rank)(const struct job *job);
+    const struct placer *placer;
+};
+
+/* The name of each policy, and NULL past the last. */
+const char *policy_name(int index);
+const struct policy *policy_at(int index);

@@ -1,0 +1,73 @@
+#include "scheduler/queue.h"
+
+#include "scheduler/wave.h"
+
+/*
+ * A job is overdue once it has seen this many queues' worth of admissions. A wave that arrives at once never gets
+ * there, so it keeps the policy's order; under a steady stream no job waits much over twice as long as in arrival
+ * order.
+ */
+#define OVERDUE_QUEUES 2
+#define OVERDUE_SLACK 64
+
+static bool job_goes_before(const struct job *a, const struct job *b)
+{
+    if (a->group->wave != b->group->wave)
+        return a->group->wave->serial < b->group->wave->serial;
+    if (a->rank.tier != b->rank.tier)
+        return a->rank.tier < b->rank.tier;
+    if (a->rank.tokens != b->rank.tokens)
+        return a->rank.tokens > b->rank.tokens;
+    return a->rank.tie != b->rank.tie ? a->rank.tie < b->rank.tie : a->serial < b->serial;
+}
+
+static bool node_before(const struct heap_node *a, const struct heap_node *b)
+{
+    return job_goes_before(CONTAINER_OF(a, struct job, queue_node), CONTAINER_OF(b, struct job, queue_node));
+}
+
+void queue_init(struct queue *queue)
+{
+    *queue = (struct queue){.by_rank.before = node_before};
+}
+
+void queue_free(struct queue *queue)
+{
+    heap_free(&queue->by_rank);
+}
+
+void queue_add(struct queue *queue, struct job *job, uint64_t now_ns)
+{
+    job->queued_ns = now_ns;
+    job->queued_at_admission = queue->admissions;
+    heap_push(&queue->by_rank, &job->queue_node);
+    list_append(&queue->by_age, &job->queue_link);
+    queue->peak = MAX(queue->peak, queue->by_age.count);
+}
+
+void queue_remove(struct queue *queue, struct job *job, bool admitted)
+{
+    heap_remove(&queue->by_rank, &job->queue_node);
+    list_remove(&queue->by_age, &job->queue_link);
+    queue->admissions += admitted;
+    if (!queue->by_age.count)
+        queue->peak = 0;
+}
+
+void queue_rerank(struct queue *queue, struct job *job, struct rank rank)
+{
+    job->rank = rank;
+    heap_update(&queue->by_rank, &job->queue_node);
+}
+
+struct job *queue_oldest(const struct queue *queue)
+{
+    return LIST_FIRST_OF(&queue->by_age, struct job, queue_link);
+}
+
+struct job *queue_head(const struct queue *queue, bool *overdue)
+{
+    struct job *oldest = queue_oldest(queue);
+    *overdue = oldest && queue->admissions - oldest->queued_at_admission > OVERDUE_QUEUES * queue->peak + OVERDUE_SLACK;
+    return !oldest || *overdue ? oldest : CONTAINER_OF(heap_top(&queue->by_rank), struct job, queue_node);
+}

@@ -1,0 +1,65 @@
+/* A replica as the scheduler sees it: its capacity, and the batch that we have put on it. */
+#pragma once
+
+#include "scheduler/job.h"
+
+enum availability {
+    REPLICA_DOWN,    /* not usable: requests that have no other fail in the end */
+    REPLICA_RESTING, /* usable, but takes nothing just now */
+    REPLICA_OPEN,
+};
+
+struct replica_spec {
+    enum availability availability;
+    uint32_t lanes; /* a bit for each lane that it serves */
+    uint32_t slots;
+    uint64_t kv_tokens; /* 0 if unknown */
+};
+
+/* What the engine itself reported. NaN where it did not say. */
+struct replica_sample {
+    double running, waiting, kv_usage;
+    double generated_total, preemptions_total;
+};
+
+struct replica {
+    uint32_t id; /* from 0, in order of addition */
+    struct replica_spec spec;
+    uint32_t in_flight;      /* sequences */
+    double load_tokens;      /* prompts and expected outputs of what is in flight */
+    uint64_t last_admission; /* for taking turns */
+    uint32_t siblings;       /* scratch of placement */
+
+    /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
+    double steps, steps_per_second, generated_tokens;
+    double offset_sum;
+    uint64_t advanced_ns;
+    struct heap shortest, longest;
+
+    struct replica_sample sample;
+    uint64_t sampled_ns;
+};
+
+/* Estimates, but for `running`, which counts what we sent. */
+struct batch {
+    uint32_t running;
+    double context_sum, context_min, context_max;
+};
+
+void replica_init(struct replica *replica, uint32_t id);
+void replica_free(struct replica *replica);
+void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns);
+
+/* `made_tokens` is what each of its sequences generated in this call; 0 if that is unknown. */
+void replica_remove_job(struct replica *replica, struct job *job, double made_tokens, uint64_t now_ns);
+
+/* Sets the job's part of the load from the number of tokens that it is expected to end with. */
+void replica_expect(struct replica *replica, struct job *job, double output_tokens);
+void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns);
+struct batch replica_batch(const struct replica *replica, uint64_t now_ns);
+
+/* The engine's own count when it was last sampled, if it has one, plus an estimate since. */
+double replica_generated_total(const struct replica *replica, uint64_t now_ns);
+
+/* The estimated output of each of a running job's sequences so far. */
+double job_progress(const struct job *job, uint64_t now_ns);

@@ -1,0 +1,384 @@
+/*
+ * Invariants: a job is in exactly one of the held list, its lane's queue and a replica's batch; it is in its group's
+ * `running` list if it runs, and otherwise in `waiting`. Only begin_call() and end_call() change what is in flight.
+ */
+#include "scheduler/sched.h"
+
+#include <assert.h>
+#include <math.h>
+#include <stdlib.h>
+
+#define REBASE_CHANGE 0.1 /* loads follow a group's expected length once it has moved by this share */
+
+struct sched *sched_new(const struct sched_options *options, struct history *history, uint64_t last_wave)
+{
+    struct sched *s = mem_zalloc(sizeof *s);
+    s->options = *options;
+    s->policy = policy_at(options->policy);
+    s->waves = (struct waves){.history = history,
+                              .gap_ns = options->wave_gap_ns,
+                              .max_jobs = options->wave_max_requests,
+                              .last_serial = last_wave};
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        queue_init(&s->lanes[i].queue);
+    return s;
+}
+
+void sched_free(struct sched *s)
+{
+    if (!s)
+        return;
+    waves_free(&s->waves);
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        queue_free(&s->lanes[i].queue);
+    for (size_t i = 0; i < s->replica_count; i++) {
+        replica_free(s->replicas[i]);
+        free(s->replicas[i]);
+    }
+    free(s->replicas);
+    free(s->ready);
+    free(s);
+}
+
+struct replica *sched_add_replica(struct sched *s)
+{
+    struct replica *replica = mem_zalloc(sizeof *replica);
+    replica_init(replica, (uint32_t)s->replica_count++);
+    s->replicas = mem_resize(s->replicas, s->replica_count * sizeof(struct replica *));
+    s->ready = mem_resize(s->ready, s->replica_count * sizeof(struct replica *));
+    return s->replicas[replica->id] = replica;
+}
+
+static bool usable_in(const struct replica_spec *spec, size_t lane)
+{
+    return spec->availability != REPLICA_DOWN && spec->lanes >> lane & 1;
+}
+
+void sched_set_replica(struct sched *s, uint64_t now_ns, struct replica *replica, struct replica_spec spec)
+{
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        struct lane *lane = &s->lanes[i];
+        if (lane->usable)
+            lane->stranded_since_ns = now_ns;
+        lane->usable = lane->usable + usable_in(&spec, i) - usable_in(&replica->spec, i);
+    }
+    replica->spec = spec;
+}
+
+void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, const struct replica_sample *sample)
+{
+    LIST_FOR_EACH (wave, &s->waves.lists[WAVE_ACTIVE], struct wave, link)
+        wave_stats_sample(&wave->stats, replica, sample, now_ns);
+    replica_take_sample(replica, sample, now_ns);
+}
+
+uint32_t sched_cap(const struct sched *s, const struct replica *replica)
+{
+    return s->options.max_inflight ? s->options.max_inflight : replica->spec.slots;
+}
+
+struct prediction sched_predict(const struct sched *s, const struct job *job)
+{
+    if (job->spec.exact_tokens)
+        return (struct prediction){MIN(job->spec.exact_tokens, job->spec.max_tokens), PREDICTED_BY_HINT};
+    struct prediction prediction = predict_length(&job->group->evidence, &s->recent, job->spec.max_tokens);
+    prediction.tokens = fmax(prediction.tokens, job->held_tokens);
+    return prediction;
+}
+
+static struct queue *queue_of(struct sched *s, const struct job *job)
+{
+    return &s->lanes[job->spec.lane].queue;
+}
+
+static void enqueue(struct sched *s, uint64_t now_ns, struct job *job)
+{
+    job->state = JOB_QUEUED;
+    job->rank = s->policy->rank(job);
+    queue_add(queue_of(s, job), job, now_ns);
+    s->queued++;
+}
+
+static void rerank(struct sched *s, struct job *job)
+{
+    if (job->state == JOB_QUEUED)
+        queue_rerank(queue_of(s, job), job, s->policy->rank(job));
+}
+
+static void rerank_group(struct sched *s, struct group *group)
+{
+    LIST_FOR_EACH (job, &group->waiting, struct job, sibling_link)
+        rerank(s, job);
+}
+
+void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec)
+{
+    assert(spec->lane < LANE_COUNT && spec->width > 0);
+    *job = (struct job){.spec = *spec, .serial = ++s->last_serial, .arrived_ns = now_ns};
+    job->spec.prompt = STR_NONE;
+    job->spec.wave = job->spec.group = NULL;
+    if (s->policy->needs != HINT_EXACT_TOKENS)
+        job->spec.exact_tokens = 0;
+    waves_join(&s->waves, job, spec, now_ns);
+
+    struct group *group = job->group;
+    if (spec->predicted_tokens > group->evidence.hint_tokens || job->spec.exact_tokens > group->longest_exact_tokens) {
+        group->evidence.hint_tokens = MAX(group->evidence.hint_tokens, spec->predicted_tokens);
+        group->longest_exact_tokens = MAX(group->longest_exact_tokens, job->spec.exact_tokens);
+        rerank_group(s, group);
+    }
+    if (!group->probed && !group->probe && !job_is_scoring(job))
+        group->probe = job;
+    list_append(&group->waiting, &job->sibling_link);
+    job->prediction = sched_predict(s, job);
+    if (s->gate_closed) {
+        job->state = JOB_HELD;
+        list_append(&s->held, &job->queue_link);
+    } else {
+        enqueue(s, now_ns, job);
+    }
+}
+
+static void begin_call(struct sched *s, uint64_t now_ns, struct job *job, struct replica *replica)
+{
+    queue_remove(queue_of(s, job), job, true);
+    s->queued--;
+    s->running++;
+    s->in_flight += job->spec.width;
+    job->state = JOB_RUNNING;
+    list_remove(&job->group->waiting, &job->sibling_link);
+    list_append(&job->group->running, &job->sibling_link);
+
+    struct prediction prediction = sched_predict(s, job);
+    if (!job->first_sent_ns) {
+        job->first_sent_ns = now_ns;
+        job->prediction = prediction;
+    }
+    replica->last_admission = ++s->admissions;
+    replica_add_job(replica, job, now_ns);
+    replica_expect(replica, job, prediction.tokens);
+    wave_stats_call_began(&job->group->wave->stats, job);
+}
+
+static void end_call(struct sched *s, uint64_t now_ns, struct job *job, double made_tokens)
+{
+    wave_stats_call_ended(&job->group->wave->stats, job, made_tokens, now_ns);
+    replica_remove_job(job->replica, job, made_tokens, now_ns);
+    list_remove(&job->group->running, &job->sibling_link);
+    job->run_ns += now_ns - job->sent_ns;
+    s->running--;
+    s->in_flight -= job->spec.width;
+}
+
+void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t made_tokens, enum requeue_cause cause)
+{
+    assert(job->state == JOB_RUNNING);
+    end_call(s, now_ns, job, made_tokens);
+    job->held_tokens += made_tokens;
+    job->avoid = cause == REQUEUE_FAULT ? job->replica : NULL;
+    list_append(&job->group->waiting, &job->sibling_link);
+    enqueue(s, now_ns, job);
+}
+
+/* One that already runs will tell soonest. */
+static void replace_probe(struct sched *s, struct group *group)
+{
+    group->probe = NULL;
+    const struct list *lists[] = {&group->running, &group->waiting};
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        LIST_FOR_EACH (job, lists[i], struct job, sibling_link) {
+            if (!job_is_scoring(job)) {
+                group->probe = job;
+                rerank(s, job);
+                return;
+            }
+        }
+    }
+}
+
+static void rebase_loads(struct sched *s, struct group *group)
+{
+    double expected = predict_length(&group->evidence, &s->recent, NO_TOKEN_LIMIT).tokens;
+    if (fabs(expected - group->expected_tokens) <= REBASE_CHANGE * group->expected_tokens)
+        return;
+    group->expected_tokens = expected;
+    LIST_FOR_EACH (job, &group->running, struct job, sibling_link)
+        replica_expect(job->replica, job, sched_predict(s, job).tokens);
+}
+
+static void learn(struct sched *s, struct job *job, const struct job_result *result)
+{
+    struct group *group = job->group;
+    uint32_t tokens = (uint32_t)MIN(result->output_tokens / job->spec.width, UINT32_MAX);
+    bool counts = tokens && result->ending != JOB_FAILED && !job_is_scoring(job);
+    bool ran_out = counts && result->ending != JOB_ABORTED, changed = false;
+    if (counts) {
+        bool lower_bound = result->ending != JOB_FINISHED;
+        lengths_add(&group->evidence.siblings, tokens, lower_bound);
+        predict_note_recent(&s->recent, tokens, lower_bound);
+        /* A stub of an aborted sample must not make an unseen prompt look short in the next wave. */
+        if (ran_out || tokens > job->prediction.tokens)
+            lengths_add(&group->unsaved, tokens, lower_bound);
+        changed = tokens > group->longest_tokens;
+        group->longest_tokens = MAX(group->longest_tokens, tokens);
+        rebase_loads(s, group);
+    }
+    if (counts && job->mark.hash == group->mark.hash) {
+        group->shortest_tokens = MIN(group->shortest_tokens, tokens);
+        conversations_add(&s->waves.conversations, group);
+    }
+    if (group->probe == job && ran_out) {
+        group->probe = NULL;
+        group->probed = changed = true;
+    } else if (group->probe == job) {
+        replace_probe(s, group);
+    }
+    if (changed)
+        rerank_group(s, group);
+}
+
+void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result)
+{
+    assert(job->state != JOB_ENDED);
+    if (job->state == JOB_RUNNING) {
+
+        double made = (double)result->output_tokens / job->spec.width - job->held_tokens;
+        end_call(s, now_ns, job, result->ending == JOB_FAILED ? 0 : fmax(made, 0));
+    } else {
+        list_remove(&job->group->waiting, &job->sibling_link);
+        if (job->state == JOB_HELD) {
+            list_remove(&s->held, &job->queue_link);
+        } else {
+            queue_remove(queue_of(s, job), job, false);
+            s->queued--;
+        }
+    }
+    job->state = JOB_ENDED;
+    learn(s, job, result);
+    wave_stats_job_ended(&job->group->wave->stats, job, result, now_ns);
+    waves_leave(&s->waves, job, now_ns);
+}
+
+void sched_close_gate(struct sched *s)
+{
+    s->gate_closed = true;
+    waves_boundary(&s->waves);
+}
+
+void sched_open_gate(struct sched *s, uint64_t now_ns)
+{
+    s->gate_closed = false;
+    waves_hurry(&s->waves);
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        s->lanes[i].stranded_since_ns = now_ns;
+    LIST_FOR_EACH (job, &s->held, struct job, queue_link) {
+        list_remove(&s->held, &job->queue_link);
+        waves_recall(&s->waves, job->group); /* the drained wave has joined the history since */
+        wave_stats_release(&job->group->wave->stats, now_ns);
+        enqueue(s, now_ns, job);
+    }
+}
+
+/* A job wider than a cap runs alone. */
+static bool fits(uint64_t in_flight, uint32_t width, uint32_t cap)
+{
+    return !in_flight || in_flight + width <= cap;
+}
+
+static bool fits_fleet(const struct sched *s, const struct job *job)
+{
+    uint32_t cap = s->options.max_inflight_total;
+    return !cap || s->policy->uncapped || fits(s->in_flight, job->spec.width, cap);
+}
+
+/* Fills s->ready. Replicas of the `reserved` lanes are being left to empty for a wide job that goes first. */
+static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserved)
+{
+    size_t count = 0;
+    struct replica *last_resort = NULL;
+    for (size_t i = 0; i < s->replica_count; i++) {
+        struct replica *replica = s->replicas[i];
+        const struct replica_spec *spec = &replica->spec;
+        if (spec->availability != REPLICA_OPEN || !usable_in(spec, job->spec.lane) || spec->lanes & reserved ||
+            !(s->policy->uncapped || fits(replica->in_flight, job->spec.width, sched_cap(s, replica))))
+            continue;
+        if (replica == job->avoid)
+            last_resort = replica;
+        else
+            s->ready[count++] = replica;
+    }
+    if (!count && last_resort)
+        s->ready[count++] = last_resort;
+    return count;
+}
+
+/* The head, among lanes not `passed`, that goes first. */
+static struct job *first_head(const struct sched *s, uint32_t passed, bool *overdue)
+{
+    struct job *first = NULL;
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        bool late;
+        struct job *head = queue_head(&s->lanes[i].queue, &late);
+        if (!head || !s->lanes[i].usable || passed >> i & 1)
+            continue;
+        /* Ranks alone would let one lane starve another, so within a wave the lane that has waited longest goes. */
+        if (!first || head->group->wave->serial < first->group->wave->serial ||
+            (head->group->wave == first->group->wave &&
+             queue_oldest(&s->lanes[i].queue)->serial < queue_oldest(&s->lanes[first->spec.lane].queue)->serial)) {
+            first = head;
+            *overdue = late;
+        }
+    }
+    return first;
+}
+
+static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decision)
+{
+    bool overdue = false;
+    uint32_t blocked = 0;
+    for (struct job *job; (job = first_head(s, blocked, &overdue)) && fits_fleet(s, job);) {
+        size_t count = find_ready(s, job, blocked);
+        if (count) {
+            begin_call(s, now_ns, job, s->policy->placer->place(job, s->ready, count));
+            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue};
+            return true;
+        }
+        blocked |= 1U << job->spec.lane;
+    }
+    return false;
+}
+
+/* When the lane's oldest job is given up on; 0 for never. */
+static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
+{
+    const struct job *oldest = queue_oldest(&lane->queue);
+    if (!oldest || lane->usable || s->gate_closed || !s->options.hold_timeout_ns)
+        return 0;
+    return MAX(oldest->queued_ns, lane->stranded_since_ns) + s->options.hold_timeout_ns;
+}
+
+bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
+{
+    if (s->queued && admit_one(s, now_ns, decision))
+        return true;
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        uint64_t due = give_up_ns(s, &s->lanes[i]);
+        if (due && now_ns >= due) {
+            *decision = (struct decision){.kind = DECIDE_GIVE_UP, .job = queue_oldest(&s->lanes[i].queue)};
+            return true;
+        }
+    }
+    *decision = (struct decision){.kind = DECIDE_WAVE_ENDED, .wave = waves_end_one(&s->waves, now_ns)};
+    return decision->wave != NULL;
+}
+
+uint64_t sched_wake_ns(const struct sched *s)
+{
+    uint64_t wake = waves_wake_ns(&s->waves);
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        uint64_t due = give_up_ns(s, &s->lanes[i]);
+        if (due && (!wake || due < wake))
+            wake = due;
+    }
+    return wake;
+}

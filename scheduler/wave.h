@@ -1,0 +1,82 @@
+/*
+ * Waves and groups: which of each a job belongs to, and when a wave is over.
+ *
+ * A wave is active while it has jobs, then idle for the gap, then ended. The last few ended waves are kept, because a
+ * later turn of one of their conversations, or their name, makes them active again.
+ */
+#pragma once
+
+#include "predictors/history.h"
+#include "scheduler/conversations.h"
+#include "scheduler/wave_stats.h"
+
+#define ENDED_WAVES_KEPT 8
+
+struct group {
+    struct wave *wave;
+    struct link link;
+    char *name;
+    struct prompt_mark mark; /* of its first prompt, which is the key of its history */
+    struct evidence evidence;
+    struct lengths unsaved; /* finished, and not yet in the history */
+    bool saved_before;
+
+    uint32_t arrived;
+    struct list waiting, running; /* jobs */
+    struct job *probe;            /* until `probed` */
+    bool probed;
+    uint32_t shortest_tokens, longest_tokens; /* of finished samples */
+    uint32_t longest_exact_tokens;            /* of the hints */
+    double expected_tokens;                   /* what the loads of its running jobs were last based on */
+};
+
+enum wave_state { WAVE_ACTIVE, WAVE_IDLE, WAVE_ENDED };
+
+struct wave {
+    struct link link; /* in the list of its state */
+    enum wave_state state;
+    uint64_t serial; /* older waves go first */
+    uint64_t epoch;
+    char *name;
+    bool named;
+    uint32_t revision; /* times that it has ended */
+    uint32_t live;     /* jobs */
+    uint64_t ends_ns;  /* while idle */
+    struct map groups_by_key;
+    struct list groups;
+    struct wave_stats stats;
+};
+
+struct waves {
+    struct history *history;
+    uint64_t gap_ns;
+    uint32_t max_jobs;
+    uint64_t last_serial;
+
+    uint64_t epoch;       /* counts boundaries */
+    struct wave *current; /* takes new prompts that name no wave */
+    struct map by_name;
+    struct list lists[WAVE_ENDED + 1];
+    struct conversations conversations;
+};
+
+void waves_free(struct waves *waves);
+
+/* Sets the job's group, and so its wave. */
+void waves_join(struct waves *waves, struct job *job, const struct job_spec *spec, uint64_t now_ns);
+void waves_leave(struct waves *waves, struct job *job, uint64_t now_ns);
+
+/* From here on, new prompts begin a new wave. */
+void waves_boundary(struct waves *waves);
+
+/* Saves the lengths of idle waves to the history and ends them at the next chance, without waiting for the gap. */
+void waves_hurry(struct waves *waves);
+
+/* Ends one wave that has been idle for long enough, if there is one. It stays valid until the next call. */
+struct wave *waves_end_one(struct waves *waves, uint64_t now_ns);
+
+/* When waves_end_one() will next have something; 0 for never. */
+uint64_t waves_wake_ns(const struct waves *waves);
+
+/* Reads the history again, for a group that has not yet run anything. */
+void waves_recall(const struct waves *waves, struct group *group);

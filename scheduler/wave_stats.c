@@ -1,0 +1,176 @@
+#include "scheduler/wave_stats.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define KV_FULL 0.95
+
+/* The verdict: each is the least at which its cause is named, in this order. */
+#define SLOW_FACTOR 1.3
+#define KV_FULL_SHARE 0.25
+#define TAIL_SHARE 0.3
+
+struct use {
+    uint32_t running;
+    uint64_t busy_since_ns, busy_ns, kv_full_ns;
+    double tokens, seconds, preemptions;
+    double context_area; /* the sum, over all output tokens, of the context behind each */
+};
+
+const char *wave_limit_name(enum wave_limit limit)
+{
+    static const char *const names[] = {"long_request", "work", "kv", "slow_replica"};
+    return names[limit];
+}
+
+void wave_stats_free(struct wave_stats *stats)
+{
+    size_t cursor = 0;
+    for (struct use *use; (use = map_next(&stats->uses, &cursor));)
+        free(use);
+    map_free(&stats->uses);
+    buf_free(&stats->end_times);
+}
+
+void wave_stats_arrive(struct wave_stats *stats, uint64_t now_ns)
+{
+    if (stats->arrived++ == 0)
+        stats->began_ns = now_ns;
+}
+
+void wave_stats_release(struct wave_stats *stats, uint64_t now_ns)
+{
+    if (!stats->uses.count)
+        stats->began_ns = now_ns;
+}
+
+void wave_stats_call_began(struct wave_stats *stats, const struct job *job)
+{
+    struct use *use = map_get(&stats->uses, job->replica->id);
+    if (!use) {
+        use = mem_zalloc(sizeof *use);
+        map_put(&stats->uses, job->replica->id, use);
+    }
+    if (use->running++ == 0)
+        use->busy_since_ns = job->sent_ns;
+}
+
+void wave_stats_call_ended(struct wave_stats *stats, const struct job *job, double made_tokens, uint64_t now_ns)
+{
+    struct use *use = map_get(&stats->uses, job->replica->id);
+    if (--use->running == 0)
+        use->busy_ns += now_ns - use->busy_since_ns;
+    if (made_tokens <= 0)
+        return;
+    double seconds = ns_to_seconds(now_ns - job->sent_ns), width = job->spec.width;
+    double area = width * made_tokens * ((double)job->spec.prompt_tokens + job->held_tokens + made_tokens / 2);
+    use->tokens += width * made_tokens;
+    use->seconds += width * seconds;
+    use->context_area += area;
+    if (!stats->best_pace || seconds / made_tokens < stats->best_pace)
+        stats->best_pace = seconds / made_tokens;
+}
+
+void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const struct job_result *result,
+                          uint64_t now_ns)
+{
+    uint64_t each = result->output_tokens / job->spec.width;
+    stats->ended++;
+    stats->truncated += result->ending == JOB_TRUNCATED && !job_is_scoring(job);
+    stats->unfinished += result->ending >= JOB_ABORTED;
+    stats->prompt_tokens += (uint64_t)job->spec.prompt_tokens * job->spec.width;
+    stats->output_tokens += result->output_tokens;
+    stats->longest_tokens = MAX(stats->longest_tokens, each);
+    buf_add(&stats->end_times, &now_ns, sizeof now_ns);
+    if (result->ending <= JOB_TRUNCATED && each && !job_is_scoring(job)) {
+        stats->log_error_sum += fabs(log(fmax(job->prediction.tokens, 1) / (double)each));
+        stats->predictions++;
+    }
+    stats->last = (struct straggler){
+        .serial = job->serial,
+        .group = job->group,
+        .replica = job->replica,
+        .output_tokens = result->output_tokens,
+        .predicted_tokens = job->prediction.tokens,
+        .queued_seconds = ns_to_seconds(now_ns - job->arrived_ns - job->run_ns),
+        .run_seconds = ns_to_seconds(job->run_ns),
+    };
+}
+
+void wave_stats_sample(struct wave_stats *stats, const struct replica *replica, const struct replica_sample *sample,
+                       uint64_t now_ns)
+{
+    struct use *use = map_get(&stats->uses, replica->id);
+    if (!use || !use->running)
+        return;
+    if (sample->kv_usage >= KV_FULL)
+        use->kv_full_ns += now_ns - MAX(replica->sampled_ns, use->busy_since_ns);
+    if (sample->preemptions_total > replica->sample.preemptions_total)
+        use->preemptions += sample->preemptions_total - replica->sample.preemptions_total;
+}
+
+/* Seconds per token against the other replicas', after allowing for a heavier batch. */
+static double slowdown(const struct use *own, const struct use *all, double other_count)
+{
+    double other_tokens = all->tokens - own->tokens, other_seconds = all->seconds - own->seconds;
+    if (own->tokens <= 0 || other_count < 1 || other_tokens <= 0 || other_seconds <= 0)
+        return NAN;
+    double heavier = own->context_area * other_count / (all->context_area - own->context_area);
+    return own->seconds / own->tokens / (other_seconds / other_tokens) / fmax(heavier, 1);
+}
+
+static enum wave_limit find_limit(const struct wave_summary *summary)
+{
+    if (summary->slowdown >= SLOW_FACTOR)
+        return LIMIT_SLOW_REPLICA;
+    if (summary->kv_full_seconds > KV_FULL_SHARE * summary->seconds)
+        return LIMIT_KV;
+    return summary->tail_seconds >= TAIL_SHARE * summary->seconds ? LIMIT_LONG_REQUEST : LIMIT_WORK;
+}
+
+struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct replica *const *replicas, size_t count)
+{
+    const uint64_t *ends = (const uint64_t *)stats->end_times.ptr;
+    uint64_t ended_ns = ends[stats->ended - 1];
+    uint64_t began_ns = MIN(stats->began_ns, ended_ns);
+    uint32_t before_tail = stats->ended * 9 / 10;
+    struct wave_summary summary = {
+        .began_ns = began_ns,
+        .ended_ns = ended_ns,
+        .seconds = ns_to_seconds(ended_ns - began_ns),
+        .tail_seconds = ns_to_seconds(ended_ns - MAX(before_tail ? ends[before_tail - 1] : 0, began_ns)),
+        .prediction_error = stats->predictions ? exp(stats->log_error_sum / stats->predictions) : NAN,
+        .slowdown = NAN,
+    };
+
+    struct use all = {0};
+    double slots = 0, kv_tokens = 0, most_tokens = 0, used = 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct replica_spec *spec = &replicas[i]->spec;
+        const struct use *use = map_get(&stats->uses, replicas[i]->id);
+        if (!use && spec->availability == REPLICA_DOWN)
+            continue;
+        summary.replicas++;
+        slots += spec->slots;
+        kv_tokens += spec->kv_tokens ? (double)spec->kv_tokens : INFINITY;
+        summary.idle_replica_seconds += fmax(summary.seconds - ns_to_seconds(use ? use->busy_ns : 0), 0);
+        if (!use)
+            continue;
+        used += use->tokens > 0;
+        most_tokens = fmax(most_tokens, use->tokens);
+        all.tokens += use->tokens;
+        all.seconds += use->seconds;
+        all.context_area += use->context_area;
+        summary.preemptions += use->preemptions;
+        summary.kv_full_seconds = fmax(summary.kv_full_seconds, ns_to_seconds(use->kv_full_ns));
+    }
+    summary.imbalance = all.tokens > 0 ? most_tokens * summary.replicas / all.tokens : NAN;
+    if (stats->last.replica)
+        summary.slowdown = slowdown(map_get(&stats->uses, stats->last.replica->id), &all, used - 1);
+    if (all.tokens > 0) {
+        double steps = fmax((double)stats->longest_tokens, fmax(all.tokens / slots, all.context_area / kv_tokens));
+        summary.lower_bound_seconds = fmin(steps * stats->best_pace, summary.seconds);
+    }
+    summary.limit = find_limit(&summary);
+    return summary;
+}
