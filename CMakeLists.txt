@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.18)
+project(tailgate VERSION 0.1.0 LANGUAGES C)
+
+option(TAILGATE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer, and without jemalloc" OFF)
+option(TAILGATE_TESTS "Build the unit tests and benchmarks, which need cmocka" OFF)
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+# Assertions stay on in every build.
+set(CMAKE_C_FLAGS_RELWITHDEBINFO "-O2 -g")
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+
+add_compile_options(-Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes)
+add_compile_definitions(_GNU_SOURCE TAILGATE_RELEASE="${PROJECT_VERSION}")
+if(TAILGATE_SANITIZE)
+    add_compile_options(-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+                        -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libevent_core hiredis libxxhash)
+pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
+find_library(HTTP_PARSER http_parser REQUIRED)
+
+# In layer order: a folder includes only those before it. tests/test_layout.py holds that.
+set(FOLDERS base predictors scheduler net engines trace sync dispatch sim cli)
+foreach(folder IN LISTS FOLDERS)
+    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${folder}/*.c)
+    list(APPEND SOURCES ${found})
+endforeach()
+list(REMOVE_ITEM SOURCES ${PROJECT_SOURCE_DIR}/cli/main.c)
+
+add_library(core STATIC ${SOURCES})
+target_include_directories(core PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(core PUBLIC PkgConfig::LIBRARIES PkgConfig::MSGPACK ${HTTP_PARSER} Threads::Threads m)
+if(NOT TAILGATE_SANITIZE)
+    pkg_check_modules(JEMALLOC REQUIRED IMPORTED_TARGET jemalloc)
+    target_link_libraries(core PUBLIC PkgConfig::JEMALLOC)
+endif()
+
+add_executable(tailgate cli/main.c)
+target_link_libraries(tailgate PRIVATE core)
+install(TARGETS tailgate)
+
+if(TAILGATE_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+endif()

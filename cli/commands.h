@@ -1,0 +1,8 @@
+/* The subcommands. Each returns its exit status. */
+#pragma once
+
+#include "cli/config.h"
+
+#define EXIT_USAGE 2
+
+int command_trace(struct config *config);

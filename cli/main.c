@@ -1,0 +1,96 @@
+#include "base/log.h"
+#include "cli/commands.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static const struct command {
+    const char *name;
+    unsigned bit;
+    int (*run)(struct config *config);
+    const char *summary;
+} commands[] = {
+    {"trace", FOR_TRACE, command_trace, "Dump traces, or write the report."},
+};
+
+static void describe_commands(struct buf *out)
+{
+    buf_add_text(out, "tailgate dispatches RL rollouts to inference engines, so that waves end early.\n\n"
+                      "Usage: tailgate COMMAND [--flag VALUE ...]\n\n");
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        buf_printf(out, "  %-9s %s\n", commands[i].name, commands[i].summary);
+    buf_add_text(out,
+                 "  settings  Print the reference page of all settings.\n\n"
+                 "`tailgate COMMAND --help` lists a command's settings. `tailgate --version` prints the release.\n");
+}
+
+static void describe_settings(struct buf *out)
+{
+    buf_add_text(out,
+                 "# Settings\n\n"
+                 "Each `TAILGATE_*` variable is also a flag, which wins: `TAILGATE_MAX_INFLIGHT` is `--max-inflight`.\n"
+                 "An empty variable counts as unset. A bad value stops start-up with exit status 2.\n"
+                 "`tailgate settings` prints this page.\n");
+    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+        buf_printf(out, "\n## `tailgate %s`\n\n%s\n\n", commands[i].name, commands[i].summary);
+        settings_markdown(config_settings, commands[i].bit, out);
+    }
+}
+
+static int print(struct buf *text, FILE *stream, int status)
+{
+    fputs(buf_text(text), stream);
+    buf_free(text);
+    return status;
+}
+
+static bool is_help(const char *argument)
+{
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+static int run(const struct command *command, char **arguments)
+{
+    for (char **argument = arguments; *argument; argument++) {
+        if (is_help(*argument)) {
+            struct buf help = {0};
+            buf_printf(&help, "Usage: tailgate %s [--flag VALUE ...]\n\n%s\n\n", command->name, command->summary);
+            settings_help(config_settings, command->bit, &help);
+            return print(&help, stdout, EXIT_SUCCESS);
+        }
+    }
+    static struct config config;
+    struct error error;
+    bool loaded = settings_load(config_settings, command->bit, environ, arguments, &config, &error) &&
+                  config_finish(&config, &error);
+    if (!loaded) {
+        log_error("%s", error.text);
+        return EXIT_USAGE;
+    }
+    log_configure((enum log_level)config.log_level, (enum log_format)config.log_format);
+    settings_warn_unknown(config_settings, environ);
+    return command->run(&config);
+}
+
+int main(int argc, char **argv)
+{
+    const char *name = argc > 1 ? argv[1] : "";
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return run(&commands[i], argv + 2);
+
+    struct buf text = {0};
+    if (strcmp(name, "--version") == 0) {
+        buf_add_text(&text, "tailgate " TAILGATE_RELEASE "\n");
+    } else if (strcmp(name, "settings") == 0) {
+        describe_settings(&text);
+    } else {
+        describe_commands(&text);
+        if (*name && !is_help(name))
+            log_error("unknown command \"%s\"", name);
+        if (!is_help(name))
+            return print(&text, stderr, EXIT_USAGE);
+    }
+    return print(&text, stdout, EXIT_SUCCESS);
+}

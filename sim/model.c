@@ -1,0 +1,177 @@
+/* Between two events the batch is fixed and its context grows evenly, so a stretch of steps has a closed form. */
+#include "sim/model.h"
+
+#include <math.h>
+
+#define HEADROOM_STEPS 16 /* a newcomer must leave room for the batch to run this long */
+
+/* Fitted to published H100 kernel timings in BF16, with 90% of memory in use; not checked against a GPU. */
+static const struct {
+    const char *name;
+    struct hardware hardware;
+} presets[] = {
+    {"qwen3-8b", {6.7e-3, 9e-6, 50.6e-9, 1 / 46e3, 385000, 256}},
+    {"qwen2.5-1.5b", {2.1e-3, 3.5e-6, 9.3e-9, 1 / 216e3, 2440000, 256}},
+    {"qwen2.5-7b", {6.0e-3, 8e-6, 18.4e-9, 1 / 47e3, 1010000, 256}},
+    {"qwen3-32b-tp4", {8.5e-3, 20e-6, 22.2e-9, 1 / 32e3, 866000, 256}},
+};
+
+const char *hardware_preset_name(int index)
+{
+    return (size_t)index < COUNT_OF(presets) ? presets[index].name : NULL;
+}
+
+struct hardware hardware_preset(int index)
+{
+    return presets[index].hardware;
+}
+
+static uint64_t last_step(const struct heap_node *node)
+{
+    const struct sequence *sequence = CONTAINER_OF(node, struct sequence, by_end);
+    return sequence->joined_step + sequence->wanted_tokens - sequence->made_tokens;
+}
+
+static bool ends_sooner(const struct heap_node *a, const struct heap_node *b)
+{
+    return last_step(a) < last_step(b);
+}
+
+void model_init(struct model *model, struct hardware hardware)
+{
+    *model = (struct model){.hardware = hardware, .by_end.before = ends_sooner};
+}
+
+void model_free(struct model *model)
+{
+    heap_free(&model->by_end);
+}
+
+uint32_t model_made(const struct model *model, const struct sequence *sequence)
+{
+    uint64_t since = sequence->state == SEQUENCE_RUNNING ? model->steps - sequence->joined_step : 0;
+    return sequence->made_tokens + (uint32_t)since;
+}
+
+static void take_out(struct model *model, struct sequence *sequence)
+{
+    if (sequence->state == SEQUENCE_RUNNING) {
+        heap_remove(&model->by_end, &sequence->by_end);
+        sequence->made_tokens = model_made(model, sequence);
+        model->kv_used -= (uint64_t)sequence->prompt_tokens + sequence->made_tokens;
+    }
+    struct list *lists[] = {NULL, &model->waiting, &model->running, &model->finished};
+    if (sequence->state != SEQUENCE_OUTSIDE)
+        list_remove(lists[sequence->state], &sequence->link);
+    sequence->state = SEQUENCE_OUTSIDE;
+}
+
+static void admit(struct model *model)
+{
+    LIST_FOR_EACH (sequence, &model->waiting, struct sequence, link) {
+        uint64_t context = (uint64_t)sequence->prompt_tokens + sequence->made_tokens, batch = model->running.count;
+        if (model->frozen || batch == model->hardware.slots ||
+            (batch && model->kv_used + context + HEADROOM_STEPS * (batch + 1) > model->hardware.kv_tokens))
+            return;
+        take_out(model, sequence);
+        sequence->state = SEQUENCE_RUNNING;
+        sequence->joined_step = model->steps;
+        list_append(&model->running, &sequence->link);
+        heap_push(&model->by_end, &sequence->by_end);
+        model->kv_used += context;
+        model->prefilled_tokens += context;
+        model->now += (double)context * model->hardware.prefill_token_seconds;
+    }
+}
+
+void model_add(struct model *model, struct sequence *sequence)
+{
+    sequence->state = SEQUENCE_WAITING;
+    list_append(&model->waiting, &sequence->link);
+    admit(model);
+}
+
+void model_remove(struct model *model, struct sequence *sequence)
+{
+    take_out(model, sequence);
+    admit(model);
+}
+
+static double seconds_for(const struct model *model, uint64_t steps)
+{
+    const struct hardware *hardware = &model->hardware;
+    double batch = (double)model->running.count, count = (double)steps;
+    double mean_context = (double)model->kv_used + batch * (count - 1) / 2;
+    return count * (hardware->step_seconds + hardware->sequence_seconds * batch +
+                    hardware->context_token_seconds * mean_context);
+}
+
+static uint64_t steps_to_event(const struct model *model)
+{
+    uint64_t steps = last_step(heap_top(&model->by_end)) - model->steps, batch = model->running.count;
+    uint64_t room = model->hardware.kv_tokens - MIN(model->kv_used, model->hardware.kv_tokens);
+    return batch > 1 ? MIN(steps, MAX(room / batch, 1)) : steps;
+}
+
+double model_next_event(const struct model *model)
+{
+    return model->running.count && !model->frozen ? model->now + seconds_for(model, steps_to_event(model)) : INFINITY;
+}
+
+static void run_steps(struct model *model, uint64_t steps)
+{
+    model->now += seconds_for(model, steps);
+    model->steps += steps;
+    model->kv_used += steps * model->running.count;
+    model->generated_tokens += steps * model->running.count;
+}
+
+static void settle(struct model *model)
+{
+    for (struct heap_node *next; (next = heap_top(&model->by_end)) && last_step(next) <= model->steps;) {
+        struct sequence *sequence = CONTAINER_OF(next, struct sequence, by_end);
+        take_out(model, sequence);
+        sequence->state = SEQUENCE_FINISHED;
+        list_append(&model->finished, &sequence->link);
+    }
+    while (model->running.count > 1 && model->kv_used + model->running.count > model->hardware.kv_tokens) {
+        struct sequence *newest = LIST_LAST_OF(&model->running, struct sequence, link);
+        take_out(model, newest);
+        newest->state = SEQUENCE_WAITING;
+        list_prepend(&model->waiting, &newest->link);
+        model->preemptions++;
+    }
+    admit(model);
+}
+
+/* The most whole steps, short of the next event, that end by `until`. */
+static uint64_t steps_before(const struct model *model, double until)
+{
+    uint64_t fit = 0, too_many = steps_to_event(model);
+    while (fit + 1 < too_many) {
+        uint64_t middle = fit + (too_many - fit) / 2;
+        *(model->now + seconds_for(model, middle) <= until ? &fit : &too_many) = middle;
+    }
+    return fit;
+}
+
+void model_advance(struct model *model, double until)
+{
+    admit(model); /* after a thaw */
+    while (model_next_event(model) <= until) {
+        run_steps(model, steps_to_event(model));
+        settle(model);
+    }
+    if (model->running.count && !model->frozen)
+        run_steps(model, steps_before(model, until));
+    else
+        model->now = fmax(model->now, until);
+}
+
+struct sequence *model_take_finished(struct model *model)
+{
+    struct sequence *sequence = LIST_FIRST_OF(&model->finished, struct sequence, link);
+    if (sequence)
+        take_out(model, sequence);
+    return sequence;
+}

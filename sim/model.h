@@ -1,0 +1,59 @@
+/*
+ * One continuous-batching replica in simulated seconds, without I/O. A decode step gives each running sequence one
+ * token and costs a fixed part, a part for each sequence and a part for each token of context. Admitting a sequence
+ * stalls the batch for its prefill. When KV memory runs out, the newest sequence goes back to the queue and is
+ * prefilled again.
+ */
+#pragma once
+
+#include "base/heap.h"
+#include "base/list.h"
+
+struct hardware {
+    double step_seconds, sequence_seconds, context_token_seconds, prefill_token_seconds;
+    uint32_t kv_tokens, slots;
+};
+
+/* The name of each preset, and NULL past the last. */
+const char *hardware_preset_name(int index);
+struct hardware hardware_preset(int index);
+
+enum sequence_state { SEQUENCE_OUTSIDE, SEQUENCE_WAITING, SEQUENCE_RUNNING, SEQUENCE_FINISHED };
+
+/* The caller owns it, zeroes it, and sets the first two fields. */
+struct sequence {
+    uint32_t prompt_tokens, wanted_tokens;
+
+    enum sequence_state state;
+    uint32_t made_tokens; /* as of `joined_step`, while it runs */
+    uint64_t joined_step;
+    struct link link;
+    struct heap_node by_end;
+};
+
+struct model {
+    struct hardware hardware;
+    double now;
+    bool frozen; /* time passes and nothing runs */
+    uint64_t steps, kv_used;
+    uint64_t generated_tokens, prefilled_tokens, preemptions;
+    struct list waiting, running, finished;
+    struct heap by_end;
+};
+
+void model_init(struct model *model, struct hardware hardware);
+void model_free(struct model *model);
+
+/* These two act at the model's present: advance it first. */
+void model_add(struct model *model, struct sequence *sequence);
+void model_remove(struct model *model, struct sequence *sequence);
+
+/* Runs every whole step that ends by `until`. */
+void model_advance(struct model *model, double until);
+
+/* A sequence that has made all its tokens, now outside the model; or NULL. */
+struct sequence *model_take_finished(struct model *model);
+
+/* When a sequence next ends or is preempted; INFINITY if nothing runs. */
+double model_next_event(const struct model *model);
+uint32_t model_made(const struct model *model, const struct sequence *sequence);

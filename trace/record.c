@@ -1,0 +1,241 @@
+#include "trace/record.h"
+
+#include <math.h>
+
+#define PLACEMENTS_KEPT 4096
+#define CANDIDATES_KEPT 1024
+#define STEP_WAVES_KEPT 8
+
+const char *record_kind_name(int kind)
+{
+    static const char *const names[] = {"request", "step", "wave", "sync", "decision", NULL};
+    return names[kind];
+}
+
+static void pack_time(struct pack *pack, struct str key, const struct record_context *context, uint64_t at_ns)
+{
+    pack_real(pack, key, at_ns ? context->unix_at_zero + ns_to_seconds(at_ns) : NAN);
+}
+
+static void pack_replica(struct pack *pack, const struct record_context *context, const struct replica *replica)
+{
+    pack_text(pack, STR("replica"), replica ? context->replica_name(context->arg, replica) : NULL);
+}
+
+static struct pack begin(struct buf *out, const struct record_context *context, enum record_kind kind, uint64_t now_ns)
+{
+    struct pack pack = pack_map(out);
+    pack_count(&pack, STR("format"), TRACE_FORMAT);
+    pack_text(&pack, STR("kind"), record_kind_name(kind));
+    pack_time(&pack, STR("time"), context, now_ns);
+    pack_text(&pack, STR("instance"), context->instance);
+    return pack;
+}
+
+static void pack_job(struct pack *pack, const struct job *job)
+{
+    pack_count(pack, STR("serial"), job->serial);
+    pack_text(pack, STR("wave"), job->group->wave->name);
+    pack_count(pack, STR("wave_serial"), job->group->wave->serial);
+    pack_text(pack, STR("group"), job->group->name);
+}
+
+static void pack_placements(struct pack *parent, const struct record_context *context,
+                            const struct request_record *request)
+{
+    struct pack list = pack_inner_array(parent, STR("placements"));
+    size_t count = request->placement_count;
+    for (size_t i = count - MIN(count, PLACEMENTS_KEPT); i < count; i++) {
+        const struct placement *placement = &request->placements[i];
+        struct pack pack = pack_inner_map(&list, STR_NONE);
+        pack_replica(&pack, context, placement->replica);
+        pack_text(&pack, STR("version"), placement->version);
+        pack_time(&pack, STR("sent"), context, placement->sent_ns);
+        pack_time(&pack, STR("ended"), context, placement->ended_ns);
+        pack_text(&pack, STR("outcome"), placement->outcome);
+        pack_count(&pack, STR("output_tokens"), placement->output_tokens);
+    }
+}
+
+void record_request(struct buf *out, const struct record_context *context, uint64_t now_ns,
+                    const struct request_record *request)
+{
+    const struct job *job = request->job;
+    const struct placement *last = request->placement_count ? &request->placements[request->placement_count - 1] : NULL;
+    struct pack pack = begin(out, context, RECORD_REQUEST, now_ns);
+    pack_text(&pack, STR("id"), request->id);
+    pack_job(&pack, job);
+    pack_replica(&pack, context, last ? last->replica : NULL);
+    pack_text(&pack, STR("version"), last ? last->version : NULL);
+    pack_bool(&pack, STR("version_observed"), request->version_observed);
+    pack_text(&pack, STR("route"), request->route);
+    pack_bool(&pack, STR("streamed"), request->streamed);
+    pack_bool(&pack, STR("later_turn"), job->later_turn);
+    pack_count(&pack, STR("sequences"), job->spec.width);
+    pack_time(&pack, STR("queued"), context, job->arrived_ns);
+    pack_time(&pack, STR("admitted"), context, job->first_sent_ns);
+    pack_time(&pack, STR("ended"), context, now_ns);
+    pack_count(&pack, STR("prompt_tokens"), request->prompt_tokens);
+    pack_count(&pack, STR("output_tokens"), request->output_tokens);
+    pack_bool(&pack, STR("tokens_estimated"), request->tokens_estimated);
+    pack_rounded(&pack, STR("max_tokens"), job->spec.max_tokens == NO_TOKEN_LIMIT ? NAN : (double)job->spec.max_tokens);
+    pack_rounded(&pack, STR("predicted_tokens"), job->prediction.tokens);
+    pack_text(&pack, STR("predicted_by"), prediction_source_name(job->prediction.source));
+    pack_text(&pack, STR("finish_reason"), request->finish_reason);
+    pack_rounded(&pack, STR("status"), request->status ? (double)request->status : NAN);
+    pack_count(&pack, STR("redraws"), request->redraws);
+    pack_placements(&pack, context, request);
+}
+
+/* A value that the engine reported, or else our estimate; `measured` lists which were reported. */
+struct reading {
+    struct str name;
+    double measured, estimated;
+};
+
+void record_step(struct buf *out, const struct record_context *context, uint64_t now_ns, const struct step_record *step)
+{
+    const struct replica *replica = step->replica;
+    const struct batch batch = replica_batch(replica, now_ns);
+    const struct replica_sample *sample =
+        step->polled ? &replica->sample : &(struct replica_sample){NAN, NAN, NAN, NAN, NAN};
+    double running = MIN(batch.running, replica->spec.slots);
+    const struct reading readings[] = {
+        {STR("running"), sample->running, running},
+        {STR("waiting"), sample->waiting, batch.running - running},
+        {STR("context_sum"), NAN, batch.context_sum},
+        {STR("context_min"), NAN, batch.context_min},
+        {STR("context_max"), NAN, batch.context_max},
+        {STR("generated_tokens"), sample->generated_total, replica_generated_total(replica, now_ns)},
+        {STR("preemptions"), sample->preemptions_total, replica->sample.preemptions_total},
+    };
+    double kv_tokens = replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : NAN;
+    double kv_estimate = batch.context_sum > kv_tokens ? 1 : batch.context_sum / kv_tokens;
+
+    struct pack pack = begin(out, context, RECORD_STEP, now_ns);
+    pack_replica(&pack, context, replica);
+    pack_text(&pack, STR("cause"), step->polled ? "poll" : "change");
+    pack_text(&pack, STR("state"), step->state);
+    pack_text(&pack, STR("version"), step->version);
+    pack_count(&pack, STR("in_flight"), batch.running);
+    pack_count(&pack, STR("held"), context->sched->queued + context->sched->held.count);
+    for (size_t i = 0; i < COUNT_OF(readings); i++)
+        pack_rounded(&pack, readings[i].name,
+                     isnan(readings[i].measured) ? readings[i].estimated : readings[i].measured);
+    pack_real(&pack, STR("kv_usage"), isnan(sample->kv_usage) ? kv_estimate : sample->kv_usage);
+    if (step->polled) {
+        pack_real(&pack, STR("late_seconds"), ns_to_seconds(step->late_ns));
+        pack_count(&pack, STR("missed_polls"), step->missed_polls);
+    }
+    struct pack measured = pack_inner_array(&pack, STR("measured"));
+    for (size_t i = 0; step->polled && i < COUNT_OF(readings); i++)
+        if (!isnan(readings[i].measured))
+            pack_text(&measured, STR_NONE, readings[i].name.ptr);
+    if (!isnan(sample->kv_usage))
+        pack_text(&measured, STR_NONE, "kv_usage");
+
+    /* A wave that has just lost its last job is among them, so that its steps end with an empty batch. */
+    struct pack waves = pack_inner_array(&pack, STR("waves"));
+    for (int state = WAVE_ACTIVE; state <= WAVE_IDLE; state++) {
+        LIST_FOR_EACH (wave, &context->sched->waves.lists[state], struct wave, link) {
+            if (waves.count == STEP_WAVES_KEPT)
+                break;
+            pack_text(&waves, STR_NONE, wave->name);
+        }
+    }
+}
+
+void record_wave(struct buf *out, const struct record_context *context, const struct wave *wave,
+                 const struct wave_summary *summary, const char *version)
+{
+    const struct wave_stats *stats = &wave->stats;
+    struct pack pack = begin(out, context, RECORD_WAVE, summary->ended_ns);
+    pack_text(&pack, STR("wave"), wave->name);
+    pack_count(&pack, STR("wave_serial"), wave->serial);
+    pack_count(&pack, STR("revision"), wave->revision);
+    pack_text(&pack, STR("policy"), context->sched->policy->name);
+    pack_text(&pack, STR("version"), version);
+    pack_time(&pack, STR("began"), context, summary->began_ns);
+    pack_time(&pack, STR("ended"), context, summary->ended_ns);
+    pack_count(&pack, STR("requests"), stats->ended);
+    pack_count(&pack, STR("groups"), wave->groups.count);
+    pack_count(&pack, STR("replicas"), summary->replicas);
+    pack_count(&pack, STR("prompt_tokens"), stats->prompt_tokens);
+    pack_count(&pack, STR("output_tokens"), stats->output_tokens);
+    pack_count(&pack, STR("longest_tokens"), stats->longest_tokens);
+    pack_count(&pack, STR("truncations"), stats->truncated);
+    pack_count(&pack, STR("unfinished"), stats->unfinished);
+    pack_real(&pack, STR("wall_seconds"), summary->seconds);
+    pack_real(&pack, STR("lower_bound_seconds"), summary->lower_bound_seconds);
+    pack_real(&pack, STR("idle_replica_seconds"), summary->idle_replica_seconds);
+    pack_real(&pack, STR("tail_seconds"), summary->tail_seconds);
+    pack_real(&pack, STR("imbalance"), summary->imbalance);
+    pack_real(&pack, STR("prediction_error"), summary->prediction_error);
+    pack_real(&pack, STR("kv_full_seconds"), summary->kv_full_seconds);
+    pack_rounded(&pack, STR("preemptions"), summary->preemptions);
+    pack_text(&pack, STR("bound_by"), wave_limit_name(summary->limit));
+
+    const struct straggler *last = &stats->last;
+    struct pack straggler = pack_inner_map(&pack, STR("straggler"));
+    pack_count(&straggler, STR("serial"), last->serial);
+    pack_text(&straggler, STR("group"), last->group->name);
+    pack_replica(&straggler, context, last->replica);
+    pack_count(&straggler, STR("output_tokens"), last->output_tokens);
+    pack_rounded(&straggler, STR("predicted_tokens"), last->predicted_tokens);
+    pack_real(&straggler, STR("queued_seconds"), last->queued_seconds);
+    pack_real(&straggler, STR("run_seconds"), last->run_seconds);
+    pack_real(&straggler, STR("replica_slowdown"), summary->slowdown);
+}
+
+void record_sync(struct buf *out, const struct record_context *context, uint64_t now_ns, const struct sync_record *sync)
+{
+    struct pack pack = begin(out, context, RECORD_SYNC, now_ns);
+    pack_text(&pack, STR("version"), sync->version);
+    pack_text(&pack, STR("previous_version"), sync->previous_version);
+    pack_text(&pack, STR("method"), sync->method);
+    pack_text(&pack, STR("mode"), sync->mode);
+    pack_text(&pack, STR("outcome"), sync->outcome);
+    pack_text(&pack, STR("error"), sync->error);
+    pack_time(&pack, STR("began"), context, sync->began_ns);
+    pack_time(&pack, STR("ended"), context, now_ns);
+    pack_real(&pack, STR("closed_seconds"), ns_to_seconds(sync->closed_ns));
+    struct pack phases = pack_inner_array(&pack, STR("phases"));
+    for (size_t i = 0; i < sync->phase_count; i++) {
+        struct pack phase = pack_inner_map(&phases, STR_NONE);
+        pack_text(&phase, STR("name"), sync->phases[i].name);
+        pack_time(&phase, STR("began"), context, sync->phases[i].began_ns);
+        pack_real(&phase, STR("seconds"), ns_to_seconds(sync->phases[i].ended_ns - sync->phases[i].began_ns));
+    }
+    struct pack replicas = pack_inner_array(&pack, STR("replicas"));
+    for (size_t i = 0; i < MIN(sync->replica_count, UINT16_MAX); i++) {
+        struct pack replica = pack_inner_map(&replicas, STR_NONE);
+        pack_text(&replica, STR("replica"), sync->replicas[i].name);
+        pack_text(&replica, STR("result"), sync->replicas[i].result);
+        pack_text(&replica, STR("version"), sync->replicas[i].version);
+        pack_text(&replica, STR("error"), sync->replicas[i].error);
+    }
+}
+
+void record_decision(struct buf *out, const struct record_context *context, uint64_t now_ns,
+                     const struct decision *decision)
+{
+    const struct job *job = decision->job;
+    struct pack pack = begin(out, context, RECORD_DECISION, now_ns);
+    pack_job(&pack, job);
+    pack_replica(&pack, context, job->replica);
+    pack_text(&pack, STR("policy"), context->sched->policy->name);
+    pack_text(&pack, STR("next_because"), decision->overdue ? "overdue" : job->rank.reason);
+    pack_rounded(&pack, STR("rank_tokens"), job->rank.tokens < NO_TOKEN_LIMIT ? job->rank.tokens : NAN);
+    pack_text(&pack, STR("placed_by"),
+              decision->candidate_count > 1 ? context->sched->policy->placer->rule : "only replica with room");
+    struct pack candidates = pack_inner_array(&pack, STR("candidates"));
+    for (size_t i = 0; i < MIN(decision->candidate_count, CANDIDATES_KEPT); i++) {
+        const struct replica *replica = decision->candidates[i];
+        bool chosen = replica == job->replica;
+        struct pack candidate = pack_inner_map(&candidates, STR_NONE);
+        pack_replica(&candidate, context, replica);
+        pack_count(&candidate, STR("in_flight"), replica->in_flight - (chosen ? job->spec.width : 0));
+        pack_count(&candidate, STR("siblings"), replica->siblings);
+        pack_rounded(&candidate, STR("expected_tokens"), replica->load_tokens - (chosen ? job->load_tokens : 0));
+    }
+}

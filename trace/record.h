@@ -1,0 +1,77 @@
+/*
+ * The trace's records, encoded from the scheduler's own structs, so that the daemon and a simulation write the same.
+ * No record holds a prompt or an output. docs/traces.md describes each field.
+ */
+#pragma once
+
+#include "scheduler/sched.h"
+#include "trace/pack.h"
+
+enum record_kind { RECORD_REQUEST, RECORD_STEP, RECORD_WAVE, RECORD_SYNC, RECORD_DECISION, RECORD_KINDS };
+
+/* The name of each kind, and NULL past the last. */
+const char *record_kind_name(int kind);
+
+/* What the records of one process have in common. */
+struct record_context {
+    const struct sched *sched;
+    const char *instance; /* tells one start of the daemon from another */
+    double unix_at_zero;  /* the Unix time at which the scheduler's clock read 0 */
+    const char *(*replica_name)(void *arg, const struct replica *replica);
+    void *arg;
+};
+
+/* One engine call of a request. */
+struct placement {
+    const struct replica *replica;
+    const char *version;
+    const char *outcome;
+    uint64_t sent_ns, ended_ns;
+    uint64_t output_tokens;
+};
+
+struct request_record {
+    const struct job *job; /* ended */
+    const char *id, *route;
+    const struct placement *placements;
+    size_t placement_count;
+    uint32_t redraws; /* calls that were lost after they may have sampled something */
+    int status;       /* sent to the client; 0 if it had left */
+    const char *finish_reason;
+    uint64_t prompt_tokens, output_tokens;
+    bool streamed, tokens_estimated, version_observed;
+};
+
+struct step_record {
+    const struct replica *replica;
+    const char *version, *state;
+    bool polled; /* replica->sample is from just now */
+    uint64_t late_ns;
+    uint32_t missed_polls;
+};
+
+struct sync_record {
+    const char *version, *previous_version, *method, *mode, *outcome, *error;
+    uint64_t began_ns, closed_ns; /* closed_ns is how long admission was closed */
+    const struct sync_phase_record {
+        const char *name;
+        uint64_t began_ns, ended_ns;
+    } * phases;
+    size_t phase_count;
+    const struct sync_replica_record {
+        const char *name, *result, *version, *error;
+    } * replicas;
+    size_t replica_count;
+};
+
+/* Each appends one record to `out`. */
+void record_request(struct buf *out, const struct record_context *context, uint64_t now_ns,
+                    const struct request_record *request);
+void record_step(struct buf *out, const struct record_context *context, uint64_t now_ns,
+                 const struct step_record *step);
+void record_wave(struct buf *out, const struct record_context *context, const struct wave *wave,
+                 const struct wave_summary *summary, const char *version);
+void record_sync(struct buf *out, const struct record_context *context, uint64_t now_ns,
+                 const struct sync_record *sync);
+void record_decision(struct buf *out, const struct record_context *context, uint64_t now_ns,
+                     const struct decision *decision);
