@@ -18,6 +18,15 @@ void json_explain(const struct json_scanner *scanner, struct error *error)
     error_set(error, "invalid JSON at byte offset %zu: %s", scanner->at, scanner->problem);
 }
 
+struct str json_key_at(struct str text, struct json_span span)
+{
+    const char *close = memrchr(text.ptr, '"', span.start), *open = close;
+    do /* a quote inside the key follows a backslash, and its opening quote never does */
+        open = memrchr(text.ptr, '"', (size_t)(open - text.ptr));
+    while (open[-1] == '\\');
+    return (struct str){open, (size_t)(close - open) + 1};
+}
+
 enum json_type json_type_of(struct str value)
 {
     switch (value.len ? value.ptr[0] : 0) {

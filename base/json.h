@@ -18,6 +18,9 @@ static inline struct str json_at(struct str text, struct json_span span)
     return span.end ? str_slice(text, span.start, span.end) : STR_NONE;
 }
 
+/* The quoted key of the member whose value lies at `span`. */
+struct str json_key_at(struct str text, struct json_span span);
+
 enum json_type json_type_of(struct str value);
 
 /* Neither absent nor null. */

@@ -7,6 +7,7 @@
 #include "base/json.h"
 
 const char JSON_EACH[] = "[]";
+const char JSON_OTHERS[] = "*";
 
 enum state { VALUE, FIRST_ELEMENT, KEY, FIRST_KEY, COLON, AFTER_VALUE, IN_KEY, IN_STRING };
 
@@ -66,6 +67,8 @@ static const struct json_path *wanted_member(struct json_scanner *s, struct str 
     for (; path->key; path++) {
         if (path->key == JSON_EACH)
             continue;
+        if (path->key == JSON_OTHERS)
+            return path;
         if (escaped ? json_string_is(quoted, path->key) : path->key[0] == name.ptr[0] && str_is(name, path->key))
             return path;
     }

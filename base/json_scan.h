@@ -27,6 +27,7 @@ struct json_path {
 };
 
 extern const char JSON_EACH[];
+extern const char JSON_OTHERS[]; /* as the last key of a list: every member that was not named */
 
 /* Called when a wanted value is complete, so inner values come before their container. `text` is the whole input. */
 typedef void json_found_fn(void *arg, int tag, struct str text, struct json_span span);

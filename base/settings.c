@@ -158,7 +158,7 @@ static bool apply(const struct setting *setting, const char *name, const char *t
         return true;
     struct buf accepted = {0};
     add_accepted(setting, &accepted);
-    error_set(error, "%s=%.200s is not accepted%s%s. Accepted: %s", name, setting->secret ? "(hidden)" : text,
+    error_set(error, "%s=%.200s is not accepted%s%s. Accepted: %s", name, setting->secret ? "..." : text,
               *detail.text ? ": " : "", detail.text, buf_text(&accepted));
     buf_free(&accepted);
     return false;

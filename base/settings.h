@@ -16,7 +16,7 @@ struct setting {
     const char *fallback; /* parsed like a user's value; NULL leaves the field zero */
     const struct setting_type *type;
     size_t offset;
-    unsigned commands; /* a bit for each command that reads it */
+    uint64_t commands; /* a bit for each command that reads it */
     const char *help;
 
     const char *zero_word;            /* a word, such as "auto", that stands for 0 */

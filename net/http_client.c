@@ -29,6 +29,7 @@ struct http_origin {
     struct lookup *lookup;      /* while one runs */
     struct error lookup_error;  /* of the last one; empty if it succeeded */
     struct list idle, busy;
+    void (*dropped)(void *arg), *dropped_arg;
 };
 
 struct http_call {
@@ -140,7 +141,8 @@ static void never_connected(struct http_call *call)
     if (call->origin->resolver && !starved)
         call->origin->addresses.count = 0; /* the name may have moved */
     const char *unresolved = call->origin->lookup_error.text;
-    end_call(call, starved ? HTTP_STARVED : HTTP_UNREACHABLE, *unresolved ? unresolved : strerror(cause), false);
+    enum http_outcome outcome = starved ? HTTP_STARVED : cause == ECONNREFUSED ? HTTP_PORT_CLOSED : HTTP_UNREACHABLE;
+    end_call(call, outcome, *unresolved ? unresolved : strerror(cause), false);
 }
 
 static void on_timer(void *arg)
@@ -236,6 +238,14 @@ static void consume(struct http_call *call, struct str input)
     }
 }
 
+static void dropped_while_idle(struct http_call *call)
+{
+    struct http_origin *origin = call->origin;
+    call_free(call);
+    if (origin->dropped)
+        origin->dropped(origin->dropped_arg);
+}
+
 static void on_readable(struct conn *conn)
 {
     struct http_call *call = CONTAINER_OF(conn, struct http_call, conn);
@@ -244,7 +254,7 @@ static void on_readable(struct conn *conn)
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return;
     if (call->idle)
-        call_free(call);
+        dropped_while_idle(call);
     else if (count > 0)
         consume(call, input);
     else if (count == 0 && http_reader_ends_at_eof(&call->reader))
@@ -289,6 +299,12 @@ void http_origin_free(struct http_origin *origin)
     buf_free(&origin->head);
     free(origin->prefix);
     free(origin);
+}
+
+void http_origin_watch(struct http_origin *origin, void (*dropped)(void *arg), void *arg)
+{
+    origin->dropped = dropped;
+    origin->dropped_arg = arg;
 }
 
 bool http_origin_is_loopback(const struct http_origin *origin)
@@ -372,12 +388,4 @@ void http_call_set_paused(struct http_call *call, bool paused)
     if (call->paused != paused)
         conn_set_reading(&call->conn, !paused);
     call->paused = paused;
-}
-
-void http_result_explain(const struct http_result *result, struct error *error)
-{
-    if (result->outcome == HTTP_REPLIED)
-        error_set(error, "status %d: %.*s", result->reply->status, STR_ARG(buf_str(&result->reply->body)));
-    else
-        error_set(error, "%s", result->problem);
 }

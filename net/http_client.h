@@ -28,7 +28,8 @@ struct http_request {
 
 enum http_outcome {
     HTTP_REPLIED,
-    HTTP_UNREACHABLE, /* nothing was sent: the name, the route or the port failed */
+    HTTP_PORT_CLOSED, /* nothing was sent: the host is there, and nothing listens */
+    HTTP_UNREACHABLE, /* nothing was sent: the name or the route failed */
     HTTP_STARVED,     /* nothing was sent: this process or host has run out of descriptors or ports */
     HTTP_STALE,       /* a pooled connection closed just as it was reused, before any byte of a reply */
     HTTP_BROKEN,
@@ -53,6 +54,9 @@ struct http_origin *http_origin_new(struct event_base *base, const struct http_u
 /* Calls that are still open end without a word. Not to be called from a handler. */
 void http_origin_free(struct http_origin *origin);
 
+/* `dropped` is called when the server closes a pooled connection early, as one that is restarting does. */
+void http_origin_watch(struct http_origin *origin, void (*dropped)(void *arg), void *arg);
+
 /* True if the server is known to be on this host. */
 bool http_origin_is_loopback(const struct http_origin *origin);
 
@@ -64,6 +68,3 @@ void http_call_cancel(struct http_call **call);
 
 /* Back-pressure: a paused call reads nothing. */
 void http_call_set_paused(struct http_call *call, bool paused);
-
-/* The status and the start of the body, or the problem. */
-void http_result_explain(const struct http_result *result, struct error *error);

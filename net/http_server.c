@@ -222,7 +222,14 @@ bool http_server_flushing(const struct http_server *server)
     return false;
 }
 
-struct http_message *http_request_of(struct http_exchange *x)
+struct http_message http_take_request(struct http_exchange *x)
+{
+    struct http_message request = x->reader.message;
+    x->reader.message = (struct http_message){0};
+    return request;
+}
+
+const struct http_message *http_request_of(struct http_exchange *x)
 {
     return &x->reader.message;
 }

@@ -16,7 +16,7 @@
 struct http_server;
 struct http_exchange;
 
-/* Any but `complete` may be NULL. */
+/* Any may be NULL, but `complete` until the request is. */
 struct http_handler {
     void (*body)(void *arg, struct str so_far);
     void (*complete)(void *arg, struct http_exchange *exchange);
@@ -41,8 +41,11 @@ void http_server_free(struct http_server *server);
 /* True while some finished reply has not yet been handed to the kernel. */
 bool http_server_flushing(const struct http_server *server);
 
-/* Valid while the exchange is the handler's. The handler may take the buffers once the request is complete. */
-struct http_message *http_request_of(struct http_exchange *exchange);
+/* Valid until the reply is finished. */
+const struct http_message *http_request_of(struct http_exchange *exchange);
+
+/* Moves a complete request out, for http_message_free(). */
+struct http_message http_take_request(struct http_exchange *exchange);
 
 /* May be called again, to hand the exchange to another handler. */
 void http_accept(struct http_exchange *exchange, const struct http_handler *handler, void *arg);

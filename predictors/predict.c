@@ -1,7 +1,8 @@
 #include "predictors/predict.h"
 
-#define FIRST_GUESS_TOKENS 1024.0 /* until any sample has finished; placement needs only that it is the same for all \
-                                   */
+#define FIRST_GUESS_TOKENS                                                                    \
+    1024.0 /* until any sample has finished; placement needs only that it is the same for all \
+            */
 #define RECENT_SAMPLES 1024.0
 #define HISTORY_AS_SIBLINGS 4.0 /* older weights drew the history, so it counts as no more siblings than this */
 

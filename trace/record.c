@@ -84,6 +84,11 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_text(&pack, STR("finish_reason"), request->finish_reason);
     pack_rounded(&pack, STR("status"), request->status ? (double)request->status : NAN);
     pack_count(&pack, STR("redraws"), request->redraws);
+    pack_count(&pack, STR("choice"), request->choice);
+    pack_count(&pack, STR("cuts"), request->cuts);
+    pack_text(&pack, STR("whole_because"), request->whole_because);
+    if (request->text_unrepaired)
+        pack_bool(&pack, STR("text_unrepaired"), true);
     pack_placements(&pack, context, request);
 }
 

@@ -36,10 +36,12 @@ struct request_record {
     const struct placement *placements;
     size_t placement_count;
     uint32_t redraws; /* calls that were lost after they may have sampled something */
-    int status;       /* sent to the client; 0 if it had left */
+    uint32_t cuts, choice;
+    const char *whole_because; /* why it could not be cut, or split; NULL if it could */
+    int status;                /* sent to the client; 0 if it had left */
     const char *finish_reason;
     uint64_t prompt_tokens, output_tokens;
-    bool streamed, tokens_estimated, version_observed;
+    bool streamed, tokens_estimated, version_observed, text_unrepaired;
 };
 
 struct step_record {

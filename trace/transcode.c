@@ -1,0 +1,135 @@
+#include "trace/transcode.h"
+
+#include "base/json.h"
+#include "base/json_write.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+
+static void add_real(struct buf *json, double real)
+{
+    if (isfinite(real))
+        buf_printf(json, real == floor(real) && fabs(real) < 1e15 ? "%.1f" : "%.17g", real);
+    else
+        buf_add_text(json, isnan(real) ? "NaN" : real > 0 ? "Infinity" : "-Infinity");
+}
+
+static bool add_string(const msgpack_object *value, struct buf *json, struct error *error)
+{
+    struct str text = unpack_str(value);
+    if (!text.ptr || !utf8_valid(text))
+        return FAIL(error,
+                    "the msgpack body holds binary data, an extension, or a key or string that is not UTF-8 text");
+    json_quote(json, text);
+    return true;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): msgpack-c refuses nesting deeper than 32. */
+static bool add_json(const msgpack_object *value, struct buf *json, struct error *error)
+{
+    bool sound = true, map = value->type == MSGPACK_OBJECT_MAP;
+    if (map || value->type == MSGPACK_OBJECT_ARRAY) {
+        buf_add_char(json, map ? '{' : '[');
+        for (uint32_t i = 0; sound && i < (map ? value->via.map.size : value->via.array.size); i++) {
+            buf_add(json, ",", i > 0);
+            sound = !map || add_string(&value->via.map.ptr[i].key, json, error);
+            buf_add(json, ":", map);
+            sound = sound && add_json(map ? &value->via.map.ptr[i].val : &value->via.array.ptr[i], json, error);
+        }
+        buf_add_char(json, map ? '}' : ']');
+    } else if (value->type == MSGPACK_OBJECT_POSITIVE_INTEGER) {
+        buf_add_u64(json, value->via.u64);
+    } else if (value->type == MSGPACK_OBJECT_NEGATIVE_INTEGER) {
+        buf_add_i64(json, value->via.i64);
+    } else if (value->type == MSGPACK_OBJECT_FLOAT32 || value->type == MSGPACK_OBJECT_FLOAT64) {
+        add_real(json, value->via.f64);
+    } else if (value->type == MSGPACK_OBJECT_NIL || value->type == MSGPACK_OBJECT_BOOLEAN) {
+        buf_add_text(json, value->type == MSGPACK_OBJECT_NIL ? "null" : value->via.boolean ? "true" : "false");
+    } else {
+        sound = add_string(value, json, error);
+    }
+    return sound;
+}
+
+bool msgpack_to_json(struct str bytes, struct buf *json, struct error *error)
+{
+    msgpack_zone zone;
+    if (!msgpack_zone_init(&zone, MSGPACK_ZONE_CHUNK_SIZE))
+        abort();
+    msgpack_object value;
+    struct str rest = bytes;
+    enum unpack_result result = unpack_next(&rest, &zone, &value);
+    bool sound = false;
+    if (result == UNPACK_SHORT)
+        error_set(error, "invalid msgpack: it ends too soon, at byte offset %zu", bytes.len);
+    else if (result == UNPACK_BAD)
+        error_set(error, "invalid msgpack: an unknown type, or nesting deeper than 32 levels");
+    else if (rest.len)
+        error_set(error, "invalid msgpack: more follows the first value, at byte offset %zu", bytes.len - rest.len);
+    else
+        sound = add_json(&value, json, error);
+    msgpack_zone_destroy(&zone);
+    return sound;
+}
+
+static int append(void *out, const char *bytes, size_t count)
+{
+    buf_add(out, bytes, count);
+    return 0;
+}
+
+static void pack_number(msgpack_packer *packer, struct str number, struct buf *scratch)
+{
+    struct str digits = number;
+    bool negative = str_skip(&digits, "-");
+    uint64_t size;
+    if (str_to_u64(digits, &size) && (!negative || size <= INT64_MAX)) {
+        if (negative)
+            msgpack_pack_int64(packer, -(int64_t)size);
+        else
+            msgpack_pack_uint64(packer, size);
+        return;
+    }
+    scratch->len = 0;
+    buf_add_str(scratch, number);
+    msgpack_pack_double(packer, strtod(buf_text(scratch), NULL));
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): the scanner refuses nesting deeper than JSON_MAX_DEPTH. */
+static void pack_value(msgpack_packer *packer, struct str value, struct buf *scratch)
+{
+    struct buf *out = packer->data;
+    enum json_type type = json_type_of(value);
+    if (type >= JSON_ARRAY) { /* the 32-bit forms, whose size can be filled in afterwards */
+        size_t start = out->len;
+        uint32_t count = 0;
+        buf_add(out, type == JSON_OBJECT ? "\xdf\0\0\0" : "\xdd\0\0\0", 5);
+        struct str rest = type == JSON_OBJECT ? json_members(value) : json_elements(value), key, item;
+        for (; json_next(&rest, type == JSON_OBJECT ? &key : NULL, &item); count++) {
+            if (type == JSON_OBJECT)
+                pack_value(packer, key, scratch);
+            pack_value(packer, item, scratch);
+        }
+        for (size_t i = 4; i > 0; i--, count >>= 8)
+            out->ptr[start + i] = (char)count;
+    } else if (type == JSON_STRING) {
+        scratch->len = 0;
+        json_decode(value, scratch);
+        msgpack_pack_str(packer, scratch->len);
+        buf_add_str(out, buf_str(scratch));
+    } else if (type == JSON_NUMBER) {
+        pack_number(packer, value, scratch);
+    } else if (type == JSON_BOOL) {
+        (json_is_true(value) ? msgpack_pack_true : msgpack_pack_false)(packer);
+    } else {
+        msgpack_pack_nil(packer);
+    }
+}
+
+void json_to_msgpack(struct str json, struct buf *bytes)
+{
+    struct buf scratch = {0};
+    pack_value(&(msgpack_packer){bytes, append}, json, &scratch);
+    buf_free(&scratch);
+}
