@@ -1,0 +1,221 @@
+#include "engines/engine.h"
+
+#include "base/log.h"
+#include "engines/fleet.h"
+#include "engines/prober.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FIRST_BACKOFF_NS (25 * MILLISECOND)
+#define LAST_BACKOFF_NS (2 * SECOND)
+#define LONGEST_RETRY_AFTER_NS (30 * SECOND)
+#define ABORT_TIMEOUT_NS (30 * SECOND)
+
+static void on_rested(void *arg)
+{
+    engine_publish(((struct rank_state *)arg)->engine);
+}
+
+static void add_rank(struct engine *engine)
+{
+    struct rank_state *rank = mem_zalloc(sizeof *rank);
+    *rank = (struct rank_state){.engine = engine, .index = engine->rank_count, .name = mem_strdup(engine->url)};
+    timer_init(&rank->rest, engine->fleet->base, on_rested, rank);
+    fleet_add_rank(engine->fleet, rank);
+    engine->ranks = mem_resize(engine->ranks, ++engine->rank_count * sizeof(struct rank_state *));
+    engine->ranks[rank->index] = rank;
+}
+
+struct engine *engine_new(struct fleet *fleet, const struct engine_url *url)
+{
+    struct engine *engine = mem_zalloc(sizeof *engine);
+    *engine = (struct engine){.fleet = fleet, .url = engine_url_name(url), .given = *url, .facts.ranks = 1};
+    engine->origin = http_origin_new(fleet->base, &url->http);
+    engine->health_since_ns = engine->heard_ns = clock_now();
+    engine->lost_contact = true;
+    if (url->model.ptr) {
+        struct buf model = {0};
+        url_decode(url->model, true, &model);
+        buf_text(&model);
+        engine->model = model.ptr;
+    }
+    add_rank(engine);
+    prober_start(engine);
+    return engine;
+}
+
+struct abort {
+    struct link link;
+    struct engine *engine;
+    struct admin_call request;
+    struct http_call *call;
+    bool retried;
+};
+
+static void abort_free(struct abort *abort)
+{
+    http_call_cancel(&abort->call);
+    list_remove(&abort->engine->aborts, &abort->link);
+    buf_free(&abort->request.target);
+    buf_free(&abort->request.body);
+    free(abort);
+}
+
+void engine_free(struct engine *engine)
+{
+    prober_stop(engine);
+    LIST_FOR_EACH (abort, &engine->aborts, struct abort, link)
+        abort_free(abort);
+    http_origin_free(engine->origin);
+    for (uint32_t i = 0; i < engine->rank_count; i++) {
+        timer_stop(&engine->ranks[i]->rest);
+        free(engine->ranks[i]->name);
+        free(engine->ranks[i]);
+    }
+    buf_free(&engine->models);
+    void *owned[] = {engine->ranks, engine->url,     engine->model,           engine->model_file,
+                     engine->build, engine->problem, engine->weights.version, engine->weights.stamp};
+    for (size_t i = 0; i < COUNT_OF(owned); i++)
+        free(owned[i]);
+    free(engine);
+}
+
+const char *rank_state_name(const struct rank_state *rank)
+{
+    static const char *const by_health[] = {"detecting", "ready", "paused", "asleep", "dead"};
+    const struct engine *engine = rank->engine;
+    if (engine->updating)
+        return "updating";
+    if (engine->fence && engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING)
+        return "fenced";
+    if (engine->health == HEALTH_ALIVE && (engine->suspect || engine->prober.misses || rank->rest.due_ns))
+        return "busy";
+    return by_health[engine->health];
+}
+
+const char *engine_problem(const struct engine *engine)
+{
+    if (engine->updating)
+        return "a sync is updating it";
+    if (engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING)
+        return engine->problem ? engine->problem : "it has not answered yet";
+    if (engine->fence)
+        return engine->fence;
+    if (engine->health != HEALTH_ALIVE)
+        return engine->health == HEALTH_PAUSED ? "someone else paused it" : "someone else put it to sleep";
+    return NULL;
+}
+
+void engine_publish(struct engine *engine)
+{
+    const struct facts *facts = &engine->facts;
+    uint64_t now = clock_now();
+    for (uint32_t i = 0; i < engine->rank_count; i++) {
+        struct rank_state *rank = engine->ranks[i];
+        enum availability availability = engine_problem(engine) || i >= facts->ranks ? REPLICA_DOWN
+                                         : engine->suspect || rank->rest.due_ns      ? REPLICA_RESTING
+                                                                                     : REPLICA_OPEN;
+        struct replica_spec spec = {.availability = availability,
+                                    .lanes = facts->kind ? facts->kind->routes : 0,
+                                    .slots = facts->slots ? facts->slots : DEFAULT_SLOTS,
+                                    .kv_tokens = facts->kv_tokens};
+        sched_set_replica(engine->fleet->sched, now, rank->replica, spec);
+    }
+    fleet_changed(engine->fleet);
+}
+
+void engine_adopt_facts(struct engine *engine)
+{
+    struct facts *facts = &engine->facts;
+    *facts = engine->found;
+    facts->slots = engine->given.slots ? engine->given.slots : facts->slots;
+    facts->ranks = engine->given.ranks ? engine->given.ranks : facts->ranks;
+    facts->kv_tokens = engine->given.kv_tokens ? engine->given.kv_tokens : facts->kv_tokens;
+    facts->can_abort |= facts->kind->always_aborts;
+    while (engine->rank_count < facts->ranks)
+        add_rank(engine);
+    for (uint32_t i = 0; i < facts->ranks; i++) {
+        free(engine->ranks[i]->name);
+        engine->ranks[i]->name = facts->ranks > 1 ? mem_printf("%s#%u", engine->url, i) : mem_strdup(engine->url);
+    }
+    fleet_survey(engine->fleet);
+    log_info("%s is %s: %u replica%s, each with %u slots%s and %llu KV tokens%s", engine->url, facts->kind->name,
+             facts->ranks, facts->ranks > 1 ? "s" : "", facts->slots ? facts->slots : DEFAULT_SLOTS,
+             facts->slots ? "" : " (assumed; add ?slots=N to its URL)", (unsigned long long)facts->kv_tokens,
+             facts->kv_tokens ? "" : " (unknown)");
+}
+
+void engine_set_models(struct engine *engine, struct str models)
+{
+    engine->models.len = 0;
+    buf_add_str(&engine->models, models);
+}
+
+void engine_see_stamp(struct engine *engine, struct str stamp)
+{
+    struct buf decoded = {0}, printable = {0}; /* it may go into a header */
+    if (!json_decode(stamp, &decoded) && json_type_of(stamp) == JSON_NUMBER)
+        buf_add_str(&decoded, stamp);
+    buf_add_printable(&printable, buf_str(&decoded));
+    snprintf(engine->seen.stamp, sizeof engine->seen.stamp, "%s", buf_text(&printable));
+    buf_free(&decoded);
+    buf_free(&printable);
+}
+
+struct http_request engine_admin_request(const struct engine *engine, const struct admin_call *call)
+{
+    return (struct http_request){.method = call->body.len ? "POST" : "GET",
+                                 .target = buf_str(&call->target),
+                                 .headers = buf_str(&engine->fleet->headers),
+                                 .body_parts = 1};
+}
+
+void rank_push_back(struct rank_state *rank, uint64_t retry_after_ns)
+{
+    if (rank->rest.due_ns) /* the other refusals of the same burst */
+        return;
+    rank->backoff_ns = MIN(MAX(2 * rank->backoff_ns, FIRST_BACKOFF_NS), LAST_BACKOFF_NS);
+    timer_after(&rank->rest, MAX(rank->backoff_ns, MIN(retry_after_ns, LONGEST_RETRY_AFTER_NS)));
+    engine_publish(rank->engine);
+}
+
+void rank_served(struct rank_state *rank)
+{
+    rank->backoff_ns = 0;
+    rank->engine->heard_ns = rank->served_ns = clock_now();
+}
+
+static void send_abort(struct abort *abort);
+
+static void on_aborted(void *arg, const struct http_result *result)
+{
+    struct abort *abort = arg;
+    abort->call = NULL;
+    if (result->outcome == HTTP_STALE && !abort->retried) {
+        abort->retried = true;
+        send_abort(abort);
+    } else {
+        abort_free(abort);
+    }
+}
+
+static void send_abort(struct abort *abort)
+{
+    static const struct http_call_handler handler = {.done = on_aborted};
+    struct http_request request = engine_admin_request(abort->engine, &abort->request);
+    struct str body = buf_str(&abort->request.body);
+    request.body = &body;
+    request.timeout_ns = ABORT_TIMEOUT_NS;
+    request.max_body = MIB;
+    abort->call = http_call_start(abort->engine->origin, &request, &handler, abort);
+}
+
+void engine_abort(struct engine *engine, enum route route, const char *call_id)
+{
+    struct abort *abort = mem_zalloc(sizeof *abort);
+    abort->engine = engine;
+    list_append(&engine->aborts, &abort->link);
+    engine->facts.kind->abort(engine, route, call_id, &abort->request);
+    send_abort(abort);
+}

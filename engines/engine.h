@@ -1,0 +1,116 @@
+/* One engine URL: what it is, how it is, which weights it holds, and the replicas (data-parallel ranks) behind it. */
+#pragma once
+
+#include "base/list.h"
+#include "engines/engine_url.h"
+#include "scheduler/sched.h"
+
+#define DEFAULT_SLOTS 256
+#define STAMP_BYTES 132
+
+/* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
+struct facts {
+    const struct engine_kind *kind;
+    uint32_t ranks, first_rank_label, slots;
+    uint64_t kv_tokens;
+    uint32_t context_tokens, default_max_tokens;
+    bool can_abort, streams_deltas, router;
+    const char *uncuttable; /* why its own settings rule out cutting, or NULL */
+};
+
+/* What one poll finds. */
+struct sighting {
+    bool paused, asleep;
+    char stamp[STAMP_BYTES]; /* something that changes when its weights do; empty if it has none */
+};
+
+enum health { HEALTH_DETECTING, HEALTH_ALIVE, HEALTH_PAUSED, HEALTH_ASLEEP, HEALTH_DEAD };
+
+struct rank_state {
+    struct engine *engine;
+    uint32_t index;
+    char *name; /* the URL, and "#rank" if there are several */
+    struct replica *replica;
+    struct replica_sample sample; /* being gathered */
+    uint64_t backoff_ns;          /* after back-pressure; 0 otherwise */
+    uint64_t served_ns;
+    bool step_due;     /* the tracer's */
+    struct timer rest; /* set while it takes nothing new */
+};
+
+/* This part is kept across restarts. */
+struct weights {
+    char *version; /* NULL if it is not known */
+    char *stamp;   /* as it was when `version` was committed */
+    bool in_doubt; /* an update began, and did not end well */
+    bool paused_by_us;
+};
+
+struct engine {
+    struct fleet *fleet;
+    char *url;
+    struct engine_url given;
+    struct http_origin *origin;
+    struct rank_state **ranks; /* at least facts.ranks */
+    uint32_t rank_count;
+
+    struct facts facts, found; /* in force, and being gathered */
+    struct sighting seen;
+    struct buf models;                /* its answer to /v1/models */
+    char *model, *model_file, *build; /* llama-server's */
+    bool is_local;
+
+    enum health health;
+    uint64_t health_since_ns;
+    char *problem;
+    bool suspect;      /* a connection broke: it takes nothing until a probe succeeds */
+    bool lost_contact; /* since its stamp was last seen to be right, so it may have restarted */
+    uint64_t heard_ns, cancelled_ns;
+
+    struct weights weights;
+    bool version_observed; /* it reported the version itself */
+    const char *fence;     /* why it may be stale, or NULL */
+    bool updating;
+
+    struct prober {
+        struct script script;
+        struct timer timer;
+        uint64_t began_ns, due_ns;
+        uint64_t for_deadline_ns; /* that the running probe serves; 0 if it is an extra one */
+        uint32_t missing_routes, misses, skipped;
+        bool described, evicted;
+        struct list waiters;
+    } prober;
+    struct list aborts;
+};
+
+struct engine *engine_new(struct fleet *fleet, const struct engine_url *url);
+void engine_free(struct engine *engine);
+
+/* "ready", "busy", "detecting", "paused", "asleep", "dead", "fenced" or "updating". */
+const char *rank_state_name(const struct rank_state *rank);
+
+/* Why it takes no requests; NULL if it does. */
+const char *engine_problem(const struct engine *engine);
+
+/* Tells the scheduler how the engine's replicas now stand. Call it after changing any of the above. */
+void engine_publish(struct engine *engine);
+
+/* Puts `found` in force. */
+void engine_adopt_facts(struct engine *engine);
+
+/* For the kinds' steps. Both take JSON. */
+void engine_set_models(struct engine *engine, struct str models);
+void engine_see_stamp(struct engine *engine, struct str stamp);
+
+/* All but the body's pointer, and the limits. */
+struct http_request engine_admin_request(const struct engine *engine, const struct admin_call *call);
+
+/* The replica said 429 or 503, or could not be called just now: rest it, for longer each time. */
+void rank_push_back(struct rank_state *rank, uint64_t retry_after_ns);
+
+/* It has finished a call. */
+void rank_served(struct rank_state *rank);
+
+/* Asks the engine to stop a call, and does not wait: the call's own reply tells whether it did. */
+void engine_abort(struct engine *engine, enum route route, const char *call_id);

@@ -1,0 +1,106 @@
+#include "engines/engine_url.h"
+
+#include "base/hash.h"
+#include "base/map.h"
+#include "base/settings.h"
+
+#include <stdlib.h>
+
+static bool is_separator(char c)
+{
+    return c == ',' || c == ' ' || c == '\n' || c == '\r' || c == '\t';
+}
+
+bool engine_urls_next(struct str *rest, struct str *entry)
+{
+    size_t start = 0;
+    while (start < rest->len && is_separator(rest->ptr[start]))
+        start++;
+    size_t end = start;
+    while (end < rest->len && !is_separator(rest->ptr[end]))
+        end++;
+    if (start == end)
+        return false;
+    *entry = str_slice(*rest, start, end);
+    *rest = str_slice(*rest, end, rest->len);
+    return true;
+}
+
+static bool read_count(struct str name, struct str value, uint32_t most, uint32_t *count, struct error *error)
+{
+    uint64_t number;
+    if (!str_to_u64(value, &number) || number < 1 || number > most)
+        return FAIL(error, "%.*s must be a whole number from 1 to %u", STR_ARG(name), most);
+    *count = (uint32_t)number;
+    return true;
+}
+
+static bool read_option(struct str name, struct str value, struct engine_url *url, struct error *error)
+{
+    if (str_is(name, "slots"))
+        return read_count(name, value, INT32_MAX, &url->slots, error);
+    if (str_is(name, "ranks"))
+        return read_count(name, value, MAX_RANKS, &url->ranks, error);
+    if (str_is(name, "kv_tokens"))
+        return read_count(name, value, INT32_MAX, &url->kv_tokens, error);
+    if (str_is(name, "model")) {
+        url->model = value;
+        return true;
+    }
+    if (!str_is(name, "kind"))
+        return FAIL(error, "unknown option %.*s; the options are kind, slots, ranks, kv_tokens and model",
+                    STR_ARG(name));
+    int index = choice_find(engine_kind_name, value);
+    if (index < 0)
+        return FAIL(error, "kind must be vllm, sglang, llama or generic");
+    url->kind = engine_kind_at(index);
+    return true;
+}
+
+bool engine_url_parse(struct str entry, struct engine_url *url, struct error *error)
+{
+    *url = (struct engine_url){0};
+    if (!http_url_parse(entry, &url->http, error))
+        return false;
+    if (!url->http.endpoint.port)
+        return FAIL(error, "an engine's port cannot be 0");
+    struct str *prefix = &url->http.prefix;
+    if (prefix->len >= 3 && str_is(str_slice(*prefix, prefix->len - 3, prefix->len), "/v1")) /* an OpenAI base URL */
+        prefix->len -= 3;
+    for (struct str rest = url->http.query, name, value; query_next(&rest, &name, &value);)
+        if (!read_option(name, value, url, error))
+            return false;
+    return true;
+}
+
+char *engine_url_name(const struct engine_url *url)
+{
+    struct buf name = {0};
+    buf_add_text(&name, "http://");
+    endpoint_format(&url->http.endpoint, &name);
+    buf_add_str(&name, url->http.prefix);
+    buf_text(&name);
+    return name.ptr;
+}
+
+bool engine_urls_check(const char *list, struct error *error)
+{
+    struct map seen = {0};
+    bool sound = true;
+    size_t number = 0;
+    for (struct str rest = str_from(list), entry; sound && engine_urls_next(&rest, &entry);) {
+        struct engine_url url;
+        number++;
+        if (!engine_url_parse(entry, &url, error)) {
+            sound = FAIL(error, "entry %zu: %s", number, error->text);
+            break;
+        }
+        char *name = engine_url_name(&url);
+        uint64_t key = hash_str(str_from(name), 0);
+        sound = !map_get(&seen, key) || FAIL(error, "%s is listed twice", name);
+        map_put(&seen, key, &seen);
+        free(name);
+    }
+    map_free(&seen);
+    return sound;
+}

@@ -1,0 +1,23 @@
+/* One entry of TAILGATE_ENGINES: a URL, and in its query what should not be left to detection. */
+#pragma once
+
+#include "engines/kind.h"
+
+#define MAX_RANKS 1024
+
+struct engine_url {
+    struct http_url http;
+    const struct engine_kind *kind; /* these are NULL, 0 or absent unless given */
+    uint32_t slots, ranks, kv_tokens;
+    struct str model; /* still encoded */
+};
+
+/* Takes the next entry off a list that commas or spaces separate. *rest borrows from text that outlives the entry. */
+bool engine_urls_next(struct str *rest, struct str *entry);
+bool engine_url_parse(struct str entry, struct engine_url *url, struct error *error);
+
+/* Without the query, for free(). */
+char *engine_url_name(const struct engine_url *url);
+
+/* Every entry parses, and none is there twice. */
+bool engine_urls_check(const char *list, struct error *error);

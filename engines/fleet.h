@@ -1,0 +1,80 @@
+/* All engines, and the version of the weights that they should hold. */
+#pragma once
+
+#include "engines/engine.h"
+#include "net/worker.h"
+
+struct fleet_options {
+    const char *urls;
+    const char *engine_token;
+    uint64_t poll_interval_ns, probe_timeout_ns, engine_timeout_ns;
+};
+
+struct fleet_events {
+    void (*changed)(void *arg); /* the scheduler may have something new to decide */
+    void (*polled)(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls);
+    void (*evict)(void *arg, const struct engine *engine, const char *why); /* give up on its running calls */
+};
+
+struct fleet {
+    struct event_base *base;
+    struct sched *sched;
+    struct fleet_options options;
+    const struct fleet_events *events;
+    void *arg;
+    struct buf headers; /* of every call to an engine */
+
+    struct engine **engines;
+    size_t engine_count;
+    struct rank_state **ranks; /* by the id of their replica */
+
+    /* What holds for every known engine that speaks a route, and so wherever a request may land. */
+    struct route_support {
+        const struct engine_kind *kind; /* NULL if they differ, or are of no known kind */
+        const char *uncuttable;
+    } support[LANE_COUNT];
+
+    char *version, *path;
+    bool managed;        /* a sync has committed */
+    bool may_be_new_run; /* the state was saved by a clean stop, and no engine has borne it out yet */
+
+    struct worker *disk;
+    char *state_path;
+    int lock_fd;
+    bool stopped_cleanly;
+    struct fleet_saving {
+        uint32_t queued;
+        bool again; /* once the queued ones are done */
+        char *problem;
+    } saving;
+};
+
+/* Locks the state folder, and reads the state. The scheduler's waves go on from the saved number. */
+struct fleet *fleet_new(struct event_base *base, struct sched *sched, const struct fleet_options *options,
+                        const char *state_dir, const struct fleet_events *events, void *arg, struct error *error);
+
+/* With `save`, it first saves the state as that of a clean stop. */
+void fleet_free(struct fleet *fleet, bool save);
+
+static inline struct rank_state *fleet_rank(const struct fleet *fleet, const struct replica *replica)
+{
+    return fleet->ranks[replica->id];
+}
+
+/* False only if every engine is known, and none speaks the route. */
+bool fleet_may_serve(const struct fleet *fleet, enum route route);
+
+/* Says, engine by engine, why none takes requests on this route. */
+void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out);
+
+/* Writes and syncs the state file off the loop. `done` may be NULL. A failure is logged and shown in the status. */
+void fleet_save(struct fleet *fleet, void (*done)(void *arg), void *arg);
+
+/* For the engines. */
+void fleet_add_rank(struct fleet *fleet, struct rank_state *rank);
+void fleet_survey(struct fleet *fleet);
+void fleet_changed(struct fleet *fleet);
+void fleet_report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls);
+void fleet_evict(struct engine *engine, const char *why);
+void fleet_version_observed(struct fleet *fleet, const char *version);
+void fleet_forget_version(struct fleet *fleet);

@@ -1,0 +1,156 @@
+#include "engines/fleet_state.h"
+
+#include "base/json_write.h"
+#include "base/log.h"
+#include "engines/versions.h"
+#include "net/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/file.h>
+
+#define START_AFRESH "remove it only if every engine holds the weights that it should"
+
+static bool lock_folder(struct fleet *fleet, const char *state_dir, struct error *error)
+{
+    if (!make_folder(state_dir, error))
+        return false;
+    char *path = mem_printf("%s/lock", state_dir);
+    fleet->lock_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    bool locked = fleet->lock_fd >= 0 && flock(fleet->lock_fd, LOCK_EX | LOCK_NB) == 0;
+    if (!locked && errno == EWOULDBLOCK)
+        error_set(error, "another tailgate is using the state folder %s; give each its own TAILGATE_STATE_DIR",
+                  state_dir);
+    else if (!locked)
+        error_set(error, "cannot lock %s: %s; set TAILGATE_STATE_DIR to a local folder", path, strerror(errno));
+    free(path);
+    return locked;
+}
+
+/* False if the saved engine is no longer in the fleet. */
+static bool restore_engine(struct fleet *fleet, struct str saved)
+{
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        struct weights *weights = &fleet->engines[i]->weights;
+        if (!json_string_is(json_get(saved, "url"), fleet->engines[i]->url) || weights->version || weights->stamp)
+            continue;
+        weights->version = json_string_dup(json_get(saved, "version"));
+        weights->stamp = json_string_dup(json_get(saved, "stamp"));
+        weights->in_doubt = json_is_true(json_get(saved, "in_doubt"));
+        weights->paused_by_us = json_is_true(json_get(saved, "paused_by_us"));
+        return true;
+    }
+    return false;
+}
+
+static bool restore(struct fleet *fleet, struct str text, struct error *error)
+{
+    struct str state = json_parse(text, error);
+    if (!state.ptr)
+        return FAIL(error, "%s is damaged (%s); " START_AFRESH, fleet->state_path, error->text);
+    uint32_t format = json_count_or(json_get(state, "format"), 0);
+    if (format != FLEET_STATE_FORMAT)
+        return FAIL(error,
+                    "%s has format version %u, and this tailgate reads version %d. It was left untouched: use a "
+                    "newer tailgate, or another TAILGATE_STATE_DIR",
+                    fleet->state_path, format, FLEET_STATE_FORMAT);
+    int64_t last_wave = 0;
+    json_to_i64(json_get(state, "last_wave"), &last_wave);
+    fleet->sched->waves.last_serial = (uint64_t)MAX(last_wave, 0);
+
+    bool same_fleet = false;
+    for (struct str rest = json_elements(json_get(state, "engines")), engine; json_next(&rest, NULL, &engine);)
+        same_fleet |= restore_engine(fleet, engine);
+    char *version = json_string_dup(json_get(state, "version"));
+    if (version && same_fleet) {
+        mem_replace(&fleet->version, version);
+        fleet->path = json_string_dup(json_get(state, "path"));
+        fleet->managed = true;
+        fleet->may_be_new_run = json_is_true(json_get(state, "stopped_cleanly"));
+        log_info("the fleet is at version %s, by %s", version, fleet->state_path);
+    }
+    free(version);
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        versions_judge(fleet->engines[i]);
+    return true;
+}
+
+bool fleet_state_open(struct fleet *fleet, const char *state_dir, struct error *error)
+{
+    fleet->state_path = mem_printf("%s/state.json", state_dir);
+    struct buf text = {0};
+    bool opened = lock_folder(fleet, state_dir, error) && read_file(fleet->state_path, &text, error) &&
+                  (!text.len || restore(fleet, buf_str(&text), error));
+    buf_free(&text);
+    return opened;
+}
+
+struct save {
+    struct fleet *fleet;
+    struct buf text;
+    bool saved;
+    struct error error;
+    void (*done)(void *arg), *arg;
+};
+
+static void describe(const struct fleet *fleet, struct buf *out)
+{
+    json_open_object(out, NULL);
+    json_put_int(out, "format", FLEET_STATE_FORMAT);
+    json_put_text(out, "version", fleet->managed ? fleet->version : NULL);
+    json_put_text(out, "path", fleet->path);
+    json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
+    json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
+    json_open_array(out, "engines");
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        const struct engine *engine = fleet->engines[i];
+        json_open_object(out, NULL);
+        json_put_text(out, "url", engine->url);
+        json_put_text(out, "version", engine->weights.version);
+        json_put_text(out, "stamp", engine->weights.stamp);
+        json_put_bool(out, "in_doubt", engine->weights.in_doubt);
+        json_put_bool(out, "paused_by_us", engine->weights.paused_by_us);
+        json_close_object(out);
+    }
+    buf_add_text(out, "]}\n");
+}
+
+static void write_state(void *arg)
+{
+    struct save *save = arg;
+    save->saved = replace_file(save->fleet->state_path, buf_str(&save->text), &save->error);
+}
+
+static void on_written(void *arg)
+{
+    struct save *save = arg;
+    struct fleet *fleet = save->fleet;
+    if (!save->saved && !fleet->saving.problem)
+        log_error("%s; after a restart, engines may be fenced until the next sync", save->error.text);
+    mem_replace(&fleet->saving.problem, save->saved ? NULL : save->error.text);
+    if (--fleet->saving.queued == 0 && fleet->saving.again)
+        fleet_save(fleet, NULL, NULL);
+    if (save->done && !fleet->stopped_cleanly)
+        save->done(save->arg);
+    buf_free(&save->text);
+    free(save);
+}
+
+void fleet_save(struct fleet *fleet, void (*done)(void *arg), void *arg)
+{
+    fleet->saving.again = fleet->saving.queued && !done;
+    if (fleet->saving.again)
+        return;
+    struct save *save = mem_zalloc(sizeof *save);
+    *save = (struct save){.fleet = fleet, .done = done, .arg = arg};
+    describe(fleet, &save->text);
+    fleet->saving.queued++;
+    worker_run(fleet->disk, write_state, on_written, save);
+}
+
+void fleet_state_close(struct fleet *fleet)
+{
+    fleet->stopped_cleanly = true;
+    fleet_save(fleet, NULL, NULL);
+}

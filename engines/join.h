@@ -1,0 +1,62 @@
+/*
+ * Makes the calls of one generation read as a single call. Each message that goes on to the client is the engine's own,
+ * with a few spans changed. What earlier calls gave is kept as text, and is copied once into each message that has to
+ * repeat it, so the cost is linear in what the client receives.
+ *
+ * For each call: joiner_begin_call(); joiner_frame() for each frame of a stream up to the one that finishes;
+ * joiner_close() for that frame, or for a whole reply; joiner_trailer() for each frame after it; joiner_end_call().
+ * A call that is lost goes to joiner_break() instead, at any point before joiner_close().
+ */
+#pragma once
+
+#include "base/splice.h"
+#include "engines/experts.h"
+#include "engines/reply.h"
+#include "engines/seam.h"
+
+struct join_style {
+    bool cumulative;   /* each message repeats all of its call's output, as a whole reply does */
+    bool strip_ids;    /* the client did not ask for ids */
+    bool nulls_absent; /* a field that was not asked for is null, not left out */
+};
+
+struct joiner {
+    struct join_style style;
+    uint32_t prompt_tokens;
+    uint32_t held_tokens, made_tokens; /* by earlier calls, and by this one */
+    bool heard, continuing;            /* some message has been kept; one of an earlier call has */
+    bool has_text;
+    struct buf ids; /* the inside of an array */
+    struct seam seam;
+    struct experts experts;
+    uint32_t experts_until; /* the position after the rows that are kept; 0 if there are none */
+
+    struct buf kept[REPLY_FIELDS];
+    double earlier[REPLY_FIELDS], latest[REPLY_FIELDS]; /* figures that add up over calls */
+    struct buf latest_spans, latest_frame;
+    struct splice splice;
+};
+
+struct joiner *joiner_new(uint32_t prompt_tokens);
+void joiner_free(struct joiner *joiner);
+
+void joiner_begin_call(struct joiner *joiner, struct join_style style);
+
+/* These three append the changed message to `out`. */
+void joiner_frame(struct joiner *joiner, const struct reply *frame, struct buf *out);
+
+/* `detokenised` is the text of joiner_window(), or absent. `out` is NULL if the client is not to see this message. */
+void joiner_close(struct joiner *joiner, const struct reply *last, bool cut, struct str detokenised, struct buf *out);
+
+/* After a cut, `out` is NULL. */
+void joiner_trailer(struct joiner *joiner, const struct reply *frame, struct buf *out);
+
+/* Both return the number of tokens that the call has added. */
+uint32_t joiner_end_call(struct joiner *joiner);
+uint32_t joiner_break(struct joiner *joiner);
+
+/* The number of ids that the call will have given, with those of `last`. */
+uint32_t joiner_made_with(const struct joiner *joiner, const struct reply *last);
+
+/* Appends the ids since the last closed seam, with those of `last`, as the inside of an array. */
+void joiner_window(const struct joiner *joiner, const struct reply *last, bool without_final_id, struct buf *out);

@@ -1,0 +1,50 @@
+/* What differs between kinds of engine. Each kind's file fills in one of these. */
+#pragma once
+
+#include "engines/body.h"
+#include "engines/script.h"
+
+#define CALL_ID_BYTES 33 /* fixed in width, because SGLang aborts by prefix */
+
+/* The phases of a sync in which engines are called. */
+enum sync_script {
+    SYNC_SCRIPT_CHECK,
+    SYNC_SCRIPT_PAUSE,
+    SYNC_SCRIPT_TRANSFER,
+    SYNC_SCRIPT_FLUSH,
+    SYNC_SCRIPT_VERIFY,
+    SYNC_SCRIPT_RESUME,
+    SYNC_SCRIPTS
+};
+
+struct engine_kind {
+    const char *name;
+    const char *owned_by; /* as /v1/models gives it */
+    uint32_t routes;      /* a bit for each that it speaks */
+
+    const struct step *describe; /* at first contact, and after it has been dead */
+    const struct step *poll;
+    const struct step *sync[SYNC_SCRIPTS];
+    bool stamp_is_label; /* its stamp is a version that someone gave it, and not just a sign of a reload */
+
+    enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
+    void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);
+    bool always_aborts; /* with no flag */
+
+    uint32_t default_max_tokens[LANE_COUNT]; /* by route, where a body omits it; 0 if it is not fixed */
+    enum body_field experts_start_field;
+    bool seeds_by_index;           /* choice i of a seeded request uses seed + i */
+    bool penalises_output;         /* its repetition penalty does not look at the prompt */
+    bool hides_partial_characters; /* it leaves an unfinished character out, where the others write U+FFFD */
+    bool nulls_absent_fields;
+    bool ids_only_natively; /* complete ids come only from llama-server's /completion */
+};
+
+extern const struct engine_kind kind_vllm, kind_sglang, kind_llama, kind_generic;
+
+/* The name of each kind, and NULL past the last. */
+const char *engine_kind_name(int index);
+const struct engine_kind *engine_kind_at(int index);
+
+/* Finds the engine's kind, and reads its list of models. */
+extern const struct step identify_steps[];

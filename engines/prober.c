@@ -1,0 +1,220 @@
+/*
+ * A refused connection or a failing health route is death at once. Silence is not: a busy engine is slow to answer, so
+ * it takes several probes in a row with no sign of life, and even then its running requests are left alone until
+ * TAILGATE_ENGINE_TIMEOUT has passed.
+ */
+#include "engines/prober.h"
+
+#include "base/log.h"
+#include "engines/fleet.h"
+#include "engines/versions.h"
+
+#include <math.h>
+
+#define MISSES_TO_DIE 3
+#define CLOSE_AFTER_REPLY_NS MILLISECOND
+#define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info lists the installed packages the first time */
+
+static const struct fleet_options *options_of(const struct engine *engine)
+{
+    return &engine->fleet->options;
+}
+
+static void set_health(struct engine *engine, enum health health, const char *problem)
+{
+    mem_replace(&engine->problem, problem);
+    if (health == engine->health)
+        return;
+    bool first = engine->health == HEALTH_DETECTING;
+    engine->health = health;
+    engine->health_since_ns = clock_now();
+    if (health == HEALTH_DEAD)
+        log_warn("%s is dead: %s", engine->url, problem);
+    else if (!first || health != HEALTH_ALIVE)
+        log_info("%s is %s", engine->url,
+                 health == HEALTH_ALIVE    ? "alive"
+                 : health == HEALTH_PAUSED ? "paused"
+                                           : "asleep");
+}
+
+static void missed(struct engine *engine, enum script_outcome outcome, const char *problem)
+{
+    struct prober *prober = &engine->prober;
+    if (outcome == SCRIPT_STARVED)
+        return;
+    if (outcome == SCRIPT_LOST)
+        prober->misses = engine->heard_ns > prober->began_ns ? 0 : prober->misses + 1;
+    if (outcome != SCRIPT_LOST || prober->misses >= MISSES_TO_DIE) {
+        set_health(engine, HEALTH_DEAD, problem);
+        prober->described = false;
+        versions_on_death(engine, outcome == SCRIPT_PORT_CLOSED);
+    } else if (engine->health == HEALTH_DETECTING) {
+        mem_replace(&engine->problem, problem);
+    }
+}
+
+static void answered(struct engine *engine)
+{
+    struct prober *prober = &engine->prober;
+    prober->misses = 0;
+    prober->evicted = engine->suspect = false;
+    engine->heard_ns = clock_now();
+    set_health(engine, engine->seen.asleep ? HEALTH_ASLEEP : engine->seen.paused ? HEALTH_PAUSED : HEALTH_ALIVE, NULL);
+    versions_on_sighting(engine);
+}
+
+static void conclude(void *arg, enum script_outcome outcome, const char *problem)
+{
+    struct engine *engine = arg;
+    struct prober *prober = &engine->prober;
+    if (outcome == SCRIPT_DONE)
+        answered(engine);
+    else
+        missed(engine, outcome, problem);
+    engine_publish(engine);
+    if (outcome == SCRIPT_DONE && prober->for_deadline_ns) {
+        fleet_report_poll(engine, clock_now() - prober->for_deadline_ns, prober->skipped);
+        prober->skipped = 0;
+    }
+    uint64_t began_ns = prober->began_ns;
+    for (struct probe_waiter *first;
+         (first = LIST_FIRST_OF(&prober->waiters, struct probe_waiter, link)) && first->since_ns <= began_ns;) {
+        prober_cancel(first);
+        first->done(first->arg);
+    }
+    if (prober->waiters.count)
+        prober_refresh(engine);
+}
+
+static void poll_engine(struct engine *engine)
+{
+    engine->seen = (struct sighting){0};
+    for (uint32_t i = 0; i < engine->rank_count; i++)
+        engine->ranks[i]->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
+    script_run(&engine->prober.script, engine->facts.kind->poll, NULL, &engine->prober.missing_routes,
+               options_of(engine)->probe_timeout_ns, conclude, engine);
+}
+
+static void on_described(void *arg, enum script_outcome outcome, const char *problem)
+{
+    struct engine *engine = arg;
+    if (outcome != SCRIPT_DONE) {
+        conclude(engine, outcome, problem);
+        return;
+    }
+    engine_adopt_facts(engine);
+    engine->prober.described = true;
+    engine->prober.missing_routes = 0;
+    poll_engine(engine);
+}
+
+static void on_identified(void *arg, enum script_outcome outcome, const char *problem)
+{
+    struct engine *engine = arg;
+    if (outcome != SCRIPT_DONE) {
+        conclude(engine, outcome, problem);
+        return;
+    }
+    if (!engine->found.kind)
+        engine->found.kind = &kind_generic;
+    script_run(&engine->prober.script, engine->found.kind->describe, NULL, NULL,
+               DESCRIBE_TIMEOUTS * options_of(engine)->probe_timeout_ns, on_described, engine);
+}
+
+static void probe(struct engine *engine, uint64_t for_deadline_ns)
+{
+    struct prober *prober = &engine->prober;
+    prober->began_ns = clock_now();
+    prober->for_deadline_ns = prober->described ? for_deadline_ns : 0;
+    if (prober->described) {
+        poll_engine(engine);
+        return;
+    }
+    engine->found = (struct facts){.kind = engine->given.kind, .ranks = 1};
+    script_run(&prober->script, identify_steps, NULL, NULL, options_of(engine)->probe_timeout_ns, on_identified,
+               engine);
+}
+
+static void evict_if_silent(struct engine *engine, uint64_t now)
+{
+    uint64_t timeout_ns = options_of(engine)->engine_timeout_ns;
+    if (engine->health != HEALTH_DEAD || engine->prober.evicted || !timeout_ns || now < engine->heard_ns + timeout_ns)
+        return;
+    engine->prober.evicted = true;
+    fleet_evict(engine, "the engine stopped answering");
+}
+
+/* Deadlines stay on their grid. One that finds the last poll unfinished, or is itself late, is skipped and counted. */
+static void on_deadline(void *arg)
+{
+    struct engine *engine = arg;
+    struct prober *prober = &engine->prober;
+    uint64_t now = clock_now(), interval = options_of(engine)->poll_interval_ns;
+    uint64_t passed = (now - prober->due_ns) / interval, deadline = prober->due_ns + passed * interval;
+    prober->due_ns = deadline + interval;
+    timer_at(&prober->timer, prober->due_ns);
+    evict_if_silent(engine, now);
+    bool occupied = prober->script.step || engine->updating;
+    prober->skipped += prober->described ? (uint32_t)passed + occupied : 0;
+    if (!occupied)
+        probe(engine, deadline);
+}
+
+void prober_suspect(struct engine *engine)
+{
+    engine->lost_contact = true;
+    if (engine->suspect || engine->updating || !engine->prober.described)
+        return;
+    engine->suspect = true;
+    engine_publish(engine);
+    probe(engine, 0); /* one that began earlier proves nothing */
+}
+
+/* Only once there is a version to lose is this worth a probe. A server that closes after each reply is no news. */
+static void on_connection_dropped(void *arg)
+{
+    struct engine *engine = arg;
+    if (engine->fleet->managed && !engine->lost_contact && clock_now() > engine->heard_ns + CLOSE_AFTER_REPLY_NS)
+        prober_suspect(engine);
+}
+
+void prober_start(struct engine *engine)
+{
+    struct prober *prober = &engine->prober;
+    script_init(&prober->script, engine);
+    timer_init(&prober->timer, engine->fleet->base, on_deadline, engine);
+    http_origin_watch(engine->origin, on_connection_dropped, engine);
+    prober->due_ns = clock_now();
+    timer_soon(&prober->timer);
+}
+
+void prober_stop(struct engine *engine)
+{
+    script_stop(&engine->prober.script);
+    timer_stop(&engine->prober.timer);
+}
+
+void prober_refresh(struct engine *engine)
+{
+    if (!engine->prober.script.step && !engine->updating)
+        probe(engine, 0);
+}
+
+void prober_await(struct probe_waiter *waiter, struct engine *engine, void (*done)(void *arg), void *arg)
+{
+    *waiter = (struct probe_waiter){.engine = engine, .since_ns = clock_now(), .done = done, .arg = arg};
+    list_append(&engine->prober.waiters, &waiter->link);
+    prober_refresh(engine);
+}
+
+void prober_cancel(struct probe_waiter *waiter)
+{
+    if (waiter->engine)
+        list_remove(&waiter->engine->prober.waiters, &waiter->link);
+    waiter->engine = NULL;
+}
+
+void prober_interrupt(struct engine *engine)
+{
+    script_stop(&engine->prober.script);
+}

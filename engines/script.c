@@ -1,0 +1,168 @@
+#include "engines/script.h"
+
+#include "engines/fleet.h"
+
+#define MAX_REPLY_BYTES (64 * MIB)
+#define AGAIN_NS (20 * MILLISECOND)
+
+static void advance(void *arg);
+
+void script_init(struct script *script, struct engine *engine)
+{
+    *script = (struct script){.engine = engine};
+    timer_init(&script->timer, engine->fleet->base, advance, script);
+}
+
+void script_stop(struct script *script)
+{
+    http_call_cancel(&script->call);
+    timer_stop(&script->timer);
+    buf_free(&script->request.target);
+    buf_free(&script->request.body);
+    script->step = NULL;
+}
+
+static void end(struct script *script, enum script_outcome outcome)
+{
+    struct error problem = script->error;
+    if (outcome != SCRIPT_DONE && script->request.target.len)
+        error_set(&problem, "%s: %s", buf_text(&script->request.target), script->error.text);
+    script_stop(script);
+    script->done(script->arg, outcome, outcome == SCRIPT_DONE ? NULL : problem.text);
+}
+
+static struct step_context context_of(struct script *script)
+{
+    return (struct step_context){.engine = script->engine, .order = script->order, .error = &script->error};
+}
+
+static uint32_t step_bit(const struct script *script)
+{
+    return 1U << (script->step - script->steps);
+}
+
+enum step_verdict step_refused(const struct step_context *context)
+{
+    error_set(context->error, "status %d: %.*s", context->status, STR_ARG(context->body));
+    return STEP_FAILED;
+}
+
+enum step_verdict step_read_success(const struct step_context *context)
+{
+    return str_is(json_get(context->json, "success"), "false") ? step_refused(context) : STEP_NEXT;
+}
+
+static enum step_verdict judge(struct script *script, const struct http_message *reply)
+{
+    const struct step *step = script->step;
+    struct step_context context = context_of(script);
+    context.status = reply->status;
+    context.body = buf_str(&reply->body);
+    context.json = json_parse(context.body, NULL);
+    bool missing = reply->status == 404 || reply->status == 405 || reply->status == 403 || reply->status == 501;
+    if (step->optional && missing) {
+        if (script->missing)
+            *script->missing |= step_bit(script);
+        return STEP_NEXT;
+    }
+    if (reply->status / 100 != 2 && !step->any_status)
+        return step->optional ? STEP_NEXT : step_refused(&context);
+    return step->read ? step->read(&context) : STEP_NEXT;
+}
+
+static void on_reply(void *arg, const struct http_result *result)
+{
+    struct script *script = arg;
+    script->call = NULL;
+    if (result->outcome == HTTP_STALE && !script->retried) {
+        script->retried = true;
+        advance(script);
+        return;
+    }
+    if (result->outcome != HTTP_REPLIED) {
+        error_set(&script->error, "%s", result->problem);
+        end(script, result->outcome == HTTP_PORT_CLOSED   ? SCRIPT_PORT_CLOSED
+                    : result->outcome == HTTP_UNREACHABLE ? SCRIPT_UNREACHABLE
+                    : result->outcome == HTTP_STARVED     ? SCRIPT_STARVED
+                                                          : SCRIPT_LOST);
+        return;
+    }
+    enum step_verdict verdict = judge(script, result->reply);
+    if (verdict == STEP_NEXT) {
+        script->step++;
+        advance(script);
+    } else if (verdict == STEP_AGAIN && clock_now() + 2 * AGAIN_NS < script->deadline_ns) {
+        timer_after(&script->timer, AGAIN_NS);
+    } else {
+        end(script, SCRIPT_REFUSED);
+    }
+}
+
+static void work(void *arg)
+{
+    struct script *script = arg;
+    struct step_context context = context_of(script);
+    script->worked = script->step->work(&context);
+}
+
+static void on_worked(void *arg)
+{
+    struct script *script = arg;
+    if (!script->step) /* the daemon is stopping */
+        return;
+    if (!script->worked) {
+        end(script, SCRIPT_REFUSED);
+        return;
+    }
+    script->step++;
+    advance(script);
+}
+
+static bool prepare(struct script *script)
+{
+    const struct step *step = script->step;
+    struct step_context context = context_of(script);
+    script->request.target.len = script->request.body.len = 0;
+    if (script->missing && *script->missing & step_bit(script))
+        return false;
+    buf_add_str(&script->request.target, str_from(step->target));
+    buf_add_str(&script->request.body, str_from(step->body));
+    return !step->ask || step->ask(&context, &script->request);
+}
+
+static void advance(void *arg)
+{
+    static const struct http_call_handler handler = {.done = on_reply};
+    struct script *script = arg;
+    while ((script->step->target || script->step->work) && !prepare(script))
+        script->step++;
+    if (script->step->work) {
+        worker_run(script->engine->fleet->disk, work, on_worked, script);
+    } else if (script->step->target) {
+        uint64_t now = clock_now();
+        struct http_request request = engine_admin_request(script->engine, &script->request);
+        struct str body = buf_str(&script->request.body);
+        request.body = &body;
+        request.timeout_ns = script->deadline_ns > now ? script->deadline_ns - now : 1;
+        request.max_body = MAX_REPLY_BYTES;
+        request.fresh = script->order != NULL; /* a sync's call cannot safely be sent twice */
+        script->call = http_call_start(script->engine->origin, &request, &handler, script);
+    } else {
+        end(script, SCRIPT_DONE);
+    }
+}
+
+void script_run(struct script *script, const struct step *steps, const struct sync_order *order, uint32_t *missing,
+                uint64_t timeout_ns, script_done_fn *done, void *arg)
+{
+    static const struct step nothing[] = {{0}};
+    script_stop(script);
+    script->step = script->steps = steps ? steps : nothing;
+    script->order = order;
+    script->missing = missing;
+    script->deadline_ns = clock_now() + timeout_ns;
+    script->done = done;
+    script->arg = arg;
+    script->retried = false;
+    timer_soon(&script->timer);
+}

@@ -1,0 +1,82 @@
+/* A script is a list of admin calls to one engine, made one after another. Probes and syncs are both written as such.
+ */
+#pragma once
+
+#include "base/json.h"
+#include "net/http_client.h"
+
+struct engine;
+
+/* What a sync asks for. */
+struct sync_order {
+    char *version, *path;
+};
+
+struct admin_call {
+    struct buf target;
+    struct buf body; /* a call with a body is a POST */
+};
+
+enum step_verdict { STEP_NEXT, STEP_AGAIN, STEP_FAILED };
+
+/* What a step's functions are given. */
+struct step_context {
+    struct engine *engine;
+    const struct sync_order *order; /* NULL in a probe */
+    int status;                     /* from here on, of the reply */
+    struct str body, json;          /* `json` is absent if the body is not JSON */
+    struct error *error;
+};
+
+/* A step is a call or, if it has `work`, something local. A list ends with a step of zeros. */
+struct step {
+    const char *target, *body;
+    bool (*ask)(const struct step_context *context, struct admin_call *call); /* adds to those; false skips the step */
+    enum step_verdict (*read)(const struct step_context *context);
+    bool (*work)(const struct step_context *context); /* runs on a worker */
+
+    bool any_status; /* `read` sees failures too */
+    bool optional;   /* any refusal is passed over. In a probe, a route that is missing is not asked again */
+};
+
+enum script_outcome {
+    SCRIPT_DONE,
+    SCRIPT_REFUSED,     /* the engine answered, and said no */
+    SCRIPT_PORT_CLOSED, /* in these three, as in http_outcome, the last call was not sent */
+    SCRIPT_UNREACHABLE,
+    SCRIPT_STARVED,
+    SCRIPT_LOST, /* it was sent, and its fate is unknown */
+};
+
+typedef void script_done_fn(void *arg, enum script_outcome outcome, const char *problem);
+
+struct script {
+    struct engine *engine;
+    const struct step *steps, *step; /* `step` is NULL unless it is running */
+    const struct sync_order *order;
+    uint64_t deadline_ns;
+    uint32_t *missing; /* a bit for each optional step; may be NULL */
+    script_done_fn *done;
+    void *arg;
+
+    struct http_call *call;
+    struct admin_call request;
+    struct timer timer;
+    bool retried, worked;
+    struct error error;
+};
+
+void script_init(struct script *script, struct engine *engine);
+
+/* Stops the one that is running, which must not be in a step with `work`. */
+void script_stop(struct script *script);
+
+/* `steps` may be NULL. `done` is called later, from the loop. */
+void script_run(struct script *script, const struct step *steps, const struct sync_order *order, uint32_t *missing,
+                uint64_t timeout_ns, script_done_fn *done, void *arg);
+
+/* For a `read`: fails with the reply as the cause. */
+enum step_verdict step_refused(const struct step_context *context);
+
+/* A `read` for replies of the form {"success": true}. One that does not say counts as success. */
+enum step_verdict step_read_success(const struct step_context *context);

@@ -1,0 +1,70 @@
+#include "engines/seam.h"
+
+#include "base/json.h"
+
+#define REPLACEMENT "\xef\xbf\xbd" /* U+FFFD */
+#define ANCHOR_BYTES 24
+
+void seam_free(struct seam *seam)
+{
+    buf_free(&seam->text);
+    buf_free(&seam->withheld);
+}
+
+bool text_ends_inside_character(struct str text)
+{
+    return text.len >= 3 && str_is(str_slice(text, text.len - 3, text.len), REPLACEMENT);
+}
+
+void seam_add(struct seam *seam, struct str value)
+{
+    json_decode(value, seam->open ? &seam->withheld : &seam->text);
+}
+
+/* What `whole` has after `known`. Absent if the two cannot be lined up. */
+static struct str beyond(struct str known, struct str whole)
+{
+    /* SentencePiece drops a space at the start of whatever it decodes. */
+    for (int dropped = 0; dropped < 2; dropped++) {
+        if (whole.len >= known.len && str_equal(str_slice(whole, 0, known.len), known))
+            return str_slice(whole, known.len, whole.len);
+        if (!str_skip(&known, " "))
+            break;
+    }
+    /* vLLM's /detokenize cannot skip special tokens, so go by where the known text's end last appears. */
+    for (size_t length = MIN(known.len, ANCHOR_BYTES); length; length /= 2) {
+        struct str anchor = str_slice(known, known.len - length, known.len);
+        for (size_t end = whole.len; end >= length; end--)
+            if (str_equal(str_slice(whole, end - length, end), anchor))
+                return str_slice(whole, end, whole.len);
+    }
+    return STR_NONE;
+}
+
+void seam_close(struct seam *seam, struct str value, struct str detokenised, bool cut, size_t ids_end)
+{
+    size_t before = seam->text.len;
+    seam_add(seam, value);
+    if (seam->open) {
+        struct str known = str_slice(buf_str(&seam->text), seam->window_text_at, before);
+        struct str added = detokenised.ptr ? beyond(known, detokenised) : STR_NONE;
+        seam->unrepaired |= !added.ptr;
+        buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
+        seam->withheld.len = 0;
+    }
+    seam->open = cut && text_ends_inside_character(detokenised);
+    while (cut && text_ends_inside_character(str_slice(buf_str(&seam->text), before, seam->text.len))) {
+        seam->text.len -= 3;
+        seam->open = true;
+    }
+    if (!seam->open) {
+        seam->window_text_at = seam->text.len;
+        seam->window_ids_at = ids_end;
+    }
+}
+
+void seam_break(struct seam *seam)
+{
+    seam->open = true;
+    seam->withheld.len = 0;
+}

@@ -1,0 +1,32 @@
+/*
+ * The text of a generation that was cut. Pieces of text simply add up, unless a cut falls inside a character. Then the
+ * seam is open: the next call's text is wrong, each engine in its own way, and is replaced by what the engine's
+ * /detokenize makes of the ids since the last closed seam. All zeros is an empty text.
+ */
+#pragma once
+
+#include "base/buf.h"
+
+struct seam {
+    struct buf text; /* decoded; what is known to be right */
+    bool open;
+    size_t window_text_at, window_ids_at; /* where the last closed seam lies in the text, and in the ids */
+    struct buf withheld;                  /* the engine's own text while it is open */
+    bool unrepaired;                      /* that had to be used */
+};
+
+void seam_free(struct seam *seam);
+
+/* Text from the middle of a call. `value` is a JSON string. */
+void seam_add(struct seam *seam, struct str value);
+
+/*
+ * The text of a call's last message, and the window's detokenised text if that could be had. `ids_end` is the length of
+ * the ids' text with this message's in it.
+ */
+void seam_close(struct seam *seam, struct str value, struct str detokenised, bool cut, size_t ids_end);
+
+/* The call was lost, so nothing says where it stopped. */
+void seam_break(struct seam *seam);
+
+bool text_ends_inside_character(struct str text);

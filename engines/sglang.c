@@ -1,0 +1,139 @@
+/* SGLang. Its /health generates a token and fails while it is paused, so it is never asked. */
+#include "base/json_write.h"
+#include "engines/engine.h"
+#include "engines/prometheus.h"
+
+#include <math.h>
+
+static enum step_verdict read_server_info(const struct step_context *context)
+{
+    struct facts *facts = &context->engine->found;
+    facts->ranks = MIN(MAX(json_count_or(json_get(context->json, "dp_size"), 1), 1), MAX_RANKS);
+    facts->kv_tokens = json_count_or(json_get(context->json, "max_total_num_tokens"), 0);
+    facts->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
+    facts->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
+    if (json_given(json_get(context->json, "preferred_sampling_params")))
+        facts->uncuttable = "the engine has preferred sampling parameters";
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_capacity(const struct step_context *context)
+{
+    struct facts *facts = &context->engine->found;
+    for (struct str rest = json_elements(json_get(context->json, "loads")), load; json_next(&rest, NULL, &load);) {
+        uint32_t rank = MIN(json_count_or(json_get(load, "dp_rank"), 0), MAX_RANKS - 1);
+        uint32_t slots = json_count_or(json_get(load, "max_running_requests"), 0);
+        uint32_t kv_tokens = json_count_or(json_get(load, "max_total_num_tokens"), 0);
+        facts->ranks = MAX(facts->ranks, rank + 1);
+        facts->slots = slots ? slots : facts->slots;
+        facts->kv_tokens = kv_tokens ? kv_tokens : facts->kv_tokens;
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_loads(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    for (struct str rest = json_elements(json_get(context->json, "loads")), load; json_next(&rest, NULL, &load);) {
+        uint32_t rank = json_count_or(json_get(load, "dp_rank"), 0);
+        if (rank >= engine->facts.ranks)
+            continue;
+        struct replica_sample *sample = &engine->ranks[rank]->sample;
+        sample->running = json_number_or(json_get(load, "num_running_reqs"), NAN);
+        sample->waiting = json_number_or(json_get(load, "num_waiting_reqs"), NAN);
+        sample->kv_usage = json_number_or(json_get(load, "token_usage"), NAN);
+    }
+    return STEP_NEXT;
+}
+
+/* Its count of generated tokens moves only when a request ends, and names no rank, so that one is left to estimates. */
+static enum step_verdict read_metrics(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    struct series series;
+    for (struct str rest = context->body; prometheus_next(&rest, "sglang:num_retracted_requests_total", &series);) {
+        uint64_t rank = 0;
+        str_to_u64(series_label(&series, "dp_rank"), &rank);
+        if (rank < engine->facts.ranks)
+            engine->ranks[rank]->sample.preemptions_total = series_value(&series);
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_label(const struct step_context *context)
+{
+    if (context->status != 200)
+        return context->status == 404 ? STEP_NEXT : step_refused(context);
+    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_ready(const struct step_context *context)
+{
+    context->engine->seen.paused = context->status == 503;
+    return STEP_NEXT;
+}
+
+/* The update waits for the engine to be idle by itself. Its own flush is off, because a refused one is fatal. */
+static bool ask_update(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "model_path", context->order->path);
+    json_put_text(&call->body, "weight_version", context->order->version);
+    json_put_bool(&call->body, "flush_cache", false);
+    json_close_object(&call->body);
+    return true;
+}
+
+static enum step_verdict read_flush(const struct step_context *context)
+{
+    if (context->status == 200)
+        return STEP_NEXT;
+    step_refused(context);
+    return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
+}
+
+static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
+{
+    (void)engine, (void)route;
+    buf_add_text(&call->target, "/abort_request");
+    buf_printf(&call->body, "{\"rid\":\"%s\"}", call_id);
+}
+
+const struct engine_kind kind_sglang = {
+    .name = "sglang",
+    .owned_by = "sglang",
+    .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .describe =
+        (const struct step[]){
+            {.target = "/server_info", .read = read_server_info, .optional = true},
+            {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
+            {0},
+        },
+    .poll =
+        (const struct step[]){
+            {.target = "/model_info", .read = read_label, .any_status = true},
+            {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
+            {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
+            {.target = "/metrics", .read = read_metrics, .optional = true},
+            {0},
+        },
+    .sync =
+        {
+            [SYNC_SCRIPT_TRANSFER] =
+                (const struct step[]){
+                    {.target = "/update_weights_from_disk", .ask = ask_update, .read = step_read_success}, {0}},
+            [SYNC_SCRIPT_FLUSH] =
+                (const struct step[]){{.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true},
+                                      {0}},
+            [SYNC_SCRIPT_VERIFY] =
+                (const struct step[]){{.target = "/model_info", .read = read_label, .any_status = true}, {0}},
+        },
+    .stamp_is_label = true,
+    .carries_id = ID_IN_BODY,
+    .abort = abort_call,
+    .always_aborts = true,
+    .default_max_tokens = {[ROUTE_SGLANG_GENERATE] = 128, [ROUTE_COMPLETIONS] = 16},
+    .experts_start_field = BODY_EXPERTS_START,
+    .penalises_output = true,
+};

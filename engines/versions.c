@@ -1,0 +1,119 @@
+#include "engines/versions.h"
+
+#include "base/log.h"
+#include "engines/fleet.h"
+
+#define REMEDY "; POST /tailgate/v1/sync brings it back"
+
+static bool same(const char *a, const char *b)
+{
+    return a && b && strcmp(a, b) == 0;
+}
+
+/* The version that someone gave the engine, or NULL. Both vLLM and SGLang start as "default". */
+static const char *own_label(const struct engine *engine)
+{
+    const char *stamp = engine->seen.stamp;
+    bool labelled = engine->facts.kind && engine->facts.kind->stamp_is_label && *stamp && !same(stamp, "default");
+    return labelled ? stamp : NULL;
+}
+
+void versions_judge(struct engine *engine)
+{
+    const struct fleet *fleet = engine->fleet;
+    bool was_fenced = engine->fence != NULL;
+    engine->fence = NULL;
+    if (engine->weights.in_doubt)
+        engine->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
+    else if (fleet->managed && !engine->version_observed && !same(engine->weights.version, fleet->version))
+        engine->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
+    if (engine->fence && !was_fenced) {
+        log_warn("%s is fenced: %s", engine->url, engine->fence);
+        fleet_evict(engine, "the engine's weights may be stale");
+    }
+}
+
+static void set_version(struct engine *engine, const char *version, bool observed)
+{
+    bool moved = observed && !same(version, engine->weights.version);
+    mem_replace(&engine->weights.version, version);
+    mem_replace(&engine->weights.stamp, version ? engine->seen.stamp : NULL);
+    engine->version_observed = observed;
+    if (moved) {
+        log_info("%s reports version %s", engine->url, version);
+        fleet_version_observed(engine->fleet, version);
+    }
+}
+
+static void judge_stamp(struct engine *engine)
+{
+    const char *label = own_label(engine), *stamp = engine->seen.stamp;
+    if (*stamp ? same(stamp, engine->weights.stamp) : !engine->lost_contact)
+        return;
+    if (same(label, engine->fleet->version)) /* it was restarted with the right weights, and says so */
+        set_version(engine, label, false);
+    else if (label && !engine->lost_contact && !engine->fence) /* the same process, updated around us */
+        set_version(engine, label, true);
+    else
+        set_version(engine, NULL, false);
+}
+
+/*
+ * After a clean stop, a fleet in which no engine still holds the saved version has been started afresh, as in a new
+ * job on the same nodes. Fencing all of it would only hang that job.
+ */
+static void begin_anew_if_all_are_new(struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        const struct engine *engine = fleet->engines[i];
+        if (engine->health == HEALTH_DETECTING)
+            return;
+        fleet->may_be_new_run &= engine->health == HEALTH_DEAD || !engine->weights.version;
+    }
+    if (!fleet->may_be_new_run)
+        return;
+    log_warn("no engine holds version %s any more, so this is taken as a new run, at version " FIRST_VERSION,
+             fleet->version);
+    fleet_forget_version(fleet);
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        struct engine *engine = fleet->engines[i];
+        set_version(engine, own_label(engine), own_label(engine) != NULL);
+        versions_judge(engine);
+        engine_publish(engine);
+    }
+}
+
+void versions_on_sighting(struct engine *engine)
+{
+    if (!engine->fleet->managed)
+        set_version(engine, own_label(engine), own_label(engine) != NULL);
+    else
+        judge_stamp(engine);
+    engine->lost_contact = false;
+    versions_judge(engine);
+    if (engine->fleet->may_be_new_run)
+        begin_anew_if_all_are_new(engine->fleet);
+}
+
+void versions_on_death(struct engine *engine, bool process_gone)
+{
+    engine->lost_contact = true;
+    if (process_gone && engine->weights.in_doubt) {
+        engine->weights.in_doubt = engine->weights.paused_by_us = false;
+        set_version(engine, NULL, false);
+        fleet_save(engine->fleet, NULL, NULL);
+    }
+}
+
+void versions_commit(struct engine *engine, const char *version)
+{
+    set_version(engine, version, false);
+    engine->weights.in_doubt = engine->lost_contact = false;
+}
+
+const char *engine_version(const struct engine *engine)
+{
+    if (engine->fence)
+        return NULL;
+    return engine->weights.version ? engine->weights.version : FIRST_VERSION;
+}

@@ -1,0 +1,26 @@
+/*
+ * Which weights each engine holds, and whether it may be stale.
+ *
+ * Until a sync commits, the fleet is unmanaged: an engine's version is whatever label it reports, and only a failed
+ * update fences it. Afterwards an engine serves only while it shows the stamp that it showed when its update ended.
+ */
+#pragma once
+
+#include "engines/engine.h"
+
+#define FIRST_VERSION "0"
+
+/* After a probe has succeeded. */
+void versions_on_sighting(struct engine *engine);
+
+/* `process_gone` says that its port is closed, so whatever answers next is a new process. */
+void versions_on_death(struct engine *engine, bool process_gone);
+
+/* Sets the fence from what is known without a probe. */
+void versions_judge(struct engine *engine);
+
+/* An update has ended well, and engine->seen holds the new stamp. */
+void versions_commit(struct engine *engine, const char *version);
+
+/* What its replies are labelled with; NULL if it is fenced. */
+const char *engine_version(const struct engine *engine);

@@ -1,0 +1,211 @@
+/* vLLM. Routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
+#include "base/json_write.h"
+#include "engines/engine.h"
+#include "engines/prometheus.h"
+
+#include <math.h>
+
+/* A server that fronts part of a deployment labels its ranks from where that part begins, and takes them from 0. */
+static bool rank_of(const struct facts *facts, const struct series *series, uint32_t *rank)
+{
+    uint64_t label = facts->first_rank_label;
+    str_to_u64(series_label(series, "engine"), &label);
+    *rank = (uint32_t)(label - facts->first_rank_label);
+    return label >= facts->first_rank_label && label - facts->first_rank_label < facts->ranks;
+}
+
+static uint64_t label_count(const struct series *series, const char *name)
+{
+    uint64_t count;
+    return str_to_u64(series_label(series, name), &count) && count <= UINT32_MAX ? count : 0;
+}
+
+static enum step_verdict read_capacity(const struct step_context *context)
+{
+    struct facts *facts = &context->engine->found;
+    struct series series;
+    uint64_t lowest = UINT64_MAX, highest = 0;
+    for (struct str rest = context->body; prometheus_next(&rest, "vllm:num_requests_running", &series);) {
+        lowest = MIN(lowest, label_count(&series, "engine"));
+        highest = MAX(highest, label_count(&series, "engine"));
+    }
+    if (lowest <= highest) {
+        facts->first_rank_label = (uint32_t)lowest;
+        facts->ranks = (uint32_t)MIN(highest - lowest + 1, MAX_RANKS);
+    }
+    struct str rest = context->body;
+    if (prometheus_next(&rest, "vllm:cache_config_info", &series)) {
+        facts->kv_tokens = label_count(&series, "kv_cache_size_tokens");
+        if (!facts->kv_tokens) /* older releases give only the blocks, summed over the ranks */
+            facts->kv_tokens =
+                label_count(&series, "num_gpu_blocks") * label_count(&series, "block_size") / facts->ranks;
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_config(const struct step_context *context)
+{
+    struct facts *facts = &context->engine->found;
+    struct str config = json_get(context->json, "vllm_config");
+    facts->slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
+    facts->can_abort = true; /* this route and /abort_requests come with the same flag */
+    if (json_given(
+            json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
+        facts->uncuttable = "the engine caps each call's tokens";
+    return STEP_NEXT;
+}
+
+/* Rendering an empty request shows what generation_config.json adds to every request. */
+static enum step_verdict read_defaults(const struct step_context *context)
+{
+    struct facts *facts = &context->engine->found;
+    struct str params = json_get(json_first(context->json), "sampling_params");
+    if (json_number_or(json_get(params, "presence_penalty"), 0) != 0 ||
+        json_number_or(json_get(params, "frequency_penalty"), 0) != 0)
+        facts->uncuttable = "the engine has a default penalty";
+    uint32_t max_tokens = json_count_or(json_get(params, "max_tokens"), 16); /* SamplingParams leaves out its default */
+    if (params.ptr && max_tokens + 1 < facts->context_tokens)
+        facts->default_max_tokens = max_tokens;
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_metrics(const struct step_context *context)
+{
+    static const struct {
+        const char *name;
+        size_t offset;
+    } wanted[] = {
+        {"vllm:num_requests_running", offsetof(struct replica_sample, running)},
+        {"vllm:num_requests_waiting", offsetof(struct replica_sample, waiting)},
+        {"vllm:kv_cache_usage_perc", offsetof(struct replica_sample, kv_usage)},
+        {"vllm:generation_tokens_total", offsetof(struct replica_sample, generated_total)},
+        {"vllm:num_preemptions_total", offsetof(struct replica_sample, preemptions_total)},
+    };
+    struct engine *engine = context->engine;
+    struct series series;
+    for (struct str rest = context->body; prometheus_next(&rest, "vllm:", &series);) {
+        uint32_t rank;
+        for (size_t i = 0; i < COUNT_OF(wanted); i++)
+            if (str_is(series.name, wanted[i].name) && rank_of(&engine->facts, &series, &rank))
+                *(double *)((char *)&engine->ranks[rank]->sample + wanted[i].offset) = series_value(&series);
+        if (str_is(series.name, "vllm:engine_sleep_state") && str_is(series_label(&series, "sleep_state"), "awake"))
+            engine->seen.asleep |= series_value(&series) == 0;
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_paused(const struct step_context *context)
+{
+    context->engine->seen.paused = json_is_true(json_get(context->json, "is_paused"));
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_sleeping(const struct step_context *context)
+{
+    context->engine->seen.asleep = json_is_true(json_get(context->json, "is_sleeping"));
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_label(const struct step_context *context)
+{
+    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_dev_mode(const struct step_context *context)
+{
+    if (context->status == 200)
+        return STEP_NEXT;
+    error_set(context->error, "status %d; start vLLM with VLLM_SERVER_DEV_MODE=1 to allow weight syncs",
+              context->status);
+    return STEP_FAILED;
+}
+
+/* A pause that someone else made is theirs to end. */
+static bool ask_pause(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return context->engine->weights.paused_by_us;
+}
+
+static bool ask_reload(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "method", "reload_weights");
+    json_open_object(&call->body, "kwargs");
+    json_put_text(&call->body, "weights_path", context->order->path);
+    buf_add_text(&call->body, "}}");
+    return true;
+}
+
+static enum step_verdict read_reset(const struct step_context *context)
+{
+    return step_read_success(context) == STEP_NEXT ? STEP_NEXT : STEP_AGAIN; /* it refuses while blocks are held */
+}
+
+static bool ask_label(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "new_version", context->order->version);
+    json_close_object(&call->body);
+    return true;
+}
+
+static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
+{
+    buf_add_text(&call->target, engine->facts.can_abort ? "/abort_requests" : "/inference/v1/abort_requests");
+    const char *prefix = route == ROUTE_VLLM_GENERATE ? "generate-tokens" : route == ROUTE_CHAT ? "chatcmpl" : "cmpl";
+    buf_printf(&call->body, "{\"request_ids\":[\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
+}
+
+const struct engine_kind kind_vllm = {
+    .name = "vllm",
+    .owned_by = "vllm",
+    .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .describe =
+        (const struct step[]){
+            {.target = "/metrics", .read = read_capacity, .optional = true},
+            {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
+            {.target = "/v1/completions/render",
+             .body = "{\"prompt\":[0],\"max_tokens\":null}",
+             .read = read_defaults,
+             .optional = true},
+            {0},
+        },
+    .poll =
+        (const struct step[]){
+            {.target = "/health"},
+            {.target = "/is_paused", .read = read_paused, .optional = true},
+            {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
+            {.target = "/weight_info", .read = read_label, .optional = true},
+            {.target = "/metrics", .read = read_metrics, .optional = true},
+            {0},
+        },
+    .sync =
+        {
+            [SYNC_SCRIPT_CHECK] =
+                (const struct step[]){{.target = "/is_paused", .read = read_dev_mode, .any_status = true}, {0}},
+            /* Ours have drained. `wait` spares requests that reached the engine some other way. */
+            [SYNC_SCRIPT_PAUSE] =
+                (const struct step[]){{.target = "/pause?mode=wait&clear_cache=true", .body = "{}", .ask = ask_pause},
+                                      {0}},
+            [SYNC_SCRIPT_TRANSFER] = (const struct step[]){{.target = "/collective_rpc", .ask = ask_reload}, {0}},
+            [SYNC_SCRIPT_FLUSH] =
+                (const struct step[]){{.target = "/reset_prefix_cache", .body = "{}", .read = read_reset}, {0}},
+            [SYNC_SCRIPT_VERIFY] =
+                (const struct step[]){
+                    {.target = "/update_weight_version", .ask = ask_label, .optional = true},
+                    {.target = "/weight_info", .read = read_label, .optional = true},
+                    {0},
+                },
+            [SYNC_SCRIPT_RESUME] = (const struct step[]){{.target = "/resume", .body = "{}", .ask = ask_pause}, {0}},
+        },
+    .stamp_is_label = true,
+    .carries_id = ID_IN_HEADER,
+    .abort = abort_call,
+    .default_max_tokens = {[ROUTE_COMPLETIONS] = 16},
+    .experts_start_field = BODY_EXPERTS_PROMPT_START,
+    .seeds_by_index = true,
+    .hides_partial_characters = true,
+    .nulls_absent_fields = true,
+};
