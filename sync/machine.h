@@ -1,0 +1,77 @@
+/*
+ * The course of one weight sync, without I/O. The driver carries out each phase and reports back; the machine says
+ * which phase is next, who takes part in it, and what it all came to.
+ */
+#pragma once
+
+#include "base/util.h"
+
+enum sync_phase {
+    PHASE_CHECK,   /* while still serving */
+    PHASE_DRAIN,   /* admission is closed from here on */
+    PHASE_JOURNAL, /* on disk, the members are in doubt from here on */
+    PHASE_PAUSE,
+    PHASE_TRANSFER,
+    PHASE_FLUSH,
+    PHASE_VERIFY,
+    PHASE_RESUME,
+    PHASE_COMMIT,
+    PHASE_DONE,
+};
+
+enum member_result {
+    MEMBER_UNTOUCHED, /* so far, or because the sync was aborted */
+    MEMBER_CURRENT,   /* it held this version already */
+    MEMBER_ABSENT,    /* it was dead, and is left behind */
+    MEMBER_UPDATED,
+    MEMBER_FAILED,
+    MEMBER_UNKNOWN, /* its transfer may still be running */
+};
+
+enum sync_outcome {
+    SYNC_COMMITTED,
+    SYNC_ABORTED,
+    SYNC_PARTIALLY_COMMITTED,
+    SYNC_FAILED_NEEDS_RESTART,
+    SYNC_UNKNOWN_TRANSFER_STATE,
+    SYNC_OUTCOMES
+};
+
+enum member_report {
+    REPORT_OK,
+    REPORT_FAILED,
+    REPORT_LOST, /* the call went out, and no answer came */
+    REPORT_CURRENT,
+    REPORT_ABSENT, /* this and the one above, in PHASE_CHECK only */
+};
+
+struct sync_member {
+    enum member_result result;
+    bool awaited; /* in this phase */
+};
+
+struct sync_machine {
+    enum sync_phase phase;
+    struct sync_member *members;
+    size_t count, awaited;
+    bool aborted; /* before any weights were touched */
+};
+
+const char *sync_phase_name(enum sync_phase phase);
+const char *member_result_name(enum member_result result);
+const char *sync_outcome_name(enum sync_outcome outcome);
+
+/* `members` is zeroed, and outlives the machine. */
+void sync_machine_start(struct sync_machine *machine, struct sync_member *members, size_t count);
+
+/* For an awaited member. */
+void sync_machine_report(struct sync_machine *machine, size_t index, enum member_report report);
+
+/* Before PHASE_JOURNAL. */
+void sync_machine_abort(struct sync_machine *machine);
+
+/* Moves on, once no member is awaited. */
+void sync_machine_advance(struct sync_machine *machine);
+
+/* From PHASE_COMMIT on. */
+enum sync_outcome sync_machine_outcome(const struct sync_machine *machine);
