@@ -5,4 +5,7 @@
 
 #define EXIT_USAGE 2
 
+int command_serve(struct config *config);
+int command_engine(struct config *config);
+int command_top(struct config *config);
 int command_trace(struct config *config);

@@ -2,6 +2,8 @@
 
 #include "base/log.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static bool parse_redis(const struct setting *setting, const char *text, void *field, struct error *error)
@@ -21,6 +23,51 @@ static bool parse_filter(const struct setting *setting, const char *text, void *
     return dump_query_set(field, str_from(setting->flag), str_from(text), error);
 }
 
+static bool parse_endpoint(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    (void)setting;
+    uint64_t port;
+    if (str_to_u64(str_from(text), &port))
+        return endpoint_parse(STR("127.0.0.1"), (int)MIN(port, INT_MAX), field, error) && port <= UINT16_MAX;
+    return endpoint_parse(str_from(text), -1, field, error);
+}
+
+static bool parse_engines(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    return engine_urls_check(text, error) && setting_text.parse(setting, text, field, error);
+}
+
+static bool parse_url(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    struct http_url url;
+    return http_url_parse(str_from(text), &url, error) && setting_text.parse(setting, text, field, error);
+}
+
+static bool parse_token(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    for (const char *c = text; *c; c++)
+        if (*c <= ' ' || *c > '~')
+            return false;
+    return setting_text.parse(setting, text, field, error);
+}
+
+static bool parse_faults(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    (void)setting;
+    return faults_parse(str_from(text), field, error);
+}
+
+static const char *toggle_name(int toggle)
+{
+    static const char *const names[] = {"off", "on", NULL};
+    return names[toggle];
+}
+
+static const struct setting_type type_endpoint = {parse_endpoint, "`host:port`, `[::1]:port`, or a port on 127.0.0.1"},
+                                 type_engines = {parse_engines, "`http://host:port` URLs, separated by commas"},
+                                 type_url = {parse_url, "an `http://host:port` URL"},
+                                 type_token = {parse_token, "printable ASCII with no spaces"},
+                                 type_faults = {parse_faults, "`fault` or `fault:count`, separated by commas"};
 static const struct setting_type type_redis = {parse_redis,
                                                "`redis://user:password@host:port/database`, or `unix:///path?db=N`"},
                                  type_run = {parse_run, "up to 128 letters, digits, dots, dashes and underscores"},
@@ -31,10 +78,64 @@ static const struct setting_type type_redis = {parse_redis,
 
 #define AT(field) offsetof(struct config, field)
 #define FOR_ALL (~0U)
+#define FOR_CLIENTS (FOR_TRACE | FOR_TOP)
 #define FOR_STORE (FOR_SERVE | FOR_TRACE)
 
 /* clang-format off */
 static const struct setting rows[] = {
+    {"listen", "127.0.0.1:8470", &type_endpoint, AT(serve.listen), FOR_SERVE,
+     .help = "The one port. Port 0 picks one, and standard output says which."},
+    {"engines", NULL, &type_engines, AT(serve.fleet.urls), FOR_SERVE, .secret = true,
+     .help = "The engines. Kind and capacity are detected; a query overrides them, as in `http://host:8000?slots=64`."},
+    {"url", NULL, &type_url, AT(url), FOR_CLIENTS, .secret = true,
+     .help = "Where the daemon is. By default `" DEFAULT_URL "`."},
+    {"token", NULL, &type_token, AT(serve.token), FOR_SERVE | FOR_CLIENTS, .secret = true,
+     .help = "The bearer token of every route but `/health`. It never reaches an engine."},
+    {"engine-token", NULL, &type_token, AT(serve.fleet.engine_token), FOR_SERVE, .secret = true,
+     .help = "The engines' own API key."},
+    {"max-body", "512MiB", &setting_size, AT(serve.max_body), FOR_SERVE, .min = KIB,
+     .help = "The largest request body."},
+
+    {"policy", "auto", &setting_choice, AT(serve.sched.policy), FOR_SERVE, .choice = policy_name,
+     .help = "How requests are ordered and placed."},
+    {"max-inflight", "auto", &setting_count, AT(serve.sched.max_inflight), FOR_SERVE, .zero_word = "auto", .min = 1,
+     .help = "Sequences that one replica is given at once; `auto` is its slots."},
+    {"max-inflight-total", "none", &setting_count, AT(serve.sched.max_inflight_total), FOR_SERVE, .zero_word = "none", .min = 1,
+     .help = "Sequences that the whole fleet is given at once."},
+    {"wave-gap", "250ms", &setting_duration, AT(serve.sched.wave_gap_ns), FOR_SERVE, .min = MILLISECOND,
+     .help = "A wave ends when it has had nothing queued or running for this long."},
+    {"wave-max-requests", "131072", &setting_count, AT(serve.sched.wave_max_requests), FOR_SERVE, .min = 1,
+     .help = "A wave takes no more samples than this, so that a trainer that never pauses still has waves."},
+    {"history-prompts", "200000", &setting_count, AT(serve.history_prompts), FOR_SERVE, .zero_word = "none", .min = 1,
+     .help = "Prompts whose lengths are remembered."},
+    {"history-decay", "0.5", &setting_fraction, AT(serve.history_decay), FOR_SERVE,
+     .help = "The weight that a prompt's old lengths keep each time that it comes again."},
+    {"cut", "on", &setting_choice, AT(serve.cut), FOR_SERVE, .choice = toggle_name,
+     .help = "Whether a generation may be stopped, and resumed from its tokens."},
+    {"cut-every", "none", &setting_count, AT(serve.cut_every), FOR_SERVE, .zero_word = "none", .min = 1,
+     .help = "For tests: cut every generation that can be cut after this many tokens."},
+    {"cut-after", "none", &setting_duration, AT(serve.cut_after_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "For tests: cut by an abort every engine call that can be, after this long."},
+    {"split", "on", &setting_choice, AT(serve.split), FOR_SERVE, .choice = toggle_name,
+     .help = "Whether the choices of one request may run on different replicas."},
+
+    {"poll-interval", "1s", &setting_duration, AT(serve.fleet.poll_interval_ns), FOR_SERVE, .min = MILLISECOND,
+     .help = "How often health and metrics are sampled."},
+    {"probe-timeout", "5s", &setting_duration, AT(serve.fleet.probe_timeout_ns), FOR_SERVE, .min = MILLISECOND,
+     .help = "How long one poll may take. An engine is dead after three with no sign of life."},
+    {"engine-timeout", "2m", &setting_duration, AT(serve.fleet.engine_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "Requests on a dead engine that has been silent for this long are placed again."},
+    {"retries", "3", &setting_count, AT(serve.retries), FOR_SERVE, .max = 1000,
+     .help = "Times that a sample is placed again after its engine has failed under it."},
+    {"hold-timeout", "10m", &setting_duration, AT(serve.sched.hold_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "Requests fail after this long with no usable replica and no sync running."},
+    {"drain-timeout", "2h", &setting_duration, AT(serve.sync.drain_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "A sync is aborted if earlier requests have not finished in this time."},
+    {"sync-timeout", "10m", &setting_duration, AT(serve.sync.phase_timeout_ns), FOR_SERVE, .min = MILLISECOND,
+     .help = "The deadline of each other phase of a sync."},
+    {"shutdown-timeout", "none", &setting_duration, AT(serve.shutdown_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "After SIGTERM, requests that have not finished in this time get a 503."},
+
     {"state-dir", NULL, &setting_text, AT(store.state_dir), FOR_STORE,
      .help = "Holds the fleet's state, and traces and history when there is no Redis. One daemon uses it at a time. "
              "By default `$XDG_STATE_HOME/tailgate`, or `~/.local/state/tailgate`."},
@@ -42,6 +143,16 @@ static const struct setting rows[] = {
      .help = "Keep traces and history in this Redis."},
     {"run", "default", &type_run, AT(store.run), FOR_STORE,
      .help = "The name of this run. Its Redis keys begin with `tailgate:NAME:`."},
+    {"trace", "all", &setting_choice, AT(serve.tracer.level), FOR_SERVE, .choice = trace_level_name,
+     .help = "Which records are written."},
+    {"trace-decisions", "0", &setting_fraction, AT(serve.tracer.decision_share), FOR_SERVE,
+     .help = "The share of placements that get a `decision` record."},
+    {"trace-max-size", "1GiB", &setting_size, AT(store.max_file_bytes), FOR_SERVE, .min = 64 * KIB,
+     .help = "The most that trace files take up. The oldest are removed."},
+    {"trace-max-records", "1000000", &setting_count, AT(store.max_redis_records), FOR_SERVE, .min = 1,
+     .help = "About the most records that Redis keeps. The oldest are removed."},
+    {"trace-buffer", "64MiB", &setting_size, AT(store.buffer_bytes), FOR_SERVE, .min = 16 * KIB,
+     .help = "Records wait in memory up to this while their store is down or slow. Later ones are dropped, and counted."},
 
     {"format", "jsonl", &type_name_filter, AT(trace.query), FOR_TRACE, .flag_only = true, .choice = dump_format_name,
      .help = "The form of the output."},
@@ -60,6 +171,32 @@ static const struct setting rows[] = {
     {"output", NULL, &setting_text, AT(trace.output), FOR_TRACE, .flag_only = true,
      .help = "Write this file instead of standard output."},
 
+    {"refresh", "1s", &setting_duration, AT(refresh_ns), FOR_TOP, .flag_only = true, .min = 10 * MILLISECOND,
+     .help = "How often a terminal is redrawn. Anything else gets one plain view."},
+
+    {"listen", "127.0.0.1:8100", &type_endpoint, AT(engine.listen), FOR_ENGINE, .flag_only = true,
+     .help = "The first engine's port; the others follow it. Port 0 picks them. Standard output gives the URLs."},
+    {"count", "1", &setting_count, AT(engine.count), FOR_ENGINE, .flag_only = true, .min = 1, .max = 4096,
+     .help = "Engines, each with a port of its own."},
+    {"ranks", "1", &setting_count, AT(engine.ranks), FOR_ENGINE, .flag_only = true, .min = 1, .max = MAX_RANKS,
+     .help = "Data-parallel ranks behind each port."},
+    {"dialect", "vllm", &setting_choice, AT(engine.dialect), FOR_ENGINE, .flag_only = true, .choice = sim_dialect_name,
+     .help = "Whose routes it speaks."},
+    {"hardware", "qwen3-8b", &setting_choice, AT(engine.preset), FOR_ENGINE, .flag_only = true, .choice = hardware_preset_name,
+     .help = "The model, on H100s, whose step cost and KV capacity each rank has."},
+    {"slots", "auto", &setting_count, AT(engine.slots), FOR_ENGINE, .flag_only = true, .zero_word = "auto", .min = 1,
+     .help = "Sequences that a rank runs at once."},
+    {"kv-tokens", "auto", &setting_count, AT(engine.kv_tokens), FOR_ENGINE, .flag_only = true, .zero_word = "auto", .min = 1,
+     .help = "A rank's KV capacity."},
+    {"speed", "1", &setting_positive, AT(engine.speed), FOR_ENGINE, .flag_only = true,
+     .help = "How many times faster than the hardware it runs."},
+    {"median-tokens", "1000", &setting_count, AT(engine.median_tokens), FOR_ENGINE, .flag_only = true, .min = 1, .max = 1000000,
+     .help = "The median length of a sample."},
+    {"seed", "0", &setting_count, AT(engine.seed), FOR_ENGINE, .flag_only = true,
+     .help = "Decides every length and token."},
+    {"faults", NULL, &type_faults, AT(engine.faults), FOR_ENGINE, .flag_only = true,
+     .help = "Faults that each engine starts with. `POST /sim/faults` replaces them."},
+
     {"log-level", "info", &setting_choice, AT(log_level), FOR_ALL, .choice = log_level_name,
      .help = "The least that is logged."},
     {"log-format", "text", &setting_choice, AT(log_format), FOR_ALL, .choice = log_format_name,
@@ -69,8 +206,18 @@ static const struct setting rows[] = {
 
 const struct settings config_settings = {rows, COUNT_OF(rows)};
 
-bool config_finish(struct config *config, struct error *error)
+bool config_find_state_dir(struct config *config, struct error *error)
 {
-    (void)config, (void)error;
+    static char path[PATH_MAX];
+    const char *xdg = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
+    if (config->store.state_dir)
+        return true;
+    if (xdg && *xdg == '/')
+        snprintf(path, sizeof path, "%s/tailgate", xdg);
+    else if (home && *home)
+        snprintf(path, sizeof path, "%s/.local/state/tailgate", home);
+    else
+        return FAIL(error, "set TAILGATE_STATE_DIR: neither XDG_STATE_HOME nor HOME says where state belongs");
+    config->store.state_dir = path;
     return true;
 }

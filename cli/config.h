@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/settings.h"
+#include "dispatch/daemon.h"
+#include "sim/server.h"
 #include "trace/dump.h"
 
 enum command_bit {
@@ -9,12 +11,15 @@ enum command_bit {
     FOR_ENGINE = 1 << 1,
     FOR_TRACE = 1 << 2,
     FOR_TOP = 1 << 3,
-    FOR_DEMO = 1 << 4,
 };
 
 struct config {
     int log_level, log_format;
     struct store_options store;
+    struct daemon_options serve;
+    struct sim_server_options engine;
+    const char *url; /* NULL unless it was given */
+    uint64_t refresh_ns;
 
     struct {
         struct dump_query query;
@@ -24,5 +29,7 @@ struct config {
 
 extern const struct settings config_settings;
 
-/* Fills in what has no fixed default. */
-bool config_finish(struct config *config, struct error *error);
+#define DEFAULT_URL "http://127.0.0.1:8470"
+
+/* For the commands that use the state folder: fills in its default, if it was not given. */
+bool config_find_state_dir(struct config *config, struct error *error);

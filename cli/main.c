@@ -11,6 +11,9 @@ static const struct command {
     int (*run)(struct config *config);
     const char *summary;
 } commands[] = {
+    {"serve", FOR_SERVE, command_serve, "Run the daemon."},
+    {"engine", FOR_ENGINE, command_engine, "Run simulated engines, for demos, tests and dry runs."},
+    {"top", FOR_TOP, command_top, "Watch a daemon: waves, replicas, and what is holding things up."},
     {"trace", FOR_TRACE, command_trace, "Dump traces, or write the report."},
 };
 
@@ -62,9 +65,7 @@ static int run(const struct command *command, char **arguments)
     }
     static struct config config;
     struct error error;
-    bool loaded = settings_load(config_settings, command->bit, environ, arguments, &config, &error) &&
-                  config_finish(&config, &error);
-    if (!loaded) {
+    if (!settings_load(config_settings, command->bit, environ, arguments, &config, &error)) {
         log_error("%s", error.text);
         return EXIT_USAGE;
     }

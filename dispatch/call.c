@@ -1,0 +1,259 @@
+#include "dispatch/call.h"
+
+#include "base/hash.h"
+#include "engines/llama_native.h"
+#include "engines/rewrite.h"
+#include "engines/versions.h"
+
+#include <stdlib.h>
+
+/* SGLang refuses a prompt within a few tokens of the context's end, so no cut is made near it. */
+#define CONTEXT_MARGIN_TOKENS 16
+#define ABORT_MARGIN_TOKENS 512 /* progress is only an estimate */
+#define FIRST_BRIDGE_TOKENS 4
+
+static const struct facts *facts_of(const struct call *call)
+{
+    return &call->rank->engine->facts;
+}
+
+static uint32_t held_tokens(const struct sample *sample)
+{
+    return sample->joiner ? sample->joiner->held_tokens : 0;
+}
+
+/* Whether a call that ends after so many output tokens in all could be continued. */
+static bool may_cut_at(const struct call *call, uint64_t output_tokens)
+{
+    const struct sample *sample = call->sample;
+    const struct facts *facts = facts_of(call);
+    uint64_t prompt = sample->job.spec.prompt_tokens, context = facts->context_tokens;
+    uint32_t most = body_token_limit(&sample->request->body, facts);
+    if (!sample->job.spec.resumable || facts->uncuttable || output_tokens >= most)
+        return false;
+    if (!context)
+        return most != NO_TOKEN_LIMIT;
+    /* These engines refuse a request that cannot fit, and the client should hear that. */
+    if (most != NO_TOKEN_LIMIT && prompt + most > context && !facts->kind->ids_only_natively)
+        return false;
+    return prompt + output_tokens + CONTEXT_MARGIN_TOKENS < context;
+}
+
+static uint32_t choose_limit(struct call *call, uint32_t chunk_tokens)
+{
+    struct sample *sample = call->sample;
+    uint32_t forced = sample->request->daemon->options.cut_every;
+    uint32_t limit = forced && chunk_tokens ? MIN(forced, chunk_tokens) : MAX(forced, chunk_tokens);
+    bool open = sample->joiner && sample->joiner->seam.open;
+    sample->bridge_tokens = open ? MAX(2 * sample->bridge_tokens, FIRST_BRIDGE_TOKENS) : 0;
+    if (open || sample->repeat_tokens) /* the text of a call across an open seam is held back, so keep it short */
+        limit = open ? sample->bridge_tokens : sample->repeat_tokens;
+    return limit && may_cut_at(call, (uint64_t)held_tokens(sample) + limit) ? limit : 0;
+}
+
+static bool reply_carries_ids(const struct call *call)
+{
+    const struct body *body = &call->sample->request->body;
+    return body->route != ROUTE_COMPLETIONS ||
+           (json_is_true(body_get(body, BODY_RETURN_IDS)) && !facts_of(call)->kind->ids_only_natively);
+}
+
+/* What has to change for the call to be a piece of the generation. */
+static void plan_piece(struct call *call, struct rewrite *rewrite)
+{
+    struct sample *sample = call->sample;
+    const struct body *body = &sample->request->body;
+    const struct facts *facts = facts_of(call);
+    bool has_ids = reply_carries_ids(call);
+    /* A stream's ids are kept as they pass, so that it can go on if its engine dies. */
+    if (!sample->joiner && (call->limit || (body->streamed && has_ids && may_cut_at(call, 0))))
+        sample->joiner = joiner_new(sample->job.spec.prompt_tokens);
+    struct joiner *joiner = sample->joiner;
+    if (!joiner)
+        return;
+    bool cumulative = !body->streamed || (body->route == ROUTE_SGLANG_GENERATE && !facts->streams_deltas);
+    joiner_begin_call(joiner, (struct join_style){cumulative, !has_ids, facts->kind->nulls_absent_fields});
+
+    uint32_t most = body_token_limit(body, facts);
+    rewrite->held_ids = buf_str(&joiner->ids);
+    rewrite->held_tokens = joiner->held_tokens;
+    rewrite->max_tokens = call->limit              ? call->limit
+                          : most == NO_TOKEN_LIMIT ? 0
+                                                   : MAX(most, joiner->held_tokens + 1) - joiner->held_tokens;
+    rewrite->want_ids = !has_ids && !facts->kind->ids_only_natively;
+    if (joiner->experts_until) {
+        rewrite->experts_field = facts->kind->experts_start_field;
+        rewrite->experts_start = joiner->experts_until;
+    }
+    call->llama_native = rewrite->llama_native = facts->kind->ids_only_natively && call->limit;
+    if (call->llama_native && !sample->repeat_tokens) /* see repeat_longer() in conclude.c */
+        sample->repeat_seed = (uint32_t)hash_str(str_from(call->id), 0) >> 1;
+    rewrite->has_seed = call->llama_native || sample->repeat_tokens;
+    rewrite->seed = sample->repeat_seed;
+}
+
+/* Held tokens cannot be continued on other weights, or in another dialect. */
+static bool may_continue_here(const struct call *call)
+{
+    const struct sample *sample = call->sample;
+    const struct placement *last = sample_placement(sample);
+    const struct engine *engine = call->rank->engine;
+    if (!held_tokens(sample))
+        return true;
+    bool same_weights =
+        sample->version_observed || engine->version_observed || strcmp(last->version, engine_version(engine)) == 0;
+    return same_weights && fleet_rank(engine->fleet, last->replica)->engine->facts.kind == engine->facts.kind;
+}
+
+static bool is_ours(struct str name)
+{
+    return str_starts_nocase(name, "x-tailgate-") || str_is_nocase(name, "content-type") ||
+           str_is_nocase(name, "accept-encoding") || str_is_nocase(name, "authorization") ||
+           str_is_nocase(name, "x-data-parallel-rank");
+}
+
+static void add_headers(const struct call *call, struct buf *lines)
+{
+    const struct request *request = call->sample->request;
+    const struct daemon_options *options = &request->daemon->options;
+    buf_add_str(lines, buf_str(&request->daemon->fleet->headers));
+    http_copy_headers(request->message, is_ours, lines);
+    struct str authorization = http_header(request->message, "authorization");
+    if (authorization.ptr && !options->token && !options->fleet.engine_token)
+        http_add_header(lines, STR("Authorization"), authorization);
+    if (facts_of(call)->kind->carries_id != ID_IN_HEADER)
+        return;
+    if (call->own_id)
+        http_add_header(lines, STR("X-Request-Id"), str_from(call->id));
+    if (facts_of(call)->ranks > 1)
+        buf_printf(lines, "X-data-parallel-rank: %u\r\n", call->rank->index);
+}
+
+static void plan_identity(struct call *call, struct rewrite *rewrite)
+{
+    const struct sample *sample = call->sample;
+    const struct request *request = sample->request;
+    const struct body *body = &request->body;
+    const struct facts *facts = facts_of(call);
+    if (facts->kind->carries_id == ID_IN_HEADER) {
+        call->own_id =
+            !json_given(body_get(body, BODY_REQUEST_ID)) && !http_header(request->message, "x-request-id").ptr;
+    } else if (facts->kind->carries_id == ID_IN_BODY) {
+        /* SGLang gives the sequences of a batch ids of its own, and must never see the same one twice. */
+        bool first = !sample->placements.len && !sample->index;
+        call->own_id = sample->job.spec.width == 1 && (request->split || !body->batched) &&
+                       !(first && json_given(body_get(body, BODY_RID)));
+        rewrite->rid = call->own_id ? call->id : NULL;
+        rewrite->has_rank = facts->ranks > 1;
+        rewrite->rank = call->rank->index;
+    }
+}
+
+static void send_call(struct call *call, struct rewrite *rewrite)
+{
+    const struct sample *sample = call->sample;
+    const struct request *request = sample->request;
+    rewrite->single = request->split;
+    rewrite->prompt = request->split && request->body.batched ? sample->prompt : STR_NONE;
+    rewrite->seed_offset = sample->index % request->choices_per_prompt;
+    rewrite_body(&request->body, rewrite, &call->splice);
+
+    struct buf *headers = &request->daemon->headers;
+    headers->len = 0;
+    add_headers(call, headers);
+    struct str parts[HTTP_MAX_BODY_PARTS];
+    struct http_request http = {
+        .method = "POST",
+        .target = call->llama_native ? STR(LLAMA_NATIVE_PATH) : request->target,
+        .headers = buf_str(headers),
+        .body = parts,
+        .body_parts = splice_parts(&call->splice, request->body.text, parts, COUNT_OF(parts)),
+    };
+    call->http = http_call_start(call->rank->engine->origin, &http, &call_handler, call);
+}
+
+static void on_timer(void *arg)
+{
+    struct call *call = arg;
+    if (!call->evicted_because) {
+        call_cut(call);
+        return;
+    }
+    call_stop(call);
+    conclude_loss(call, HTTP_TIMED_OUT, call->evicted_because);
+}
+
+void call_start(struct sample *sample, uint32_t chunk_tokens)
+{
+    struct daemon *daemon = sample->request->daemon;
+    struct call *call = sample->call = mem_zalloc(sizeof *call);
+    call->sample = sample;
+    call->rank = fleet_rank(daemon->fleet, sample->job.replica);
+    daemon_new_id(daemon, call->id);
+    timer_init(&call->timer, daemon->base, on_timer, call);
+
+    bool stranded = !may_continue_here(call);
+    if (stranded && !sample->request->body.streamed) {
+        joiner_free(sample->joiner);
+        sample->joiner = NULL;
+        sample->redraws++;
+        stranded = false;
+    }
+    struct rewrite rewrite = {0};
+    plan_identity(call, &rewrite);
+    sample_call_began(sample, call->rank);
+    if (stranded) {
+        sample_fail(sample, 502, "weights_lost", "the engines that held this stream's weights are gone");
+        return;
+    }
+    call->limit = choose_limit(call, chunk_tokens);
+    plan_piece(call, &rewrite);
+    send_call(call, &rewrite);
+    if (daemon->options.cut_after_ns)
+        timer_after(&call->timer, daemon->options.cut_after_ns);
+}
+
+void call_free(struct call *call)
+{
+    http_call_cancel(&call->http);
+    prober_cancel(&call->probe);
+    timer_stop(&call->timer);
+    splice_free(&call->splice);
+    buf_free(&call->headers);
+    buf_free(&call->last);
+    free(call);
+}
+
+static void abort_by_id(const struct call *call)
+{
+    if (call->own_id && facts_of(call)->kind->abort)
+        engine_abort(call->rank->engine, call->sample->request->body.route, call->id);
+}
+
+void call_stop(struct call *call)
+{
+    if (!call->http)
+        return;
+    http_call_cancel(&call->http);
+    call->rank->engine->cancelled_ns = clock_now();
+    abort_by_id(call);
+}
+
+void call_cut(struct call *call)
+{
+    const struct sample *sample = call->sample;
+    uint64_t reach = (uint64_t)job_progress(&sample->job, clock_now()) + ABORT_MARGIN_TOKENS;
+    uint32_t context = facts_of(call)->context_tokens;
+    bool near_the_end = context && sample->job.spec.prompt_tokens + reach >= context;
+    if (!sample->abortable || !facts_of(call)->can_abort || !call->own_id || !call->http || call->status ||
+        call->cut_asked || near_the_end || !may_cut_at(call, held_tokens(sample)))
+        return;
+    call->cut_asked = true;
+    abort_by_id(call);
+}
+
+void call_evict(struct call *call, const char *why)
+{
+    call->evicted_because = why;
+    timer_soon(&call->timer);
+}

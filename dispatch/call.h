@@ -1,0 +1,54 @@
+/* One exchange with an engine, on behalf of a sample, which owns it. call.c sends; relay.c and conclude.c receive. */
+#pragma once
+
+#include "dispatch/request.h"
+#include "engines/prober.h"
+
+struct call {
+    struct sample *sample;
+    struct rank_state *rank;
+    char id[CALL_ID_BYTES];
+    bool own_id; /* the engine knows it by `id`. An id of the client's may be in use twice, so we never abort by it */
+    uint32_t limit; /* of tokens, at which it is cut; 0 if it runs to the sample's end */
+    bool cut_asked, llama_native;
+    struct splice splice;
+    struct http_call *http;
+    struct timer timer;
+    const char *evicted_because;
+
+    int status;
+    struct buf headers; /* the engine's, as lines */
+    bool streaming;
+    bool relayed;  /* the client has been given some of it */
+    bool saw_done; /* the stream's own end mark */
+    size_t searched;
+    struct tally tally;
+    struct reply reply; /* the whole reply, or the latest frame */
+    struct buf last;    /* the whole reply; or the frame that finishes or fails, and those after it */
+    struct probe_waiter probe;
+};
+
+/* The sample's job has just been placed. `chunk_tokens` is where the scheduler wants it cut; 0 for nowhere. */
+void call_start(struct sample *sample, uint32_t chunk_tokens);
+void call_free(struct call *call);
+
+/* Closes the connection, and aborts by id. */
+void call_stop(struct call *call);
+
+/* Asks the engine to hand back what it has so far, if that is safe. */
+void call_cut(struct call *call);
+
+/* Gives the call up as lost, from the loop. `why` is static. */
+void call_evict(struct call *call, const char *why);
+
+/* relay.c: what arrives. */
+extern const struct http_call_handler call_handler;
+
+/* Passes on the whole frames at the front of `frames`, and drops them from it. Those that end the call go to `last`. */
+void relay_frames(struct call *call, struct buf *frames);
+
+/* conclude.c: each ends the call, now or after asking the engine something. */
+void conclude_reply(struct call *call);
+void conclude_server_error(struct call *call);
+void conclude_refusal(struct call *call, uint64_t retry_after_ns);
+void conclude_loss(struct call *call, enum http_outcome outcome, const char *problem);

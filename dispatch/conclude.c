@@ -1,0 +1,293 @@
+/* What the end of a call means for its sample: the end, a cut, or another try. */
+#include "base/json_write.h"
+#include "base/log.h"
+#include "dispatch/call.h"
+#include "engines/llama_native.h"
+#include "net/sse.h"
+
+#define DETOKENIZE_TIMEOUT_NS (30 * SECOND)
+#define REPEAT_EXTRA_TOKENS 4
+
+/* The sample outlives its call by a moment, so the delivery takes what it needs. */
+static void end_sample(struct call *call, enum finish finish, struct buf *body)
+{
+    struct buf headers = buf_take(&call->headers), taken = buf_take(body);
+    struct delivery delivery = {call->status, buf_str(&headers), call->streaming ? STR_NONE : buf_str(&taken)};
+    sample_end(call->sample, &(struct sample_ending){finish, call->tally, delivery});
+    buf_free(&headers);
+    buf_free(&taken);
+}
+
+/* The client gets what the engine sent. */
+static void pass_as_it_is(struct call *call)
+{
+    struct str frames = buf_str(&call->last);
+    for (size_t length; call->streaming && frames.len; frames = str_slice(frames, length, frames.len)) {
+        length = sse_frame_length(frames, 0);
+        length = length ? length : frames.len;
+        call->sample->request->frame(call->sample, str_slice(frames, 0, length));
+    }
+    end_sample(call, call->status == 200 ? call->tally.finish : FINISH_ERROR, &call->last);
+}
+
+void conclude_loss(struct call *call, enum http_outcome outcome, const char *problem)
+{
+    struct sample *sample = call->sample;
+    struct rank_state *rank = call->rank;
+    bool sent = outcome == HTTP_STALE || outcome == HTTP_BROKEN || outcome == HTTP_TIMED_OUT;
+    if (!sent)
+        rank_push_back(rank, 0);
+    if (outcome != HTTP_STARVED)
+        prober_suspect(rank->engine);
+    if (!sent) {
+        sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
+        return;
+    }
+    /* Closing just as a pooled connection is reused is ordinary, and one such race is not held against the request. */
+    bool stale = outcome == HTTP_STALE && !sample->had_stale_connection;
+    sample->had_stale_connection |= stale;
+    sample->faults += !stale;
+    bool ids_kept = sample->joiner && (call->tally.has_ids || call->tally.has_meta);
+    struct error error;
+    if (call->relayed && !ids_kept) {
+        error_set(&error, "%s failed in the middle of the stream: %s", rank->name, problem);
+    } else if (sample->faults > sample->request->daemon->options.retries) {
+        error_set(&error, "%u engine calls failed, which is more than TAILGATE_RETRIES; the last, on %s: %s",
+                  sample->faults, rank->name, problem);
+    } else {
+        log_write(stale ? LOG_DEBUG : LOG_INFO, "request %s is placed again: %s: %s", sample->request->id, rank->name,
+                  problem);
+        sample->redraws++;
+        sample_requeue(sample, stale ? "stale_connection" : "lost", sample->joiner ? joiner_break(sample->joiner) : 0,
+                       REQUEUE_FAULT);
+        return;
+    }
+    sample_fail(sample, 502, "engine_failed", error.text);
+}
+
+void conclude_refusal(struct call *call, uint64_t retry_after_ns)
+{
+    struct sample *sample = call->sample;
+    struct daemon *daemon = sample->request->daemon;
+    uint64_t now = clock_now(), timeout_ns = daemon->options.sched.hold_timeout_ns;
+
+    /* A replica that has served nothing for all that time is not busy, but broken. */
+    if (!sample->refused_since_ns || daemon->sync || call->rank->served_ns > sample->refused_since_ns)
+        sample->refused_since_ns = now;
+    if (timeout_ns && now - sample->refused_since_ns >= timeout_ns) {
+        pass_as_it_is(call);
+        return;
+    }
+    daemon->counters.refusals++;
+    rank_push_back(call->rank, retry_after_ns);
+    sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
+}
+
+static void on_probed(void *arg)
+{
+    struct call *call = arg;
+    if (call->rank->engine->health == HEALTH_DEAD)
+        conclude_loss(call, HTTP_BROKEN, engine_problem(call->rank->engine));
+    else
+        pass_as_it_is(call);
+}
+
+/* A dying vLLM answers all its requests with a plain 500. Only its health tells that from a fault of the request. */
+void conclude_server_error(struct call *call)
+{
+    prober_await(&call->probe, call->rank->engine, on_probed, call);
+}
+
+static bool is_cut(const struct call *call)
+{
+    enum finish finish = call->reply.finish;
+    if (finish == FINISH_ABORT)
+        return call->cut_asked && !reply_error_status(&call->reply);
+    return finish == FINISH_LENGTH && call->limit && tally_output_tokens(&call->tally) >= call->limit;
+}
+
+static void pass_frame(struct call *call, struct buf *data)
+{
+    buf_add_text(data, "\n\n");
+    call->sample->request->frame(call->sample, buf_str(data));
+}
+
+static void join_frames(struct call *call, bool cut, struct str detokenised)
+{
+    struct joiner *joiner = call->sample->joiner;
+    struct str rest = buf_str(&call->last);
+    struct buf out = {0};
+    bool shown = !cut || !call->llama_native; /* its frame with the ending holds nothing else */
+    buf_add_text(&out, "data: ");
+    joiner_close(joiner, &call->reply, cut, detokenised, shown ? &out : NULL);
+    if (shown)
+        pass_frame(call, &out);
+    rest = str_slice(rest, sse_frame_length(rest, 0), rest.len);
+    for (size_t length; (length = sse_frame_length(rest, 0)); rest = str_slice(rest, length, rest.len)) {
+        struct str frame = str_slice(rest, 0, length), data = sse_data(frame);
+        out.len = strlen("data: ");
+        if (json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true)) {
+            joiner_trailer(joiner, &call->reply, cut ? NULL : &out);
+            if (!cut)
+                pass_frame(call, &out);
+        } else if (!cut) {
+            call->sample->request->frame(call->sample, frame);
+        }
+    }
+    buf_free(&out);
+}
+
+static void join(struct call *call, struct str detokenised)
+{
+    struct sample *sample = call->sample;
+    bool cut = is_cut(call);
+    struct buf whole = {0};
+    if (call->streaming)
+        join_frames(call, cut, detokenised);
+    else
+        joiner_close(sample->joiner, &call->reply, cut, detokenised, cut ? NULL : &whole);
+    if (!cut) {
+        end_sample(call, call->tally.finish, &whole);
+        return;
+    }
+    if (call->streaming)
+        sample->request->flush(sample, buf_str(&call->headers));
+    sample->cuts++;
+    sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
+}
+
+static void on_detokenised(void *arg, const struct http_result *result)
+{
+    struct call *call = arg;
+    call->http = NULL;
+    struct buf text = {0};
+    struct str json = result->outcome == HTTP_REPLIED && result->reply->status == 200
+                          ? json_parse(buf_str(&result->reply->body), NULL)
+                          : STR_NONE;
+    bool got = json_decode(json_get(json, "prompt"), &text) || json_decode(json_get(json, "text"), &text);
+    join(call, got ? buf_str(&text) : STR_NONE);
+    buf_free(&text);
+}
+
+static void detokenise(struct call *call)
+{
+    static const struct http_call_handler handler = {.done = on_detokenised};
+    const struct body *body = &call->sample->request->body;
+    const struct engine *engine = call->rank->engine;
+    bool skip_special = !str_is(body_get(body, BODY_SKIP_SPECIAL), "false");
+    bool stop_is_shown =
+        json_is_true(body_get(body, BODY_KEEP_STOP)) && !(skip_special && engine->facts.kind->hides_partial_characters);
+
+    splice_reset(&call->splice); /* its memory, which lives as long as the call */
+    struct buf *json = &call->splice.added;
+    buf_add_text(json, "{\"tokens\":[");
+    joiner_window(call->sample->joiner, &call->reply, call->reply.finish == FINISH_STOP && !stop_is_shown, json);
+    json_close_array(json);
+    json_put_bool(json, "skip_special_tokens", skip_special);
+    json_close_object(json);
+    struct str part = buf_str(json);
+    struct http_request request = {.method = "POST",
+                                   .target = STR("/detokenize"),
+                                   .headers = buf_str(&engine->fleet->headers),
+                                   .body = &part,
+                                   .body_parts = 1,
+                                   .timeout_ns = DETOKENIZE_TIMEOUT_NS};
+    call->own_id = false; /* there is nothing left to abort */
+    call->http = http_call_start(engine->origin, &request, &handler, call);
+}
+
+/*
+ * llama-server cannot begin inside a character, and stepping back to redraw would favour short characters. So the call
+ * is made again with the same seed, which draws the same tokens, and a few more.
+ */
+static void repeat_longer(struct call *call)
+{
+    call->sample->repeat_tokens = call->limit + REPEAT_EXTRA_TOKENS + call->limit % 3;
+    sample_requeue(call->sample, "repeated", 0, REQUEUE_CUT);
+}
+
+/* Replaces call->last with what /v1/completions would have sent. False if that has ended the call. */
+static bool translate_from_llama(struct call *call)
+{
+    struct llama_reply native;
+    if (!llama_reply_read(buf_str(&call->last), &native)) {
+        conclude_loss(call, HTTP_BROKEN, "its reply to " LLAMA_NATIVE_PATH " could not be read");
+        return false;
+    }
+    if (native.hit_limit && native.token_count >= call->limit && native.ends_inside_character) {
+        repeat_longer(call);
+        return false;
+    }
+    call->sample->repeat_tokens = 0;
+    struct buf source = buf_take(&call->last), frames = {0};
+    const char *build = call->rank->engine->build;
+    int64_t created = (int64_t)clock_to_unix(clock_now());
+    if (call->sample->request->body.streamed) {
+        for (unsigned part = LLAMA_TOKENS; part <= LLAMA_ENDING; part++) {
+            buf_add_text(&frames, "data: ");
+            llama_reply_write(&native, part, call->id, build, created, &frames);
+            buf_add_text(&frames, "\n\n");
+        }
+        buf_add_text(&frames, "data: [DONE]\n\n");
+        call->streaming = true;
+        call->headers.len = 0;
+        buf_add_text(&call->headers, "Content-Type: text/event-stream\r\n");
+        relay_frames(call, &frames);
+    } else {
+        llama_reply_write(&native, LLAMA_TOKENS | LLAMA_ENDING, call->id, build, created, &call->last);
+    }
+    buf_free(&source);
+    buf_free(&frames);
+    return true;
+}
+
+/* Sets call->reply to the whole reply, or to the frame that finishes. */
+static bool read_last_message(struct call *call)
+{
+    struct str last = buf_str(&call->last);
+    if (!call->streaming)
+        return reply_finish(&call->reply, last);
+    struct str data = sse_data(str_slice(last, 0, sse_frame_length(last, 0)));
+    return json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true);
+}
+
+/* The engine was asked for a piece, and gave no ids to go on from. */
+static void stop_cutting(struct call *call)
+{
+    struct engine *engine = call->rank->engine;
+    if (!engine->facts.uncuttable)
+        log_error("%s does not return the ids of its tokens, so generations are no longer cut", engine->url);
+    engine->facts.uncuttable = "the engine returns no token ids";
+    fleet_survey(engine->fleet);
+    conclude_loss(call, HTTP_BROKEN, engine->facts.uncuttable);
+}
+
+void conclude_reply(struct call *call)
+{
+    struct sample *sample = call->sample;
+    sample->refused_since_ns = 0;
+    if (call->status == 200)
+        rank_served(call->rank);
+    if (call->status == 200 && call->llama_native && !translate_from_llama(call))
+        return;
+    if (call->status != 200 || !read_last_message(call) || call->reply.finish == FINISH_ERROR ||
+        (!sample->joiner && !is_cut(call))) {
+        pass_as_it_is(call);
+        return;
+    }
+    if (!sample->joiner) { /* cut by an abort */
+        sample->joiner = joiner_new(sample->job.spec.prompt_tokens);
+        joiner_begin_call(sample->joiner,
+                          (struct join_style){.cumulative = true,
+                                              .nulls_absent = call->rank->engine->facts.kind->nulls_absent_fields});
+    }
+    if (is_cut(call) && joiner_made_with(sample->joiner, &call->reply) != tally_output_tokens(&call->tally)) {
+        stop_cutting(call);
+        return;
+    }
+    bool may_hide_character = is_cut(call) && call->rank->engine->facts.kind->hides_partial_characters;
+    if (call->reply.at[REPLY_TEXT].end && (sample->joiner->seam.open || may_hide_character))
+        detokenise(call);
+    else
+        join(call, STR_NONE);
+}

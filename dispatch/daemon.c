@@ -1,0 +1,247 @@
+#include "dispatch/daemon.h"
+
+#include "base/log.h"
+#include "dispatch/call.h"
+#include "dispatch/routes.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define FLUSH_NS (10 * SECOND) /* for clients to read their last replies */
+#define FLUSH_POLL_NS (10 * MILLISECOND)
+#define EXIT_ALARM_SECONDS 30 /* a disk or a name server that hangs must not keep the process alive */
+
+static void format_hex(uint64_t value, char *digits)
+{
+    for (int i = 15; i >= 0; i--, value >>= 4)
+        digits[i] = "0123456789abcdef"[value & 15];
+    digits[16] = '\0';
+}
+
+void daemon_new_id(struct daemon *daemon, char id[CALL_ID_BYTES])
+{
+    memcpy(id, daemon->instance, 16);
+    format_hex(++daemon->last_id, id + 16);
+}
+
+bool daemon_refuses_work(const struct daemon *daemon, struct http_exchange *exchange)
+{
+    if (daemon->stage != SERVING)
+        http_reply_error(exchange, 503, "shutting_down", "tailgate is shutting down");
+    return daemon->stage != SERVING;
+}
+
+static void on_wave_ended(struct daemon *daemon, const struct wave *wave)
+{
+    struct wave_summary summary =
+        wave_stats_summarise(&wave->stats, daemon->sched->replicas, daemon->sched->replica_count);
+    tracer_wave(&daemon->tracer, wave, &summary);
+    daemon->counters.waves += wave->revision == 1;
+    daemon->counters.last_wave = summary;
+    fleet_save(daemon->fleet, NULL, NULL);
+    log_info("wave %s: %u requests and %llu tokens in %.3f s, bound by %s", wave->name, wave->stats.ended,
+             (unsigned long long)wave->stats.output_tokens, summary.seconds, wave_limit_name(summary.limit));
+}
+
+static void carry_out(struct daemon *daemon, const struct decision *decision)
+{
+    if (decision->kind == DECIDE_WAVE_ENDED) {
+        on_wave_ended(daemon, decision->wave);
+        return;
+    }
+    struct sample *sample = CONTAINER_OF(decision->job, struct sample, job);
+    if (decision->kind == DECIDE_SEND) {
+        tracer_decision(&daemon->tracer, decision);
+        call_start(sample, 0);
+    } else {
+        sample_give_up(sample);
+    }
+}
+
+static void stop_loop(void *arg)
+{
+    event_base_loopbreak(((struct daemon *)arg)->base);
+}
+
+static void continue_stopping(struct daemon *daemon)
+{
+    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->sync) {
+        daemon->stage = FLUSHING_REPLIES;
+        daemon->stage_deadline_ns = clock_now() + FLUSH_NS;
+        waves_hurry(&daemon->sched->waves);
+        timer_after(&daemon->stop_timer, 0);
+        daemon_poke(daemon);
+    }
+}
+
+static void pump(void *arg)
+{
+    struct daemon *daemon = arg;
+    struct decision decision;
+    while (sched_next(daemon->sched, clock_now(), &decision))
+        carry_out(daemon, &decision);
+    tracer_changes(&daemon->tracer);
+    uint64_t wake_ns = sched_wake_ns(daemon->sched);
+    if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
+        timer_at(&daemon->wake, wake_ns);
+    if (daemon->sync)
+        sync_poke(daemon->sync);
+    continue_stopping(daemon);
+}
+
+static void stop_waiting(struct daemon *daemon)
+{
+    log_warn("ending %zu requests that have not finished", daemon->requests.count);
+    for (struct request *request; (request = LIST_FIRST_OF(&daemon->requests, struct request, link));)
+        sample_fail(request_first_live(request), 503, "shutting_down",
+                    "tailgate shut down before this request finished");
+    sync_route_abandon(daemon);
+    daemon->stage = FLUSHING_REPLIES;
+    daemon->stage_deadline_ns = clock_now() + SECOND;
+    waves_hurry(&daemon->sched->waves);
+    timer_after(&daemon->stop_timer, FLUSH_POLL_NS);
+    daemon_poke(daemon);
+}
+
+static void on_stop_timer(void *arg)
+{
+    struct daemon *daemon = arg;
+    if (daemon->stage == DRAINING) {
+        stop_waiting(daemon);
+    } else if (http_server_flushing(daemon->server) && clock_now() < daemon->stage_deadline_ns) {
+        timer_after(&daemon->stop_timer, FLUSH_POLL_NS);
+    } else {
+        daemon->stage = FLUSHING_TRACES;
+        store_flush(daemon->tracer.store, stop_loop, daemon);
+    }
+}
+
+static void on_signal(evutil_socket_t number, short what, void *arg)
+{
+    (void)number, (void)what;
+    struct daemon *daemon = arg;
+    if (daemon->stage == SERVING) {
+        log_info("stopping once %zu requests have finished; a second signal ends them now", daemon->requests.count);
+        daemon->stage = DRAINING;
+        if (daemon->options.shutdown_timeout_ns)
+            timer_after(&daemon->stop_timer, daemon->options.shutdown_timeout_ns);
+        daemon_poke(daemon);
+    } else if (daemon->stage == DRAINING) {
+        stop_waiting(daemon);
+    } else {
+        stop_loop(daemon);
+    }
+}
+
+static void on_fleet_changed(void *arg)
+{
+    daemon_poke(arg);
+}
+
+static void on_polled(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls)
+{
+    tracer_poll(&((struct daemon *)arg)->tracer, rank, late_ns, missed_polls);
+}
+
+static void on_evict(void *arg, const struct engine *engine, const char *why)
+{
+    const struct daemon *daemon = arg;
+    LIST_FOR_EACH (request, &daemon->requests, struct request, link)
+        for (uint32_t i = 0; i < request->sample_count; i++)
+            if (request->samples[i].call && request->samples[i].call->rank->engine == engine)
+                call_evict(request->samples[i].call, why);
+}
+
+static void announce(const struct daemon *daemon)
+{
+    struct buf address = {0};
+    endpoint_format(&daemon->options.listen, &address);
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    log_info("tailgate " TAILGATE_RELEASE " is listening on http://%s with policy %s and %llu descriptors",
+             buf_text(&address), daemon->sched->policy->name, (unsigned long long)limit.rlim_cur);
+    printf("listening on http://%s\n", buf_text(&address));
+    fflush(stdout);
+    buf_free(&address);
+
+    struct addresses addresses;
+    struct error unused;
+    if (!daemon->options.token && endpoint_resolve(&daemon->options.listen, false, &addresses, &unused) &&
+        !address_is_loopback(&addresses.items[0]))
+        log_warn("anyone who can reach this port can generate and replace weights; set TAILGATE_TOKEN");
+}
+
+static bool start(struct daemon *daemon, struct error *error)
+{
+    static const struct fleet_events events = {on_fleet_changed, on_polled, on_evict};
+    struct daemon_options *options = &daemon->options;
+    uint64_t random = daemon->started_ns;
+    if (getrandom(&random, sizeof random, 0) != sizeof random)
+        random ^= (uint64_t)getpid() << 40;
+    format_hex(random, daemon->instance);
+
+    daemon->history = (struct history){.capacity = options->history_prompts, .decay = options->history_decay};
+    daemon->sched = sched_new(&options->sched, &daemon->history, 0);
+    daemon->fleet = fleet_new(daemon->base, daemon->sched, &options->fleet, daemon->store_options.state_dir, &events,
+                              daemon, error);
+    if (!daemon->fleet)
+        return false;
+    struct store *store = store_open(daemon->base, &daemon->store_options, &daemon->history, error);
+    if (!store)
+        return false;
+    tracer_init(&daemon->tracer, &options->tracer, store, daemon->fleet, daemon->instance);
+    const struct http_server_options server = {options->max_body, "; TAILGATE_MAX_BODY sets it", routes_dispatch,
+                                               daemon};
+    daemon->server = http_server_new(daemon->base, &options->listen, &server, error);
+    daemon->dump_worker = worker_new(daemon->base);
+    return daemon->server != NULL;
+}
+
+static void release(struct daemon *daemon, bool served)
+{
+    alarm(EXIT_ALARM_SECONDS);
+    http_server_free(daemon->server);
+    tracer_free(&daemon->tracer);
+    worker_free(daemon->dump_worker);
+    fleet_free(daemon->fleet, served);
+    if (daemon->sync)
+        sync_free(daemon->sync);
+    sched_free(daemon->sched);
+    history_free(&daemon->history);
+    timer_stop(&daemon->pump);
+    timer_stop(&daemon->wake);
+    timer_stop(&daemon->stop_timer);
+    buf_free(&daemon->last_sync);
+    buf_free(&daemon->scratch);
+    buf_free(&daemon->headers);
+    event_base_free(daemon->base);
+    free(daemon);
+}
+
+bool daemon_run(const struct daemon_options *options, const struct store_options *store, struct error *error)
+{
+    struct daemon *daemon = mem_zalloc(sizeof *daemon);
+    *daemon = (struct daemon){
+        .base = loop_new(false), .options = *options, .store_options = *store, .started_ns = clock_now()};
+    timer_init(&daemon->pump, daemon->base, pump, daemon);
+    timer_init(&daemon->wake, daemon->base, pump, daemon);
+    timer_init(&daemon->stop_timer, daemon->base, on_stop_timer, daemon);
+    bool started = start(daemon, error);
+    if (started) {
+        const int signals[] = {SIGTERM, SIGINT};
+        for (size_t i = 0; i < COUNT_OF(signals); i++) {
+            event_assign(&daemon->signals[i], daemon->base, signals[i], EV_SIGNAL | EV_PERSIST, on_signal, daemon);
+            event_add(&daemon->signals[i], NULL);
+        }
+        announce(daemon);
+        event_base_dispatch(daemon->base);
+        for (size_t i = 0; i < COUNT_OF(signals); i++)
+            event_del(&daemon->signals[i]);
+    }
+    release(daemon, started);
+    return started;
+}

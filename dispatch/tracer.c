@@ -1,0 +1,106 @@
+#include "dispatch/tracer.h"
+
+#include "engines/versions.h"
+
+const char *trace_level_name(int level)
+{
+    static const char *const names[] = {"all", "no_steps", "off", NULL};
+    return names[level];
+}
+
+static const char *replica_name(void *arg, const struct replica *replica)
+{
+    return fleet_rank(arg, replica)->name;
+}
+
+void tracer_init(struct tracer *tracer, const struct tracer_options *options, struct store *store, struct fleet *fleet,
+                 const char *instance)
+{
+    *tracer = (struct tracer){.options = *options, .store = store, .fleet = fleet};
+    tracer->context = (struct record_context){.sched = fleet->sched,
+                                              .instance = instance,
+                                              .unix_at_zero = clock_to_unix(0),
+                                              .replica_name = replica_name,
+                                              .arg = fleet};
+}
+
+void tracer_free(struct tracer *tracer)
+{
+    store_close(tracer->store);
+    buf_free(&tracer->record);
+    buf_free(&tracer->changed);
+}
+
+static void store(struct tracer *tracer, enum record_kind kind)
+{
+    store_append(tracer->store, kind, buf_str(&tracer->record));
+    tracer->record.len = 0;
+}
+
+void tracer_request(struct tracer *tracer, uint64_t now_ns, const struct request_record *record)
+{
+    if (tracer->options.level == TRACE_OFF)
+        return;
+    record_request(&tracer->record, &tracer->context, now_ns, record);
+    store(tracer, RECORD_REQUEST);
+}
+
+void tracer_wave(struct tracer *tracer, const struct wave *wave, const struct wave_summary *summary)
+{
+    if (tracer->options.level == TRACE_OFF)
+        return;
+    record_wave(&tracer->record, &tracer->context, wave, summary, tracer->fleet->version);
+    store(tracer, RECORD_WAVE);
+}
+
+void tracer_sync(struct tracer *tracer, const struct sync_record *record)
+{
+    if (tracer->options.level == TRACE_OFF)
+        return;
+    record_sync(&tracer->record, &tracer->context, clock_now(), record);
+    store(tracer, RECORD_SYNC);
+}
+
+void tracer_decision(struct tracer *tracer, const struct decision *decision)
+{
+    tracer->decisions_owed += tracer->options.decision_share;
+    if (tracer->decisions_owed < 1 || tracer->options.level == TRACE_OFF)
+        return;
+    tracer->decisions_owed--;
+    record_decision(&tracer->record, &tracer->context, clock_now(), decision);
+    store(tracer, RECORD_DECISION);
+}
+
+static void write_step(struct tracer *tracer, const struct rank_state *rank, struct step_record step)
+{
+    step.replica = rank->replica;
+    step.version = engine_version(rank->engine);
+    step.state = rank_state_name(rank);
+    record_step(&tracer->record, &tracer->context, clock_now(), &step);
+    store(tracer, RECORD_STEP);
+}
+
+void tracer_poll(struct tracer *tracer, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls)
+{
+    if (tracer->options.level == TRACE_ALL)
+        write_step(tracer, rank,
+                   (struct step_record){.polled = true, .late_ns = late_ns, .missed_polls = missed_polls});
+}
+
+void tracer_batch_changed(struct tracer *tracer, struct rank_state *rank)
+{
+    if (tracer->options.level != TRACE_ALL || rank->step_due)
+        return;
+    rank->step_due = true;
+    buf_add(&tracer->changed, &rank, sizeof(struct rank_state *));
+}
+
+void tracer_changes(struct tracer *tracer)
+{
+    struct rank_state **ranks = (struct rank_state **)tracer->changed.ptr;
+    for (size_t i = 0; i < tracer->changed.len / sizeof(struct rank_state *); i++) {
+        ranks[i]->step_due = false;
+        write_step(tracer, ranks[i], (struct step_record){0});
+    }
+    tracer->changed.len = 0;
+}

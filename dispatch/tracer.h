@@ -1,0 +1,41 @@
+/* Decides which records are written, and hands them to the store. */
+#pragma once
+
+#include "engines/fleet.h"
+#include "engines/reply.h"
+#include "trace/store.h"
+
+enum trace_level { TRACE_ALL, TRACE_NO_STEPS, TRACE_OFF };
+
+/* The name of each level, and NULL past the last. */
+const char *trace_level_name(int level);
+
+struct tracer_options {
+    int level;
+    double decision_share;
+};
+
+struct tracer {
+    struct tracer_options options;
+    struct store *store;
+    const struct fleet *fleet;
+    struct record_context context;
+    struct buf record;
+    struct buf changed; /* struct rank_state *, of the replicas whose batch has changed since their last record */
+    double decisions_owed;
+};
+
+/* Takes over the store. */
+void tracer_init(struct tracer *tracer, const struct tracer_options *options, struct store *store, struct fleet *fleet,
+                 const char *instance);
+void tracer_free(struct tracer *tracer);
+
+void tracer_request(struct tracer *tracer, uint64_t now_ns, const struct request_record *record);
+void tracer_wave(struct tracer *tracer, const struct wave *wave, const struct wave_summary *summary);
+void tracer_sync(struct tracer *tracer, const struct sync_record *record);
+void tracer_decision(struct tracer *tracer, const struct decision *decision);
+void tracer_poll(struct tracer *tracer, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls);
+
+/* Changes to one replica's batch within a turn of the loop share a record, which tracer_changes() writes. */
+void tracer_batch_changed(struct tracer *tracer, struct rank_state *rank);
+void tracer_changes(struct tracer *tracer);

@@ -1,0 +1,29 @@
+/* Faults that a simulated engine has to order. docs/engines.md says what each does. */
+#pragma once
+
+#include "base/str.h"
+
+enum fault {
+    FAULT_DROP,
+    FAULT_DROP_MIDWAY,
+    FAULT_BUSY,
+    FAULT_RATE_LIMIT,
+    FAULT_ERROR,
+    FAULT_DEAD,
+    FAULT_HANG,
+    FAULT_STALL,
+    FAULT_RELOAD_FAILS,
+    FAULT_RELOAD_HANGS,
+    FAULTS,
+};
+
+/* How many more times each strikes. All zeros is none. */
+struct faults {
+    uint64_t left[FAULTS];
+};
+
+/* "drop:2,stall". One without a count lasts. */
+bool faults_parse(struct str text, struct faults *faults, struct error *error);
+
+/* True if it is due, which uses one up. */
+bool fault_strikes(struct faults *faults, enum fault fault);

@@ -1,0 +1,308 @@
+/* What a simulated engine sends, in the shapes of vLLM 0.35 and SGLang 1.0. */
+#include "base/base64.h"
+#include "base/json_write.h"
+#include "sim/server_engine.h"
+
+#define EXPERTS_PER_ROW 4
+
+/* The part of one choice that a message tells. */
+struct view {
+    struct sim_choice *choice;
+    const struct body *body;
+    bool vllm;
+    uint32_t from, to; /* output tokens */
+    struct str text;
+};
+
+static struct str param(const struct body *body, const char *key)
+{
+    return json_get(body_get(body, BODY_PARAMS), key);
+}
+
+static struct view view_of(struct sim_choice *choice, bool only_news)
+{
+    const struct sim_generation *generation = choice->generation;
+    return (struct view){choice,
+                         &generation->body,
+                         generation->engine->options->dialect == SIM_VLLM,
+                         only_news ? choice->sent_tokens : 0,
+                         sim_output_count(choice),
+                         str_slice(buf_str(&choice->text), only_news ? choice->sent_text : 0, choice->text.len)};
+}
+
+static void put_ids(struct buf *out, const char *key, const uint32_t *ids, uint32_t count)
+{
+    json_open_array(out, key);
+    for (uint32_t i = 0; i < count; i++)
+        json_put_int(out, NULL, ids[i]);
+    json_close_array(out);
+}
+
+static void put_output_ids(struct buf *out, const char *key, const struct view *view)
+{
+    put_ids(out, key, sim_output(view->choice) + view->from, view->to - view->from);
+}
+
+static void put_finish(struct buf *out, const struct view *view)
+{
+    json_put_text(out, "finish_reason", view->choice->finish ? finish_name(view->choice->finish) : NULL);
+}
+
+/* A row for each position from `start` to the last but one. vLLM wraps them as a .npy file. */
+static void put_experts(struct buf *out, const struct view *view, struct str start_field)
+{
+    const uint32_t *tokens = (const uint32_t *)view->choice->tokens.ptr;
+    uint32_t end = view->choice->prompt_tokens + view->to - 1, start = MIN(json_count_or(start_field, 0), end);
+    struct buf file = {0};
+    if (view->vllm) {
+        buf_add(&file, "\x93NUMPY\x01\0\x76\0", 10);
+        buf_printf(&file, "{'descr': '<i4', 'fortran_order': False, 'shape': (%u, 2, 2), }", end - start);
+        buf_printf(&file, "%*s\n", (int)(127 - file.len), "");
+    }
+    for (uint32_t position = start; position < end; position++)
+        for (uint32_t i = 0; i < EXPERTS_PER_ROW; i++)
+            buf_add(&file, &(uint32_t){(tokens[position] + position * (i + 1)) % 64}, sizeof(uint32_t));
+    json_put_raw(out, "routed_experts", STR("\""));
+    base64_encode(buf_str(&file), out);
+    buf_add_char(out, '"');
+    buf_free(&file);
+}
+
+/* A real vLLM is started with or without them. Here, naming where they start asks for them. */
+static void put_vllm_experts(struct buf *out, const struct view *view)
+{
+    struct str start = body_get(view->body, BODY_EXPERTS_PROMPT_START);
+    if (start.ptr && view->choice->finish && view->to)
+        put_experts(out, view, start);
+    else
+        json_put_text(out, "routed_experts", NULL);
+}
+
+static void put_versions(struct buf *out, const struct view *view)
+{
+    json_open_array(out, "weight_versions");
+    json_open_object(out, NULL);
+    json_put_text(out, "version", view->choice->generation->engine->label);
+    json_put_int(out, "start", 0);
+    json_put_int(out, "end", view->to);
+    buf_add_text(out, "}]");
+}
+
+static void put_token_choice(struct buf *out, const struct view *view)
+{
+    put_finish(out, view);
+    json_put_text(out, "stop_reason", NULL);
+    put_output_ids(out, "token_ids", view);
+    put_vllm_experts(out, view);
+    if (view->choice->finish)
+        put_versions(out, view);
+    if (!json_given(param(view->body, "logprobs")) || !view->to) {
+        json_put_text(out, "logprobs", NULL);
+        return;
+    }
+    buf_add_text(out, ",\"logprobs\":{\"content\":[");
+    for (uint32_t i = view->from; i < view->to; i++) {
+        json_open_object(out, NULL);
+        json_put_int(out, "token_id", sim_output(view->choice)[i]);
+        json_put_number(out, "logprob", sim_logprob(sim_output(view->choice)[i]));
+        buf_add_text(out, ",\"rank\":1,\"top_logprobs\":[]}");
+    }
+    buf_add_text(out, "]}");
+}
+
+static void put_completion_logprobs(struct buf *out, const struct view *view)
+{
+    struct buf offsets = {0}, values = {0}, tokens = {0}, tops = {0};
+    for (uint32_t i = view->from; i < view->to; i++) {
+        uint32_t token = sim_output(view->choice)[i];
+        json_put_int(&offsets, NULL, view->vllm ? (int64_t)view->choice->text_offset : -1);
+        json_put_number(&values, NULL, sim_logprob(token));
+        json_key(&tokens, NULL);
+        size_t before = tokens.len;
+        buf_printf(&tokens, "\"token_id:%u\"", token);
+        view->choice->text_offset += (uint32_t)(tokens.len - before - 2);
+        json_key(&tops, NULL);
+        buf_printf(&tops, "{\"token_id:%u\":%g}", token, sim_logprob(token));
+    }
+    buf_printf(out,
+               ",\"logprobs\":{\"text_offset\":[%s],\"token_logprobs\":[%s],\"tokens\":[%s],\"top_logprobs\":[%s]}",
+               buf_text(&offsets), buf_text(&values), buf_text(&tokens), buf_text(&tops));
+    struct buf *used[] = {&offsets, &values, &tokens, &tops};
+    for (size_t i = 0; i < COUNT_OF(used); i++)
+        buf_free(used[i]);
+}
+
+static void put_completion_choice(struct buf *out, const struct view *view)
+{
+    const struct sim_choice *choice = view->choice;
+    bool with_ids = json_is_true(body_get(view->body, BODY_RETURN_IDS));
+    json_put_str(out, "text", view->text);
+    if (json_given(body_get(view->body, BODY_LOGPROBS)))
+        put_completion_logprobs(out, view);
+    else
+        json_put_text(out, "logprobs", NULL);
+    put_finish(out, view);
+    json_put_raw(out, view->vllm ? "stop_reason" : "matched_stop",
+                 !view->vllm && choice->finish == FINISH_STOP ? STR("2") : STR("null"));
+    if (with_ids)
+        put_output_ids(out, "token_ids", view);
+    else if (view->vllm)
+        json_put_text(out, "token_ids", NULL);
+    if (with_ids && !choice->told_prompt)
+        put_ids(out, "prompt_token_ids", (const uint32_t *)choice->tokens.ptr, choice->prompt_tokens);
+    else if (view->vllm)
+        json_put_text(out, "prompt_token_ids", NULL);
+    if (view->vllm && !view->body->streamed)
+        put_vllm_experts(out, view);
+}
+
+static void put_choice(struct buf *out, const struct view *view)
+{
+    json_open_object(out, NULL);
+    json_put_int(out, "index", view->choice - view->choice->generation->choices);
+    if (view->body->route == ROUTE_VLLM_GENERATE) {
+        put_token_choice(out, view);
+    } else if (view->body->route == ROUTE_COMPLETIONS) {
+        put_completion_choice(out, view);
+    } else {
+        json_open_object(out, view->body->streamed ? "delta" : "message");
+        if (!view->choice->told_prompt)
+            json_put_text(out, "role", "assistant");
+        json_put_str(out, "content", view->text);
+        json_close_object(out);
+        json_put_text(out, "logprobs", NULL);
+        put_finish(out, view);
+    }
+    json_close_object(out);
+}
+
+static void put_sglang_finish(struct buf *out, const struct view *view)
+{
+    enum finish finish = view->choice->finish;
+    json_key(out, "finish_reason");
+    if (finish == FINISH_LENGTH)
+        buf_printf(out, "{\"type\":\"length\",\"length\":%u}", view->to);
+    else if (finish == FINISH_ABORT)
+        buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Aborted\",\"status_code\":null,\"err_type\":null}");
+    else
+        buf_add_text(out, finish ? "{\"type\":\"stop\",\"matched\":2}" : "null");
+}
+
+static void put_sglang_message(struct buf *out, const struct view *view)
+{
+    const struct sim_generation *generation = view->choice->generation;
+    json_open_object(out, NULL);
+    json_put_str(out, "text", view->text);
+    put_output_ids(out, "output_ids", view);
+    json_open_object(out, "meta_info");
+    json_put_text(out, "id", generation->id);
+    put_sglang_finish(out, view);
+    json_put_int(out, "prompt_tokens", view->choice->prompt_tokens);
+    json_put_text(out, "weight_version", generation->engine->label);
+    put_versions(out, view);
+    json_put_int(out, "num_retractions", 0);
+    if (json_is_true(json_get(body_get(view->body, BODY_ROOT), "return_logprob")) && view->to) {
+        json_open_array(out, "input_token_logprobs");
+        buf_printf(out, "[null,%u,null]]", sim_output(view->choice)[-1]);
+        json_open_array(out, "output_token_logprobs");
+        for (uint32_t i = view->from; i < view->to; i++) {
+            json_key(out, NULL);
+            buf_printf(out, "[%g,%u,null]", sim_logprob(sim_output(view->choice)[i]), sim_output(view->choice)[i]);
+        }
+        json_close_array(out);
+        json_put_int(out, "output_token_logprobs_length", view->to);
+    }
+    json_put_int(out, "completion_tokens", view->to);
+    json_put_int(out, "cached_tokens", view->choice->sample.done);
+    if (json_is_true(body_get(view->body, BODY_RETURN_EXPERTS)) && view->choice->finish)
+        put_experts(out, view, body_get(view->body, BODY_EXPERTS_START));
+    json_close_object(out);
+    if (view->body->streamed && (generation->choice_count > 1 || view->body->batched))
+        json_put_int(out, "index", view->choice - generation->choices);
+    json_close_object(out);
+}
+
+static void open_envelope(struct buf *out, const struct sim_generation *generation)
+{
+    enum route route = generation->body.route;
+    struct str id = str_from(generation->id);
+    id.len -= route == ROUTE_COMPLETIONS && generation->engine->options->dialect == SIM_VLLM ? strlen("-0") : 0;
+    json_open_object(out, NULL);
+    json_put_str(out, route == ROUTE_VLLM_GENERATE ? "request_id" : "id", id);
+    if (route != ROUTE_VLLM_GENERATE)
+        json_put_text(out, "object",
+                      route == ROUTE_COMPLETIONS  ? "text_completion"
+                      : generation->body.streamed ? "chat.completion.chunk"
+                                                  : "chat.completion");
+    json_put_int(out, "created", (int64_t)clock_to_unix(generation->engine->started_ns));
+    json_put_text(out, "model", SIM_MODEL);
+    json_open_array(out, "choices");
+}
+
+static void close_envelope(struct buf *out, const struct sim_generation *generation, bool with_usage)
+{
+    uint64_t prompt = 0, completion = 0;
+    for (uint32_t i = 0; with_usage && i < generation->choice_count; i++) {
+        prompt += i % generation->body.n == 0 ? generation->choices[i].prompt_tokens : 0;
+        completion += sim_output_count(&generation->choices[i]);
+    }
+    json_close_array(out);
+    if (with_usage) {
+        json_open_object(out, "usage");
+        json_put_int(out, "prompt_tokens", (int64_t)prompt);
+        json_put_int(out, "total_tokens", (int64_t)(prompt + completion));
+        json_put_int(out, "completion_tokens", (int64_t)completion);
+        json_close_object(out);
+    }
+    json_close_object(out);
+}
+
+void sim_write_reply(struct sim_generation *generation, struct buf *out)
+{
+    bool native = generation->body.route == ROUTE_SGLANG_GENERATE;
+    bool as_array = native && (generation->choice_count > 1 || generation->body.batched);
+    if (!native)
+        open_envelope(out, generation);
+    buf_add(out, "[", as_array);
+    for (uint32_t i = 0; i < generation->choice_count; i++) {
+        struct view view = view_of(&generation->choices[i], false);
+        (native ? put_sglang_message : put_choice)(out, &view);
+    }
+    buf_add(out, "]", as_array);
+    if (!native)
+        close_envelope(out, generation, true);
+}
+
+void sim_write_frames(struct sim_generation *generation, struct buf *out)
+{
+    bool native = generation->body.route == ROUTE_SGLANG_GENERATE; /* whose frames repeat all that came before */
+    for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
+         choice++) {
+        struct view view = view_of(choice, !native);
+        if (choice->told_finish || (view.to == choice->sent_tokens && !choice->finish))
+            continue;
+        buf_add_text(out, "data: ");
+        if (native) {
+            put_sglang_message(out, &view);
+        } else {
+            open_envelope(out, generation);
+            put_choice(out, &view);
+            close_envelope(out, generation, false);
+        }
+        buf_add_text(out, "\n\n");
+        choice->sent_tokens = view.to;
+        choice->sent_text = choice->text.len;
+        choice->told_prompt = true;
+        choice->told_finish = choice->finish != FINISH_NONE;
+    }
+    if (generation->unfinished)
+        return;
+    if (!native &&
+        json_is_true(json_get(json_get(body_get(&generation->body, BODY_ROOT), "stream_options"), "include_usage"))) {
+        buf_add_text(out, "data: ");
+        open_envelope(out, generation);
+        close_envelope(out, generation, true);
+        buf_add_text(out, "\n\n");
+    }
+    buf_add_text(out, "data: [DONE]\n\n");
+}
