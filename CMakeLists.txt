@@ -37,6 +37,11 @@ foreach(folder IN LISTS FOLDERS)
 endforeach()
 list(REMOVE_ITEM SOURCES ${PROJECT_SOURCE_DIR}/cli/main.c)
 
+# The assembler copies the report's page, style sheet and scripts into the binary.
+file(GLOB REPORT_FILES CONFIGURE_DEPENDS trace/report/*.html trace/report/*.css trace/report/*.js)
+set_source_files_properties(trace/report/page.c PROPERTIES OBJECT_DEPENDS "${REPORT_FILES}"
+                            COMPILE_DEFINITIONS REPORT_FOLDER="${PROJECT_SOURCE_DIR}/trace/report")
+
 add_library(core STATIC ${SOURCES})
 target_include_directories(core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(core PUBLIC PkgConfig::LIBRARIES PkgConfig::MSGPACK ${HTTP_PARSER} Threads::Threads m)

@@ -12,7 +12,7 @@
 #define PIECE_RECORDS 4096
 #define WAVES_HELD 64
 
-static const struct dump_writer *const writers[] = {&dump_jsonl, &dump_msgpack};
+static const struct dump_writer *const writers[] = {&dump_jsonl, &dump_csv, &dump_msgpack, &dump_perfetto, &dump_html};
 
 struct held_wave {
     uint64_t identity;

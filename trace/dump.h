@@ -29,7 +29,7 @@ struct dump_writer {
     void (*free)(void *state);                 /* may be NULL */
 };
 
-extern const struct dump_writer dump_jsonl, dump_msgpack;
+extern const struct dump_writer dump_jsonl, dump_csv, dump_msgpack, dump_perfetto, dump_html;
 
 /* Writes any msgpack value as JSON. */
 void dump_json_value(struct buf *out, const msgpack_object *value);

@@ -1,0 +1,227 @@
+/* Reads records into the digest, and finds the wave that each belongs to. */
+#include "trace/report/digest.h"
+
+#include "base/hash.h"
+
+#include <stdlib.h>
+
+#define WAVES_KEPT 1000
+#define REPLICAS_KEPT 1024
+#define FINEST_BUCKET_SECONDS (1.0 / 1024)
+
+struct digest *digest_new(const struct dump_query *query)
+{
+    struct digest *digest = mem_zalloc(sizeof *digest);
+    digest->query = query;
+    digest->last_time = NAN;
+    return digest;
+}
+
+static void forget_wave(struct digest *digest, struct digest_wave *wave)
+{
+    if (map_get(&digest->waves_by_key, wave->name_key) == wave)
+        map_remove(&digest->waves_by_key, wave->name_key);
+    if (wave->serial_key)
+        map_remove(&digest->waves_by_key, wave->serial_key);
+    list_remove(&digest->waves, &wave->link);
+    digest_drop_detail(digest, wave);
+    buf_free(&wave->name);
+    buf_free(&wave->instance);
+    buf_free(&wave->summary);
+    free(wave);
+}
+
+void digest_free(struct digest *digest)
+{
+    LIST_FOR_EACH (wave, &digest->waves, struct digest_wave, link)
+        forget_wave(digest, wave);
+    for (size_t i = 0; i < COUNT_OF(digest->syncs); i++)
+        buf_free(&digest->syncs[i]);
+    buf_free(&digest->last_instance);
+    map_free(&digest->waves_by_key);
+    names_free(&digest->replicas);
+    free(digest);
+}
+
+static uint64_t name_key(struct str instance, struct str name)
+{
+    return hash_str(name, hash_str(instance, 0));
+}
+
+static struct digest_wave *wave_new(struct digest *digest, struct str instance, struct str name)
+{
+    if (digest->waves.count == WAVES_KEPT) {
+        struct digest_wave *oldest = LIST_FIRST_OF(&digest->waves, struct digest_wave, link);
+        forget_wave(digest, oldest == digest->slowest ? LIST_AFTER(oldest, struct digest_wave, link) : oldest);
+    }
+    struct digest_wave *wave = mem_zalloc(sizeof *wave);
+    wave->ordinal = ++digest->waves_seen;
+    wave->name_key = name_key(instance, name);
+    wave->serial = wave->began = wave->ended = wave->first_step = wave->last_step = wave->wall_seconds = NAN;
+    wave->bucket_seconds = FINEST_BUCKET_SECONDS;
+    buf_add_str(&wave->name, name_shorten(name, NAME_BYTES_KEPT));
+    buf_add_str(&wave->instance, name_shorten(instance, NAME_BYTES_KEPT));
+    list_append(&digest->waves, &wave->link);
+    map_put(&digest->waves_by_key, wave->name_key, wave);
+    return wave;
+}
+
+/* Steps give only names. The scheduler forgets a name some waves after it ends, and then it means a new wave. */
+static struct digest_wave *wave_of_step(struct digest *digest, struct str instance, struct str name)
+{
+    struct digest_wave *wave = map_get(&digest->waves_by_key, name_key(instance, name));
+    if (!wave || (wave->serial_key && digest->waves_seen - wave->touched_at >= ENDED_WAVES_KEPT))
+        wave = wave_new(digest, instance, name);
+    wave->touched_at = digest->waves_seen;
+    return wave;
+}
+
+static struct digest_wave *wave_of_record(struct digest *digest, const msgpack_object *fields)
+{
+    struct str instance = field_str(fields, "instance"), name = field_str(fields, "wave");
+    double serial = field_number(fields, "wave_serial");
+    uint64_t key =
+        hash_str(isnan(serial) ? name : (struct str){(const char *)&serial, sizeof serial}, hash_str(instance, 1)) | 1;
+    struct digest_wave *wave = map_get(&digest->waves_by_key, key);
+    if (wave)
+        return wave;
+    wave = map_get(&digest->waves_by_key, name_key(instance, name));
+    if (!wave || wave->serial_key)
+        wave = wave_new(digest, instance, name);
+    wave->serial = serial;
+    wave->serial_key = key;
+    map_put(&digest->waves_by_key, key, wave);
+    return wave;
+}
+
+/* The wave record comes too late to save a slow wave's detail, so until then its requests speak for it. */
+static double wave_seconds(const struct digest_wave *wave)
+{
+    return isnan(wave->wall_seconds) ? wave->ended - wave->began : wave->wall_seconds;
+}
+
+static void note_pace(struct digest *digest, struct digest_wave *wave)
+{
+    if (wave_seconds(wave) > (digest->slowest ? wave_seconds(digest->slowest) : 0))
+        digest->slowest = wave;
+}
+
+static uint32_t replica_index(struct digest *digest, const msgpack_object *map)
+{
+    struct str name = field_str(map, "replica");
+    return names_add(&digest->replicas, name.ptr ? name : STR("(no replica)"), REPLICAS_KEPT)->index;
+}
+
+static void add_calls(struct digest *digest, struct digest_wave *wave, msgpack_object_array placements,
+                      struct digest_request *request)
+{
+    for (uint32_t i = 0; i < placements.size; i++) {
+        const msgpack_object *placement = &placements.ptr[i];
+        struct digest_call call = {.sent = field_time(placement, "sent"), .ended = field_time(placement, "ended")};
+        if (!(call.sent <= call.ended))
+            continue;
+        call.replica = replica_index(digest, placement);
+        request->calls[request->call_count++ % CALLS_KEPT] = call;
+        wave->began = fmin(wave->began, call.sent);
+        struct digest_lane *lane = digest_lane(digest, wave, call.replica);
+        if (lane) {
+            lane->calls++;
+            lane->output_tokens += fmax(field_number(placement, "output_tokens"), 0);
+            lane->last_ended = fmax(lane->last_ended, call.ended);
+        }
+    }
+}
+
+static void add_request(struct digest *digest, const msgpack_object *fields)
+{
+    struct digest_wave *wave = wave_of_record(digest, fields);
+    double output_tokens = field_number(fields, "output_tokens");
+    struct str group = field_str(fields, "group");
+    struct digest_request request = {
+        .index = wave->requests++,
+        .serial = field_number(fields, "serial"),
+        .queued = field_time(fields, "queued"),
+        .ended = field_time(fields, "time"),
+        .output_tokens = output_tokens / fmax(field_number(fields, "sequences"), 1),
+        .predicted_tokens = field_number(fields, "predicted_tokens"),
+        .estimated = field_is_true(fields, "tokens_estimated"),
+        .truncated = str_is(field_str(fields, "finish_reason"), "length"),
+    };
+    request.group_bytes = (uint8_t)name_shorten(group, sizeof request.group).len;
+    if (request.group_bytes)
+        memcpy(request.group, group.ptr, request.group_bytes);
+    add_calls(digest, wave, field_array(fields, "placements"), &request);
+    wave->touched_at = digest->waves_seen;
+    wave->ended = fmax(wave->ended, request.ended);
+    wave->output_tokens += fmax(output_tokens, 0);
+    wave->estimated_requests += request.estimated;
+    note_pace(digest, wave);
+    digest_keep_request(digest, wave, &request);
+}
+
+static void add_step(struct digest *digest, const msgpack_object *fields)
+{
+    msgpack_object_array measured = field_array(fields, "measured"), waves = field_array(fields, "waves");
+    struct digest_point point = {
+        .time = field_time(fields, "time"),
+        .running = (float)field_number(fields, "running"),
+        .waiting = (float)field_number(fields, "waiting"),
+        .held = (float)field_number(fields, "held"),
+        .context = (float)field_number(fields, "context_sum"),
+        .kv_usage = (float)field_number(fields, "kv_usage"),
+        .running_measured = texts_include(measured, "running"),
+        .waiting_measured = texts_include(measured, "waiting"),
+        .kv_measured = texts_include(measured, "kv_usage"),
+    };
+    if (isnan(point.time))
+        return;
+    uint32_t replica = replica_index(digest, fields);
+    for (uint32_t i = 0; i < waves.size; i++) {
+        struct str name = unpack_str(&waves.ptr[i]);
+        if (!name.ptr || (digest->query->wave && !str_is(name, digest->query->wave)))
+            continue;
+        struct digest_wave *wave = wave_of_step(digest, field_str(fields, "instance"), name);
+        wave->first_step = fmin(wave->first_step, point.time);
+        wave->last_step = fmax(wave->last_step, point.time);
+        digest_keep_point(digest, wave, replica, point);
+    }
+}
+
+static void add_summary(struct digest *digest, const msgpack_object *fields)
+{
+    struct digest_wave *wave = wave_of_record(digest, fields);
+    wave->summary.len = 0;
+    digest_write_summary(fields, &wave->summary);
+    wave->began = fmin(wave->began, field_time(fields, "began"));
+    wave->ended = fmax(wave->ended, field_time(fields, "ended"));
+    wave->wall_seconds = field_number(fields, "wall_seconds");
+    note_pace(digest, wave);
+}
+
+static void add_sync(struct digest *digest, const msgpack_object *fields)
+{
+    struct buf *json = &digest->syncs[digest->syncs_seen++ % COUNT_OF(digest->syncs)];
+    json->len = 0;
+    digest_write_sync(fields, json);
+}
+
+void digest_add(struct digest *digest, const struct record *record)
+{
+    const msgpack_object *fields = &record->fields;
+    double time = field_time(fields, "time");
+    digest->records++;
+    if (time >= fmax(digest->last_time, 0)) {
+        digest->last_time = time;
+        digest->last_instance.len = 0;
+        buf_add_str(&digest->last_instance, name_shorten(field_str(fields, "instance"), NAME_BYTES_KEPT));
+    }
+    int kind = record_kind_of(record);
+    if (kind == RECORD_REQUEST)
+        add_request(digest, fields);
+    else if (kind == RECORD_STEP)
+        add_step(digest, fields);
+    else if (kind == RECORD_WAVE)
+        add_summary(digest, fields);
+    else if (kind == RECORD_SYNC)
+        add_sync(digest, fields);
+}

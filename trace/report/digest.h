@@ -1,0 +1,90 @@
+/*
+ * What the report keeps of a store, in memory that does not grow with it. A wave's totals and its stragglers are exact.
+ * Its other requests are a sample, and its steps are thinned in time; both get coarser when a budget runs out, last of
+ * all for the newest waves and the slowest.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "trace/dump.h"
+#include "trace/dump_fields.h"
+
+#define CALLS_KEPT 4
+#define STRAGGLERS_KEPT 8 /* of the last to end, and as many of the longest */
+
+struct digest_request {
+    uint64_t index;                                                /* in its wave, in order of ending */
+    double serial, queued, ended, output_tokens, predicted_tokens; /* tokens are those of one sequence */
+    bool estimated, truncated;
+    uint8_t group_bytes;
+    char group[49];
+    uint32_t call_count; /* the last CALLS_KEPT are in `calls` */
+    struct digest_call {
+        uint32_t replica;
+        double sent, ended;
+    } calls[CALLS_KEPT];
+};
+
+struct digest_point {
+    double time;
+    float running, waiting, held, context, kv_usage;
+    bool running_measured, waiting_measured, kv_measured;
+};
+
+/* One replica's part in one wave. */
+struct digest_lane {
+    uint32_t replica;
+    uint64_t calls;
+    double output_tokens, last_ended;
+    struct buf points; /* struct digest_point, at most one in each of the wave's buckets */
+};
+
+struct digest_wave {
+    struct link link;
+    uint64_t ordinal, serial_key, name_key; /* serial_key is 0 while only steps have named the wave */
+    uint64_t touched_at;                    /* how many waves there had been at its last record */
+    struct buf name, instance, summary;     /* `summary` is JSON; empty without a wave record */
+    double serial, began, ended, last_step; /* NaN where unknown */
+    double wall_seconds;                    /* from the wave record */
+
+    uint64_t requests, estimated_requests;
+    double output_tokens;
+    struct digest_request last[STRAGGLERS_KEPT], longest[STRAGGLERS_KEPT];
+    struct buf sample; /* struct digest_request */
+    unsigned halvings; /* of the sample */
+
+    struct map lanes; /* by replica */
+    bool lanes_dropped;
+    size_t points;
+    double first_step, bucket_seconds;
+};
+
+struct digest {
+    const struct dump_query *query;
+    struct names replicas;
+    struct list waves; /* in order of first sight */
+    struct map waves_by_key;
+    struct digest_wave *slowest;
+    uint64_t records, waves_seen, syncs_seen;
+    double last_time;
+    struct buf last_instance;
+    size_t sampled, lanes, points; /* over all waves */
+    struct buf syncs[1000];        /* a ring, of JSON */
+};
+
+struct digest *digest_new(const struct dump_query *query);
+void digest_free(struct digest *digest);
+void digest_add(struct digest *digest, const struct record *record);
+
+/* In digest_json.c: the page's data, and the parts of wave and sync records that it shows. */
+void digest_write(const struct digest *digest, struct buf *out);
+void digest_write_summary(const msgpack_object *fields, struct buf *out);
+void digest_write_sync(const msgpack_object *fields, struct buf *out);
+
+/* In digest_budget.c: all that adds or drops detail, and so counts against a budget. */
+void digest_keep_request(struct digest *digest, struct digest_wave *wave, const struct digest_request *request);
+void digest_keep_point(struct digest *digest, struct digest_wave *wave, uint32_t replica, struct digest_point point);
+void digest_drop_detail(struct digest *digest, struct digest_wave *wave);
+
+/* NULL if the wave's lanes have been dropped. */
+struct digest_lane *digest_lane(struct digest *digest, struct digest_wave *wave, uint32_t replica);
