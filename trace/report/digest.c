@@ -83,11 +83,15 @@ static struct digest_wave *wave_of_record(struct digest *digest, const msgpack_o
     uint64_t key =
         hash_str(isnan(serial) ? name : (struct str){(const char *)&serial, sizeof serial}, hash_str(instance, 1)) | 1;
     struct digest_wave *wave = map_get(&digest->waves_by_key, key);
+    struct digest_wave *named = map_get(&digest->waves_by_key, name_key(instance, name));
+    bool only_steps = named && !named->serial_key;
+    if (wave && only_steps && named->first_step <= field_time(fields, "time")) {
+        forget_wave(digest, named); /* the scheduler had not forgotten the name after all */
+        map_put(&digest->waves_by_key, wave->name_key, wave);
+    }
     if (wave)
         return wave;
-    wave = map_get(&digest->waves_by_key, name_key(instance, name));
-    if (!wave || wave->serial_key)
-        wave = wave_new(digest, instance, name);
+    wave = only_steps ? named : wave_new(digest, instance, name);
     wave->serial = serial;
     wave->serial_key = key;
     map_put(&digest->waves_by_key, key, wave);

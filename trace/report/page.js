@@ -22,9 +22,15 @@ function waveTitle(wave) {
 
 function drawPicker(wave) {
   const {waves, slowest} = report, index = waves.indexOf(wave), select = byId("wave");
-  select.replaceChildren(new Option("Latest wave", ""), ...waves.map(one => new Option(
-    `${waveTitle(one)} · ${duration(one.seconds)}${one === slowest ? " · slowest" : ""}${one.running ? " · running" : ""}`,
-    one.key)).reverse());
+  select.replaceChildren(
+    new Option("Latest wave", ""),
+    ...waves
+      .map(
+        one => new Option(
+          `${waveTitle(one)} · ${duration(one.seconds)}${one === slowest ? " · slowest" : ""}${
+            one.running ? " · running" : ""}`,
+          one.key))
+      .reverse());
   select.value = chosenWave()?.key ?? "";
   select.onchange = () => select.value ? choose(waves.find(one => one.key === select.value)) : location.hash = "";
   for (const [id, target] of [["earlier", waves[index - 1]], ["later", waves[index + 1]], ["slowest", slowest]])
@@ -37,7 +43,10 @@ function drawVerdict(wave, verdict) {
   const s = wave?.summary;
   byId("verdict").style.setProperty("--cause", `var(--${wave?.cause ?? "unknown"})`);
   byId("about").textContent = !wave ? "" : [
-    `Wave ${waveTitle(wave)}`, moment(wave.began), s && counted(s.replicas, "replica"), s?.policy && `policy ${s.policy}`,
+    `Wave ${waveTitle(wave)}`,
+    moment(wave.began),
+    s && counted(s.replicas, "replica"),
+    s?.policy && `policy ${s.policy}`,
     s?.version && `version ${s.version}`,
   ].filter(Boolean).join(" · ");
   byId("headline").textContent = verdict.headline;
@@ -53,10 +62,20 @@ function drawSyncs() {
   byId("syncs").hidden = !report.syncs.length;
   byId("syncs").lastElementChild.replaceChildren(
     row("th", ["Began", "Version", "Mode", "Outcome", "Admission closed", "Phases"]),
-    ...report.syncs.slice(-SYNCS_LISTED).reverse().map(sync => row("td", [
-      moment(sync.began), sync.version, sync.mode, sync.error ? `${sync.outcome}: ${sync.error}` : sync.outcome,
-      duration(sync.closed_seconds), sync.phases.map(([name, seconds]) => `${name ?? UNKNOWN} ${duration(seconds)}`).join(", "),
-    ], sync.outcome === "committed" ? "" : "failed")));
+    ...report.syncs.slice(-SYNCS_LISTED)
+      .reverse()
+      .map(
+        sync => row(
+          "td",
+          [
+            moment(sync.began),
+            sync.version,
+            sync.mode,
+            sync.error ? `${sync.outcome}: ${sync.error}` : sync.outcome,
+            duration(sync.closed_seconds),
+            sync.phases.map(([name, seconds]) => `${name ?? UNKNOWN} ${duration(seconds)}`).join(", "),
+          ],
+          sync.outcome === "committed" ? "" : "failed")));
 }
 
 function draw() {
@@ -78,7 +97,8 @@ function draw() {
   drawSyncs();
   main.style.minHeight = "";
   byId("footer").textContent = `tailgate ${report.release} · ${counted(report.records, "record")}` +
-    `${report.filtered ? ", filtered" : ""}${known(report.last_time) ? ` · the last at ${moment(report.last_time)}` : ""}`;
+    `${report.filtered ? ", filtered" : ""}${
+                                 known(report.last_time) ? ` · the last at ${moment(report.last_time)}` : ""}`;
 }
 
 /* Each refresh makes the daemon read its whole store, so a slow one is followed by a longer pause. */

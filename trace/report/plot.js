@@ -26,7 +26,8 @@ function resetFigure(id, legend, note) {
   const figure = byId(id);
   const entries = legend.filter(Boolean).map(([text, tone, className = ""]) =>
     element("span", {}, element("i", {className, style: `color: var(--${tone})`}), text));
-  figure.replaceChildren(figure.firstElementChild, element("div", {className: "legend"}, ...entries), element("p", {}, note));
+  figure.replaceChildren(
+    figure.firstElementChild, element("div", {className: "legend"}, ...entries), element("p", {}, note));
   return figure;
 }
 
@@ -35,7 +36,8 @@ function showTip(event, text) {
   tip.hidden = !text;
   tip.textContent = text ?? "";
   tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24))}px`;
-  tip.style.top = `${event.clientY + (event.clientY + tip.offsetHeight + 20 < innerHeight ? 16 : -tip.offsetHeight - 10)}px`;
+  tip.style.top =
+    `${event.clientY + (event.clientY + tip.offsetHeight + 20 < innerHeight ? 16 : -tip.offsetHeight - 10)}px`;
 }
 
 class Plot {
@@ -45,7 +47,8 @@ class Plot {
     figure.lastElementChild.before(this.canvas);
     const outer = this.canvas.clientWidth, density = Math.min(devicePixelRatio, 2);
     Object.assign(this.canvas, {width: outer * density, height: (top + height + 24) * density});
-    Object.assign(this, {left, top, height, width: Math.max(outer - left - right, 1), pen: this.canvas.getContext("2d")});
+    Object.assign(
+      this, {left, top, height, width: Math.max(outer - left - right, 1), pen: this.canvas.getContext("2d")});
     this.colors = {};
     this.pen.scale(density, density);
     this.pen.translate(left, top);
@@ -77,7 +80,8 @@ class Plot {
   text(text, x, y, align, tone = "soft", room = Infinity) {
     this.use(tone);
     this.pen.textAlign = align;
-    for (let kept = Math.min(text.length, 60); kept > 1 && this.pen.measureText(text).width > room;) text = `…${text.slice(-(--kept))}`;
+    for (let kept = Math.min(text.length, 60); kept > 1 && this.pen.measureText(text).width > room;)
+      text = `…${text.slice(-(--kept))}`;
     this.pen.fillText(text, x, y);
   }
 

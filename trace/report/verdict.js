@@ -5,33 +5,41 @@ const idleShare = s => s.idle_replica_seconds / (s.replicas * s.wall_seconds);
 const CAUSES = {
   long_request: {
     label: "one long request",
-    reason: s => `The last 10% of the requests took ${duration(s.tail_seconds)}, which is ${share(s, s.tail_seconds)} of ` +
+    reason: s =>
+      `The last 10% of the requests took ${duration(s.tail_seconds)}, which is ${share(s, s.tail_seconds)} of ` +
       `the wave, and replicas stood idle for ${percent(idleShare(s))} of their time. The longest output was ` +
       `${whole(s.longest_tokens)} tokens, against a mean of ${whole(s.output_tokens / s.requests)}.`,
-    advice: s => (s.straggler.queued_seconds > 0.1 * s.wall_seconds
-      ? "The straggler started late: send X-Tailgate-Predicted-Tokens, or keep the length history between runs, so that long requests go first. "
-      : "More replicas will help little. ") +
+    advice: s =>
+      (s.straggler.queued_seconds > 0.1 * s.wall_seconds ?
+         "The straggler started late: send X-Tailgate-Predicted-Tokens, or keep the length history between runs, so that long requests go first. " :
+         "More replicas will help little. ") +
       "Overlap the tail with the next wave (sync mode rolling or carry), or lower max_tokens if the longest outputs are runaways.",
   },
   work: {
     label: "the amount of work",
-    reason: s => `Replicas were busy for ${percent(1 - idleShare(s))} of their time, making ` +
-      `${whole(s.output_tokens / s.wall_seconds)} tokens a second between them. The last 10% of the requests took only ` +
+    reason: s =>
+      `Replicas were busy for ${percent(1 - idleShare(s))} of their time, making ` +
+      `${
+        whole(
+          s.output_tokens / s.wall_seconds)} tokens a second between them. The last 10% of the requests took only ` +
       `${share(s, s.tail_seconds)} of the wave, so another order would gain little.`,
-    advice: () => "Add replicas. If requests wait while KV memory is free, raise the engines' batch limit and TAILGATE_MAX_INFLIGHT.",
+    advice: () =>
+      "Add replicas. If requests wait while KV memory is free, raise the engines' batch limit and TAILGATE_MAX_INFLIGHT.",
   },
   kv: {
     label: "KV memory",
     reason: s => `A replica's KV memory was full for ${duration(s.kv_full_seconds)}, which is ` +
-      `${share(s, s.kv_full_seconds)} of the wave. ` + (s.preemptions > 0
-      ? `The engines preempted requests ${counted(s.preemptions, "time")}, and had to rebuild their context each time.`
-      : "Meanwhile its batch could not grow."),
+      `${share(s, s.kv_full_seconds)} of the wave. ` +
+      (s.preemptions > 0 ? `The engines preempted requests ${
+                             counted(s.preemptions, "time")}, and had to rebuild their context each time.` :
+                           "Meanwhile its batch could not grow."),
     advice: () => "Give the engines more KV memory (a larger share of the GPU, or an FP8 cache), or add replicas. " +
       "A lower TAILGATE_MAX_INFLIGHT keeps requests in tailgate's queue, where they are not preempted.",
   },
   slow_replica: {
     label: "a slow replica",
-    reason: s => `${s.straggler.replica} took ${times(s.straggler.replica_slowdown)} as long for each token as the other ` +
+    reason: s =>
+      `${s.straggler.replica} took ${times(s.straggler.replica_slowdown)} as long for each token as the other ` +
       `replicas, after allowing for its batch, and it ran the request that ended last. Replicas stood idle for ` +
       `${percent(idleShare(s))} of their time.`,
     advice: () => "Check that replica for a throttled or shared GPU, or for settings that differ from the others. " +
@@ -60,7 +68,10 @@ function judgeFinished(wave, detail) {
       cause && ["What to try", cause.advice(s)],
     ],
     figures: [
-      ["Wall time", duration(wave.seconds), `lower bound ≈ ${duration(s.lower_bound_seconds).replaceAll(" ", "\u00a0")}`],
+      [
+        "Wall time", duration(wave.seconds),
+        `lower bound ≈ ${duration(s.lower_bound_seconds).replaceAll(" ", "\u00a0")}`
+      ],
       ["Requests", whole(s.requests), `${counted(s.groups, "group")}, ${whole(s.truncations)} truncated`],
       outputFigure(wave, s.output_tokens),
       ["Last 10%", duration(s.tail_seconds), `${share(s, s.tail_seconds)} of the wave`],
@@ -74,13 +85,14 @@ function judgeFinished(wave, detail) {
 function outputFigure(wave, tokens) {
   const estimated = wave.estimated_requests;
   return ["Output tokens", `${estimated ? "≈ " : ""}${brief(tokens)}`,
-          estimated ? `${counted(estimated, "count")} estimated` : `${brief(tokens / wave.seconds)} a second`];
+          estimated ? `${counted(estimated, "count")} estimated` : `${brief(tokens / wave.seconds || 0)} a second`];
 }
 
 function judgeOpen(report, wave, detail) {
   const latest = detail.lanes.filter(lane => lane.points.length).map(lane => ({lane, ...lane.points.at(-1)}));
   const busy = latest.filter(point => point.running > 0), fullest = best(busy, point => -point.running);
   const longest = best(detail.requests, request => -request.tokens);
+  const before = report.waves.findLast(other => CAUSES[other.cause] && other.began <= wave.began);
   const why = wave.running ? "The verdict comes when the wave ends."
     : report.filtered ? "The filter may have left out the wave record, which holds the verdict."
     : "The daemon stopped before the wave ended, or the record was dropped.";
@@ -88,12 +100,26 @@ function judgeOpen(report, wave, detail) {
     headline: wave.running ? `This wave is still running, ${duration(wave.seconds)} in` : "This wave has no verdict",
     reason: `${counted(wave.requests, "request")} had ended by ${moment(wave.ended)}. ${why}`,
     details: [
-      fullest && ["At the last step", `${counted(total(busy, point => point.running), "request")} ran on ` +
-        `${whole(busy.length)} of ${counted(latest.length, "replica")}, most of them (${whole(fullest.running)}) on ` +
-        `${fullest.lane.name}. ${whole(best(latest, point => -point.time)?.held)} waited in tailgate, and ` +
-        `${whole(total(latest, point => point.waiting))} in the engines.`],
-      longest && ["Longest so far", `Request ${whole(longest.serial)} of group “${longest.group}”, with ` +
-        `${counted(longest.tokens, "token")}.`],
+      fullest &&
+        [
+          "At the last step",
+          `${counted(total(busy, point => point.running), "request")} ran on ` +
+            `${whole(busy.length)} of ${counted(latest.length, "replica")}, with the largest batch (${
+              whole(fullest.running)}) on ` +
+            `${fullest.lane.name}. ${whole(best(latest, point => -point.time)?.held)} waited in tailgate, and ` +
+            `${whole(total(latest, point => point.waiting))} in the engines.`
+        ],
+      longest &&
+        [
+          "Longest so far",
+          `Request ${whole(longest.serial)} of group “${longest.group}”, with ` +
+            `${counted(longest.tokens, "token")}.`
+        ],
+      before &&
+        [
+          "Last finished",
+          `Wave ${before.name} took ${duration(before.seconds)}, bound by ${CAUSES[before.cause].label}.`
+        ],
     ],
     figures: [
       ["Time so far", duration(wave.seconds), "to its last record"],
