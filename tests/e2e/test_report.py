@@ -1,0 +1,269 @@
+"""The html report: what it keeps of a store, and what headless Chromium then shows."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from dumps import SAMPLE_V1, dump, make_trace, page_data, read_records, spoiled_records, write_records
+
+
+@dataclass
+class Page:
+    """The document after its scripts have run, without them."""
+
+    markup: str
+
+    def inside(self, name: str) -> str:
+        found = re.search(rf'<(\w+) id="{name}"[^>]*>(.*?)</\1>', self.markup, re.DOTALL)
+        assert found, name
+        return found[2]
+
+    def __getitem__(self, name: str) -> str:
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", self.inside(name))).split())
+
+    @property
+    def charts(self) -> list[str]:
+        return [name for name in re.findall(r'<figure id="(\w+)"', self.markup) if "<canvas" in self.inside(name)]
+
+
+class Browser:
+    def __init__(self, program: str, folder: Path) -> None:
+        self.program, self.folder = program, folder
+
+    def visit(self, url: str, *flags: str) -> Page:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+        flags += ("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", f"--user-data-dir={self.folder}/profile")
+        command = [self.program, "--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr", *quiet]
+        command += [*flags, "--dump-dom", url]
+        done = subprocess.run(command, check=True, capture_output=True, text=True, timeout=90)
+        assert not [line for line in done.stderr.splitlines() if "CONSOLE" in line and "status of 503" not in line]
+        page = Page(re.sub(r"<(script|style)\b.*?</\1>", "", done.stdout, flags=re.DOTALL))
+        assert page["footer"], "the footer is written last, so the script stopped early"
+        assert not re.search(r"NaN|undefined|Infinity|\bnull\b", re.sub(r"<[^>]*>", " ", page.markup))
+        return page
+
+    def show(self, report: bytes, fragment: str = "") -> Page:
+        path = self.folder / "report.html"
+        path.write_bytes(report)
+        return self.visit(path.as_uri() + fragment, "--virtual-time-budget=1000")
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory: pytest.TempPathFactory) -> Browser:
+    program = shutil.which("chromium")
+    if not program:
+        pytest.skip("needs chromium")
+    return Browser(program, tmp_path_factory.mktemp("browser"))
+
+
+@contextmanager
+def serve(reply: Callable[[int], bytes | None]) -> Iterator[tuple[str, list[str]]]:
+    """Answers the nth request with reply(n), or 503 for None. Gives the server's URL, and the paths asked for."""
+    paths: list[str] = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            body = reply(len(paths))
+            paths.append(self.path)
+            self.send_response(200 if body else 503)
+            self.send_header("Content-Type", "text/html; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(body or b"")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", paths
+        finally:
+            server.shutdown()
+
+
+def fragment_of(instance: str, name: str, serial: int | None) -> str:
+    return "#" + urlencode({"wave": json.dumps([instance, name, serial], separators=(",", ":"))})
+
+
+def test_the_stored_sample(browser: Browser) -> None:
+    page = browser.show(dump(SAMPLE_V1, "html"))
+    assert page["headline"] == "This wave took 45.1 s, bound by the amount of work"
+    assert (
+        "Request 7 of group “prompt-0” ended last, on http://engine-1. It made 6,428 tokens (3,553" in page["details"]
+    )
+    assert "≈ 26.7K 2 counts estimated" in page["figures"]
+    assert page.charts == ["timeline", "batch", "kv", "waiting", "lengths", "trend"]
+    assert "count estimated" in page["lengths"] and "Sampled" not in page["timeline"]
+    assert "2 drain committed 3.7 s transfer 3.5 s, verify 200 ms" in page["syncs"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause", "evidence"),
+    [
+        ("--spread 1.2", "one long request", "The longest output was 16,384 tokens"),
+        ("--kv-tokens 40000", "KV memory", "The engines preempted requests"),
+        ("--slowdown 3 --spread 0.3", "a slow replica", "http://engine-3 took 2."),
+    ],
+)
+def test_verdicts(browser: Browser, tmp_path: Path, options: str, cause: str, evidence: str) -> None:
+    page = browser.show(dump(make_trace(tmp_path, f"--waves 1 {options}"), "html"))
+    assert page["headline"].endswith(f"bound by {cause}")
+    assert evidence in page["reason"]
+    assert "What to try" in page["details"]
+
+
+def test_an_empty_store(browser: Browser, tmp_path: Path) -> None:
+    page = browser.show(dump(write_records(tmp_path, []), "html"))
+    assert (page["headline"], page.charts) == ("No waves yet", [])
+
+
+def test_a_running_wave(browser: Browser, tmp_path: Path) -> None:
+    trace = make_trace(tmp_path, "--records 1800")
+    page = browser.show(dump(trace, "html"))
+    ended = len(read_records(trace, "request")) - 256
+    assert page["headline"].startswith("This wave is still running")
+    assert page["reason"].startswith(f"{ended} requests had ended")
+    assert "requests ran on 4 of 4 replicas" in page["details"]
+    assert "Last finished Wave step-0 took" in page["details"]
+
+
+def test_without_step_records(browser: Browser, tmp_path: Path) -> None:
+    page = browser.show(dump(make_trace(tmp_path, "--steps off"), "html"))
+    assert page.charts == ["timeline", "batch", "lengths", "trend"]
+    assert "estimated" in page["batch"] and "No step records" in page["kv"]
+
+
+def test_several_starts_one_of_which_was_killed(browser: Browser, tmp_path: Path) -> None:
+    records = read_records(make_trace(tmp_path, "--starts 2 --waves 2"))
+    records.remove([record for record in records if record["kind"] == "wave"][1])
+    report = dump(write_records(tmp_path, records), "html")
+    waves = page_data(report)["waves"]
+    assert [(wave["serial"], wave["requests"]) for wave in waves] == [(1, 256), (2, 256)] * 2
+    page = browser.show(report, fragment_of("start-0", "step-1", 2))
+    assert page["about"].startswith("Wave step-1 (start 1)")
+    assert "The daemon stopped" in page["reason"]
+
+
+def test_the_latest_wave_opens_and_a_button_leads_to_the_slowest(browser: Browser, tmp_path: Path) -> None:
+    trace = make_trace(tmp_path, "--waves 6 --spread 0.5")
+    slowest = max(read_records(trace, "wave"), key=lambda wave: wave["wall_seconds"])["wave"]
+    assert slowest != "step-5"
+    use_page = b"""<script>
+        const opened = byId("about").textContent;
+        addEventListener("hashchange", () => {
+          for (const canvas of document.querySelectorAll("canvas")) {
+            const {x, y} = canvas.getBoundingClientRect();
+            canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: x + 170, clientY: y + 30}));
+            byId("footer").append(` ${byId("tip").textContent}`);
+          }
+          byId("footer").prepend(opened);
+        });
+        byId("slowest").click();</script>"""
+    page = browser.show(dump(trace, "html") + use_page)
+    assert page["footer"].startswith("Wave step-5") and page["about"].startswith(f"Wave {slowest}")
+    assert "Ran from 0 s to" in page["footer"]
+
+
+def test_hostile_names_stay_text(browser: Browser, tmp_path: Path) -> None:
+    report = dump(make_trace(tmp_path, "--hostile on --waves 7 --replicas 6 --groups 6"), "html")
+    assert report.count(b"</script") == 2 and b"<!--" not in report
+    page = browser.show(report)
+    assert page["about"].startswith("Wave </script><img src=x onerror=document.title='hacked'>6 ")
+    assert "/* script */ &amp; \\ 波5" in page["wave"]
+    assert "<img" not in page.markup and "<title>tailgate report</title>" in page.markup
+
+
+def test_every_wave_of_spoiled_records_can_be_shown(browser: Browser, tmp_path: Path) -> None:
+    report = dump(write_records(tmp_path, spoiled_records()), "html")
+    open_each = b"""<script>
+        drawTrend = drawPicker = () => {};
+        for (const wave of report.waves) {
+          chosenWave = () => wave;
+          draw();
+          if (/NaN|undefined|null/.test(document.querySelector("main").textContent)) console.log(wave.key);
+        }</script>"""
+    assert len(page_data(report)["waves"]) > 300
+    browser.show(report + open_each)
+
+
+def test_100_000_requests_on_256_replicas(browser: Browser, tmp_path: Path) -> None:
+    trace = make_trace(tmp_path, "--waves 1 --groups 12500 --replicas 256 --max-tokens 100000 --poll-interval 10s")
+    report = dump(trace, "html")
+    assert len(report) < 5_000_000
+    requests = read_records(trace, "request")
+    (wave,) = page_data(report)["waves"]
+    kept = {row[0] for row in wave["rows"]}
+    assert 10_000 < len(kept) == len(wave["rows"]) < 31_000
+    longest = sorted(requests, key=lambda request: request["output_tokens"])[-8:]
+    assert {request["serial"] for request in requests[-8:] + longest} <= kept
+    assert sum(lane["tokens"] for lane in wave["lanes"]) == sum(request["output_tokens"] for request in requests)
+    page = browser.show(report)
+    assert f"Sampled: {len(kept):,} of 100,000 requests" in page["timeline"]
+    assert len(page.charts) == 6
+
+
+def test_a_long_run_keeps_its_slowest_and_latest_waves_in_detail(tmp_path: Path) -> None:
+    def records() -> Iterator[dict[str, object]]:
+        for wave in range(1200):
+            began, pace = 1000 * wave, 9 if wave == 5 else 1
+            for n in range(100):
+                time, replica = began + pace * n, f"r{n % 10}"
+                call = {"replica": replica, "sent": began, "ended": time}
+                yield {"kind": "step", "time": time, "replica": replica, "waves": [str(wave)], "running": 1}
+                yield {"kind": "request", "time": time, "wave": str(wave), "wave_serial": wave, "placements": [call]}
+
+    data = page_data(dump(write_records(tmp_path, records()), "html"))
+    waves = data["waves"]
+    points = [sum(len(lane["points"]) for lane in wave["lanes"]) for wave in waves]
+    assert (data["waves_seen"], len(waves)) == (1200, 1000)
+    assert [(waves[i]["name"], len(waves[i]["rows"]), points[i]) for i in (0, -1)] == [
+        ("5", 100, 100),
+        ("1199", 100, 100),
+    ]
+    assert sum(len(wave["rows"]) for wave in waves) <= 30_000 + 16 * 1000
+    assert sum(points) <= 80_000 and waves[1]["lanes_dropped"]
+
+
+def test_a_name_that_comes_back_is_a_new_wave_with_its_own_steps(tmp_path: Path) -> None:
+    records = []
+    for serial, name in enumerate(["eval", *"abcdefghi", "eval"]):
+        records.append({"kind": "step", "time": serial, "waves": [name], "running": serial})
+        records.append({"kind": "request", "time": serial, "wave": name, "wave_serial": serial})
+    waves = page_data(dump(write_records(tmp_path, records), "html"))["waves"]
+    assert [[point[1] for point in wave["lanes"][0]["points"]] for wave in waves] == [[n] for n in range(11)]
+
+
+def test_a_wave_that_was_quiet_while_many_began_stays_one_wave(tmp_path: Path) -> None:
+    requests = [{"kind": "request", "time": n, "wave": str(n), "wave_serial": n} for n in range(20)]
+    records = [*requests, {"kind": "step", "time": 20, "waves": ["0"]}, {**requests[0], "time": 21}]
+    waves = page_data(dump(write_records(tmp_path, records), "html"))["waves"]
+    assert [wave["requests"] for wave in waves] == [2] + [1] * 19
+
+
+def test_the_live_view_outlasts_an_error_and_keeps_the_selection(browser: Browser, tmp_path: Path) -> None:
+    first = dump(make_trace(tmp_path, "--records 100"), "html")
+    later = dump(make_trace(tmp_path, "--waves 3"), "html")
+    assert page_data(first)["waves"][0]["serial"] is None  # no request has ended yet
+    with serve(lambda n: [first, None, later][min(n, 2)]) as (url, paths):
+        page = browser.visit(
+            f"{url}/proxy/tailgate/{fragment_of('start-0', 'step-0', None)}", "--virtual-time-budget=20000"
+        )
+    assert set(paths) == {"/proxy/tailgate/"}
+    assert page["live"] == "● Live"
+    assert "step-2" in page["wave"]
+    assert page["about"].startswith("Wave step-0") and "bound by" in page["headline"]
+
+
+def test_at_any_other_path_the_page_asks_for_nothing(browser: Browser) -> None:
+    report = dump(SAMPLE_V1, "html")
+    with serve(lambda _: report) as (url, paths):
+        page = browser.visit(f"{url}/tailgate/v1/traces?format=html", "--virtual-time-budget=20000")
+    assert paths == ["/tailgate/v1/traces?format=html"]
+    assert page["live"] == ""
