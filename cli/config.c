@@ -116,6 +116,8 @@ static const struct setting rows[] = {
      .help = "For tests: cut every generation that can be cut after this many tokens."},
     {"cut-after", "none", &setting_duration, AT(serve.cut_after_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
      .help = "For tests: cut by an abort every engine call that can be, after this long."},
+    {"cut-seed", "none", &setting_count, AT(serve.cut_seed), FOR_SERVE, .zero_word = "none", .min = 1,
+     .help = "For tests: makes llama-server's draws for the pieces of cut generations repeatable."},
     {"split", "on", &setting_choice, AT(serve.split), FOR_SERVE, .choice = toggle_name,
      .help = "Whether the choices of one request may run on different replicas."},
 

@@ -58,6 +58,35 @@ static bool reply_carries_ids(const struct call *call)
            (json_is_true(body_get(body, BODY_RETURN_IDS)) && !facts_of(call)->kind->ids_only_natively);
 }
 
+void call_begin_joining(struct call *call)
+{
+    struct sample *sample = call->sample;
+    const struct body *body = &sample->request->body;
+    const struct facts *facts = facts_of(call);
+    if (!sample->joiner)
+        sample->joiner = joiner_new(sample->job.spec.prompt_tokens);
+    sample->joiner->style = (struct join_style){
+        .cumulative = !body->streamed || (body->route == ROUTE_SGLANG_GENERATE && !facts->streams_deltas),
+        .strip_ids = !reply_carries_ids(call),
+        .hides_partial_characters = facts->kind->hides_partial_characters,
+        .nulls_absent = facts->kind->nulls_absent_fields,
+    };
+}
+
+/* A call that may have to be made again needs a seed that we know: see repeat_longer() in conclude.c. */
+static void plan_llama_seed(struct call *call, struct rewrite *rewrite)
+{
+    struct sample *sample = call->sample;
+    uint32_t fixed = sample->request->daemon->options.cut_seed;
+    uint64_t place[] = {sample->job.serial, sample->joiner->held_tokens};
+    if (!sample->repeat_tokens)
+        sample->repeat_seed =
+            (uint32_t)hash_str(fixed ? (struct str){(const char *)place, sizeof place} : str_from(call->id), fixed) >>
+            1;
+    rewrite->has_seed = call->llama_native || sample->repeat_tokens || fixed;
+    rewrite->seed = sample->repeat_seed;
+}
+
 /* What has to change for the call to be a piece of the generation. */
 static void plan_piece(struct call *call, struct rewrite *rewrite)
 {
@@ -66,14 +95,10 @@ static void plan_piece(struct call *call, struct rewrite *rewrite)
     const struct facts *facts = facts_of(call);
     bool has_ids = reply_carries_ids(call);
     /* A stream's ids are kept as they pass, so that it can go on if its engine dies. */
-    if (!sample->joiner && (call->limit || (body->streamed && has_ids && may_cut_at(call, 0))))
-        sample->joiner = joiner_new(sample->job.spec.prompt_tokens);
-    struct joiner *joiner = sample->joiner;
-    if (!joiner)
+    if (!sample->joiner && !call->limit && !(body->streamed && has_ids && may_cut_at(call, 0)))
         return;
-    bool cumulative = !body->streamed || (body->route == ROUTE_SGLANG_GENERATE && !facts->streams_deltas);
-    joiner_begin_call(joiner, (struct join_style){cumulative, !has_ids, facts->kind->nulls_absent_fields});
-
+    call_begin_joining(call);
+    const struct joiner *joiner = sample->joiner;
     uint32_t most = body_token_limit(body, facts);
     rewrite->held_ids = buf_str(&joiner->ids);
     rewrite->held_tokens = joiner->held_tokens;
@@ -86,10 +111,8 @@ static void plan_piece(struct call *call, struct rewrite *rewrite)
         rewrite->experts_start = joiner->experts_until;
     }
     call->llama_native = rewrite->llama_native = facts->kind->ids_only_natively && call->limit;
-    if (call->llama_native && !sample->repeat_tokens) /* see repeat_longer() in conclude.c */
-        sample->repeat_seed = (uint32_t)hash_str(str_from(call->id), 0) >> 1;
-    rewrite->has_seed = call->llama_native || sample->repeat_tokens;
-    rewrite->seed = sample->repeat_seed;
+    if (facts->kind->ids_only_natively)
+        plan_llama_seed(call, rewrite);
 }
 
 /* Held tokens cannot be continued on other weights, or in another dialect. */

@@ -32,6 +32,9 @@ struct call {
 void call_start(struct sample *sample, uint32_t chunk_tokens);
 void call_free(struct call *call);
 
+/* Gives the sample a joiner, if it has none, and sets it up for this call. */
+void call_begin_joining(struct call *call);
+
 /* Closes the connection, and aborts by id. */
 void call_stop(struct call *call);
 

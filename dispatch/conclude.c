@@ -275,12 +275,8 @@ void conclude_reply(struct call *call)
         pass_as_it_is(call);
         return;
     }
-    if (!sample->joiner) { /* cut by an abort */
-        sample->joiner = joiner_new(sample->job.spec.prompt_tokens);
-        joiner_begin_call(sample->joiner,
-                          (struct join_style){.cumulative = true,
-                                              .nulls_absent = call->rank->engine->facts.kind->nulls_absent_fields});
-    }
+    if (!sample->joiner) /* it was cut by an abort */
+        call_begin_joining(call);
     if (is_cut(call) && joiner_made_with(sample->joiner, &call->reply) != tally_output_tokens(&call->tally)) {
         stop_cutting(call);
         return;

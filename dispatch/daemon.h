@@ -14,7 +14,7 @@ struct daemon_options {
     uint32_t retries, history_prompts;
     double history_decay;
     int cut, split; /* enum toggle */
-    uint32_t cut_every;
+    uint32_t cut_every, cut_seed;
     uint64_t cut_after_ns;
     struct sched_options sched;
     struct fleet_options fleet;

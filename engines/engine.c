@@ -33,7 +33,7 @@ struct engine *engine_new(struct fleet *fleet, const struct engine_url *url)
     *engine = (struct engine){.fleet = fleet, .url = engine_url_name(url), .given = *url, .facts.ranks = 1};
     engine->origin = http_origin_new(fleet->base, &url->http);
     engine->health_since_ns = engine->heard_ns = clock_now();
-    engine->lost_contact = true;
+    engine->lost_contact = engine->was_dead = true;
     if (url->model.ptr) {
         struct buf model = {0};
         url_decode(url->model, true, &model);

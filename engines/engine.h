@@ -65,6 +65,7 @@ struct engine {
     char *problem;
     bool suspect;      /* a connection broke: it takes nothing until a probe succeeds */
     bool lost_contact; /* since its stamp was last seen to be right, so it may have restarted */
+    bool was_dead;     /* likewise, and for long enough that an engine with no stamp is taken to have */
     uint64_t heard_ns, cancelled_ns;
 
     struct weights weights;
@@ -77,7 +78,7 @@ struct engine {
         struct timer timer;
         uint64_t began_ns, due_ns;
         uint64_t for_deadline_ns; /* that the running probe serves; 0 if it is an extra one */
-        uint32_t missing_routes, misses, skipped;
+        uint32_t missing_routes, misses, skipped, prompt_closes;
         bool described, evicted;
         struct list waiters;
     } prober;

@@ -128,6 +128,8 @@ static void add_version_spans(struct buf *list, struct str spans, uint32_t shift
         for (struct str earlier = buf_str(list); json_next(&earlier, NULL, &last);)
             continue;
         uint64_t start = (uint64_t)json_count_or(json_get(span, "start"), 0) + shift;
+        if (start == shift) /* a call that was lost gave no spans, and ran on the weights that continue it */
+            start = json_count_or(json_get(last, "end"), 0);
         if (last.ptr && str_equal(json_get(last, "version"), version)) {
             start = json_count_or(json_get(last, "start"), 0);
             list->len -= last.len;
@@ -254,11 +256,6 @@ static void keep_experts(struct joiner *j, const struct reply *message)
         j->experts_until = j->prompt_tokens + j->held_tokens + j->made_tokens - 1;
 }
 
-void joiner_begin_call(struct joiner *j, struct join_style style)
-{
-    j->style = style;
-}
-
 void joiner_frame(struct joiner *j, const struct reply *frame, struct buf *out)
 {
     struct str before = j->style.cumulative ? buf_str(&j->seam.text) : STR("");
@@ -277,7 +274,8 @@ void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct s
 {
     size_t from = j->style.cumulative ? 0 : j->seam.text.len;
     keep_ids(j, last);
-    seam_close(&j->seam, reply_get(last, REPLY_TEXT), detokenised, cut, j->ids.len);
+    seam_close(&j->seam, reply_get(last, REPLY_TEXT), detokenised, cut || j->style.hides_partial_characters,
+               j->ids.len);
     struct str text = str_slice(buf_str(&j->seam.text), from, j->seam.text.len);
     if (out)
         edit(j, last, cut ? CUT : LAST, cut || j->continuing ? text : STR_NONE, false, out);

@@ -3,7 +3,7 @@
  * with a few spans changed. What earlier calls gave is kept as text, and is copied once into each message that has to
  * repeat it, so the cost is linear in what the client receives.
  *
- * For each call: joiner_begin_call(); joiner_frame() for each frame of a stream up to the one that finishes;
+ * For each call: set `style`; joiner_frame() for each frame of a stream up to the one that finishes;
  * joiner_close() for that frame, or for a whole reply; joiner_trailer() for each frame after it; joiner_end_call().
  * A call that is lost goes to joiner_break() instead, at any point before joiner_close().
  */
@@ -15,8 +15,9 @@
 #include "engines/seam.h"
 
 struct join_style {
-    bool cumulative;   /* each message repeats all of its call's output, as a whole reply does */
-    bool strip_ids;    /* the client did not ask for ids */
+    bool cumulative; /* each message repeats all of its call's output, as a whole reply does */
+    bool strip_ids;  /* the client did not ask for ids */
+    bool hides_partial_characters;
     bool nulls_absent; /* a field that was not asked for is null, not left out */
 };
 
@@ -39,8 +40,6 @@ struct joiner {
 
 struct joiner *joiner_new(uint32_t prompt_tokens);
 void joiner_free(struct joiner *joiner);
-
-void joiner_begin_call(struct joiner *joiner, struct join_style style);
 
 /* These three append the changed message to `out`. */
 void joiner_frame(struct joiner *joiner, const struct reply *frame, struct buf *out);

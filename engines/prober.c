@@ -12,7 +12,8 @@
 #include <math.h>
 
 #define MISSES_TO_DIE 3
-#define CLOSE_AFTER_REPLY_NS MILLISECOND
+#define PROMPT_CLOSE_NS (5 * MILLISECOND)
+#define PROMPT_CLOSES_HEEDED 8
 #define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info lists the installed packages the first time */
 
 static const struct fleet_options *options_of(const struct engine *engine)
@@ -170,11 +171,13 @@ void prober_suspect(struct engine *engine)
     probe(engine, 0); /* one that began earlier proves nothing */
 }
 
-/* Only once there is a version to lose is this worth a probe. A server that closes after each reply is no news. */
+/* Only once there is a version to lose is this worth a probe. A server that closes after every reply is no news. */
 static void on_connection_dropped(void *arg)
 {
     struct engine *engine = arg;
-    if (engine->fleet->managed && !engine->lost_contact && clock_now() > engine->heard_ns + CLOSE_AFTER_REPLY_NS)
+    struct prober *prober = &engine->prober;
+    prober->prompt_closes = clock_now() < engine->heard_ns + PROMPT_CLOSE_NS ? prober->prompt_closes + 1 : 0;
+    if (engine->fleet->managed && prober->prompt_closes <= PROMPT_CLOSES_HEEDED)
         prober_suspect(engine);
 }
 

@@ -41,7 +41,7 @@ static struct str beyond(struct str known, struct str whole)
     return STR_NONE;
 }
 
-void seam_close(struct seam *seam, struct str value, struct str detokenised, bool cut, size_t ids_end)
+void seam_close(struct seam *seam, struct str value, struct str detokenised, bool whole_characters, size_t ids_end)
 {
     size_t before = seam->text.len;
     seam_add(seam, value);
@@ -52,8 +52,8 @@ void seam_close(struct seam *seam, struct str value, struct str detokenised, boo
         buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
         seam->withheld.len = 0;
     }
-    seam->open = cut && text_ends_inside_character(detokenised);
-    while (cut && text_ends_inside_character(str_slice(buf_str(&seam->text), before, seam->text.len))) {
+    seam->open = whole_characters && text_ends_inside_character(detokenised);
+    while (whole_characters && text_ends_inside_character(str_slice(buf_str(&seam->text), before, seam->text.len))) {
         seam->text.len -= 3;
         seam->open = true;
     }

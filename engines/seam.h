@@ -22,9 +22,9 @@ void seam_add(struct seam *seam, struct str value);
 
 /*
  * The text of a call's last message, and the window's detokenised text if that could be had. `ids_end` is the length of
- * the ids' text with this message's in it.
+ * the ids' text with this message's in it. With `whole_characters`, an unfinished one is left out and opens the seam.
  */
-void seam_close(struct seam *seam, struct str value, struct str detokenised, bool cut, size_t ids_end);
+void seam_close(struct seam *seam, struct str value, struct str detokenised, bool whole_characters, size_t ids_end);
 
 /* The call was lost, so nothing says where it stopped. */
 void seam_break(struct seam *seam);

@@ -48,7 +48,7 @@ static void set_version(struct engine *engine, const char *version, bool observe
 static void judge_stamp(struct engine *engine)
 {
     const char *label = own_label(engine), *stamp = engine->seen.stamp;
-    if (*stamp ? same(stamp, engine->weights.stamp) : !engine->lost_contact)
+    if (*stamp ? same(stamp, engine->weights.stamp) : !engine->was_dead)
         return;
     if (same(label, engine->fleet->version)) /* it was restarted with the right weights, and says so */
         set_version(engine, label, false);
@@ -89,7 +89,7 @@ void versions_on_sighting(struct engine *engine)
         set_version(engine, own_label(engine), own_label(engine) != NULL);
     else
         judge_stamp(engine);
-    engine->lost_contact = false;
+    engine->lost_contact = engine->was_dead = false;
     versions_judge(engine);
     if (engine->fleet->may_be_new_run)
         begin_anew_if_all_are_new(engine->fleet);
@@ -97,7 +97,7 @@ void versions_on_sighting(struct engine *engine)
 
 void versions_on_death(struct engine *engine, bool process_gone)
 {
-    engine->lost_contact = true;
+    engine->lost_contact = engine->was_dead = true;
     if (process_gone && engine->weights.in_doubt) {
         engine->weights.in_doubt = engine->weights.paused_by_us = false;
         set_version(engine, NULL, false);
@@ -108,7 +108,7 @@ void versions_on_death(struct engine *engine, bool process_gone)
 void versions_commit(struct engine *engine, const char *version)
 {
     set_version(engine, version, false);
-    engine->weights.in_doubt = engine->lost_contact = false;
+    engine->weights.in_doubt = engine->lost_contact = engine->was_dead = false;
 }
 
 const char *engine_version(const struct engine *engine)

@@ -92,9 +92,12 @@ static void end_call(struct http_call *call, enum http_outcome outcome, const ch
 static void broke(struct http_call *call, const char *problem)
 {
     bool stale = call->reused_ns && !call->reader.begun && clock_now() - call->reused_ns < STALE_NS;
+    struct http_origin *origin = call->origin;
     if (stale)
-        empty_pool(call->origin);
+        empty_pool(origin);
     end_call(call, stale ? HTTP_STALE : HTTP_BROKEN, problem, false);
+    if (stale && origin->dropped)
+        origin->dropped(origin->dropped_arg);
 }
 
 static void arm_deadline(struct http_call *call)

@@ -1,17 +1,16 @@
 """Makes trace files and runs `tailgate trace` on them, for the tests of the dump formats and the report."""
 
 import json
-import os
 import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgpack
+from harness import BUILD
 
 Record = dict[str, Any]
 
-BUILD = Path(os.environ.get("BUILD_DIR", "build"))
 SAMPLE_V1 = Path(__file__).parent.parent / "fixtures" / "traces-v1.msgpack"
 ODD_VALUES: list[Any] = [None, "=text", -1, 0, 1e300, float("nan"), True, b"\xff", [], [None, 1, {}], {}, {"a": [1]}]
 

@@ -3,7 +3,6 @@
 import html
 import json
 import re
-import shutil
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 from dumps import SAMPLE_V1, dump, make_trace, page_data, read_records, spoiled_records, write_records
+from harness import program
 
 
 @dataclass
@@ -60,10 +60,7 @@ class Browser:
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory: pytest.TempPathFactory) -> Browser:
-    program = shutil.which("chromium")
-    if not program:
-        pytest.skip("needs chromium")
-    return Browser(program, tmp_path_factory.mktemp("browser"))
+    return Browser(program("chromium"), tmp_path_factory.mktemp("browser"))
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import random
 import string
 import struct
-from pathlib import Path
 
 WIDTH, FEED_FORWARD, LAYERS, ALIGNMENT = 64, 128, 2, 32
 U32, I32, F32, STRING, ARRAY = 4, 5, 6, 8, 9
@@ -61,13 +60,23 @@ def tensors(size, rng):
     return found
 
 
+def teach_spelling(weights):
+    """Makes the model repeat "a" and a character of three byte tokens, for ever."""
+    cycle = [FIRST_PIECE, *(3 + byte for byte in "\u4e16".encode())]
+    for place, token in enumerate(cycle):
+        weights["token_embd"][token] = [1000.0 * (column == place + 1) for column in range(WIDTH)]
+        weights["output"][cycle[(place + 1) % len(cycle)]] = [10.0 * (column == place + 1) for column in range(WIDTH)]
+
+
 def aligned(data):
     return data + bytes(-len(data) % ALIGNMENT)
 
 
-def write_model(path: Path, seed: int) -> Path:
+def write_model(path, seed, spelling=False):
     vocabulary = SPECIAL + [(piece, 1) for piece in PIECES]
     keys, weights = metadata(vocabulary), tensors(len(vocabulary), random.Random(seed))
+    if spelling:
+        teach_spelling(weights)
     head, data = b"GGUF" + struct.pack("<IQQ", 3, len(weights), len(keys)), b""
     for key, (kind, value) in keys.items():
         head += encode(STRING, key) + encode(U32, kind) + encode(kind, value)

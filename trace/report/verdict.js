@@ -13,7 +13,7 @@ const CAUSES = {
       (s.straggler.queued_seconds > 0.1 * s.wall_seconds ?
          "The straggler started late: send X-Tailgate-Predicted-Tokens, or keep the length history between runs, so that long requests go first. " :
          "More replicas will help little. ") +
-      "Overlap the tail with the next wave (sync mode rolling or carry), or lower max_tokens if the longest outputs are runaways.",
+      "Submit the next wave before this one ends, if training allows it, or lower max_tokens if the longest outputs are runaways.",
   },
   work: {
     label: "the amount of work",
