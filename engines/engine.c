@@ -128,6 +128,7 @@ void engine_publish(struct engine *engine)
 void engine_adopt_facts(struct engine *engine)
 {
     struct facts *facts = &engine->facts;
+    struct facts before = *facts;
     *facts = engine->found;
     facts->slots = engine->given.slots ? engine->given.slots : facts->slots;
     facts->ranks = engine->given.ranks ? engine->given.ranks : facts->ranks;
@@ -140,6 +141,8 @@ void engine_adopt_facts(struct engine *engine)
         engine->ranks[i]->name = facts->ranks > 1 ? mem_printf("%s#%u", engine->url, i) : mem_strdup(engine->url);
     }
     fleet_survey(engine->fleet);
+    if (before.kind == facts->kind && before.ranks == facts->ranks && before.slots == facts->slots)
+        return;
     log_info("%s is %s: %u replica%s, each with %u slots%s and %llu KV tokens%s", engine->url, facts->kind->name,
              facts->ranks, facts->ranks > 1 ? "s" : "", facts->slots ? facts->slots : DEFAULT_SLOTS,
              facts->slots ? "" : " (assumed; add ?slots=N to its URL)", (unsigned long long)facts->kv_tokens,

@@ -86,6 +86,18 @@ static bool name_in_query(const struct step_context *context, struct admin_call 
     return true;
 }
 
+/* A model whose update failed is left unloaded until the next sync. */
+static bool if_trusted(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return is_router(context) && !context->engine->weights.in_doubt;
+}
+
+static bool ask_first_load(const struct step_context *context, struct admin_call *call)
+{
+    return if_trusted(context, call) && name_in_body(context, call);
+}
+
 static enum step_verdict read_role(const struct step_context *context)
 {
     context->engine->found.router = json_string_is(json_get(context->json, "role"), "router");
@@ -181,9 +193,9 @@ const struct engine_kind kind_llama = {
         (const struct step[]){
             {.target = "/props", .read = read_role},
             {.target = "/models", .ask = if_router, .read = choose_model},
-            {.target = "/models/load", .ask = name_in_body, .optional = true}, /* as the first request would */
-            {.target = "/models", .ask = if_router, .read = await_loaded},
-            {.target = "/props", .ask = name_in_query, .read = read_props},
+            {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* as the first request would */
+            {.target = "/models", .ask = if_trusted, .read = await_loaded},
+            {.target = "/props", .ask = name_in_query, .read = read_props, .optional = true},
             {0},
         },
     .poll =

@@ -108,9 +108,11 @@ def text_and_logprobs(reply):
 @pytest.mark.parametrize("stream", [False, True])
 def test_cut_and_moved_generations_equal_uncut_ones(lab, stream):
     engines = [Llama(lab), Llama(lab)]
-    daemon = lab.daemon(engines, cut_every=7, policy="least_in_flight")
+    daemon = lab.daemon(engines, cut_every=3, policy="least_in_flight")
     common = {"max_tokens": 60, "temperature": 0, "logprobs": 1, "stream": stream}
-    bodies = [common | {"prompt": prompt, "logit_bias": [[EOS, index / 6]]} for index, prompt in enumerate(prompts(24))]
+    bodies = [
+        common | {"prompt": prompt, "logit_bias": [[EOS, 2.5 + index / 12]]} for index, prompt in enumerate(prompts(24))
+    ]
     for body in bodies:
         cut, whole = daemon.post(COMPLETIONS, body), engines[0].post(COMPLETIONS, body)
         (cut_exact, cut_logprobs), (exact, logprobs) = text_and_logprobs(cut), text_and_logprobs(whole)

@@ -1,0 +1,34 @@
+/* Tokenizers that the simulated engines do not imitate. */
+#include "engines/seam.h"
+#include "test.h"
+
+#define WIDE "\xe4\xb8\x96"
+#define BROKEN "\xef\xbf\xbd"
+
+/* A first piece that ends inside a character, then a second whose own text is wrong. */
+static void assert_repair(const char *first, const char *detokenised, const char *expected, bool unrepaired)
+{
+    struct seam seam = {0};
+    seam_close(&seam, str_from(first), STR_NONE, true, 0);
+    assert_true(seam.open);
+    seam_close(&seam, STR("\"wrong\""), str_from(detokenised), false, 0);
+    assert_str_is(buf_str(&seam.text), expected);
+    assert_int_equal(seam.unrepaired, unrepaired);
+    seam_free(&seam);
+}
+
+TEST(the_detokenised_text_is_lined_up_with_what_was_already_given)
+{
+    assert_repair("\" a b" BROKEN "\"", " a b" WIDE " c", " a b" WIDE " c", false);
+    assert_repair("\" a b" BROKEN BROKEN "\"", "a b" WIDE " c", " a b" WIDE " c", false);
+    assert_repair("\"one two three\\ufffd\"", "one<|special|> two three" WIDE, "one two three" WIDE, false);
+    assert_repair("\"" BROKEN "\"", WIDE, WIDE, false);
+}
+
+TEST(without_it_the_engines_text_is_used_and_marked)
+{
+    assert_repair("\"a" BROKEN "\"", NULL, "awrong", true);
+}
+
+RUN_TESTS(cmocka_unit_test(the_detokenised_text_is_lined_up_with_what_was_already_given),
+          cmocka_unit_test(without_it_the_engines_text_is_used_and_marked))
