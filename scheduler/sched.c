@@ -14,7 +14,7 @@ struct sched *sched_new(const struct sched_options *options, struct history *his
 {
     struct sched *s = mem_zalloc(sizeof *s);
     s->options = *options;
-    s->policy = policy_at(options->policy);
+    s->policy = options->own_policy ? options->own_policy : policy_at(options->policy);
     s->waves = (struct waves){.history = history,
                               .gap_ns = options->wave_gap_ns,
                               .max_jobs = options->wave_max_requests,
@@ -340,7 +340,7 @@ static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decisio
         size_t count = find_ready(s, job, blocked);
         if (count) {
             begin_call(s, now_ns, job, s->policy->placer->place(job, s->ready, count));
-            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue};
+            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue, 0};
             return true;
         }
         blocked |= 1U << job->spec.lane;

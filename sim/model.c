@@ -2,6 +2,7 @@
 #include "sim/model.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #define HEADROOM_STEPS 16 /* a newcomer must leave room for the batch to run this long */
 
@@ -14,6 +15,12 @@ static const struct {
     {"qwen2.5-1.5b", {2.1e-3, 3.5e-6, 9.3e-9, 1 / 216e3, 2440000, 256}},
     {"qwen2.5-7b", {6.0e-3, 8e-6, 18.4e-9, 1 / 47e3, 1010000, 256}},
     {"qwen3-32b-tp4", {8.5e-3, 20e-6, 22.2e-9, 1 / 32e3, 866000, 256}},
+};
+
+struct prefix {
+    struct link link;
+    uint64_t key, tokens;
+    uint32_t users;
 };
 
 const char *hardware_preset_name(int index)
@@ -44,7 +51,68 @@ void model_init(struct model *model, struct hardware hardware)
 
 void model_free(struct model *model)
 {
+    size_t cursor = 0;
+    for (struct prefix *prefix; (prefix = map_next(&model->prefixes, &cursor));)
+        free(prefix);
+    map_free(&model->prefixes);
     heap_free(&model->by_end);
+}
+
+/* Puts `tokens` under `key` in use, and returns how many of them were there already. */
+static uint64_t hold_prefix(struct model *model, uint64_t key, uint64_t tokens)
+{
+    struct prefix *prefix = key ? map_get(&model->prefixes, key) : NULL;
+    uint64_t found = prefix ? MIN(prefix->tokens, tokens) : 0;
+    if (key && !prefix) {
+        prefix = mem_zalloc(sizeof *prefix);
+        prefix->key = key;
+        map_put(&model->prefixes, key, prefix);
+    } else if (prefix && !prefix->users) {
+        list_remove(&model->unused, &prefix->link);
+        model->unused_tokens -= prefix->tokens;
+    }
+    if (prefix && prefix->users++)
+        return found;
+    if (prefix)
+        prefix->tokens = tokens;
+    model->kv_used += tokens;
+    return found;
+}
+
+static void release_prefix(struct model *model, uint64_t key, uint64_t tokens)
+{
+    struct prefix *prefix = key ? map_get(&model->prefixes, key) : NULL;
+    if (prefix && --prefix->users)
+        return;
+    model->kv_used -= tokens;
+    if (prefix) {
+        prefix->tokens = tokens;
+        list_append(&model->unused, &prefix->link);
+        model->unused_tokens += tokens;
+    }
+}
+
+static void trim_cache(struct model *model)
+{
+    LIST_FOR_EACH (prefix, &model->unused, struct prefix, link) {
+        uint64_t total = model->kv_used + model->unused_tokens;
+        uint64_t lost = MIN(total - MIN(total, model->hardware.kv_tokens), prefix->tokens);
+        model->unused_tokens -= lost;
+        prefix->tokens -= lost;
+        if (prefix->tokens)
+            return;
+        list_remove(&model->unused, &prefix->link);
+        map_remove(&model->prefixes, prefix->key);
+        free(prefix);
+    }
+}
+
+/* The memory that the sequence would add to the batch. */
+static uint64_t tokens_needed(const struct model *model, const struct sequence *sequence)
+{
+    const struct prefix *shared = sequence->shared_key ? map_get(&model->prefixes, sequence->shared_key) : NULL;
+    return (uint64_t)sequence->prompt_tokens + sequence->made_tokens -
+           (shared && shared->users ? sequence->shared_tokens : 0);
 }
 
 uint32_t model_made(const struct model *model, const struct sequence *sequence)
@@ -58,7 +126,10 @@ static void take_out(struct model *model, struct sequence *sequence)
     if (sequence->state == SEQUENCE_RUNNING) {
         heap_remove(&model->by_end, &sequence->by_end);
         sequence->made_tokens = model_made(model, sequence);
-        model->kv_used -= (uint64_t)sequence->prompt_tokens + sequence->made_tokens;
+        uint64_t context = (uint64_t)sequence->prompt_tokens + sequence->made_tokens;
+        model->context_tokens -= context;
+        release_prefix(model, sequence->own_key, context - sequence->shared_tokens);
+        release_prefix(model, sequence->shared_key, sequence->shared_tokens);
     }
     struct list *lists[] = {NULL, &model->waiting, &model->running, &model->finished};
     if (sequence->state != SEQUENCE_OUTSIDE)
@@ -70,17 +141,22 @@ static void admit(struct model *model)
 {
     LIST_FOR_EACH (sequence, &model->waiting, struct sequence, link) {
         uint64_t context = (uint64_t)sequence->prompt_tokens + sequence->made_tokens, batch = model->running.count;
+        uint64_t needed = tokens_needed(model, sequence) + HEADROOM_STEPS * (batch + 1);
         if (model->frozen || batch == model->hardware.slots ||
-            (batch && model->kv_used + context + HEADROOM_STEPS * (batch + 1) > model->hardware.kv_tokens))
+            (batch && model->kv_used + needed > model->hardware.kv_tokens))
             return;
         take_out(model, sequence);
         sequence->state = SEQUENCE_RUNNING;
         sequence->joined_step = model->steps;
         list_append(&model->running, &sequence->link);
         heap_push(&model->by_end, &sequence->by_end);
-        model->kv_used += context;
-        model->prefilled_tokens += context;
-        model->now += (double)context * model->hardware.prefill_token_seconds;
+        uint64_t shared = hold_prefix(model, sequence->shared_key, sequence->shared_tokens);
+        uint64_t own = hold_prefix(model, sequence->own_key, context - sequence->shared_tokens);
+        uint64_t missing = context - shared - (shared == sequence->shared_tokens ? own : 0);
+        trim_cache(model);
+        model->context_tokens += context;
+        model->prefilled_tokens += missing;
+        model->now += (double)missing * model->hardware.prefill_token_seconds;
     }
 }
 
@@ -101,7 +177,7 @@ static double seconds_for(const struct model *model, uint64_t steps)
 {
     const struct hardware *hardware = &model->hardware;
     double batch = (double)model->running.count, count = (double)steps;
-    double mean_context = (double)model->kv_used + batch * (count - 1) / 2;
+    double mean_context = (double)model->context_tokens + batch * (count - 1) / 2;
     return count * (hardware->step_seconds + hardware->sequence_seconds * batch +
                     hardware->context_token_seconds * mean_context);
 }
@@ -123,7 +199,9 @@ static void run_steps(struct model *model, uint64_t steps)
     model->now += seconds_for(model, steps);
     model->steps += steps;
     model->kv_used += steps * model->running.count;
+    model->context_tokens += steps * model->running.count;
     model->generated_tokens += steps * model->running.count;
+    trim_cache(model);
 }
 
 static void settle(struct model *model)

@@ -2,12 +2,13 @@
  * One continuous-batching replica in simulated seconds, without I/O. A decode step gives each running sequence one
  * token and costs a fixed part, a part for each sequence and a part for each token of context. Admitting a sequence
  * stalls the batch for its prefill. When KV memory runs out, the newest sequence goes back to the queue and is
- * prefilled again.
+ * prefilled again, but for what is still in the prefix cache, which lives in the memory that the batch leaves free.
  */
 #pragma once
 
 #include "base/heap.h"
 #include "base/list.h"
+#include "base/map.h"
 
 struct hardware {
     double step_seconds, sequence_seconds, context_token_seconds, prefill_token_seconds;
@@ -24,6 +25,11 @@ enum sequence_state { SEQUENCE_OUTSIDE, SEQUENCE_WAITING, SEQUENCE_RUNNING, SEQU
 struct sequence {
     uint32_t prompt_tokens, wanted_tokens;
 
+    /* For the prefix cache; 0 for none. No key is used in both roles. */
+    uint64_t own_key;       /* the same in each call that continues this one's tokens */
+    uint64_t shared_key;    /* the same in all sequences that begin with... */
+    uint32_t shared_tokens; /* ...these tokens, which are computed and stored once */
+
     enum sequence_state state;
     uint32_t made_tokens; /* as of `joined_step`, while it runs */
     uint64_t joined_step;
@@ -36,9 +42,14 @@ struct model {
     double now;
     bool frozen; /* time passes and nothing runs */
     uint64_t steps, kv_used;
+    uint64_t context_tokens; /* of the batch: kv_used, but with a shared prefix counted for each sequence */
     uint64_t generated_tokens, prefilled_tokens, preemptions;
     struct list waiting, running, finished;
     struct heap by_end;
+
+    struct map prefixes;    /* by key */
+    struct list unused;     /* prefixes that no running sequence holds, the next to go first */
+    uint64_t unused_tokens; /* in those */
 };
 
 void model_init(struct model *model, struct hardware hardware);
