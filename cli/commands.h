@@ -8,4 +8,8 @@
 int command_serve(struct config *config);
 int command_engine(struct config *config);
 int command_top(struct config *config);
+int command_sim(struct config *config);
 int command_trace(struct config *config);
+
+/* Writes what the query selects to a file, and closes the reader. */
+bool dump_to_file(struct reader *reader, const struct dump_query *query, const char *path, struct error *error);

@@ -1,6 +1,8 @@
 #include "cli/config.h"
 
 #include "base/log.h"
+#include "sim/replay_fleet.h"
+#include "sim/replay_table.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -75,6 +77,42 @@ static const struct setting_type type_redis = {parse_redis,
                                  type_time_filter = {
                                      parse_filter,
                                      "Unix seconds, a timestamp with its zone, or how long ago, as in 10m"};
+
+static bool parse_fleet(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    (void)setting;
+    return fleet_parse(str_from(text), field, error);
+}
+
+static bool parse_rows(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    (void)error;
+    for (struct str rest = str_from(text), name; str_next(&rest, ',', &name);) {
+        int row = choice_find(setting->choice, str_trim(name));
+        if (row < 0 && !str_is(name, setting->zero_word))
+            return false;
+        *(unsigned *)field |= row < 0 ? ~0U : 1U << row;
+    }
+    return true;
+}
+
+static const struct setting_type type_rows = {parse_rows, NULL};
+static const struct setting_type type_fleet = {parse_fleet, "`COUNTxPRESET:CONSTANT=VALUE:...`, separated by commas"};
+
+static const char *sim_cutting_name(int index)
+{
+    return (const char *const[]){"abort", "chunk", "off", NULL}[index];
+}
+
+static const char *sim_sharing_name(int index)
+{
+    return (const char *const[]){"off", "on", NULL}[index];
+}
+
+static const char *sim_format_name(int index)
+{
+    return (const char *const[]){"text", "jsonl", NULL}[index];
+}
 
 #define AT(field) offsetof(struct config, field)
 #define FOR_ALL (~0U)
@@ -198,6 +236,32 @@ static const struct setting rows[] = {
      .help = "Decides every length and token."},
     {"faults", NULL, &type_faults, AT(engine.faults), FOR_ENGINE, .flag_only = true,
      .help = "Faults that each engine starts with. `POST /sim/faults` replaces them."},
+
+    {"fleet", NULL, &type_fleet, AT(sim.fleet), FOR_SIM, .flag_only = true,
+     .help = "The replicas, as in `6xqwen3-8b,2xqwen3-8b:slowdown=1.7`. By default those that a trace dump describes, "
+             "or else `" FLEET_DEFAULT "`."},
+    {"policies", "all", &type_rows, AT(sim.rows), FOR_SIM, .flag_only = true, .choice = table_row_name,
+     .zero_word = "all", .help = "The rows of the table, separated by commas."},
+    {"max-tokens", NULL, &setting_count, AT(sim.max_tokens), FOR_SIM, .flag_only = true, .min = 1,
+     .help = "The limit on each request's output. By default the one that the input shows."},
+    {"cutting", "abort", &setting_choice, AT(sim.options.cutting), FOR_SIM, .flag_only = true, .choice = sim_cutting_name,
+     .help = "How `auto` may stop a generation, to resume it later or elsewhere."},
+    {"prefix-sharing", "on", &setting_choice, AT(sim.prefix_sharing), FOR_SIM, .flag_only = true,
+     .choice = sim_sharing_name, .help = "Whether siblings on one replica compute and store their prompt once."},
+    {"round-trip", "2ms", &setting_duration, AT(sim.options.round_trip_ns), FOR_SIM, .flag_only = true,
+     .max = 60 * SECOND, .help = "What a call costs on top of the engine's work."},
+    {"arrival", "100ms", &setting_duration, AT(sim.options.arrival_ns), FOR_SIM, .flag_only = true,
+     .max = 3600 * SECOND, .help = "From a wave's first request to its last."},
+    {"poll", "1s", &setting_duration, AT(sim.options.poll_ns), FOR_SIM, .flag_only = true, .zero_word = "never",
+     .min = MILLISECOND, .help = "How often the engines' metrics are read."},
+    {"tool-time", "0s", &setting_duration, AT(sim.options.tool_ns), FOR_SIM, .flag_only = true, .max = 3600 * SECOND,
+     .help = "From the end of one turn of a conversation to the next."},
+    {"orders", "3", &setting_count, AT(sim.orders), FOR_SIM, .flag_only = true, .min = 1, .max = 1000,
+     .help = "Figures are means over this many orders of arrival: the input's own, then shuffles of it."},
+    {"table", "text", &setting_choice, AT(sim.as_json), FOR_SIM, .flag_only = true, .choice = sim_format_name,
+     .help = "The form of the table."},
+    {"report", NULL, &setting_text, AT(sim.report), FOR_SIM, .flag_only = true,
+     .help = "Write the HTML report of the table's first row to this file, or its trace to a `.jsonl` or `.msgpack` file."},
 
     {"log-level", "info", &setting_choice, AT(log_level), FOR_ALL, .choice = log_level_name,
      .help = "The least that is logged."},

@@ -3,6 +3,7 @@
 
 #include "base/settings.h"
 #include "dispatch/daemon.h"
+#include "sim/replay.h"
 #include "sim/server.h"
 #include "trace/dump.h"
 
@@ -11,9 +12,11 @@ enum command_bit {
     FOR_ENGINE = 1 << 1,
     FOR_TRACE = 1 << 2,
     FOR_TOP = 1 << 3,
+    FOR_SIM = 1 << 4,
 };
 
 struct config {
+    const char *operand; /* the one argument that is no flag, of a command that takes one */
     int log_level, log_format;
     struct store_options store;
     struct daemon_options serve;
@@ -25,6 +28,15 @@ struct config {
         struct dump_query query;
         const char *output, *input;
     } trace;
+
+    struct {
+        struct replay_options options;
+        struct buf fleet; /* struct hardware */
+        unsigned rows;    /* a bit for each row of the table */
+        uint32_t max_tokens, orders;
+        int prefix_sharing, as_json;
+        const char *report;
+    } sim;
 };
 
 extern const struct settings config_settings;

@@ -10,11 +10,13 @@ static const struct command {
     unsigned bit;
     int (*run)(struct config *config);
     const char *summary;
+    const char *operand; /* the name of its one argument, if it takes one */
 } commands[] = {
-    {"serve", FOR_SERVE, command_serve, "Run the daemon."},
-    {"engine", FOR_ENGINE, command_engine, "Run simulated engines, for demos, tests and dry runs."},
-    {"top", FOR_TOP, command_top, "Watch a daemon: waves, replicas, and what is holding things up."},
-    {"trace", FOR_TRACE, command_trace, "Dump traces, or write the report."},
+    {"serve", FOR_SERVE, command_serve, "Run the daemon.", NULL},
+    {"engine", FOR_ENGINE, command_engine, "Run simulated engines, for demos, tests and dry runs.", NULL},
+    {"top", FOR_TOP, command_top, "Watch a daemon: waves, replicas, and what is holding things up.", NULL},
+    {"trace", FOR_TRACE, command_trace, "Dump traces, or write the report.", NULL},
+    {"sim", FOR_SIM, command_sim, "Simulate each policy on LENGTHS, a CSV file or a trace dump.", "LENGTHS"},
 };
 
 static void describe_commands(struct buf *out)
@@ -53,19 +55,34 @@ static bool is_help(const char *argument)
     return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
 }
 
+/* Removes the first argument that is neither a flag nor a flag's value. */
+static const char *take_operand(char **arguments)
+{
+    while (*arguments && str_starts(str_from(*arguments), "--"))
+        arguments += arguments[1] && !strchr(*arguments, '=') ? 2 : 1;
+    const char *operand = *arguments;
+    for (; *arguments; arguments++)
+        arguments[0] = arguments[1];
+    return operand;
+}
+
 static int run(const struct command *command, char **arguments)
 {
     for (char **argument = arguments; *argument; argument++) {
         if (is_help(*argument)) {
             struct buf help = {0};
-            buf_printf(&help, "Usage: tailgate %s [--flag VALUE ...]\n\n%s\n\n", command->name, command->summary);
+            buf_printf(&help, "Usage: tailgate %s%s%s [--flag VALUE ...]\n\n%s\n\n", command->name,
+                       command->operand ? " " : "", command->operand ? command->operand : "", command->summary);
             settings_help(config_settings, command->bit, &help);
             return print(&help, stdout, EXIT_SUCCESS);
         }
     }
     static struct config config;
     struct error error;
-    if (!settings_load(config_settings, command->bit, environ, arguments, &config, &error)) {
+    config.operand = command->operand ? take_operand(arguments) : NULL;
+    bool loaded = settings_load(config_settings, command->bit, environ, arguments, &config, &error) &&
+                  (!command->operand || config.operand || FAIL(&error, "%s is missing; see --help", command->operand));
+    if (!loaded) {
         log_error("%s", error.text);
         return EXIT_USAGE;
     }

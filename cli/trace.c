@@ -55,11 +55,11 @@ static enum fetch_result dump_from_daemon(const struct config *config, struct ou
 }
 
 /* Closes the reader, which is NULL if it could not be opened. */
-static bool dump_from(struct reader *reader, const struct config *config, struct output *output, struct error *error)
+static bool dump_from(struct reader *reader, const struct dump_query *query, struct output *output, struct error *error)
 {
     if (!reader)
         return false;
-    struct dump *dump = dump_new(reader, &config->trace.query);
+    struct dump *dump = dump_new(reader, query);
     struct buf piece = {0};
     enum dump_progress progress;
     do {
@@ -77,13 +77,22 @@ static bool dump_from(struct reader *reader, const struct config *config, struct
     return progress == DUMP_DONE;
 }
 
+bool dump_to_file(struct reader *reader, const struct dump_query *query, const char *path, struct error *error)
+{
+    struct output output = {path, -1};
+    bool dumped = dump_from(reader, query, &output, error);
+    if (output.fd >= 0)
+        close(output.fd);
+    return dumped;
+}
+
 static bool dump_file(const struct config *config, struct output *output, struct error *error)
 {
     struct stat from, to;
     if (output->path && stat(config->trace.input, &from) == 0 && stat(output->path, &to) == 0 &&
         from.st_dev == to.st_dev && from.st_ino == to.st_ino)
         return FAIL(error, "--output would overwrite --input");
-    return dump_from(reader_open_file(config->trace.input, error), config, output, error);
+    return dump_from(reader_open_file(config->trace.input, error), &config->trace.query, output, error);
 }
 
 static bool dump(struct config *config, struct output *output, struct error *error)
@@ -98,7 +107,7 @@ static bool dump(struct config *config, struct output *output, struct error *err
         log_info("no daemon is running at %s, so its store is read", config_url(config));
     }
     return (config->store.redis.given || config_find_state_dir(config, error)) &&
-           dump_from(reader_open(&config->store, error), config, output, error);
+           dump_from(reader_open(&config->store, error), &config->trace.query, output, error);
 }
 
 int command_trace(struct config *config)

@@ -20,7 +20,7 @@ struct job_spec {
     uint32_t max_tokens;
     uint32_t predicted_tokens, exact_tokens; /* hints; 0 for none */
     bool resumable;                          /* it can be stopped and continued from its tokens */
-    bool abortable; /* an abort, too, leaves us with all its tokens */
+    bool abortable;                          /* an abort, too, leaves us with all its tokens */
 };
 
 /* Within a wave: the lowest tier first, then the most tokens, then the lowest tie, then arrival. */

@@ -14,7 +14,7 @@ struct replica_spec {
     uint32_t lanes; /* a bit for each lane that it serves */
     uint32_t slots;
     uint64_t kv_tokens; /* 0 if unknown */
-    bool can_abort; /* it answers an aborted call with the tokens so far */
+    bool can_abort;     /* it answers an aborted call with the tokens so far */
 };
 
 /* What the engine itself reported. NaN where it did not say. */

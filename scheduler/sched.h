@@ -13,8 +13,8 @@
 struct sched_options {
     int policy;
     const struct policy *own_policy; /* used instead, if it is not NULL */
-    uint32_t max_inflight;       /* for each replica; 0 for its own slots */
-    uint32_t max_inflight_total; /* 0 for no limit */
+    uint32_t max_inflight;           /* for each replica; 0 for its own slots */
+    uint32_t max_inflight_total;     /* 0 for no limit */
     uint32_t wave_max_requests;
     uint64_t wave_gap_ns;
     uint64_t hold_timeout_ns; /* 0 for none */
@@ -46,7 +46,7 @@ enum decision_kind {
     DECIDE_SEND,       /* `job` now runs on job->replica */
     DECIDE_GIVE_UP,    /* `job` has had no usable replica for too long: end it before asking again */
     DECIDE_WAVE_ENDED, /* `wave` is over */
-    DECIDE_CUT, /* abort the running call of `job`, and requeue it with the tokens that it made; once a call */
+    DECIDE_CUT,        /* abort the running call of `job`, and requeue it with the tokens that it made; once a call */
 };
 
 /* Valid until the next call to the scheduler. */

@@ -1,0 +1,94 @@
+#include "base/log.h"
+#include "cli/commands.h"
+#include "net/files.h"
+#include "sim/replay_fleet.h"
+#include "sim/replay_table.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+struct memory_reader {
+    struct reader reader;
+    struct str rest;
+    msgpack_zone zone;
+};
+
+static enum read_result read_from_memory(struct reader *reader, struct record *record, struct error *error)
+{
+    (void)error;
+    struct memory_reader *memory = CONTAINER_OF(reader, struct memory_reader, reader);
+    struct str before = memory->rest;
+    msgpack_zone_clear(&memory->zone);
+    if (unpack_next(&memory->rest, &memory->zone, &record->fields) != UNPACK_OK)
+        return READ_END;
+    record->bytes = str_slice(before, 0, before.len - memory->rest.len);
+    return READ_RECORD;
+}
+
+static void close_memory(struct reader *reader)
+{
+    msgpack_zone_destroy(&CONTAINER_OF(reader, struct memory_reader, reader)->zone);
+}
+
+/* The report is HTML, unless the file is named for another format of dumps. */
+static bool write_records(struct str records, const char *path, struct error *error)
+{
+    const char *dot = strrchr(path, '.');
+    struct dump_query query = {.format = choice_find(dump_format_name, str_from(dot ? dot + 1 : ""))};
+    if (query.format < 0 && !dump_query_set(&query, STR("format"), STR("html"), error))
+        return false;
+    struct memory_reader memory = {.reader = {read_from_memory, close_memory, 0}, .rest = records};
+    if (!msgpack_zone_init(&memory.zone, 4 * KIB))
+        abort();
+    return dump_to_file(&memory.reader, &query, path, error);
+}
+
+static bool write_report(const struct config *config, const struct input *input, struct error *error)
+{
+    struct policy policy;
+    int row = __builtin_ctz(config->sim.rows);
+    if (!table_row_policy(input, row, &policy))
+        return FAIL(error, "%s has no run to report; name another in --policies", table_row_name(row));
+    struct buf records = {0};
+    struct wave_outcome *outcomes = mem_zalloc(input->wave_count * sizeof *outcomes);
+    replay_run(input, &config->sim.options, &policy, 0, outcomes, &records);
+    bool written = write_records(buf_str(&records), config->sim.report, error);
+    free(outcomes);
+    buf_free(&records);
+    return written;
+}
+
+static bool simulate(struct config *config, struct input *input, struct error *error)
+{
+    if (!input_load(input, config->operand, config->sim.max_tokens, error))
+        return false;
+    if (input->skipped)
+        log_warn("%" PRIu64 " requests without output are left out", input->skipped);
+    struct buf *fleet = config->sim.fleet.len ? &config->sim.fleet : &input->fleet;
+    if (!fleet->len) {
+        log_info("the fleet is " FLEET_DEFAULT "; describe yours with --fleet");
+        fleet_parse(STR(FLEET_DEFAULT), fleet, error);
+    }
+    config->sim.options.fleet = (const struct hardware *)fleet->ptr;
+    config->sim.options.replica_count = fleet->len / sizeof(struct hardware);
+    config->sim.options.shares_prompts = config->sim.prefix_sharing;
+    struct buf table = {0};
+    table_write(input, &config->sim.options, config->sim.rows, config->sim.orders, config->sim.as_json, &table);
+    bool written =
+        write_all(STDOUT_FILENO, buf_str(&table)) || FAIL(error, "cannot write the table: %s", strerror(errno));
+    buf_free(&table);
+    return written && (!config->sim.report || write_report(config, input, error));
+}
+
+int command_sim(struct config *config)
+{
+    struct input input = {0};
+    struct error error;
+    bool done = simulate(config, &input, &error);
+    if (!done)
+        log_error("%s", error.text);
+    input_free(&input);
+    return done ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,68 @@
+/* The lengths that a simulation replays, from a CSV file or a trace dump. */
+#pragma once
+
+#include "base/buf.h"
+#include "base/map.h"
+#include "sim/model.h"
+
+#define INPUT_MAX_TOKENS 2000000
+
+/* One request. The turns of one sample are a conversation: each is sent when the one before it has ended. */
+struct turn {
+    const struct label *wave, *group;
+    uint64_t sample, number;
+    uint32_t prompt_tokens, output_tokens;
+    uint32_t predicted_tokens, max_tokens; /* 0 for none */
+    uint64_t group_order;                  /* when it arrived; once loaded, when the first of its group did */
+    uint64_t line;
+};
+
+struct label {
+    uint64_t order; /* of first appearance, from 1 */
+    char text[];
+};
+
+/* All zeros is an empty input. */
+struct input {
+    struct buf turns; /* struct turn; once loaded, by wave, group, sample and number */
+    struct buf fleet; /* struct hardware: what the daemon that wrote a trace had learned of its replicas */
+    struct map labels;
+    uint64_t skipped; /* requests without output */
+    size_t wave_count;
+    bool predicted; /* some request has a prediction */
+};
+
+/* Tells the format from the content. `max_tokens`, unless 0, replaces the limits in the file. */
+bool input_load(struct input *input, const char *path, uint32_t max_tokens, struct error *error);
+void input_free(struct input *input);
+
+static inline struct turn *input_turns(const struct input *input)
+{
+    return (struct turn *)input->turns.ptr;
+}
+
+static inline size_t input_count(const struct input *input)
+{
+    return input->turns.len / sizeof(struct turn);
+}
+
+/* The index after the last turn of the wave that holds turn `first`. */
+size_t input_wave_end(const struct input *input, size_t first);
+
+/* Tells a group from all others, and from its prompt's group in another wave. */
+static inline uint64_t group_key(const struct turn *turn)
+{
+    return turn->wave->order << 32 | turn->group->order;
+}
+
+static inline bool same_sample(const struct turn *a, const struct turn *b)
+{
+    return a->wave == b->wave && a->group == b->group && a->sample == b->sample;
+}
+
+/* For the readers. Labels of different `scope` differ, whatever their text. */
+const struct label *input_label(struct input *input, struct str text, uint64_t scope);
+void input_add(struct input *input, struct turn turn);
+bool input_read_csv(struct input *input, struct str text, struct error *error);
+bool input_read_jsonl(struct input *input, struct str text, struct error *error);
+bool input_read_msgpack(struct input *input, const char *path, struct error *error);
