@@ -84,3 +84,34 @@ void conversations_remove(struct conversations *index, struct group *group)
         free(tails);
     }
 }
+
+void conversations_hold(struct map *holders, const struct job *job, uint32_t tokens)
+{
+    if (!job->mark.blocks_hash)
+        return;
+    struct holder *holder = map_get(holders, job->mark.blocks_hash);
+    if (!holder) {
+        holder = mem_zalloc(sizeof *holder);
+        map_put(holders, job->mark.blocks_hash, holder);
+    }
+    *holder = (struct holder){job->replica, tokens};
+}
+
+void conversations_free_holders(struct map *holders)
+{
+    size_t cursor = 0;
+    for (struct holder *holder; (holder = map_next(holders, &cursor));)
+        free(holder);
+    map_free(holders);
+}
+
+const struct holder *conversations_holder(const struct map *holders, struct str prompt)
+{
+    const struct holder *found = NULL;
+    for (uint64_t chain = 0; prompt.len >= BLOCK_BYTES; prompt = str_slice(prompt, BLOCK_BYTES, prompt.len)) {
+        chain = hash_str(str_slice(prompt, 0, BLOCK_BYTES), chain);
+        const struct holder *longer = map_get(holders, chain);
+        found = longer ? longer : found;
+    }
+    return found;
+}

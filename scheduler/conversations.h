@@ -17,3 +17,16 @@ struct group *conversations_find(const struct conversations *index, struct str p
 /* Call once a first turn has finished. A group replaces an older one with the same prompt. */
 void conversations_add(struct conversations *index, struct group *group);
 void conversations_remove(struct conversations *index, struct group *group);
+
+/* Where a finished request left its tokens. */
+struct holder {
+    struct replica *replica;
+    uint32_t tokens;
+};
+
+/* `holders` maps the whole blocks of a prompt to the replica that ran it last, as prefix caches work in blocks too. */
+void conversations_hold(struct map *holders, const struct job *job, uint32_t tokens);
+void conversations_free_holders(struct map *holders);
+
+/* The holder of the longest known beginning of `prompt`, or NULL. */
+const struct holder *conversations_holder(const struct map *holders, struct str prompt);

@@ -1,8 +1,6 @@
 #include "scheduler/policy.h"
 #include "scheduler/wave.h"
 
-#define SIBLINGS_COUNTED 256 /* the latest; keeps the cost flat when thousands share a prompt */
-
 static struct replica *fewest_requests(const struct job *job, struct replica *const *ready, size_t count)
 {
     (void)job;
@@ -23,14 +21,19 @@ static bool lighter(const struct replica *a, const struct replica *b)
     return a->load_tokens != b->load_tokens ? a->load_tokens < b->load_tokens : a->last_admission < b->last_admission;
 }
 
+void count_siblings(const struct job *job, struct replica *const *replicas, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        replicas[i]->siblings = 0;
+    const struct link *link = job->group->running.last;
+    for (int seen = 0; link && seen < SIBLINGS_COUNTED; seen++, link = link->prev)
+        CONTAINER_OF(link, struct job, sibling_link)->replica->siblings++;
+}
+
 /* Siblings are alike in length, so a long group on one replica would set the length of the wave. */
 static struct replica *fewest_tokens(const struct job *job, struct replica *const *ready, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        ready[i]->siblings = 0;
-    const struct link *link = job->group->running.last;
-    for (int seen = 0; count > 1 && link && seen < SIBLINGS_COUNTED; seen++, link = link->prev)
-        CONTAINER_OF(link, struct job, sibling_link)->replica->siblings++;
+    count_siblings(job, ready, count);
     struct replica *best = ready[0];
     for (size_t i = 1; i < count; i++)
         if (lighter(ready[i], best))

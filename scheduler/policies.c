@@ -1,4 +1,5 @@
 /* The orders of admission. The six named ones are those of NVIDIA's NeMo-RL, pull request 4007. */
+#include "scheduler/plan.h"
 #include "scheduler/policy.h"
 #include "scheduler/wave.h"
 
@@ -55,13 +56,10 @@ static struct rank rank_exact(const struct job *job)
     return by_estimate(job, (double)job->spec.exact_tokens - job->held_tokens);
 }
 
-static struct rank rank_auto(const struct job *job)
-{
-    return in_history(job) ? rank_history(job) : rank_lfs(job);
-}
+static const struct placer place_by_plan = {"most gain for the end of the wave", NULL};
 
 static const struct policy policies[] = {
-    {"auto", HINT_NONE, false, rank_auto, &place_fewest_tokens},
+    {"auto", HINT_NONE, false, plan_rank, &place_by_plan},
     {"least_in_flight", HINT_NONE, true, rank_arrival, &place_fewest_requests},
     {"fcfs", HINT_NONE, false, rank_arrival, &place_fewest_tokens},
     {"lfs", HINT_NONE, false, rank_lfs, &place_fewest_tokens},

@@ -15,6 +15,11 @@ struct placer {
 /* In both, equals take turns. */
 extern const struct placer place_fewest_requests, place_fewest_tokens;
 
+#define SIBLINGS_COUNTED 256 /* the latest; keeps the cost flat when thousands share a prompt */
+
+/* Sets `siblings` in each of the replicas to how many of the job's group run there. */
+void count_siblings(const struct job *job, struct replica *const *replicas, size_t count);
+
 struct policy {
     const char *name;
     enum hint needs; /* only a policy that needs exact lengths is shown them */
@@ -22,7 +27,7 @@ struct policy {
 
     /* Asked again when the job's group learns something. */
     struct rank (*rank)(const struct job *job);
-    const struct placer *placer;
+    const struct placer *placer; /* without a function, the plan places and cuts: see plan.h */
 };
 
 /* The name of each policy, and NULL past the last. */

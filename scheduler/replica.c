@@ -4,6 +4,14 @@
 
 #define PACE_GAIN 0.25 /* how far one observation moves the estimated pace */
 
+/* Beyond these, a sample says more about a broken counter or other people's traffic than about our batch. */
+#define MOST_STEPS_PER_SECOND 1e9
+#define MOST_FOREIGN 100
+
+#define CAPACITY_GAIN 0.5
+#define TELLING_KV_USAGE 0.1
+#define TELLING_RUNNING_SHARE 0.25
+
 static bool shorter(const struct heap_node *a, const struct heap_node *b)
 {
     return CONTAINER_OF(a, struct job, shortest_node)->context_offset <
@@ -19,6 +27,7 @@ static bool longer(const struct heap_node *a, const struct heap_node *b)
 void replica_init(struct replica *replica, uint32_t id)
 {
     *replica = (struct replica){.id = id, .shortest.before = shorter, .longest.before = longer};
+    replica->plan.cost = typical_proportions;
     replica->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
 }
 
@@ -36,6 +45,13 @@ static double steps_since_advance(const struct replica *replica, uint64_t now_ns
 static void advance(struct replica *replica, uint64_t now_ns)
 {
     double steps = steps_since_advance(replica, now_ns);
+    if (replica->in_flight) {
+        double seconds = ns_to_seconds(now_ns - replica->advanced_ns);
+        replica->served.seconds += seconds;
+        replica->served.sequence_seconds += seconds * replica->in_flight;
+        replica->served.context_seconds +=
+            seconds * (replica->offset_sum + (replica->steps + steps / 2) * replica->in_flight);
+    }
     replica->steps += steps;
     replica->generated_tokens += steps * MIN(replica->in_flight, replica->spec.slots);
     replica->advanced_ns = now_ns;
@@ -43,10 +59,17 @@ static void advance(struct replica *replica, uint64_t now_ns)
 
 static void learn_pace(struct replica *replica, double steps, uint64_t elapsed_ns)
 {
-    if (!(steps > 0) || !elapsed_ns)
+    if (!(steps > 0) || !(steps <= MOST_STEPS_PER_SECOND * ns_to_seconds(elapsed_ns)))
         return;
     double pace = steps / ns_to_seconds(elapsed_ns);
     replica->steps_per_second += (replica->steps_per_second ? PACE_GAIN : 1) * (pace - replica->steps_per_second);
+}
+
+static struct stretch served_since(const struct replica *replica, const struct stretch *before)
+{
+    struct stretch stretch = replica->served;
+    stretch_add(&stretch, before, -1);
+    return stretch;
 }
 
 void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
@@ -55,6 +78,8 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
     job->replica = replica;
     job->sent_ns = now_ns;
     job->load_tokens = 0;
+    job->served_before = replica->served;
+    replica->served.prefill_tokens += job->prefill_tokens;
     job->context_offset = (double)job->spec.prompt_tokens + job->held_tokens - replica->steps;
     replica->in_flight += job->spec.width;
     replica->offset_sum += job->context_offset * job->spec.width;
@@ -65,15 +90,29 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
 void replica_remove_job(struct replica *replica, struct job *job, double made_tokens, uint64_t now_ns)
 {
     advance(replica, now_ns);
-    if (made_tokens > 1) /* a single token times the prefill */
+    replica->quiet_samples = 0;
+    replica_share(replica, job, 0);
+    if (made_tokens > 1 && !replica->counter_live) { /* a single token times the prefill */
         learn_pace(replica, made_tokens, now_ns - job->sent_ns);
+        struct stretch stretch = served_since(replica, &job->served_before);
+        stretch.steps = made_tokens;
+        cost_observe(&replica->fit, &stretch);
+    }
     heap_remove(&replica->shortest, &job->shortest_node);
     heap_remove(&replica->longest, &job->longest_node);
     replica->in_flight -= job->spec.width;
     replica->offset_sum -= job->context_offset * job->spec.width;
     replica->load_tokens -= job->load_tokens;
-    if (!replica->in_flight)
+    if (!replica->in_flight) {
         replica->steps = replica->offset_sum = replica->load_tokens = 0; /* sheds rounding errors */
+        replica->steps_at_sample = NAN;
+    }
+}
+
+void replica_share(struct replica *replica, struct job *job, uint32_t tokens)
+{
+    replica->shared_tokens += (double)tokens - job->shared_tokens;
+    job->shared_tokens = tokens;
 }
 
 void replica_expect(struct replica *replica, struct job *job, double output_tokens)
@@ -83,6 +122,53 @@ void replica_expect(struct replica *replica, struct job *job, double output_toke
     job->load_tokens = load;
 }
 
+static void learn_capacity(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
+{
+    double running_share = sample->running / MAX(replica->in_flight, 1);
+    if (!replica->counter_live || !replica->in_flight || !(sample->kv_usage > 0 && sample->kv_usage <= 1) ||
+        !(running_share >= TELLING_RUNNING_SHARE))
+        return;
+    double counted = replica_context(replica, now_ns) - replica->shared_tokens;
+    double capacity = counted * fmin(running_share, 1) / sample->kv_usage;
+    /* A low usage is imprecise, but an estimate that keeps the usage low must not stand for ever. */
+    if (capacity <= 0 || (sample->kv_usage < TELLING_KV_USAGE && counted < replica_capacity(replica) / 2))
+        return;
+    replica->seen_capacity += (replica->seen_capacity > 0 ? CAPACITY_GAIN : 1) * (capacity - replica->seen_capacity);
+}
+
+/* How much of the context that we count is really there. We count too much of a job that the engine has made wait. */
+static double context_share(const struct replica *replica, const struct replica_sample *sample)
+{
+    double counted = replica_context(replica, replica->advanced_ns) - replica->shared_tokens;
+    double stored = sample->kv_usage * (double)replica->spec.kv_tokens;
+    if (stored > 0 && stored < counted)
+        return stored / counted;
+    return sample->waiting > 0 && !(stored > 0) ? sample->running / (sample->running + sample->waiting) : 1;
+}
+
+/* The steps since the last sample are the tokens made over the mean batch, whose course we know better than two samples
+ * do. */
+static void count_steps(struct replica *replica, const struct replica_sample *sample)
+{
+    const struct replica_sample *last = &replica->sample;
+    struct stretch stretch = served_since(replica, &replica->served_at_sample);
+    double sent = replica->in_flight_at_sample + replica->in_flight, running = last->running + sample->running;
+    double share = sent > 0 && running > 0 ? running / sent : 1;
+    stretch.steps =
+        (sample->generated_total - last->generated_total) * stretch.seconds / stretch.sequence_seconds / share;
+    if (!(running >= 0 && share < MOST_FOREIGN && stretch.steps >= 0 &&
+          stretch.steps <= MOST_STEPS_PER_SECOND * stretch.seconds))
+        return;
+    replica->counter_live |= stretch.steps > 0 && replica->quiet_samples > 1;
+    if (!replica->counter_live)
+        return;
+    if (!isnan(replica->steps_at_sample))
+        replica->steps = replica->steps_at_sample + stretch.steps;
+    stretch.sequence_seconds *= share;
+    stretch.context_seconds *= context_share(replica, sample);
+    cost_observe(&replica->fit, &stretch);
+}
+
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
 {
     advance(replica, now_ns);
@@ -90,10 +176,28 @@ void replica_take_sample(struct replica *replica, const struct replica_sample *s
     if (last->running > 0 && sample->running > 0)
         learn_pace(replica, (sample->generated_total - last->generated_total) * 2 / (last->running + sample->running),
                    now_ns - replica->sampled_ns);
+    count_steps(replica, sample);
+    learn_capacity(replica, sample, now_ns);
+    replica->quiet_samples++;
+    replica->served_at_sample = replica->served;
+    replica->in_flight_at_sample = replica->in_flight;
+    replica->steps_at_sample = replica->steps;
     if (!isnan(sample->generated_total))
         replica->generated_tokens = sample->generated_total;
     replica->sample = *sample;
     replica->sampled_ns = now_ns;
+}
+
+double replica_context(const struct replica *replica, uint64_t now_ns)
+{
+    return replica->offset_sum + (replica->steps + steps_since_advance(replica, now_ns)) * replica->in_flight;
+}
+
+double replica_capacity(const struct replica *replica)
+{
+    if (replica->seen_capacity > 0)
+        return replica->seen_capacity;
+    return replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : INFINITY;
 }
 
 struct batch replica_batch(const struct replica *replica, uint64_t now_ns)
@@ -101,7 +205,7 @@ struct batch replica_batch(const struct replica *replica, uint64_t now_ns)
     double steps = replica->steps + steps_since_advance(replica, now_ns);
     struct batch batch = {.running = replica->in_flight};
     if (replica->in_flight) {
-        batch.context_sum = replica->offset_sum + steps * replica->in_flight;
+        batch.context_sum = replica_context(replica, now_ns);
         batch.context_min =
             CONTAINER_OF(heap_top(&replica->shortest), struct job, shortest_node)->context_offset + steps;
         batch.context_max = CONTAINER_OF(heap_top(&replica->longest), struct job, longest_node)->context_offset + steps;

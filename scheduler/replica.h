@@ -34,11 +34,24 @@ struct replica {
     /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
     double steps, steps_per_second, generated_tokens;
     double offset_sum;
+    double shared_tokens; /* of its context, that take no memory of their own */
     uint64_t advanced_ns;
     struct heap shortest, longest;
 
     struct replica_sample sample;
     uint64_t sampled_ns;
+
+    /* What a step costs is learned from samples, or from finished calls until the engine's counter is seen to be live.
+     */
+    struct cost_fit fit;
+    struct stretch served, served_at_sample; /* totals, without steps */
+    double steps_at_sample;                  /* NaN if the batch has been empty since */
+    uint32_t in_flight_at_sample;
+    uint32_t quiet_samples; /* since a call last ended */
+    bool counter_live;      /* it counts tokens as they are made, not as requests end */
+    double seen_capacity;   /* the context that would fill its KV memory; 0 until that is seen */
+
+    struct replica_plan plan;
 };
 
 /* Estimates, but for `running`, which counts what we sent. */
@@ -56,8 +69,17 @@ void replica_remove_job(struct replica *replica, struct job *job, double made_to
 
 /* Sets the job's part of the load from the number of tokens that it is expected to end with. */
 void replica_expect(struct replica *replica, struct job *job, double output_tokens);
+
+/* Sets how much of the job's prompt a sibling on the replica already stores. */
+void replica_share(struct replica *replica, struct job *job, uint32_t tokens);
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns);
 struct batch replica_batch(const struct replica *replica, uint64_t now_ns);
+
+/* The batch's context_sum. */
+double replica_context(const struct replica *replica, uint64_t now_ns);
+
+/* Its KV memory in tokens as we count them, which takes in the errors of our estimates; infinite if unknown. */
+double replica_capacity(const struct replica *replica);
 
 /* The engine's own count when it was last sampled, if it has one, plus an estimate since. */
 double replica_generated_total(const struct replica *replica, uint64_t now_ns);

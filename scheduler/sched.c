@@ -15,6 +15,8 @@ struct sched *sched_new(const struct sched_options *options, struct history *his
     struct sched *s = mem_zalloc(sizeof *s);
     s->options = *options;
     s->policy = options->own_policy ? options->own_policy : policy_at(options->policy);
+    s->planning = !s->policy->placer->place;
+    plan_init(&s->plan);
     s->waves = (struct waves){.history = history,
                               .gap_ns = options->wave_gap_ns,
                               .max_jobs = options->wave_max_requests,
@@ -29,6 +31,7 @@ void sched_free(struct sched *s)
     if (!s)
         return;
     waves_free(&s->waves);
+    plan_free(&s->plan);
     for (size_t i = 0; i < LANE_COUNT; i++)
         queue_free(&s->lanes[i].queue);
     for (size_t i = 0; i < s->replica_count; i++) {
@@ -63,6 +66,8 @@ void sched_set_replica(struct sched *s, uint64_t now_ns, struct replica *replica
         lane->usable = lane->usable + usable_in(&spec, i) - usable_in(&replica->spec, i);
     }
     replica->spec = spec;
+    if (s->planning)
+        plan_survey(s);
 }
 
 void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, const struct replica_sample *sample)
@@ -70,6 +75,8 @@ void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, con
     LIST_FOR_EACH (wave, &s->waves.lists[WAVE_ACTIVE], struct wave, link)
         wave_stats_sample(&wave->stats, replica, sample, now_ns);
     replica_take_sample(replica, sample, now_ns);
+    if (s->planning && !replica->plan.review_ns) /* its pace may be known only now */
+        plan_book_review(&s->plan, now_ns, replica, true);
 }
 
 uint32_t sched_cap(const struct sched *s, const struct replica *replica)
@@ -94,6 +101,8 @@ static struct queue *queue_of(struct sched *s, const struct job *job)
 static void enqueue(struct sched *s, uint64_t now_ns, struct job *job)
 {
     job->state = JOB_QUEUED;
+    if (s->planning)
+        plan_job_queued(s, now_ns, job);
     job->rank = s->policy->rank(job);
     queue_add(queue_of(s, job), job, now_ns);
     s->queued++;
@@ -131,6 +140,8 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
         group->probe = job;
     list_append(&group->waiting, &job->sibling_link);
     job->prediction = sched_predict(s, job);
+    if (s->planning)
+        plan_job_arrived(job, spec->prompt);
     if (s->gate_closed) {
         job->state = JOB_HELD;
         list_append(&s->held, &job->queue_link);
@@ -162,9 +173,13 @@ static void begin_call(struct sched *s, uint64_t now_ns, struct job *job, struct
 
 static void end_call(struct sched *s, uint64_t now_ns, struct job *job, double made_tokens)
 {
+    if (s->planning)
+        plan_call_ended(&s->plan, job);
     wave_stats_call_ended(&job->group->wave->stats, job, made_tokens, now_ns);
     replica_remove_job(job->replica, job, made_tokens, now_ns);
     list_remove(&job->group->running, &job->sibling_link);
+    if (s->planning && !job->replica->plan.review_ns)
+        plan_book_review(&s->plan, now_ns, job->replica, true);
     job->run_ns += now_ns - job->sent_ns;
     s->running--;
     s->in_flight -= job->spec.width;
@@ -175,6 +190,7 @@ void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t m
     assert(job->state == JOB_RUNNING);
     end_call(s, now_ns, job, made_tokens);
     job->held_tokens += made_tokens;
+    job->group->wave->stats.cuts += cause == REQUEUE_CUT;
     job->avoid = cause == REQUEUE_FAULT ? job->replica : NULL;
     list_append(&job->group->waiting, &job->sibling_link);
     enqueue(s, now_ns, job);
@@ -255,6 +271,8 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
     }
     job->state = JOB_ENDED;
     learn(s, job, result);
+    if (s->planning)
+        plan_job_ended(s, now_ns, job, result);
     wave_stats_job_ended(&job->group->wave->stats, job, result, now_ns);
     waves_leave(&s->waves, job, now_ns);
 }
@@ -338,9 +356,14 @@ static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decisio
     uint32_t blocked = 0;
     for (struct job *job; (job = first_head(s, blocked, &overdue)) && fits_fleet(s, job);) {
         size_t count = find_ready(s, job, blocked);
-        if (count) {
-            begin_call(s, now_ns, job, s->policy->placer->place(job, s->ready, count));
-            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue, 0};
+        job->prefill_tokens = job->spec.prompt_tokens + job->held_tokens;
+        struct replica *replica = !count        ? NULL
+                                  : s->planning ? plan_place(s, now_ns, &job, count, overdue)
+                                                : s->policy->placer->place(job, s->ready, count);
+        if (replica) {
+            begin_call(s, now_ns, job, replica);
+            uint32_t chunk_tokens = s->planning ? plan_call_began(s, now_ns, job) : 0;
+            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue, chunk_tokens};
             return true;
         }
         blocked |= 1U << job->spec.lane;
@@ -359,6 +382,11 @@ static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
 
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
+    struct job *cut = plan_next_cut(s, now_ns);
+    if (cut) {
+        *decision = (struct decision){.kind = DECIDE_CUT, .job = cut, .wave = cut->group->wave};
+        return true;
+    }
     if (s->queued && admit_one(s, now_ns, decision))
         return true;
     for (size_t i = 0; i < LANE_COUNT; i++) {
@@ -375,6 +403,8 @@ bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 uint64_t sched_wake_ns(const struct sched *s)
 {
     uint64_t wake = waves_wake_ns(&s->waves);
+    if (s->plan.review_ns && s->running && (!wake || s->plan.review_ns < wake))
+        wake = s->plan.review_ns;
     for (size_t i = 0; i < LANE_COUNT; i++) {
         uint64_t due = give_up_ns(s, &s->lanes[i]);
         if (due && (!wake || due < wake))

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "scheduler/plan.h"
 #include "scheduler/policy.h"
 #include "scheduler/queue.h"
 #include "scheduler/wave.h"
@@ -26,6 +27,8 @@ struct sched {
     const struct policy *policy;
     struct waves waves;
     struct lengths recent;
+    bool planning; /* the policy is `auto` */
+    struct plan plan;
 
     struct replica **replicas, **ready;
     size_t replica_count;

@@ -21,6 +21,7 @@ static void wave_free(struct waves *waves, struct wave *wave)
 {
     LIST_FOR_EACH (group, &wave->groups, struct group, link) {
         conversations_remove(&waves->conversations, group);
+        free(group->forecast);
         free(group->name);
         free(group);
     }
@@ -28,6 +29,7 @@ static void wave_free(struct waves *waves, struct wave *wave)
         map_remove(&waves->by_name, name_key(wave->name));
     list_remove(&waves->lists[wave->state], &wave->link);
     map_free(&wave->groups_by_key);
+    conversations_free_holders(&wave->holders);
     wave_stats_free(&wave->stats);
     free(wave->name);
     free(wave);
@@ -133,6 +135,8 @@ void waves_join(struct waves *waves, struct job *job, const struct job_spec *spe
     else
         job->group = choose_group(waves, wave, spec->group, continued ? &continued->mark : &job->mark);
     job->sibling_index = job->group->arrived++;
+    if (!job->sibling_index)
+        job->group->prompt_tokens = spec->prompt_tokens;
     wave->live++;
     if (wave->state != WAVE_ACTIVE)
         set_state(waves, wave, WAVE_ACTIVE);

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "predictors/forecast.h"
 #include "predictors/history.h"
 #include "scheduler/conversations.h"
 #include "scheduler/wave_stats.h"
@@ -28,6 +29,13 @@ struct group {
     uint32_t shortest_tokens, longest_tokens; /* of finished samples */
     uint32_t longest_exact_tokens;            /* of the hints */
     double expected_tokens;                   /* what the loads of its running jobs were last based on */
+    uint32_t prompt_tokens;                   /* of its first job */
+
+    /* Of the `auto` policy. */
+    struct sightings sightings;
+    struct forecast *forecast; /* owned, while it has jobs */
+    struct link forecast_link;
+    uint32_t unrevised_endings;
 };
 
 enum wave_state { WAVE_ACTIVE, WAVE_IDLE, WAVE_ENDED };
@@ -44,6 +52,7 @@ struct wave {
     uint64_t ends_ns;  /* while idle */
     struct map groups_by_key;
     struct list groups;
+    struct map holders; /* of its conversations' prefixes */
     struct wave_stats stats;
 };
 

@@ -10,6 +10,8 @@
 #define KV_FULL_SHARE 0.25
 #define TAIL_SHARE 0.3
 
+const double calibration_shares[CALIBRATION_POINTS] = {0.5, 0.9, 0.99};
+
 struct use {
     uint32_t running;
     uint64_t busy_since_ns, busy_ns, kv_full_ns;
@@ -86,6 +88,11 @@ void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const
         stats->log_error_sum += fabs(log(fmax(job->prediction.tokens, 1) / (double)each));
         stats->predictions++;
     }
+    if (result->ending <= JOB_TRUNCATED && job->quantile_tokens[0] > 0) {
+        stats->forecasts++;
+        for (size_t i = 0; i < CALIBRATION_POINTS; i++)
+            stats->within_quantile[i] += (double)each <= job->quantile_tokens[i];
+    }
     stats->last = (struct straggler){
         .serial = job->serial,
         .group = job->group,
@@ -126,6 +133,26 @@ static enum wave_limit find_limit(const struct wave_summary *summary)
     if (summary->kv_full_seconds > KV_FULL_SHARE * summary->seconds)
         return LIMIT_KV;
     return summary->tail_seconds >= TAIL_SHARE * summary->seconds ? LIMIT_LONG_REQUEST : LIMIT_WORK;
+}
+
+/* The longest request alone, or all the work spread perfectly, at the learned costs. NaN until those are settled. */
+static double bound_by_costs(const struct wave_stats *stats, const struct use *all, struct replica *const *replicas,
+                             size_t count)
+{
+    double longest = (double)stats->longest_tokens, path = INFINITY, rate = 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct replica *replica = replicas[i];
+        const struct step_cost *cost = &replica->fit.cost;
+        if (!map_get(&stats->uses, replica->id) && replica->spec.availability == REPLICA_DOWN)
+            continue;
+        if (replica->fit.pools < SETTLED_POOLS)
+            return NAN;
+        double steps = fmax(all->tokens / replica->spec.slots,
+                            replica->spec.kv_tokens ? all->context_area / (double)replica->spec.kv_tokens : 0);
+        path = fmin(path, longest * step_seconds(cost, 1, longest / 2));
+        rate += 1 / (cost->step * steps + cost->sequence * all->tokens + cost->context_token * all->context_area);
+    }
+    return fmax(path, 1 / rate);
 }
 
 struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct replica *const *replicas, size_t count)
@@ -169,7 +196,8 @@ struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct 
         summary.slowdown = slowdown(map_get(&stats->uses, stats->last.replica->id), &all, used - 1);
     if (all.tokens > 0) {
         double steps = fmax((double)stats->longest_tokens, fmax(all.tokens / slots, all.context_area / kv_tokens));
-        summary.lower_bound_seconds = fmin(steps * stats->best_pace, summary.seconds);
+        double bound = bound_by_costs(stats, &all, replicas, count);
+        summary.lower_bound_seconds = fmin(isnan(bound) ? steps * stats->best_pace : bound, summary.seconds);
     }
     summary.limit = find_limit(&summary);
     return summary;

@@ -22,6 +22,8 @@ struct wave_stats {
     double best_pace;     /* the fewest seconds per token of any request */
     double log_error_sum; /* of predictions */
     uint32_t predictions;
+    uint32_t forecasts, within_quantile[CALIBRATION_POINTS];
+    uint32_t cuts;
     struct map uses;       /* replica id -> how this wave used it */
     struct straggler last; /* the job that ended last */
 };

@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #define MAX_CELLS 1024
 #define SEPARATORS ",;\t|"
@@ -210,6 +211,23 @@ static bool read_count(const struct table *table, enum column column, uint32_t *
     return true;
 }
 
+/* Waves are all numbers or all names, so that a damaged cell cannot pass for a wave of its own. */
+static bool read_wave(struct input *input, const struct table *table, struct turn *turn, struct error *error)
+{
+    struct str cell = table->at[WAVE] < 0 ? STR("0") : cell_of(table, WAVE);
+    double number;
+    bool numbered = str_to_double(cell, &number) && isfinite(number);
+    char *name = numbered ? mem_printf("%.15g", number) : str_dup(cell);
+    turn->wave = input_label(input, str_from(name), WAVE);
+    free(name);
+    const char *first = input_count(input) ? input_turns(input)->wave->text : turn->wave->text;
+    if (numbered != (str_to_double(str_from(first), &number) && isfinite(number)))
+        return FAIL(error,
+                    "line %" PRIu64 ": wave \"%.*s\" follows wave \"%.100s\"; use numbers for all, or names for all",
+                    table->line, STR_ARG(cell), first);
+    return true;
+}
+
 static bool read_row(struct input *input, const struct table *table, struct error *error)
 {
     if (table->unclosed)
@@ -225,13 +243,15 @@ static bool read_row(struct input *input, const struct table *table, struct erro
         !read_count(table, LIMIT, &turn.max_tokens, error) || !read_count(table, TURN, &number, error))
         return false;
     for (enum column column = WAVE; column <= SAMPLE; column++)
-        if (table->at[column] >= 0 && !cell_of(table, column).len)
-            return FAIL(error, "line %" PRIu64 ": `%s` is empty; fill it in on every row, and remove rows of totals",
+        if (table->at[column] >= 0 && is_missing(cell_of(table, column)))
+            return FAIL(error,
+                        "line %" PRIu64 ": `%s` has no value; fill it in on every row, and remove rows of totals",
                         table->line, column_names[column]);
+    if (!read_wave(input, table, &turn, error))
+        return false;
     struct buf own = {0};
     buf_add_u64(&own, table->line);
     turn.number = number;
-    turn.wave = input_label(input, table->at[WAVE] < 0 ? STR("0") : cell_of(table, WAVE), WAVE);
     bool grouped = table->at[GROUP] >= 0, conversation = !grouped && table->at[TURN] >= 0;
     turn.group = input_label(input,
                              grouped        ? cell_of(table, GROUP)
@@ -268,7 +288,8 @@ bool input_read_csv(struct input *input, struct str text, struct error *error)
     struct table table;
     bool sound = find_header(&table, from_utf16(text, &decoded), error);
     while (sound && next_row(&table)) {
-        bool note = table.cell_count < table.header_count && str_starts(table.cells[0], "#");
+        bool note = table.cell_count < table.header_count &&
+                    (str_starts(table.cells[0], "#") || str_starts(table.cells[0], "```"));
         if (table.cell_count && !note && !names(cell_of(&table, OUTPUT), column_names[OUTPUT])) /* joined files */
             sound = read_row(input, &table, error);
     }

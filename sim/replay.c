@@ -327,6 +327,15 @@ static struct episode *schedule_arrivals(struct replay *r, const struct turn *fi
     return episodes;
 }
 
+void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, double weight)
+{
+    into->seconds += weight * from->seconds;
+    into->calls += weight * from->calls;
+    into->preemptions += weight * from->preemptions;
+    into->prefilled_tokens += weight * from->prefilled_tokens;
+    into->generated_tokens += weight * from->generated_tokens;
+}
+
 /* Totals since the first wave began. */
 static struct wave_outcome totals(const struct replay *r)
 {
@@ -350,9 +359,8 @@ static struct wave_outcome run_wave(struct replay *r, const struct turn *first, 
     while (r->sched->waves.lists[WAVE_IDLE].count)
         run_turn(r);
     free(episodes);
-    return (struct wave_outcome){
-        after.seconds - before.seconds, after.calls - before.calls, after.preemptions - before.preemptions,
-        after.prefilled_tokens - before.prefilled_tokens, after.generated_tokens - before.generated_tokens};
+    outcome_add(&after, &before, -1);
+    return after;
 }
 
 static const char *engine_name(void *arg, const struct replica *replica)

@@ -18,9 +18,10 @@ struct replay_options {
 };
 
 struct wave_outcome {
-    double seconds;
-    uint64_t calls, preemptions, prefilled_tokens, generated_tokens;
+    double seconds, calls, preemptions, prefilled_tokens, generated_tokens;
 };
+
+void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, double weight);
 
 /* Sends each group to one replica, in turn, as prefix-affinity routers and sharded trainers do. */
 extern const struct policy policy_pinned_groups;

@@ -9,7 +9,7 @@ enum reference { PINNED_GROUPS, TRUE_LENGTHS, LOWER_BOUND };
 
 struct row {
     double *seconds; /* of each wave */
-    double total_seconds, calls, preemptions, prefilled_tokens;
+    struct wave_outcome total;
 };
 
 static int policy_count(void)
@@ -58,16 +58,13 @@ static struct row run_row(const struct input *input, const struct replay_options
         replay_run(input, options, &policy, order, outcomes, NULL);
         for (size_t i = 0; i < input->wave_count; i++) {
             row.seconds[i] += outcomes[i].seconds / orders;
-            row.calls += (double)outcomes[i].calls / orders;
-            row.preemptions += (double)outcomes[i].preemptions / orders;
-            row.prefilled_tokens += (double)outcomes[i].prefilled_tokens / orders;
+            outcome_add(&row.total, &outcomes[i], 1.0 / orders);
         }
     }
-    for (size_t i = 0, first = 0, end; i < input->wave_count; i++, first = end) {
+    for (size_t i = 0, first = 0, end; !runs && i < input->wave_count; i++, first = end) {
         end = input_wave_end(input, first);
-        if (!runs)
-            row.seconds[i] = replay_lower_bound(input, first, end, options);
-        row.total_seconds += row.seconds[i];
+        row.seconds[i] = replay_lower_bound(input, first, end, options);
+        row.total.seconds += row.seconds[i];
     }
     free(outcomes);
     return row;
@@ -88,8 +85,8 @@ static void write_json(const struct input *input, const char *name, const struct
     buf_printf(out,
                "{\"policy\":\"%s\",\"seconds\":%.9g,\"vs_least_in_flight\":%.4f,\"over_bound\":%.4f,\"requests\":%zu,"
                "\"calls\":%.0f,\"preemptions\":%.0f,\"prefilled_tokens\":%.0f,\"wave_seconds\":[",
-               name, row->total_seconds, speedup, over_bound, input_count(input), row->calls, row->preemptions,
-               row->prefilled_tokens);
+               name, row->total.seconds, speedup, over_bound, input_count(input), row->total.calls,
+               row->total.preemptions, row->total.prefilled_tokens);
     for (size_t i = 0; i < input->wave_count; i++)
         buf_printf(out, "%s%.9g", i ? "," : "", row->seconds[i]);
     buf_add_text(out, "]}\n");
@@ -99,10 +96,10 @@ static void write_text(const struct input *input, const char *name, const struct
                        double over_bound, struct buf *out)
 {
     double waves = (double)input->wave_count, requests = (double)input_count(input);
-    buf_printf(out, "%-18s %12.2f %8.3fx %9.2f", name, row->total_seconds / waves, speedup, over_bound);
-    if (row->calls > 0)
-        buf_printf(out, " %8.2f %12.0f %10.0f", row->calls / requests, row->preemptions / waves,
-                   row->prefilled_tokens / requests);
+    buf_printf(out, "%-18s %12.2f %8.3fx %9.2f", name, row->total.seconds / waves, speedup, over_bound);
+    if (row->total.calls > 0)
+        buf_printf(out, " %8.2f %12.0f %10.0f", row->total.calls / requests, row->total.preemptions / waves,
+                   row->total.prefilled_tokens / requests);
     buf_add_char(out, '\n');
 }
 

@@ -4,6 +4,7 @@
 
 #define PLACEMENTS_KEPT 4096
 #define CANDIDATES_KEPT 1024
+#define REPLICAS_KEPT 1024
 #define STEP_WAVES_KEPT 8
 
 const char *record_kind_name(int kind)
@@ -150,6 +151,37 @@ void record_step(struct buf *out, const struct record_context *context, uint64_t
     }
 }
 
+static void pack_calibration(struct pack *parent, const struct wave_stats *stats)
+{
+    struct pack list = pack_inner_array(parent, STR("calibration"));
+    for (size_t i = 0; stats->forecasts && i < CALIBRATION_POINTS; i++) {
+        struct pack point = pack_inner_map(&list, STR_NONE);
+        pack_real(&point, STR("quantile"), calibration_shares[i]);
+        pack_real(&point, STR("within"), (double)stats->within_quantile[i] / stats->forecasts);
+    }
+}
+
+/* What has been learned of the replicas that the wave used. `tailgate sim` builds its fleet from this. */
+static void pack_fleet(struct pack *parent, const struct record_context *context, const struct wave_stats *stats)
+{
+    struct pack list = pack_inner_array(parent, STR("fleet"));
+    for (size_t i = 0; i < context->sched->replica_count && list.count < REPLICAS_KEPT; i++) {
+        const struct replica *replica = context->sched->replicas[i];
+        const struct step_cost *cost = &replica->fit.cost;
+        if (!map_get(&stats->uses, replica->id) || cost->step <= 0)
+            continue;
+        struct pack pack = pack_inner_map(&list, STR_NONE);
+        pack_replica(&pack, context, replica);
+        pack_real(&pack, STR("step_ns"), cost->step * SECOND);
+        pack_real(&pack, STR("sequence_ns"), cost->sequence * SECOND);
+        pack_real(&pack, STR("context_token_ns"), cost->context_token * SECOND);
+        pack_real(&pack, STR("prefill_token_ns"), cost->prefill_token * SECOND);
+        double kv_tokens = replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : replica->seen_capacity;
+        pack_rounded(&pack, STR("kv_tokens"), kv_tokens > 0 ? kv_tokens : NAN);
+        pack_count(&pack, STR("slots"), replica->spec.slots);
+    }
+}
+
 void record_wave(struct buf *out, const struct record_context *context, const struct wave *wave,
                  const struct wave_summary *summary, const char *version)
 {
@@ -179,6 +211,9 @@ void record_wave(struct buf *out, const struct record_context *context, const st
     pack_real(&pack, STR("kv_full_seconds"), summary->kv_full_seconds);
     pack_rounded(&pack, STR("preemptions"), summary->preemptions);
     pack_text(&pack, STR("bound_by"), wave_limit_name(summary->limit));
+    pack_count(&pack, STR("cuts"), stats->cuts);
+    pack_calibration(&pack, stats);
+    pack_fleet(&pack, context, stats);
 
     const struct straggler *last = &stats->last;
     struct pack straggler = pack_inner_map(&pack, STR("straggler"));
@@ -229,6 +264,12 @@ void record_decision(struct buf *out, const struct record_context *context, uint
     pack_job(&pack, job);
     pack_replica(&pack, context, job->replica);
     pack_text(&pack, STR("policy"), context->sched->policy->name);
+    pack_text(&pack, STR("action"), decision->kind == DECIDE_CUT ? "cut" : "send");
+    if (decision->kind == DECIDE_CUT) {
+        pack_text(&pack, STR("cut_because"), job->plan.cut_reason);
+        return;
+    }
+    pack_rounded(&pack, STR("chunk_tokens"), decision->chunk_tokens ? (double)decision->chunk_tokens : NAN);
     pack_text(&pack, STR("next_because"), decision->overdue ? "overdue" : job->rank.reason);
     pack_rounded(&pack, STR("rank_tokens"), job->rank.tokens < NO_TOKEN_LIMIT ? job->rank.tokens : NAN);
     pack_text(&pack, STR("placed_by"),

@@ -1,0 +1,122 @@
+/* Ridge regression of the time of a step, drawn towards typical proportions at whatever scale fits best. */
+#include "scheduler/cost.h"
+
+#include <math.h>
+
+/* Stretches are pooled up to so many steps, which cancels the jitter of polls. */
+#define FIRST_STEPS 32
+#define POOLED_STEPS 256
+
+#define MEMORY 128.0      /* pools */
+#define PRIOR_WEIGHT 0.04 /* of one pool: a term may be wrong by five times the error of a measurement */
+#define LEAST_SHARE 0.05  /* of its typical size that a term keeps */
+#define SURPRISE_GAIN 0.25
+#define OUTLIER 2.0 /* one pool counts as no more than so many times slower or faster than expected */
+#define CHANGED 1.2 /* by this factor, the hardware itself is taken to have changed */
+#define SWEEPS 64
+
+const struct step_cost typical_proportions = {1, 1.5e-3, 5e-6, 3e-3};
+
+void stretch_add(struct stretch *into, const struct stretch *from, double weight)
+{
+    into->seconds += weight * from->seconds;
+    into->steps += weight * from->steps;
+    into->sequence_seconds += weight * from->sequence_seconds;
+    into->context_seconds += weight * from->context_seconds;
+    into->prefill_tokens += weight * from->prefill_tokens;
+}
+
+void step_cost_add(struct step_cost *into, const struct step_cost *from, double weight)
+{
+    into->step += weight * from->step;
+    into->sequence += weight * from->sequence;
+    into->context_token += weight * from->context_token;
+    into->prefill_token += weight * from->prefill_token;
+}
+
+/* Coordinate descent, which can keep every term positive. It goes on from the last answer. */
+static void solve(struct cost_fit *fit)
+{
+    const struct step_cost *unit = &typical_proportions;
+    double sizes[COST_TERMS] = {fit->fitted.step, fit->fitted.sequence / unit->sequence,
+                                fit->fitted.context_token / unit->context_token,
+                                fit->fitted.prefill_token / unit->prefill_token};
+    double all_xy = 0, all_xx = 0;
+    for (int i = 0; i < COST_TERMS; i++) {
+        all_xy += fit->xy[i];
+        for (int j = 0; j < COST_TERMS; j++)
+            all_xx += fit->xx[i][j];
+    }
+    double scale = all_xy / all_xx;
+    for (int i = 0; i < COST_TERMS; i++)
+        sizes[i] = sizes[i] > 0 ? sizes[i] : scale;
+    for (int sweep = 0; sweep < SWEEPS * COST_TERMS; sweep++) {
+        int i = sweep % COST_TERMS;
+        double rest = fit->xy[i] + PRIOR_WEIGHT * scale;
+        for (int j = 0; j < COST_TERMS; j++)
+            rest -= j == i ? 0 : fit->xx[i][j] * sizes[j];
+        sizes[i] = fmax(rest / (fit->xx[i][i] + PRIOR_WEIGHT), LEAST_SHARE * scale);
+    }
+    fit->fitted = (struct step_cost){sizes[0], sizes[1] * unit->sequence, sizes[2] * unit->context_token,
+                                     sizes[3] * unit->prefill_token};
+}
+
+/* Returns the time of a step, less what makes it an outlier. After a change, old pools still give the proportions. */
+static double follow_changes(struct cost_fit *fit, double seconds, double fitted_seconds, double trust)
+{
+    double error = fmin(fmax(log(seconds / fitted_seconds) - fit->surprise, -log(OUTLIER)), log(OUTLIER));
+    seconds = fitted_seconds * exp(fit->surprise + error);
+    fit->surprise += trust * SURPRISE_GAIN * error;
+    if (fabs(fit->surprise) > log(CHANGED)) {
+        for (int i = 0; i < COST_TERMS; i++)
+            fit->xy[i] *= exp(fit->surprise);
+        fit->surprise = 0;
+    }
+    return seconds;
+}
+
+static void learn_pool(struct cost_fit *fit)
+{
+    const struct step_cost *unit = &typical_proportions;
+    const struct pool *pool = &fit->pool;
+    double sequences = pool->tokens / pool->steps, context = pool->context_area / pool->steps;
+    double prefill = pool->prefill_tokens / pool->steps, seconds = pool->seconds / pool->steps;
+    double x[COST_TERMS] = {1, unit->sequence * sequences, unit->context_token * context,
+                            unit->prefill_token * prefill};
+    double size = x[0] + x[1] + x[2] + x[3];
+    double trust = fmin(pool->steps / POOLED_STEPS, 1) * pow(1 - x[3] / size, 4); /* what was prefilled is a guess */
+    if (fit->cost.step > 0)
+        seconds = follow_changes(fit, seconds,
+                                 step_seconds(&fit->fitted, sequences, context) + fit->fitted.prefill_token * prefill,
+                                 trust * fit->pools / (fit->pools + SETTLED_POOLS));
+    double weight = trust / (size * size); /* errors are relative */
+    for (int i = 0; i < COST_TERMS; i++) {
+        fit->xy[i] += weight * x[i] * seconds - fit->xy[i] / MEMORY;
+        for (int j = 0; j < COST_TERMS; j++)
+            fit->xx[i][j] += weight * x[i] * x[j] - fit->xx[i][j] / MEMORY;
+    }
+    fit->pools += trust;
+    fit->usual_sequences = fit->xx[0][1] / fit->xx[0][0] / unit->sequence;
+    fit->usual_context = fit->xx[0][2] / fit->xx[0][0] / unit->context_token;
+    solve(fit);
+    fit->cost = (struct step_cost){0};
+    step_cost_add(&fit->cost, &fit->fitted, exp(fit->surprise));
+}
+
+void cost_observe(struct cost_fit *fit, const struct stretch *stretch)
+{
+    if (stretch->seconds <= 0)
+        return;
+    struct pool *pool = &fit->pool;
+    pool->seconds += stretch->seconds;
+    pool->steps += stretch->steps;
+    pool->tokens += stretch->steps * stretch->sequence_seconds / stretch->seconds;
+    pool->context_area += stretch->steps * stretch->context_seconds / stretch->seconds;
+    pool->prefill_tokens += stretch->prefill_tokens;
+    /* The time of a prefill that was sent just now may fall in the next stretch. */
+    bool prefilling = typical_proportions.prefill_token * stretch->prefill_tokens > stretch->steps / 2;
+    if (pool->steps < (prefilling ? 4 * POOLED_STEPS : fit->cost.step > 0 ? POOLED_STEPS : FIRST_STEPS))
+        return;
+    learn_pool(fit);
+    *pool = (struct pool){0};
+}

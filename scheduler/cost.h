@@ -1,0 +1,46 @@
+/* What a decode step costs on one replica, fitted online. Only the proportions have a prior; the time scale has none.
+ */
+#pragma once
+
+#include "base/util.h"
+
+#define COST_TERMS 4
+#define SETTLED_POOLS 8 /* a fit that has learned from fewer is rough */
+
+/* Seconds: for a step, for each sequence in it, for each token of their context, and for prefilling a token. */
+struct step_cost {
+    double step, sequence, context_token, prefill_token;
+};
+
+/* A stretch of time in which the replica was busy. */
+struct stretch {
+    double seconds, steps;
+    double sequence_seconds, context_seconds; /* the batch's size and context, summed over that time */
+    double prefill_tokens;
+};
+
+/* All zeros is one that has seen nothing. */
+struct cost_fit {
+    double xx[COST_TERMS][COST_TERMS], xy[COST_TERMS];
+    double surprise;                       /* the logarithm of recent step times over fitted ones */
+    double usual_sequences, usual_context; /* the load at which the fit is surest */
+    double pools;                          /* that it has learned from, each by how far it was trusted */
+    struct pool {
+        double seconds, steps, tokens, context_area, prefill_tokens;
+    } pool;                        /* stretches that it has yet to learn from */
+    struct step_cost fitted, cost; /* `cost` includes the surprise, and is zero until something has been seen */
+};
+
+/* The proportions of a typical model on a GPU, with a step of one second. */
+extern const struct step_cost typical_proportions;
+
+void cost_observe(struct cost_fit *fit, const struct stretch *stretch);
+
+/* Adds `weight` times `from`. */
+void stretch_add(struct stretch *into, const struct stretch *from, double weight);
+void step_cost_add(struct step_cost *into, const struct step_cost *from, double weight);
+
+static inline double step_seconds(const struct step_cost *cost, double sequences, double context_tokens)
+{
+    return cost->step + cost->sequence * sequences + cost->context_token * context_tokens;
+}
