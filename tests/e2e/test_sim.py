@@ -36,7 +36,7 @@ def waves(tmp_path):
     levels = [rng.lognormvariate(8, 0.7) for _ in range(32)]
     rows = [
         f"{wave},{group},{sample},200,{int(level * rng.lognormvariate(0, 0.3))}"
-        for wave in range(2)
+        for wave in range(4)
         for group, level in enumerate(levels)
         for sample in range(8)
     ]
@@ -56,8 +56,8 @@ def test_auto_beats_the_baseline_and_nothing_beats_the_bound(waves):
     assert rows["least_in_flight"]["vs_least_in_flight"] == 1
     assert rows["auto_true_lengths"]["vs_least_in_flight"] > rows["auto"]["vs_least_in_flight"] > 1.3
     assert all(row["over_bound"] >= 1 for row in rows.values())
-    assert rows["auto"]["calls"] > rows["fcfs"]["calls"] == 512
-    assert table(waves, "--fleet", UNEVEN, "--policies", "auto", "--cutting", "off")["auto"]["calls"] == 512
+    assert rows["auto"]["calls"] > rows["fcfs"]["calls"] == 1024
+    assert table(waves, "--fleet", UNEVEN, "--policies", "auto", "--cutting", "off")["auto"]["calls"] == 1024
 
 
 def test_the_text_table_names_every_row_and_says_that_it_is_simulated(tmp_path):

@@ -123,7 +123,7 @@ TEST(with_cutting_off_each_request_is_one_call)
 
 TEST(long_prompts_and_conversations_stay_with_their_prefix)
 {
-    const struct workload workloads[] = {{32, 8000, 200, 1}, {32, 300, 60, 4}};
+    const struct workload workloads[] = {{32, 8000, 200, 1}, {32, 300, 60, 8}};
     for (size_t i = 0; i < COUNT_OF(workloads); i++) {
         struct setup setup = {.workload = workloads[i]};
         assert_true(run("auto", setup).prefilled_tokens < 0.75 * run("least_in_flight", setup).prefilled_tokens);

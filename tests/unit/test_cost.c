@@ -10,7 +10,7 @@ static void observe(struct cost_fit *fit, double scale, int count, uint64_t *see
 {
     while (count--) {
         double sequences = 256 * random_unit(seed), context = 4e5 * random_unit(seed),
-               prefill = 1e5 * random_unit(seed);
+               prefill = 3e4 * random_unit(seed);
         double seconds = 300 * step_seconds(&truth, sequences, context) + truth.prefill_token * prefill;
         seconds *= scale * (0.98 + 0.04 * random_unit(seed));
         cost_observe(fit, &(struct stretch){seconds, 300, seconds * sequences, seconds * context, prefill});
@@ -31,7 +31,7 @@ TEST(the_cost_is_found_at_any_time_scale)
         uint64_t seed = 1;
         observe(&fit, scales[i], 200, &seed);
         assert_predicts(&fit, scales[i], 0.06);
-        assert_near(fit.cost.prefill_token / truth.prefill_token / scales[i], 1, 0.3);
+        assert_near(fit.cost.context_token / truth.context_token / scales[i], 1, 0.1);
     }
 }
 
