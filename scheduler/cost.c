@@ -4,7 +4,7 @@
 #include <math.h>
 
 /* Stretches are pooled up to so many steps, which cancels the jitter of polls. */
-#define FIRST_STEPS 32
+#define FIRST_STEPS 128
 #define POOLED_STEPS 256
 
 #define MEMORY 128.0      /* pools */

@@ -22,8 +22,9 @@ struct plan {
     struct step_cost cost; /* of the mean replica */
     double replicas;       /* that are open; at least 1 */
     uint64_t review_ns;    /* no replica's review is due before this; 0 for never */
-    struct list cuts;      /* wanted, and not yet handed out */
-    struct buf batch;      /* scratch of a review */
+    size_t last_destination;
+    struct list cuts; /* wanted, and not yet handed out */
+    struct buf batch; /* scratch of a review */
 };
 
 void plan_init(struct plan *plan);

@@ -28,8 +28,8 @@ static struct step_cost believed_cost(const struct replica *replica, const struc
     double sequences = replica->fit.usual_sequences, context = replica->fit.usual_context;
     double difference =
         log(step_seconds(own, sequences, context) / step_seconds(mean, sequences, context)) / TELLING_DIFFERENCE;
-    double power = difference * difference * difference * difference,
-           belief = power / (1 + TELLING_POOLS / replica->fit.pools + power);
+    double power = difference * difference * difference * difference;
+    double belief = power / (1 + TELLING_POOLS / replica->fit.pools + power);
     struct step_cost cost = {0};
     step_cost_add(&cost, own, belief);
     step_cost_add(&cost, mean, 1 - belief);
@@ -58,16 +58,15 @@ void plan_survey(struct sched *s)
 
 double plan_room(const struct replica *replica, uint64_t now_ns)
 {
-    return replica_capacity(replica) - replica_context(replica, now_ns) + replica->shared_tokens -
-           replica->plan.moving_tokens;
+    return replica_capacity(replica) - replica_stored(replica, now_ns) - replica->plan.moving_tokens;
 }
 
 bool plan_fits(const struct replica *replica, const struct job *job, double shared_tokens, uint64_t now_ns)
 {
     if (!replica->plan.sum.jobs)
         return true;
-    double growth = fmax(replica->plan.sum.growth_tokens + job->plan.stake.growth_tokens, 0);
-    return job->plan.context_tokens - shared_tokens + fmax(growth, HEADROOM_STEPS * replica->in_flight) <=
+    double growth = replica->plan.sum.growth_tokens + job->plan.stake.growth_tokens;
+    return job->plan.context_tokens - shared_tokens + MAX(growth, HEADROOM_STEPS * replica->in_flight) <=
            plan_room(replica, now_ns);
 }
 
@@ -149,11 +148,11 @@ static double gain_for_now(const struct plan *plan, const struct prices *prices,
 }
 
 /* A job that cannot be moved goes where it would end soonest, should it prove long. */
-static double seconds_for_good(const struct replica *replica, const struct job *job)
+static double seconds_for_good(const struct replica *replica, const struct job *job, double long_tokens)
 {
     const struct step_cost *cost = &replica->plan.cost;
     const struct stake *sum = &replica->plan.sum, *own = &job->plan.stake;
-    return cost->step * urgent_tokens(job) + cost->sequence * (sum->remaining_tokens + own->remaining_tokens) +
+    return cost->step * long_tokens + cost->sequence * (sum->remaining_tokens + own->remaining_tokens) +
            cost->context_token *
                (sum->remaining_area + own->remaining_area + SIBLING_RISK_FOR_GOOD * sibling_area(replica, job)) +
            PREFILL_WEIGHT_FOR_GOOD * cost->prefill_token * missing_tokens(job, replica);
@@ -164,17 +163,17 @@ static struct replica *best_replica(struct sched *s, uint64_t now_ns, const stru
 {
     struct prices prices = plan_prices(&s->plan);
     struct replica *best = NULL;
-    double best_gain = 0;
+    double best_gain = 0, long_tokens = urgent_tokens(job);
     for (size_t i = 0; i < count; i++) {
         struct replica *replica = s->ready[i];
         if (!job->held_tokens && !job->plan.home && needs_trying(s, replica))
             return replica;
-        if (!plan_fits(replica, job, plan_shared_tokens(job, replica), now_ns)) {
+        if (replica->in_flight && !plan_fits(replica, job, plan_shared_tokens(job, replica), now_ns)) {
             *some_full = true;
             continue;
         }
-        double gain =
-            job->spec.resumable ? gain_for_now(&s->plan, &prices, replica, job) : -seconds_for_good(replica, job);
+        double gain = job->spec.resumable ? gain_for_now(&s->plan, &prices, replica, job)
+                                          : -seconds_for_good(replica, job, long_tokens);
         if (!best || gain > best_gain || (gain == best_gain && replica->last_admission < best->last_admission)) {
             best = replica;
             best_gain = gain;

@@ -7,6 +7,7 @@
 #define REVIEWS_PER_HORIZON 32
 #define LEAST_REVIEW_STEPS 24
 #define GROUPS_PER_REVIEW 256
+#define DESTINATIONS 16 /* that are weighed for one move; in a larger fleet they take turns */
 
 /* KV memory for so many steps of the batch: below the first, jobs are parked until there is the second. */
 #define SHORTAGE_STEPS (2.0 * LEAST_REVIEW_STEPS)
@@ -92,8 +93,10 @@ static void consider_move(struct sched *s, uint64_t now_ns, const struct prices 
     struct replica *best = NULL;
     double missing = MOVE_MARGIN * (job->plan.context_tokens + CALL_TOKENS);
     double best_gain = plan_gain(prices, job->replica, job, 0);
-    for (size_t i = 0; i < s->replica_count; i++) {
-        struct replica *other = s->replicas[i];
+    for (size_t i = 0; i < MIN(s->replica_count, DESTINATIONS); i++) {
+        if (++s->plan.last_destination >= s->replica_count)
+            s->plan.last_destination = 0;
+        struct replica *other = s->replicas[s->plan.last_destination];
         if (other == job->replica || !has_slot(s, other, job))
             continue;
         double gain = plan_gain(prices, other, job, missing);
@@ -106,34 +109,61 @@ static void consider_move(struct sched *s, uint64_t now_ns, const struct prices 
         cut(&s->plan, job, best, "another replica suits it better");
 }
 
-static void relieve(struct sched *s, uint64_t now_ns, struct replica *replica, const struct member *batch, size_t count)
+static bool lacks_room(const struct replica *replica, uint64_t now_ns, double steps)
 {
-    for (size_t i = 0; i < count && replica->plan.sum.jobs > 1; i++) {
-        if (plan_room(replica, now_ns) > (i ? RELIEF_STEPS : SHORTAGE_STEPS) * replica->in_flight)
-            return;
-        if (can_cut(batch[i].job))
-            cut(&s->plan, batch[i].job, NULL, "KV memory is about to run out");
-    }
+    return plan_room(replica, now_ns) <= steps * replica->in_flight;
 }
 
+/* The engine would preempt its newest request, which may well be the most urgent. */
+static void relieve(struct plan *plan, uint64_t now_ns, struct replica *replica, const struct member *batch,
+                    size_t count)
+{
+    for (size_t i = 0; i < count && replica->plan.sum.jobs > 1 && lacks_room(replica, now_ns, RELIEF_STEPS); i++)
+        if (can_cut(batch[i].job))
+            cut(plan, batch[i].job, NULL, "KV memory is about to run out");
+}
+
+/* Each replica revises its share of the groups, so that all are revised about once between two of its reviews. */
+static void revise_groups(struct sched *s, uint64_t now_ns, const struct replica *replica)
+{
+    const struct list *groups = &s->plan.forecasts;
+    double share = (double)replica->shortest.count / s->running;
+    for (size_t left = (size_t)fmin(ceil(share * (double)groups->count), GROUPS_PER_REVIEW); left; left--)
+        plan_revise(s, now_ns, LIST_FIRST_OF(groups, struct group, forecast_link));
+}
+
+static uint64_t after_steps(const struct replica *replica, uint64_t now_ns, double steps)
+{
+    return now_ns + 1 + (uint64_t)fmin(fmax(steps, LEAST_REVIEW_STEPS) / replica->steps_per_second * SECOND, 0x1p60);
+}
+
+/* One that comes early, for the sake of memory, looks at nothing else. */
 static void review(struct sched *s, uint64_t now_ns, struct replica *replica)
 {
     struct plan *plan = &s->plan;
-    plan_survey(s);
-    double share = (double)replica->shortest.count / s->running;
-    size_t groups = (size_t)fmin(ceil(share * (double)plan->forecasts.count), GROUPS_PER_REVIEW);
-    for (struct group *group; groups-- && (group = LIST_FIRST_OF(&plan->forecasts, struct group, forecast_link));)
-        plan_revise(s, now_ns, group);
+    if (replica_steps_unseen(replica, now_ns) > plan_horizon(plan))
+        return; /* our picture of it is stale; the next news books a review */
+    bool thorough = now_ns >= replica->plan.thorough_ns;
+    if (thorough) {
+        plan_survey(s);
+        revise_groups(s, now_ns, replica);
+    } else if (!lacks_room(replica, now_ns, SHORTAGE_STEPS)) {
+        plan_book_review(plan, now_ns, replica, true);
+        return;
+    }
     size_t count = list_batch(s, now_ns, replica);
     const struct member *batch = (const struct member *)plan->batch.ptr;
     if (replica->spec.availability == REPLICA_OPEN && replica->fit.cost.step > 0) {
         plan_mend_sums(s);
         struct prices prices = plan_prices(plan);
-        for (size_t i = 0; i < count; i++)
+        for (size_t i = 0; thorough && i < count; i++)
             if (can_move(s, batch[i].job, now_ns))
                 consider_move(s, now_ns, &prices, batch[i].job);
-        relieve(s, now_ns, replica, batch, count);
+        if (lacks_room(replica, now_ns, SHORTAGE_STEPS))
+            relieve(plan, now_ns, replica, batch, count);
     }
+    if (thorough)
+        replica->plan.thorough_ns = 0;
     plan_book_review(plan, now_ns, replica, count > 0);
 }
 
@@ -147,11 +177,11 @@ void plan_book_review(struct plan *plan, uint64_t now_ns, struct replica *replic
 {
     if (replica->steps_per_second <= 0 || !replica->in_flight)
         return;
-    double steps = plan_horizon(plan) / REVIEWS_PER_HORIZON;
+    keep_earlier(&replica->plan.thorough_ns, after_steps(replica, now_ns, plan_horizon(plan) / REVIEWS_PER_HORIZON));
+    keep_earlier(&replica->plan.review_ns, replica->plan.thorough_ns);
+    double steps_to_full = plan_room(replica, now_ns) / replica->in_flight;
     if (can_relieve)
-        steps = fmin(steps, plan_room(replica, now_ns) / replica->in_flight - LEAST_REVIEW_STEPS);
-    double wait_ns = fmin(fmax(steps, LEAST_REVIEW_STEPS) / replica->steps_per_second * SECOND, 0x1p60);
-    keep_earlier(&replica->plan.review_ns, now_ns + 1 + (uint64_t)wait_ns);
+        keep_earlier(&replica->plan.review_ns, after_steps(replica, now_ns, steps_to_full - LEAST_REVIEW_STEPS));
     keep_earlier(&plan->review_ns, replica->plan.review_ns);
 }
 
@@ -163,7 +193,7 @@ static void review_one(struct sched *s, uint64_t now_ns)
     for (size_t i = 0; i < s->replica_count; i++) {
         struct replica *replica = s->replicas[i];
         if (!replica->in_flight)
-            replica->plan.review_ns = 0;
+            replica->plan.review_ns = replica->plan.thorough_ns = 0;
         else if (replica->plan.review_ns == s->plan.review_ns && !due)
             due = replica;
         else

@@ -9,6 +9,7 @@
 #define MOST_FOREIGN 100
 
 #define CAPACITY_GAIN 0.5
+#define LEAST_KV_USAGE 0.01
 #define TELLING_KV_USAGE 0.1
 #define TELLING_RUNNING_SHARE 0.25
 
@@ -37,14 +38,14 @@ void replica_free(struct replica *replica)
     heap_free(&replica->longest);
 }
 
-static double steps_since_advance(const struct replica *replica, uint64_t now_ns)
+double replica_steps_unseen(const struct replica *replica, uint64_t now_ns)
 {
     return replica->in_flight ? replica->steps_per_second * ns_to_seconds(now_ns - replica->advanced_ns) : 0;
 }
 
 static void advance(struct replica *replica, uint64_t now_ns)
 {
-    double steps = steps_since_advance(replica, now_ns);
+    double steps = replica_steps_unseen(replica, now_ns);
     if (replica->in_flight) {
         double seconds = ns_to_seconds(now_ns - replica->advanced_ns);
         replica->served.seconds += seconds;
@@ -72,6 +73,11 @@ static struct stretch served_since(const struct replica *replica, const struct s
     return stretch;
 }
 
+static double most_tokens(const struct job *job)
+{
+    return ((double)job->spec.prompt_tokens + job->spec.max_tokens) * job->spec.width;
+}
+
 void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
 {
     advance(replica, now_ns);
@@ -82,6 +88,7 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
     replica->served.prefill_tokens += job->prefill_tokens;
     job->context_offset = (double)job->spec.prompt_tokens + job->held_tokens - replica->steps;
     replica->in_flight += job->spec.width;
+    replica->most_tokens += most_tokens(job);
     replica->offset_sum += job->context_offset * job->spec.width;
     heap_push(&replica->shortest, &job->shortest_node);
     heap_push(&replica->longest, &job->longest_node);
@@ -101,6 +108,7 @@ void replica_remove_job(struct replica *replica, struct job *job, double made_to
     heap_remove(&replica->shortest, &job->shortest_node);
     heap_remove(&replica->longest, &job->longest_node);
     replica->in_flight -= job->spec.width;
+    replica->most_tokens -= most_tokens(job);
     replica->offset_sum -= job->context_offset * job->spec.width;
     replica->load_tokens -= job->load_tokens;
     if (!replica->in_flight) {
@@ -125,11 +133,11 @@ void replica_expect(struct replica *replica, struct job *job, double output_toke
 static void learn_capacity(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
 {
     double running_share = sample->running / MAX(replica->in_flight, 1);
-    if (!replica->counter_live || !replica->in_flight || !(sample->kv_usage > 0 && sample->kv_usage <= 1) ||
+    if (!replica->in_flight || !(sample->kv_usage >= 0 && sample->kv_usage <= 1) ||
         !(running_share >= TELLING_RUNNING_SHARE))
         return;
-    double counted = replica_context(replica, now_ns) - replica->shared_tokens;
-    double capacity = counted * fmin(running_share, 1) / sample->kv_usage;
+    double counted = replica_stored(replica, now_ns);
+    double capacity = counted * fmin(running_share, 1) / fmax(sample->kv_usage, LEAST_KV_USAGE);
     /* A low usage is imprecise, but an estimate that keeps the usage low must not stand for ever. */
     if (capacity <= 0 || (sample->kv_usage < TELLING_KV_USAGE && counted < replica_capacity(replica) / 2))
         return;
@@ -139,15 +147,14 @@ static void learn_capacity(struct replica *replica, const struct replica_sample 
 /* How much of the context that we count is really there. We count too much of a job that the engine has made wait. */
 static double context_share(const struct replica *replica, const struct replica_sample *sample)
 {
-    double counted = replica_context(replica, replica->advanced_ns) - replica->shared_tokens;
+    double counted = replica_stored(replica, replica->advanced_ns);
     double stored = sample->kv_usage * (double)replica->spec.kv_tokens;
     if (stored > 0 && stored < counted)
         return stored / counted;
     return sample->waiting > 0 && !(stored > 0) ? sample->running / (sample->running + sample->waiting) : 1;
 }
 
-/* The steps since the last sample are the tokens made over the mean batch, whose course we know better than two samples
- * do. */
+/* Steps are the tokens made over the mean batch, whose course we know better than two samples do. */
 static void count_steps(struct replica *replica, const struct replica_sample *sample)
 {
     const struct replica_sample *last = &replica->sample;
@@ -166,7 +173,8 @@ static void count_steps(struct replica *replica, const struct replica_sample *sa
         replica->steps = replica->steps_at_sample + stretch.steps;
     stretch.sequence_seconds *= share;
     stretch.context_seconds *= context_share(replica, sample);
-    cost_observe(&replica->fit, &stretch);
+    if (running > 0 || sent == 0) /* or else the engine has yet to take in what we sent */
+        cost_observe(&replica->fit, &stretch);
 }
 
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
@@ -188,9 +196,15 @@ void replica_take_sample(struct replica *replica, const struct replica_sample *s
     replica->sampled_ns = now_ns;
 }
 
-double replica_context(const struct replica *replica, uint64_t now_ns)
+static double context_sum(const struct replica *replica, uint64_t now_ns)
 {
-    return replica->offset_sum + (replica->steps + steps_since_advance(replica, now_ns)) * replica->in_flight;
+    return replica->offset_sum + (replica->steps + replica_steps_unseen(replica, now_ns)) * replica->in_flight;
+}
+
+double replica_stored(const struct replica *replica, uint64_t now_ns)
+{
+    double context = context_sum(replica, now_ns);
+    return MIN(context, replica->most_tokens) - replica->shared_tokens;
 }
 
 double replica_capacity(const struct replica *replica)
@@ -202,10 +216,10 @@ double replica_capacity(const struct replica *replica)
 
 struct batch replica_batch(const struct replica *replica, uint64_t now_ns)
 {
-    double steps = replica->steps + steps_since_advance(replica, now_ns);
+    double steps = replica->steps + replica_steps_unseen(replica, now_ns);
     struct batch batch = {.running = replica->in_flight};
     if (replica->in_flight) {
-        batch.context_sum = replica_context(replica, now_ns);
+        batch.context_sum = context_sum(replica, now_ns);
         batch.context_min =
             CONTAINER_OF(heap_top(&replica->shortest), struct job, shortest_node)->context_offset + steps;
         batch.context_max = CONTAINER_OF(heap_top(&replica->longest), struct job, longest_node)->context_offset + steps;
@@ -216,11 +230,11 @@ struct batch replica_batch(const struct replica *replica, uint64_t now_ns)
 double replica_generated_total(const struct replica *replica, uint64_t now_ns)
 {
     return replica->generated_tokens +
-           steps_since_advance(replica, now_ns) * MIN(replica->in_flight, replica->spec.slots);
+           replica_steps_unseen(replica, now_ns) * MIN(replica->in_flight, replica->spec.slots);
 }
 
 double job_progress(const struct job *job, uint64_t now_ns)
 {
-    double context = job->context_offset + job->replica->steps + steps_since_advance(job->replica, now_ns);
+    double context = job->context_offset + job->replica->steps + replica_steps_unseen(job->replica, now_ns);
     return fmin(fmax(context - job->spec.prompt_tokens, 0), job->spec.max_tokens);
 }

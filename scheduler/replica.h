@@ -34,6 +34,7 @@ struct replica {
     /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
     double steps, steps_per_second, generated_tokens;
     double offset_sum;
+    double most_tokens;   /* of context, if every job ran to its limit */
     double shared_tokens; /* of its context, that take no memory of their own */
     uint64_t advanced_ns;
     struct heap shortest, longest;
@@ -75,8 +76,11 @@ void replica_share(struct replica *replica, struct job *job, uint32_t tokens);
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns);
 struct batch replica_batch(const struct replica *replica, uint64_t now_ns);
 
-/* The batch's context_sum. */
-double replica_context(const struct replica *replica, uint64_t now_ns);
+/* The steps that it is thought to have run since anything was last sent to it or heard from it. */
+double replica_steps_unseen(const struct replica *replica, uint64_t now_ns);
+
+/* The estimated tokens in its KV memory. */
+double replica_stored(const struct replica *replica, uint64_t now_ns);
 
 /* Its KV memory in tokens as we count them, which takes in the errors of our estimates; infinite if unknown. */
 double replica_capacity(const struct replica *replica);

@@ -350,16 +350,21 @@ static struct job *first_head(const struct sched *s, uint32_t passed, bool *over
     return first;
 }
 
+static struct replica *place(struct sched *s, uint64_t now_ns, struct job **job, size_t count, bool overdue)
+{
+    if (s->planning)
+        return plan_place(s, now_ns, job, count, overdue);
+    (*job)->prefill_tokens = (*job)->spec.prompt_tokens + (*job)->held_tokens;
+    return s->policy->placer->place(*job, s->ready, count);
+}
+
 static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
     bool overdue = false;
     uint32_t blocked = 0;
     for (struct job *job; (job = first_head(s, blocked, &overdue)) && fits_fleet(s, job);) {
         size_t count = find_ready(s, job, blocked);
-        job->prefill_tokens = job->spec.prompt_tokens + job->held_tokens;
-        struct replica *replica = !count        ? NULL
-                                  : s->planning ? plan_place(s, now_ns, &job, count, overdue)
-                                                : s->policy->placer->place(job, s->ready, count);
+        struct replica *replica = count ? place(s, now_ns, &job, count, overdue) : NULL;
         if (replica) {
             begin_call(s, now_ns, job, replica);
             uint32_t chunk_tokens = s->planning ? plan_call_began(s, now_ns, job) : 0;

@@ -95,7 +95,7 @@ void sched_open_gate(struct sched *s, uint64_t now_ns);
 
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision);
 
-/* When sched_next() may have something new though nothing has happened; 0 for never. */
+/* When sched_next() may have something new though nothing has happened, which may be at once; 0 for never. */
 uint64_t sched_wake_ns(const struct sched *s);
 
 /* The output that each of the job's sequences is expected to end with, on what is known now. */

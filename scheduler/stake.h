@@ -34,5 +34,5 @@ struct replica_plan {
     struct step_cost cost; /* its own, or the fleet's until that is known */
     double moving_tokens;  /* of context on its way here, less what is about to leave */
     uint64_t review_ns;    /* when its batch is next looked over; 0 for never */
-    double reviewed_horizon;
+    uint64_t thorough_ns;  /* when that is next done for more than its memory */
 };

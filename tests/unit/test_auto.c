@@ -130,6 +130,30 @@ TEST(long_prompts_and_conversations_stay_with_their_prefix)
     }
 }
 
+/* A first answer that came at once makes the engine look boundlessly fast, and it has no metrics to say otherwise. */
+TEST(a_wild_estimate_of_progress_neither_spins_nor_fills_memory)
+{
+    struct history history = {0};
+    struct sched *s =
+        sched_new(&(struct sched_options){.own_policy = policy_named("auto"), .wave_max_requests = 9}, &history, 0);
+    sched_set_replica(s, 1, sched_add_replica(s), (struct replica_spec){REPLICA_OPEN, 1, 8, 10000, true});
+    struct job_spec spec = {
+        .prompt = STR("p"), .width = 1, .prompt_tokens = 10, .max_tokens = 2000, .resumable = true, .abortable = true};
+    struct job jobs[3];
+    struct decision decision;
+    const uint64_t times_ns[] = {1, MILLISECOND, 10 * SECOND};
+    for (size_t i = 0; i < COUNT_OF(jobs); i++) {
+        int wakes = 0;
+        for (uint64_t wake; (wake = sched_wake_ns(s)) && wake < times_ns[i]; wakes++)
+            require(wakes < 200 && !sched_next(s, wake, &decision));
+        sched_submit(s, times_ns[i], &jobs[i], &spec);
+        require(sched_next(s, times_ns[i], &decision) && decision.kind == DECIDE_SEND);
+        if (i == 1)
+            sched_end(s, times_ns[i], &jobs[0], &(struct job_result){JOB_FINISHED, 1000});
+    }
+    sched_free(s);
+}
+
 #define JOBS 400
 
 struct subject {
@@ -262,7 +286,8 @@ TEST(every_job_ends_and_the_books_balance_whatever_happens)
     }
 }
 
-RUN_TESTS(cmocka_unit_test(a_slow_replica_is_spared_by_every_means_of_cutting),
+RUN_TESTS(cmocka_unit_test(a_wild_estimate_of_progress_neither_spins_nor_fills_memory),
+          cmocka_unit_test(a_slow_replica_is_spared_by_every_means_of_cutting),
           cmocka_unit_test(the_gain_is_the_same_at_any_time_scale),
           cmocka_unit_test(tight_memory_is_used_better_and_engines_rarely_preempt),
           cmocka_unit_test(with_cutting_off_each_request_is_one_call),
