@@ -22,8 +22,9 @@ static int policy_count(void)
 
 const char *table_row_name(int row)
 {
-    static const char *const references[] = {"pinned_groups", "auto_true_lengths", "lower_bound", NULL};
-    return row < policy_count() ? policy_name(row) : references[row - policy_count()];
+    static const char *const references[] = {"pinned_groups", "auto_true_lengths", "lower_bound"};
+    size_t reference = (size_t)(row - policy_count());
+    return reference < COUNT_OF(references) ? references[reference] : policy_name(row);
 }
 
 bool table_row_policy(const struct input *input, int row, struct policy *policy)

@@ -262,7 +262,7 @@ void record_decision(struct buf *out, const struct record_context *context, uint
     const struct job *job = decision->job;
     struct pack pack = begin(out, context, RECORD_DECISION, now_ns);
     pack_job(&pack, job);
-    pack_replica(&pack, context, job->replica);
+    pack_text(&pack, STR("replica"), context->replica_name(context->arg, job->replica));
     pack_text(&pack, STR("policy"), context->sched->policy->name);
     pack_text(&pack, STR("action"), decision->kind == DECIDE_CUT ? "cut" : "send");
     if (decision->kind == DECIDE_CUT) {
