@@ -18,6 +18,7 @@
 #define USUAL_LIMIT 32768        /* without a limit near the lengths, a high moment would weigh only the absurd */
 #define USUAL_CONTEXT 4096       /* at which a rank is a plain length */
 #define CONTEXT_POWER_UNCUT 0.4  /* how much context counts against a job that, started late, cannot be helped */
+#define CONTEXT_GRADES 4         /* to a doubling */
 #define SIBLINGS_PER_REVISION 16 /* a large group is revised after every so many endings, which keeps the cost flat */
 #define SUM_PRECISION 1e-8       /* of its peak, below which a sum of urgencies is mostly rounding errors */
 
@@ -189,6 +190,8 @@ double urgent_tokens(const struct job *job)
 struct rank plan_rank(const struct job *job)
 {
     double context = job->plan.stake.remaining_area / job->plan.stake.remaining_tokens / job->spec.width;
+    /* Coarse, or arrivals would be dealt out in order of prompt length, the longest to the same replicas each time. */
+    context = exp2(round(CONTEXT_GRADES * log2(context)) / CONTEXT_GRADES);
     double tokens = urgent_tokens(job) * pow(USUAL_CONTEXT / context, job->spec.resumable ? 1 : CONTEXT_POWER_UNCUT);
     if (job->plan.counted_on && job->state != JOB_RUNNING)
         return (struct rank){0, tokens, 0, "moving"};

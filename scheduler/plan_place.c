@@ -6,12 +6,12 @@
 #define WORK_WEIGHT 0.9      /* of work done, against the urgency of stragglers */
 #define HEADROOM_STEPS 160.0 /* that the batch can run after an admission, if no job ends */
 #define NEGLECT 32           /* admissions to each replica of the fleet, on average, and none to this one */
-#define PREFIX_WORTH 0.1     /* of a job's work: a prefix that saves less is not waited for */
+#define PREFIX_WORTH 0.1     /* of a job's work: a prefix that saves less is not worth keeping to */
 #define STAND_INS 64         /* jobs looked at, from the front of the queue's heap */
 
-/* What a sibling on the replica counts against it, as a share of the job's own work. */
-#define SIBLING_RISK 0.013
-#define SIBLING_RISK_FOR_GOOD 4
+/* What each sibling on the replica counts against it. */
+#define SIBLING_RISK 0.013         /* of the job's own work */
+#define SIBLING_RISK_FOR_GOOD 0.02 /* of its time alone, should it prove long */
 
 #define PREFILL_WEIGHT_FOR_GOOD 16 /* later placements even out a load, but do not win back a prefill */
 
@@ -147,14 +147,21 @@ static double gain_for_now(const struct plan *plan, const struct prices *prices,
     return plan_gain(prices, replica, job, job->held_tokens ? MOVE_MARGIN * missing : missing + risk);
 }
 
+static bool prefix_matters(const struct plan *plan, const struct job *job)
+{
+    return (job->plan.home ? job->plan.home_tokens : job->group->prompt_tokens) >=
+           PREFIX_WORTH * work_tokens(plan, job);
+}
+
 /* A job that cannot be moved goes where it would end soonest, should it prove long. */
-static double seconds_for_good(const struct replica *replica, const struct job *job, double long_tokens)
+static double seconds_for_good(const struct plan *plan, const struct replica *replica, const struct job *job,
+                               double long_tokens)
 {
     const struct step_cost *cost = &replica->plan.cost;
     const struct stake *sum = &replica->plan.sum, *own = &job->plan.stake;
-    return cost->step * long_tokens + cost->sequence * (sum->remaining_tokens + own->remaining_tokens) +
-           cost->context_token *
-               (sum->remaining_area + own->remaining_area + SIBLING_RISK_FOR_GOOD * sibling_area(replica, job)) +
+    double risk = prefix_matters(plan, job) ? 0 : SIBLING_RISK_FOR_GOOD * replica->siblings;
+    return cost->step * long_tokens * (1 + risk) + cost->sequence * (sum->remaining_tokens + own->remaining_tokens) +
+           cost->context_token * (sum->remaining_area + own->remaining_area) +
            PREFILL_WEIGHT_FOR_GOOD * cost->prefill_token * missing_tokens(job, replica);
 }
 
@@ -173,7 +180,7 @@ static struct replica *best_replica(struct sched *s, uint64_t now_ns, const stru
             continue;
         }
         double gain = job->spec.resumable ? gain_for_now(&s->plan, &prices, replica, job)
-                                          : -seconds_for_good(replica, job, long_tokens);
+                                          : -seconds_for_good(&s->plan, replica, job, long_tokens);
         if (!best || gain > best_gain || (gain == best_gain && replica->last_admission < best->last_admission)) {
             best = replica;
             best_gain = gain;
@@ -186,8 +193,7 @@ static struct replica *best_replica(struct sched *s, uint64_t now_ns, const stru
 static const struct replica *home_of(const struct plan *plan, const struct job *job)
 {
     const struct job *sibling = LIST_LAST_OF(&job->group->running, struct job, sibling_link);
-    double tokens = job->plan.home ? job->plan.home_tokens : job->group->prompt_tokens;
-    if (job->held_tokens || tokens < PREFIX_WORTH * work_tokens(plan, job))
+    if (job->held_tokens || !prefix_matters(plan, job))
         return NULL;
     return job->plan.home ? job->plan.home : sibling ? sibling->replica : NULL;
 }
