@@ -15,10 +15,14 @@
 #define CHUNK_OF_HORIZON 0.2
 #define CHUNK_OF_PROGRESS 0.3
 
+/* How a rank falls with the context that the job will have. One that cannot be moved must not start late if it is long.
+ */
+#define CONTEXT_POWER 0.8
+#define CONTEXT_POWER_UNCUT 0.4
+#define USUAL_CONTEXT 4096 /* at which a rank is a plain length */
+#define CONTEXT_GRAIN 512
+
 #define USUAL_LIMIT 32768        /* without a limit near the lengths, a high moment would weigh only the absurd */
-#define USUAL_CONTEXT 4096       /* at which a rank is a plain length */
-#define CONTEXT_POWER_UNCUT 0.4  /* how much context counts against a job that, started late, cannot be helped */
-#define CONTEXT_GRADES 4         /* to a doubling */
 #define SIBLINGS_PER_REVISION 16 /* a large group is revised after every so many endings, which keeps the cost flat */
 #define SUM_PRECISION 1e-8       /* of its peak, below which a sum of urgencies is mostly rounding errors */
 
@@ -191,8 +195,9 @@ struct rank plan_rank(const struct job *job)
 {
     double context = job->plan.stake.remaining_area / job->plan.stake.remaining_tokens / job->spec.width;
     /* Coarse, or arrivals would be dealt out in order of prompt length, the longest to the same replicas each time. */
-    context = exp2(round(CONTEXT_GRADES * log2(context)) / CONTEXT_GRADES);
-    double tokens = urgent_tokens(job) * pow(USUAL_CONTEXT / context, job->spec.resumable ? 1 : CONTEXT_POWER_UNCUT);
+    context = round(context - fmod(job->plan.context_tokens / job->spec.width, CONTEXT_GRAIN)) + CONTEXT_GRAIN / 2.0;
+    double tokens =
+        urgent_tokens(job) * pow(USUAL_CONTEXT / context, job->spec.resumable ? CONTEXT_POWER : CONTEXT_POWER_UNCUT);
     if (job->plan.counted_on && job->state != JOB_RUNNING)
         return (struct rank){0, tokens, 0, "moving"};
     return (struct rank){1, tokens, 0, "most urgent for its memory"};
