@@ -264,11 +264,11 @@ void record_decision(struct buf *out, const struct record_context *context, uint
     pack_job(&pack, job);
     pack_text(&pack, STR("replica"), context->replica_name(context->arg, job->replica));
     pack_text(&pack, STR("policy"), context->sched->policy->name);
-    pack_text(&pack, STR("action"), decision->kind == DECIDE_CUT ? "cut" : "send");
-    if (decision->kind == DECIDE_CUT) {
-        pack_text(&pack, STR("cut_because"), job->plan.cut_reason);
+    bool cut = decision->kind == DECIDE_CUT;
+    pack_text(&pack, STR("action"), cut ? "cut" : "send");
+    pack_text(&pack, STR("cut_because"), cut ? job->plan.cut_reason : NULL);
+    if (cut)
         return;
-    }
     pack_rounded(&pack, STR("chunk_tokens"), decision->chunk_tokens ? (double)decision->chunk_tokens : NAN);
     pack_text(&pack, STR("next_because"), decision->overdue ? "overdue" : job->rank.reason);
     pack_rounded(&pack, STR("rank_tokens"), job->rank.tokens < NO_TOKEN_LIMIT ? job->rank.tokens : NAN);
