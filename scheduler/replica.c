@@ -4,6 +4,15 @@
 
 #define PACE_GAIN 0.25 /* how far one observation moves the estimated pace */
 
+/* Beyond these, a sample says more about a broken counter or other people's traffic than about our batch. */
+#define MOST_STEPS_PER_SECOND 1e9
+#define MOST_FOREIGN 100
+
+#define CAPACITY_GAIN 0.5
+#define LEAST_KV_USAGE 0.01
+#define TELLING_KV_USAGE 0.1
+#define TELLING_RUNNING_SHARE 0.25
+
 static bool shorter(const struct heap_node *a, const struct heap_node *b)
 {
     return CONTAINER_OF(a, struct job, shortest_node)->context_offset <
@@ -19,6 +28,7 @@ static bool longer(const struct heap_node *a, const struct heap_node *b)
 void replica_init(struct replica *replica, uint32_t id)
 {
     *replica = (struct replica){.id = id, .shortest.before = shorter, .longest.before = longer};
+    replica->plan.cost = typical_proportions;
     replica->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
 }
 
@@ -28,14 +38,21 @@ void replica_free(struct replica *replica)
     heap_free(&replica->longest);
 }
 
-static double steps_since_advance(const struct replica *replica, uint64_t now_ns)
+double replica_steps_unseen(const struct replica *replica, uint64_t now_ns)
 {
     return replica->in_flight ? replica->steps_per_second * ns_to_seconds(now_ns - replica->advanced_ns) : 0;
 }
 
 static void advance(struct replica *replica, uint64_t now_ns)
 {
-    double steps = steps_since_advance(replica, now_ns);
+    double steps = replica_steps_unseen(replica, now_ns);
+    if (replica->in_flight) {
+        double seconds = ns_to_seconds(now_ns - replica->advanced_ns);
+        replica->served.seconds += seconds;
+        replica->served.sequence_seconds += seconds * replica->in_flight;
+        replica->served.context_seconds +=
+            seconds * (replica->offset_sum + (replica->steps + steps / 2) * replica->in_flight);
+    }
     replica->steps += steps;
     replica->generated_tokens += steps * MIN(replica->in_flight, replica->spec.slots);
     replica->advanced_ns = now_ns;
@@ -43,10 +60,22 @@ static void advance(struct replica *replica, uint64_t now_ns)
 
 static void learn_pace(struct replica *replica, double steps, uint64_t elapsed_ns)
 {
-    if (!(steps > 0) || !elapsed_ns)
+    if (!(steps > 0) || !(steps <= MOST_STEPS_PER_SECOND * ns_to_seconds(elapsed_ns)))
         return;
     double pace = steps / ns_to_seconds(elapsed_ns);
     replica->steps_per_second += (replica->steps_per_second ? PACE_GAIN : 1) * (pace - replica->steps_per_second);
+}
+
+static struct stretch served_since(const struct replica *replica, const struct stretch *before)
+{
+    struct stretch stretch = replica->served;
+    stretch_add(&stretch, before, -1);
+    return stretch;
+}
+
+static double most_tokens(const struct job *job)
+{
+    return ((double)job->spec.prompt_tokens + job->spec.max_tokens) * job->spec.width;
 }
 
 void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
@@ -55,8 +84,11 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
     job->replica = replica;
     job->sent_ns = now_ns;
     job->load_tokens = 0;
+    job->served_before = replica->served;
+    replica->served.prefill_tokens += job->prefill_tokens;
     job->context_offset = (double)job->spec.prompt_tokens + job->held_tokens - replica->steps;
     replica->in_flight += job->spec.width;
+    replica->most_tokens += most_tokens(job);
     replica->offset_sum += job->context_offset * job->spec.width;
     heap_push(&replica->shortest, &job->shortest_node);
     heap_push(&replica->longest, &job->longest_node);
@@ -65,15 +97,30 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
 void replica_remove_job(struct replica *replica, struct job *job, double made_tokens, uint64_t now_ns)
 {
     advance(replica, now_ns);
-    if (made_tokens > 1) /* a single token times the prefill */
+    replica->quiet_samples = 0;
+    replica_share(replica, job, 0);
+    if (made_tokens > 1 && !replica->counter_live) { /* a single token times the prefill */
         learn_pace(replica, made_tokens, now_ns - job->sent_ns);
+        struct stretch stretch = served_since(replica, &job->served_before);
+        stretch.steps = made_tokens;
+        cost_observe(&replica->fit, &stretch);
+    }
     heap_remove(&replica->shortest, &job->shortest_node);
     heap_remove(&replica->longest, &job->longest_node);
     replica->in_flight -= job->spec.width;
+    replica->most_tokens -= most_tokens(job);
     replica->offset_sum -= job->context_offset * job->spec.width;
     replica->load_tokens -= job->load_tokens;
-    if (!replica->in_flight)
+    if (!replica->in_flight) {
         replica->steps = replica->offset_sum = replica->load_tokens = 0; /* sheds rounding errors */
+        replica->steps_at_sample = NAN;
+    }
+}
+
+void replica_share(struct replica *replica, struct job *job, uint32_t tokens)
+{
+    replica->shared_tokens += (double)tokens - job->shared_tokens;
+    job->shared_tokens = tokens;
 }
 
 void replica_expect(struct replica *replica, struct job *job, double output_tokens)
@@ -83,6 +130,53 @@ void replica_expect(struct replica *replica, struct job *job, double output_toke
     job->load_tokens = load;
 }
 
+static void learn_capacity(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
+{
+    double running_share = sample->running / MAX(replica->in_flight, 1);
+    if (!replica->in_flight || !(sample->kv_usage >= 0 && sample->kv_usage <= 1) ||
+        !(running_share >= TELLING_RUNNING_SHARE))
+        return;
+    double counted = replica_stored(replica, now_ns);
+    double capacity = counted * fmin(running_share, 1) / fmax(sample->kv_usage, LEAST_KV_USAGE);
+    /* A low usage is imprecise, but an estimate that keeps the usage low must not stand for ever. */
+    if (capacity <= 0 || (sample->kv_usage < TELLING_KV_USAGE && counted < replica_capacity(replica) / 2))
+        return;
+    replica->seen_capacity += (replica->seen_capacity > 0 ? CAPACITY_GAIN : 1) * (capacity - replica->seen_capacity);
+}
+
+/* How much of the context that we count is really there. We count too much of a job that the engine has made wait. */
+static double context_share(const struct replica *replica, const struct replica_sample *sample)
+{
+    double counted = replica_stored(replica, replica->advanced_ns);
+    double stored = sample->kv_usage * (double)replica->spec.kv_tokens;
+    if (stored > 0 && stored < counted)
+        return stored / counted;
+    return sample->waiting > 0 && !(stored > 0) ? sample->running / (sample->running + sample->waiting) : 1;
+}
+
+/* Steps are the tokens made over the mean batch, whose course we know better than two samples do. */
+static void count_steps(struct replica *replica, const struct replica_sample *sample)
+{
+    const struct replica_sample *last = &replica->sample;
+    struct stretch stretch = served_since(replica, &replica->served_at_sample);
+    double sent = replica->in_flight_at_sample + replica->in_flight, running = last->running + sample->running;
+    double share = sent > 0 && running > 0 ? running / sent : 1;
+    stretch.steps =
+        (sample->generated_total - last->generated_total) * stretch.seconds / stretch.sequence_seconds / share;
+    if (!(running >= 0 && share < MOST_FOREIGN && stretch.steps >= 0 &&
+          stretch.steps <= MOST_STEPS_PER_SECOND * stretch.seconds))
+        return;
+    replica->counter_live |= stretch.steps > 0 && replica->quiet_samples > 1;
+    if (!replica->counter_live)
+        return;
+    if (!isnan(replica->steps_at_sample))
+        replica->steps = replica->steps_at_sample + stretch.steps;
+    stretch.sequence_seconds *= share;
+    stretch.context_seconds *= context_share(replica, sample);
+    if (running > 0 || sent == 0) /* or else the engine has yet to take in what we sent */
+        cost_observe(&replica->fit, &stretch);
+}
+
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
 {
     advance(replica, now_ns);
@@ -90,18 +184,42 @@ void replica_take_sample(struct replica *replica, const struct replica_sample *s
     if (last->running > 0 && sample->running > 0)
         learn_pace(replica, (sample->generated_total - last->generated_total) * 2 / (last->running + sample->running),
                    now_ns - replica->sampled_ns);
+    count_steps(replica, sample);
+    learn_capacity(replica, sample, now_ns);
+    replica->quiet_samples++;
+    replica->served_at_sample = replica->served;
+    replica->in_flight_at_sample = replica->in_flight;
+    replica->steps_at_sample = replica->steps;
     if (!isnan(sample->generated_total))
         replica->generated_tokens = sample->generated_total;
     replica->sample = *sample;
     replica->sampled_ns = now_ns;
 }
 
+static double context_sum(const struct replica *replica, uint64_t now_ns)
+{
+    return replica->offset_sum + (replica->steps + replica_steps_unseen(replica, now_ns)) * replica->in_flight;
+}
+
+double replica_stored(const struct replica *replica, uint64_t now_ns)
+{
+    double context = context_sum(replica, now_ns);
+    return MIN(context, replica->most_tokens) - replica->shared_tokens;
+}
+
+double replica_capacity(const struct replica *replica)
+{
+    if (replica->seen_capacity > 0)
+        return replica->seen_capacity;
+    return replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : INFINITY;
+}
+
 struct batch replica_batch(const struct replica *replica, uint64_t now_ns)
 {
-    double steps = replica->steps + steps_since_advance(replica, now_ns);
+    double steps = replica->steps + replica_steps_unseen(replica, now_ns);
     struct batch batch = {.running = replica->in_flight};
     if (replica->in_flight) {
-        batch.context_sum = replica->offset_sum + steps * replica->in_flight;
+        batch.context_sum = context_sum(replica, now_ns);
         batch.context_min =
             CONTAINER_OF(heap_top(&replica->shortest), struct job, shortest_node)->context_offset + steps;
         batch.context_max = CONTAINER_OF(heap_top(&replica->longest), struct job, longest_node)->context_offset + steps;
@@ -112,11 +230,11 @@ struct batch replica_batch(const struct replica *replica, uint64_t now_ns)
 double replica_generated_total(const struct replica *replica, uint64_t now_ns)
 {
     return replica->generated_tokens +
-           steps_since_advance(replica, now_ns) * MIN(replica->in_flight, replica->spec.slots);
+           replica_steps_unseen(replica, now_ns) * MIN(replica->in_flight, replica->spec.slots);
 }
 
 double job_progress(const struct job *job, uint64_t now_ns)
 {
-    double context = job->context_offset + job->replica->steps + steps_since_advance(job->replica, now_ns);
+    double context = job->context_offset + job->replica->steps + replica_steps_unseen(job->replica, now_ns);
     return fmin(fmax(context - job->spec.prompt_tokens, 0), job->spec.max_tokens);
 }

@@ -6,14 +6,16 @@
  */
 #pragma once
 
+#include "scheduler/plan.h"
 #include "scheduler/policy.h"
 #include "scheduler/queue.h"
 #include "scheduler/wave.h"
 
 struct sched_options {
     int policy;
-    uint32_t max_inflight;       /* for each replica; 0 for its own slots */
-    uint32_t max_inflight_total; /* 0 for no limit */
+    const struct policy *own_policy; /* used instead, if it is not NULL */
+    uint32_t max_inflight;           /* for each replica; 0 for its own slots */
+    uint32_t max_inflight_total;     /* 0 for no limit */
     uint32_t wave_max_requests;
     uint64_t wave_gap_ns;
     uint64_t hold_timeout_ns; /* 0 for none */
@@ -25,6 +27,8 @@ struct sched {
     const struct policy *policy;
     struct waves waves;
     struct lengths recent;
+    bool planning; /* the policy is `auto` */
+    struct plan plan;
 
     struct replica **replicas, **ready;
     size_t replica_count;
@@ -45,6 +49,7 @@ enum decision_kind {
     DECIDE_SEND,       /* `job` now runs on job->replica */
     DECIDE_GIVE_UP,    /* `job` has had no usable replica for too long: end it before asking again */
     DECIDE_WAVE_ENDED, /* `wave` is over */
+    DECIDE_CUT,        /* abort the running call of `job`, and requeue it with the tokens that it made; once a call */
 };
 
 /* Valid until the next call to the scheduler. */
@@ -57,6 +62,7 @@ struct decision {
     struct replica *const *candidates;
     size_t candidate_count;
     bool overdue;
+    uint32_t chunk_tokens; /* stop the call after so many, and requeue the job as cut; 0 to run to the end */
 };
 
 enum requeue_cause {
@@ -89,7 +95,7 @@ void sched_open_gate(struct sched *s, uint64_t now_ns);
 
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision);
 
-/* When sched_next() may have something new though nothing has happened; 0 for never. */
+/* When sched_next() may have something new though nothing has happened, which may be at once; 0 for never. */
 uint64_t sched_wake_ns(const struct sched *s);
 
 /* The output that each of the job's sequences is expected to end with, on what is known now. */
