@@ -105,6 +105,14 @@ struct str json_first(struct str array)
     return first;
 }
 
+struct str json_last(struct str array)
+{
+    struct str last = STR_NONE;
+    for (struct str rest = json_elements(array); json_next(&rest, NULL, &last);)
+        continue;
+    return last;
+}
+
 bool json_to_i64(struct str value, int64_t *number)
 {
     uint64_t plain;

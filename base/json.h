@@ -39,6 +39,7 @@ struct str json_members(struct str object);
 /* Pass `key` for an object, and NULL for an array. */
 bool json_next(struct str *rest, struct str *key, struct str *value);
 struct str json_first(struct str array);
+struct str json_last(struct str array);
 
 /* Also takes a whole number spelled as 16.0. */
 bool json_to_i64(struct str value, int64_t *number);

@@ -215,6 +215,8 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
     daemon_new_id(daemon, call->id);
     timer_init(&call->timer, daemon->base, on_timer, call);
 
+    const struct engine *engine = call->rank->engine;
+    const char *siblings = sample->request->version;
     bool stranded = !may_continue_here(call);
     if (stranded && !sample->request->body.streamed) {
         joiner_free(sample->joiner);
@@ -222,11 +224,13 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
         sample->redraws++;
         stranded = false;
     }
+    stranded |= siblings && !engine->version_observed && strcmp(siblings, engine_version(engine)) != 0;
     struct rewrite rewrite = {0};
     plan_identity(call, &rewrite);
     sample_call_began(sample, call->rank);
     if (stranded) {
-        sample_fail(sample, 502, "weights_lost", "the engines that held this stream's weights are gone");
+        sample_fail(sample, 502, "weights_lost",
+                    "the engines that held the weights of this reply's earlier tokens are gone");
         return;
     }
     call->limit = choose_limit(call, chunk_tokens);
@@ -268,7 +272,7 @@ void call_cut(struct call *call)
     uint64_t reach = (uint64_t)job_progress(&sample->job, clock_now()) + ABORT_MARGIN_TOKENS;
     uint32_t context = facts_of(call)->context_tokens;
     bool near_the_end = context && sample->job.spec.prompt_tokens + reach >= context;
-    if (!sample->abortable || !facts_of(call)->can_abort || !call->own_id || !call->http || call->status ||
+    if (!sample->job.spec.abortable || !facts_of(call)->can_abort || !call->own_id || !call->http || call->status ||
         call->cut_asked || near_the_end || !may_cut_at(call, held_tokens(sample)))
         return;
     call->cut_asked = true;

@@ -65,8 +65,23 @@ void conclude_loss(struct call *call, enum http_outcome outcome, const char *pro
     sample_fail(sample, 502, "engine_failed", error.text);
 }
 
+static bool mentions(const struct call *call, const char *text)
+{
+    return text && memmem(buf_str(&call->last).ptr, call->last.len, text, strlen(text));
+}
+
 void conclude_refusal(struct call *call, uint64_t retry_after_ns)
 {
+    const struct engine_kind *kind = call->rank->engine->facts.kind;
+    if (mentions(call,
+                 kind->timed_out_text)) { /* drawing again until one fits in the time would favour short samples */
+        pass_as_it_is(call);
+        return;
+    }
+    if (mentions(call, kind->lost_text)) {
+        conclude_loss(call, HTTP_BROKEN, "it ran out of memory, and dropped the request");
+        return;
+    }
     struct sample *sample = call->sample;
     struct daemon *daemon = sample->request->daemon;
     uint64_t now = clock_now(), timeout_ns = daemon->options.sched.hold_timeout_ns;
@@ -86,10 +101,10 @@ void conclude_refusal(struct call *call, uint64_t retry_after_ns)
 static void on_probed(void *arg)
 {
     struct call *call = arg;
-    if (call->rank->engine->health == HEALTH_DEAD)
-        conclude_loss(call, HTTP_BROKEN, engine_problem(call->rank->engine));
-    else
+    if (call->rank->engine->prober.answered)
         pass_as_it_is(call);
+    else
+        conclude_loss(call, HTTP_BROKEN, "it answered with a server error, and then failed a probe");
 }
 
 /* A dying vLLM answers all its requests with a plain 500. Only its health tells that from a fault of the request. */
@@ -156,15 +171,22 @@ static void join(struct call *call, struct str detokenised)
     sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
 }
 
+static void detokenise(struct call *call);
+
 static void on_detokenised(void *arg, const struct http_result *result)
 {
     struct call *call = arg;
     call->http = NULL;
+    if (result->outcome == HTTP_STALE) { /* the pool is empty now, so this happens once */
+        detokenise(call);
+        return;
+    }
     struct buf text = {0};
-    struct str json = result->outcome == HTTP_REPLIED && result->reply->status == 200
-                          ? json_parse(buf_str(&result->reply->body), NULL)
-                          : STR_NONE;
+    int status = result->outcome == HTTP_REPLIED ? result->reply->status : 0;
+    struct str json = status == 200 ? json_parse(buf_str(&result->reply->body), NULL) : STR_NONE;
     bool got = json_decode(json_get(json, "prompt"), &text) || json_decode(json_get(json, "text"), &text);
+    if (!got)
+        seam_doubt(&call->sample->joiner->seam, status != 404);
     join(call, got ? buf_str(&text) : STR_NONE);
     buf_free(&text);
 }
@@ -270,8 +292,10 @@ void conclude_reply(struct call *call)
         rank_served(call->rank);
     if (call->status == 200 && call->llama_native && !translate_from_llama(call))
         return;
-    if (call->status != 200 || !read_last_message(call) || call->reply.finish == FINISH_ERROR ||
-        (!sample->joiner && !is_cut(call))) {
+    bool readable = call->status == 200 && read_last_message(call);
+    if (readable)
+        sample_relabel(sample, reply_version(&call->reply));
+    if (!readable || call->reply.finish == FINISH_ERROR || (!sample->joiner && !is_cut(call))) {
         pass_as_it_is(call);
         return;
     }

@@ -42,7 +42,7 @@ static void on_wave_ended(struct daemon *daemon, const struct wave *wave)
     tracer_wave(&daemon->tracer, wave, &summary);
     daemon->counters.waves += wave->revision == 1;
     daemon->counters.last_wave = summary;
-    fleet_save(daemon->fleet, NULL, NULL);
+    fleet_save(daemon->fleet);
     log_info("wave %s: %u requests and %llu tokens in %.3f s, bound by %s", wave->name, wave->stats.ended,
              (unsigned long long)wave->stats.output_tokens, summary.seconds, wave_limit_name(summary.limit));
 }
@@ -54,12 +54,15 @@ static void carry_out(struct daemon *daemon, const struct decision *decision)
         return;
     }
     struct sample *sample = CONTAINER_OF(decision->job, struct sample, job);
-    if (decision->kind == DECIDE_SEND) {
-        tracer_decision(&daemon->tracer, decision);
-        call_start(sample, 0);
-    } else {
+    if (decision->kind == DECIDE_GIVE_UP) {
         sample_give_up(sample);
+        return;
     }
+    tracer_decision(&daemon->tracer, decision);
+    if (decision->kind == DECIDE_SEND)
+        call_start(sample, decision->chunk_tokens);
+    else
+        call_cut(sample->call);
 }
 
 static void stop_loop(void *arg)

@@ -50,9 +50,17 @@ static struct str stamped(const struct sample *sample, struct str headers)
     return buf_str(lines);
 }
 
+/* One reply has one version, so the other choices are held to this one's. */
+static void note_version(struct sample *sample)
+{
+    if (sample->request->split && !sample->request->version && !sample->version_observed)
+        sample->request->version = mem_strdup(sample_placement(sample)->version);
+}
+
 static void add_frame(struct sample *sample, struct str frame)
 {
     struct client *client = client_of(sample);
+    note_version(sample);
     if (client->request.split)
         merge_frame(&client->merger, sample->index, client->request.choices_per_prompt, frame, &client->frames);
     else
@@ -134,6 +142,7 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
         if (!client->replies)
             client->replies = mem_zalloc(request->sample_count * sizeof *client->replies);
         buf_add_str(&client->replies[sample->index], delivery->body);
+        note_version(sample);
         if (request->live)
             return;
         reply_merged(client, delivery->headers);

@@ -37,6 +37,8 @@ static void relay_frame(struct call *call, struct str frame)
     bool json = !done && data.len && reply_read(&call->reply, data, &call->tally, true);
     int status = json ? reply_error_status(&call->reply) : 0;
     call->saw_done |= done;
+    if (json && (!call->relayed || call->reply.finish))
+        sample_relabel(sample, reply_version(&call->reply));
 
     /* What these mean for the client is not known until the call is over. */
     bool ending = status >= 500 || status == 429 || (sample->joiner && (done || (json && call->reply.finish)));
@@ -109,7 +111,14 @@ static void on_done(void *arg, const struct http_result *result)
     if (call->streaming)
         relay_frames(call, &reply->body);
     bool whole = result->outcome == HTTP_REPLIED && !was_cut_short(call, reply);
-    if (!whole && !call->saw_done) { /* after its end mark, a stream has nothing left to lose */
+    bool finished =
+        call->sample->job.spec.width == 1 && (call->tally.finish == FINISH_STOP || call->tally.finish == FINISH_LENGTH);
+    if (!whole && call->streaming && finished && !call->saw_done) { /* every token has come */
+        reply->body.len = call->searched = 0;
+        buf_add_text(&reply->body, "data: [DONE]\n\n");
+        relay_frames(call, &reply->body);
+    }
+    if (!whole && !call->saw_done) {
         conclude_loss(call, result->outcome == HTTP_REPLIED ? HTTP_BROKEN : result->outcome,
                       result->problem ? result->problem : "the connection closed before the reply was whole");
         return;

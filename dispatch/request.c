@@ -27,7 +27,7 @@ static bool can_split(const struct request *request, struct buf *why_not)
     if (!body->batched && body->n == 1)
         return false;
     if (request->daemon->options.split == TOGGLE_ON &&
-        body_can_split(body, request->daemon->fleet->support[body->route].kind, why_not))
+        body_can_split(body, &request->daemon->fleet->support[body->route], why_not))
         return true;
     if (!why_not->len)
         buf_add_text(why_not, "splitting is off");
@@ -36,11 +36,10 @@ static bool can_split(const struct request *request, struct buf *why_not)
 
 static bool can_cut(const struct request *request, const struct prompt *prompt, struct buf *why_not)
 {
-    const struct route_support *support = &request->daemon->fleet->support[request->body.route];
-    const char *reason = request->daemon->options.cut == TOGGLE_OFF ? "cutting is off" : support->uncuttable;
-    if (reason)
-        buf_add_text(why_not, reason);
-    return !reason && body_can_cut(&request->body, prompt, support->kind, why_not);
+    if (request->daemon->options.cut == TOGGLE_ON)
+        return body_can_cut(&request->body, prompt, &request->daemon->fleet->support[request->body.route], why_not);
+    buf_add_text(why_not, "cutting is off");
+    return false;
 }
 
 /* Only a whole reply that carries its ids unasked can be stopped at any moment, and then only by an id of ours. */
@@ -84,6 +83,7 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
             prompt = prompt_read(value, &daemon->scratch);
             why_not.len = spec.width > 1 || (body->batched && !request->split) ? why_not.len : 0;
             spec.resumable = !why_not.len && can_cut(request, &prompt, &why_not);
+            spec.abortable = spec.resumable && can_abort(request);
             spec.prompt = prompt.canonical;
             spec.prompt_tokens = prompt.tokens;
         }
@@ -92,7 +92,7 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
         struct sample *sample = &request->samples[i];
         *sample = (struct sample){.request = request, .index = i, .prompt = value, .prompt_is_ids = prompt.is_ids};
         sample->whole_because = spec.resumable ? NULL : str_dup(buf_str(&why_not));
-        sample->abortable = spec.resumable && can_abort(request);
+
         sched_submit(daemon->sched, now, &sample->job, &spec);
     }
     buf_free(&why_not);
@@ -119,6 +119,7 @@ void request_release(struct request *request)
         buf_free(&sample->placements);
         free(sample->whole_because);
     }
+    free(request->version);
     free(request->samples);
     request->samples = NULL;
     request->sample_count = 0;

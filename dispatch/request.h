@@ -15,7 +15,7 @@ struct sample {
     struct request *request;
     uint32_t index;
     struct str prompt; /* its JSON */
-    bool prompt_is_ids, abortable;
+    bool prompt_is_ids;
     char *whole_because; /* NULL if it can be cut */
 
     struct call *call;     /* while it runs */
@@ -53,6 +53,7 @@ struct request {
     uint32_t sample_count, live;
     uint32_t choices_per_prompt;
     bool split;
+    char *version; /* of the first tokens that a sample of a split request gave */
 
     void (*deliver)(struct sample *sample, const struct delivery *delivery);
 
@@ -87,6 +88,9 @@ struct sample_ending {
 
 /* For call.c. A call begins, and ends with the sample or without. */
 void sample_call_began(struct sample *sample, struct rank_state *rank);
+
+/* The engine has labelled its reply, which is fresher than the last poll. `label` is a JSON string. */
+void sample_relabel(struct sample *sample, struct str label);
 void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause);
 void sample_end(struct sample *sample, const struct sample_ending *ending);
 

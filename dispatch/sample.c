@@ -30,6 +30,21 @@ void sample_call_began(struct sample *sample, struct rank_state *rank)
     tracer_batch_changed(&sample->request->daemon->tracer, rank);
 }
 
+void sample_relabel(struct sample *sample, struct str label)
+{
+    struct placement *placement = last_placement(sample);
+    if (json_type_of(label) != JSON_STRING || json_string_is(label, placement->version) ||
+        json_string_is(label, ENGINE_FIRST_LABEL))
+        return;
+    char stamp[STAMP_BYTES];
+    stamp_from_json(label, stamp);
+    if (!*stamp || strcmp(stamp, placement->version) == 0)
+        return;
+    mem_replace((char **)&placement->version, stamp);
+    sample->version_observed = true;
+    prober_refresh(sample->call->rank->engine);
+}
+
 static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
 {
     struct daemon *daemon = sample->request->daemon;

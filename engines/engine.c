@@ -10,7 +10,7 @@
 #define FIRST_BACKOFF_NS (25 * MILLISECOND)
 #define LAST_BACKOFF_NS (2 * SECOND)
 #define LONGEST_RETRY_AFTER_NS (30 * SECOND)
-#define ABORT_TIMEOUT_NS (30 * SECOND)
+#define ERRAND_TIMEOUT_NS (30 * SECOND)
 
 static void on_rested(void *arg)
 {
@@ -45,7 +45,7 @@ struct engine *engine_new(struct fleet *fleet, const struct engine_url *url)
     return engine;
 }
 
-struct abort {
+struct errand {
     struct link link;
     struct engine *engine;
     struct admin_call request;
@@ -53,20 +53,20 @@ struct abort {
     bool retried;
 };
 
-static void abort_free(struct abort *abort)
+static void errand_free(struct errand *errand)
 {
-    http_call_cancel(&abort->call);
-    list_remove(&abort->engine->aborts, &abort->link);
-    buf_free(&abort->request.target);
-    buf_free(&abort->request.body);
-    free(abort);
+    http_call_cancel(&errand->call);
+    list_remove(&errand->engine->errands, &errand->link);
+    buf_free(&errand->request.target);
+    buf_free(&errand->request.body);
+    free(errand);
 }
 
 void engine_free(struct engine *engine)
 {
     prober_stop(engine);
-    LIST_FOR_EACH (abort, &engine->aborts, struct abort, link)
-        abort_free(abort);
+    LIST_FOR_EACH (errand, &engine->errands, struct errand, link)
+        errand_free(errand);
     http_origin_free(engine->origin);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         timer_stop(&engine->ranks[i]->rest);
@@ -103,7 +103,7 @@ const char *engine_problem(const struct engine *engine)
     if (engine->fence)
         return engine->fence;
     if (engine->health != HEALTH_ALIVE)
-        return engine->health == HEALTH_PAUSED ? "someone else paused it" : "someone else put it to sleep";
+        return engine->health == HEALTH_PAUSED ? engine->facts.kind->paused_text : "someone else put it to sleep";
     return NULL;
 }
 
@@ -119,7 +119,8 @@ void engine_publish(struct engine *engine)
         struct replica_spec spec = {.availability = availability,
                                     .lanes = facts->kind ? facts->kind->routes : 0,
                                     .slots = facts->slots ? facts->slots : DEFAULT_SLOTS,
-                                    .kv_tokens = facts->kv_tokens};
+                                    .kv_tokens = facts->kv_tokens,
+                                    .can_abort = facts->can_abort};
         sched_set_replica(engine->fleet->sched, now, rank->replica, spec);
     }
     fleet_changed(engine->fleet);
@@ -155,15 +156,20 @@ void engine_set_models(struct engine *engine, struct str models)
     buf_add_str(&engine->models, models);
 }
 
-void engine_see_stamp(struct engine *engine, struct str stamp)
+void stamp_from_json(struct str value, char stamp[STAMP_BYTES])
 {
-    struct buf decoded = {0}, printable = {0}; /* it may go into a header */
-    if (!json_decode(stamp, &decoded) && json_type_of(stamp) == JSON_NUMBER)
-        buf_add_str(&decoded, stamp);
+    struct buf decoded = {0}, printable = {0};
+    if (!json_decode(value, &decoded) && json_type_of(value) == JSON_NUMBER)
+        buf_add_str(&decoded, value);
     buf_add_printable(&printable, buf_str(&decoded));
-    snprintf(engine->seen.stamp, sizeof engine->seen.stamp, "%s", buf_text(&printable));
+    snprintf(stamp, STAMP_BYTES, "%s", buf_text(&printable));
     buf_free(&decoded);
     buf_free(&printable);
+}
+
+void engine_see_stamp(struct engine *engine, struct str stamp)
+{
+    stamp_from_json(stamp, engine->seen.stamp);
 }
 
 struct http_request engine_admin_request(const struct engine *engine, const struct admin_call *call)
@@ -189,36 +195,42 @@ void rank_served(struct rank_state *rank)
     rank->engine->heard_ns = rank->served_ns = clock_now();
 }
 
-static void send_abort(struct abort *abort);
+static void send_errand(struct errand *errand);
 
-static void on_aborted(void *arg, const struct http_result *result)
+static void on_errand_done(void *arg, const struct http_result *result)
 {
-    struct abort *abort = arg;
-    abort->call = NULL;
-    if (result->outcome == HTTP_STALE && !abort->retried) {
-        abort->retried = true;
-        send_abort(abort);
+    struct errand *errand = arg;
+    errand->call = NULL;
+    if (result->outcome == HTTP_STALE && !errand->retried) {
+        errand->retried = true;
+        send_errand(errand);
     } else {
-        abort_free(abort);
+        errand_free(errand);
     }
 }
 
-static void send_abort(struct abort *abort)
+static void send_errand(struct errand *errand)
 {
-    static const struct http_call_handler handler = {.done = on_aborted};
-    struct http_request request = engine_admin_request(abort->engine, &abort->request);
-    struct str body = buf_str(&abort->request.body);
+    static const struct http_call_handler handler = {.done = on_errand_done};
+    struct http_request request = engine_admin_request(errand->engine, &errand->request);
+    struct str body = buf_str(&errand->request.body);
     request.body = &body;
-    request.timeout_ns = ABORT_TIMEOUT_NS;
+    request.timeout_ns = ERRAND_TIMEOUT_NS;
     request.max_body = MIB;
-    abort->call = http_call_start(abort->engine->origin, &request, &handler, abort);
+    errand->call = http_call_start(errand->engine->origin, &request, &handler, errand);
+}
+
+void engine_send(struct engine *engine, struct admin_call call)
+{
+    struct errand *errand = mem_zalloc(sizeof *errand);
+    *errand = (struct errand){.engine = engine, .request = call};
+    list_append(&engine->errands, &errand->link);
+    send_errand(errand);
 }
 
 void engine_abort(struct engine *engine, enum route route, const char *call_id)
 {
-    struct abort *abort = mem_zalloc(sizeof *abort);
-    abort->engine = engine;
-    list_append(&engine->aborts, &abort->link);
-    engine->facts.kind->abort(engine, route, call_id, &abort->request);
-    send_abort(abort);
+    struct admin_call call = {0};
+    engine->facts.kind->abort(engine, route, call_id, &call);
+    engine_send(engine, call);
 }

@@ -7,6 +7,7 @@
 
 #define DEFAULT_SLOTS 256
 #define STAMP_BYTES 132
+#define ENGINE_FIRST_LABEL "default" /* what vLLM and SGLang report until they are given a version */
 
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
 struct facts {
@@ -14,7 +15,7 @@ struct facts {
     uint32_t ranks, first_rank_label, slots;
     uint64_t kv_tokens;
     uint32_t context_tokens, default_max_tokens;
-    bool can_abort, streams_deltas, router;
+    bool default_limit_unknown, can_abort, streams_deltas, router;
     const char *uncuttable; /* why its own settings rule out cutting, or NULL */
 };
 
@@ -80,9 +81,10 @@ struct engine {
         uint64_t for_deadline_ns; /* that the running probe serves; 0 if it is an extra one */
         uint32_t missing_routes, misses, skipped, prompt_closes;
         bool described, evicted;
+        bool answered; /* the last probe went through */
         struct list waiters;
     } prober;
-    struct list aborts;
+    struct list errands;
 };
 
 struct engine *engine_new(struct fleet *fleet, const struct engine_url *url);
@@ -100,6 +102,9 @@ void engine_publish(struct engine *engine);
 /* Puts `found` in force. */
 void engine_adopt_facts(struct engine *engine);
 
+/* A label or a number, made fit for a header. */
+void stamp_from_json(struct str value, char stamp[STAMP_BYTES]);
+
 /* For the kinds' steps. Both take JSON. */
 void engine_set_models(struct engine *engine, struct str models);
 void engine_see_stamp(struct engine *engine, struct str stamp);
@@ -112,6 +117,9 @@ void rank_push_back(struct rank_state *rank, uint64_t retry_after_ns);
 
 /* It has finished a call. */
 void rank_served(struct rank_state *rank);
+
+/* Makes a call whose answer does not matter, and takes over its buffers. */
+void engine_send(struct engine *engine, struct admin_call call);
 
 /* Asks the engine to stop a call, and does not wait: the call's own reply tells whether it did. */
 void engine_abort(struct engine *engine, enum route route, const char *call_id);

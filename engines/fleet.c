@@ -113,10 +113,11 @@ void fleet_survey(struct fleet *fleet)
                 continue;
             support.kind = first || support.kind == facts->kind ? facts->kind : NULL;
             support.uncuttable = support.uncuttable ? support.uncuttable : facts->uncuttable;
+            support.default_limit_unknown |= facts->default_limit_unknown;
             first = false;
         }
         if (!support.kind || support.kind == &kind_generic)
-            support = (struct route_support){NULL, "the engines are unknown, or of different kinds"};
+            support = (struct route_support){.uncuttable = "the engines are unknown, or of different kinds"};
         fleet->support[route] = support;
     }
 }
@@ -156,5 +157,5 @@ void fleet_forget_version(struct fleet *fleet)
     fleet->managed = fleet->may_be_new_run = false;
     mem_replace(&fleet->version, FIRST_VERSION);
     mem_replace(&fleet->path, NULL);
-    fleet_save(fleet, NULL, NULL);
+    fleet_save(fleet);
 }

@@ -32,6 +32,7 @@ struct fleet {
     struct route_support {
         const struct engine_kind *kind; /* NULL if they differ, or are of no known kind */
         const char *uncuttable;
+        bool default_limit_unknown;
     } support[LANE_COUNT];
 
     char *version, *path;
@@ -43,9 +44,10 @@ struct fleet {
     int lock_fd;
     bool stopped_cleanly;
     struct fleet_saving {
-        uint32_t queued;
+        uint32_t queued, queued_for_sync;
         bool again; /* once the queued ones are done */
         char *problem;
+        void (*done)(void *arg), *arg;
     } saving;
 };
 
@@ -67,8 +69,14 @@ bool fleet_may_serve(const struct fleet *fleet, enum route route);
 /* Says, engine by engine, why none takes requests on this route. */
 void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out);
 
-/* Writes and syncs the state file off the loop. `done` may be NULL. A failure is logged and shown in the status. */
-void fleet_save(struct fleet *fleet, void (*done)(void *arg), void *arg);
+/* Writes and syncs the state file off the loop. A failure is logged, and shown in the status. */
+void fleet_save(struct fleet *fleet);
+
+/*
+ * For a sync, whose change a restart must not miss: if the file cannot be written, the next start doubts every engine.
+ * One caller waits at a time. A NULL `done` ends the wait, and saves nothing.
+ */
+void fleet_journal(struct fleet *fleet, void (*done)(void *arg), void *arg);
 
 /* For the engines. */
 void fleet_add_rank(struct fleet *fleet, struct rank_state *rank);

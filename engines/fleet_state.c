@@ -9,8 +9,15 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #define START_AFRESH "remove it only if every engine holds the weights that it should"
+
+/* The lock file is empty unless state.json has missed a sync. Giving it a length needs no free space. */
+static bool is_outdated(int lock_fd)
+{
+    return lseek(lock_fd, 0, SEEK_END) > 0;
+}
 
 static bool lock_folder(struct fleet *fleet, const char *state_dir, struct error *error)
 {
@@ -71,8 +78,6 @@ static bool restore(struct fleet *fleet, struct str text, struct error *error)
         log_info("the fleet is at version %s, by %s", version, fleet->state_path);
     }
     free(version);
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        versions_judge(fleet->engines[i]);
     return true;
 }
 
@@ -83,15 +88,20 @@ bool fleet_state_open(struct fleet *fleet, const char *state_dir, struct error *
     bool opened = lock_folder(fleet, state_dir, error) && read_file(fleet->state_path, &text, error) &&
                   (!text.len || restore(fleet, buf_str(&text), error));
     buf_free(&text);
+    for (size_t i = 0; opened && i < fleet->engine_count; i++) {
+        struct weights *weights = &fleet->engines[i]->weights;
+        if (is_outdated(fleet->lock_fd))
+            weights->in_doubt = weights->paused_by_us = true;
+        versions_judge(fleet->engines[i]);
+    }
     return opened;
 }
 
 struct save {
     struct fleet *fleet;
     struct buf text;
-    bool saved;
+    bool for_sync, saved;
     struct error error;
-    void (*done)(void *arg), *arg;
 };
 
 static void describe(const struct fleet *fleet, struct buf *out)
@@ -119,38 +129,61 @@ static void describe(const struct fleet *fleet, struct buf *out)
 static void write_state(void *arg)
 {
     struct save *save = arg;
+    int lock_fd = save->fleet->lock_fd;
     save->saved = replace_file(save->fleet->state_path, buf_str(&save->text), &save->error);
+    if ((save->saved || save->for_sync) && is_outdated(lock_fd) == save->saved && ftruncate(lock_fd, !save->saved) == 0)
+        fsync(lock_fd);
 }
 
 static void on_written(void *arg)
 {
     struct save *save = arg;
     struct fleet *fleet = save->fleet;
-    if (!save->saved && !fleet->saving.problem)
+    struct fleet_saving *saving = &fleet->saving;
+    if (!save->saved && !saving->problem)
         log_error("%s; after a restart, engines may be fenced until the next sync", save->error.text);
-    mem_replace(&fleet->saving.problem, save->saved ? NULL : save->error.text);
-    if (--fleet->saving.queued == 0 && fleet->saving.again)
-        fleet_save(fleet, NULL, NULL);
-    if (save->done && !fleet->stopped_cleanly)
-        save->done(save->arg);
+    mem_replace(&saving->problem, save->saved ? NULL : save->error.text);
+    saving->queued_for_sync -= save->for_sync;
+    if (--saving->queued == 0 && saving->again)
+        fleet_save(fleet);
+    void (*done)(void *) = save->for_sync && !saving->queued_for_sync ? saving->done : NULL;
     buf_free(&save->text);
     free(save);
+    if (done) {
+        saving->done = NULL;
+        done(saving->arg);
+    }
 }
 
-void fleet_save(struct fleet *fleet, void (*done)(void *arg), void *arg)
+static void queue_save(struct fleet *fleet, bool for_sync)
 {
-    fleet->saving.again = fleet->saving.queued && !done;
-    if (fleet->saving.again)
-        return;
     struct save *save = mem_zalloc(sizeof *save);
-    *save = (struct save){.fleet = fleet, .done = done, .arg = arg};
+    *save = (struct save){.fleet = fleet, .for_sync = for_sync};
     describe(fleet, &save->text);
+    fleet->saving.again = false;
     fleet->saving.queued++;
+    fleet->saving.queued_for_sync += for_sync;
     worker_run(fleet->disk, write_state, on_written, save);
+}
+
+void fleet_save(struct fleet *fleet)
+{
+    if (fleet->saving.queued)
+        fleet->saving.again = true;
+    else
+        queue_save(fleet, false);
+}
+
+void fleet_journal(struct fleet *fleet, void (*done)(void *arg), void *arg)
+{
+    fleet->saving.done = done;
+    fleet->saving.arg = arg;
+    if (done)
+        queue_save(fleet, true);
 }
 
 void fleet_state_close(struct fleet *fleet)
 {
     fleet->stopped_cleanly = true;
-    fleet_save(fleet, NULL, NULL);
+    fleet_save(fleet);
 }

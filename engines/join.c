@@ -13,6 +13,7 @@ static const struct list_rule {
 } lists[] = {
     {REPLY_TOKEN_IDS, REPLY_CHOICE, "token_ids"},
     {REPLY_OUTPUT_IDS, REPLY_ROOT, "output_ids"},
+    {REPLY_SAMPLING_MASK, REPLY_CHOICE, "sampling_mask"},
     {REPLY_CONTENT_LOGPROBS, REPLY_LOGPROBS, "content"},
     {REPLY_TOKENS, REPLY_LOGPROBS, "tokens"},
     {REPLY_TOKEN_LOGPROBS, REPLY_LOGPROBS, "token_logprobs"},
@@ -28,11 +29,13 @@ static const enum reply_field from_first_call[] = {REPLY_ID,
                                                    REPLY_CREATED,
                                                    REPLY_PROMPT_IDS,
                                                    REPLY_CACHED_TOKENS,
+                                                   REPLY_PREFILL_VERSIONS,
                                                    REPLY_INPUT_LOGPROBS,
                                                    REPLY_INPUT_TOP_LOGPROBS,
                                                    REPLY_INPUT_IDS_LOGPROBS};
 static const enum reply_field token_counts[] = {REPLY_COMPLETION_TOKENS, REPLY_LOGPROBS_LENGTH, REPLY_FINISH_LENGTH};
-static const enum reply_field sums[] = {REPLY_RETRACTIONS, REPLY_LATENCY};
+static const enum reply_field sums[] = {REPLY_RETRACTIONS, REPLY_LATENCY, REPLY_REASONING_TOKENS,
+                                        REPLY_DETAILED_REASONING_TOKENS};
 
 struct joiner *joiner_new(uint32_t prompt_tokens)
 {
@@ -202,22 +205,14 @@ static void edit(struct joiner *j, const struct reply *message, enum part part, 
     splice_apply(&j->splice, message->text, out);
 }
 
-static struct str last_element(struct str array)
-{
-    struct str last = STR_NONE;
-    for (struct str rest = json_elements(array); json_next(&rest, NULL, &last);)
-        continue;
-    return last;
-}
-
 /* vLLM counts each token's offset in characters of the tokens before it. */
 static void note_next_offset(struct joiner *j, const struct reply *message)
 {
-    uint32_t offset = json_count_or(last_element(reply_get(message, REPLY_TEXT_OFFSETS)), UINT32_MAX);
+    uint32_t offset = json_count_or(json_last(reply_get(message, REPLY_TEXT_OFFSETS)), UINT32_MAX);
     if (offset == UINT32_MAX)
         return;
     struct buf token = {0};
-    json_decode(last_element(reply_get(message, REPLY_TOKENS)), &token);
+    json_decode(json_last(reply_get(message, REPLY_TOKENS)), &token);
     j->latest[REPLY_TEXT_OFFSETS] = offset;
     for (size_t i = 0; i < token.len; i++)
         j->latest[REPLY_TEXT_OFFSETS] += (token.ptr[i] & 0xc0) != 0x80;
@@ -232,6 +227,12 @@ static void keep_ids(struct joiner *j, const struct reply *message)
     j->has_text |= json_type_of(reply_get(message, REPLY_TEXT)) == JSON_STRING;
 }
 
+static void keep_sums(struct joiner *j, const struct reply *message)
+{
+    for (size_t i = 0; i < COUNT_OF(sums); i++)
+        j->latest[sums[i]] = json_number_or(reply_get(message, sums[i]), j->latest[sums[i]]);
+}
+
 /* All but the ids and the text. */
 static void keep_rest(struct joiner *j, const struct reply *message)
 {
@@ -240,8 +241,7 @@ static void keep_rest(struct joiner *j, const struct reply *message)
     for (size_t i = 0; !j->continuing && i < COUNT_OF(from_first_call); i++)
         if (!j->kept[from_first_call[i]].len)
             buf_add_str(&j->kept[from_first_call[i]], reply_get(message, from_first_call[i]));
-    for (size_t i = 0; i < COUNT_OF(sums); i++)
-        j->latest[sums[i]] = json_number_or(reply_get(message, sums[i]), j->latest[sums[i]]);
+    keep_sums(j, message);
     if (message->at[REPLY_VERSION_SPANS].count) {
         j->latest_spans.len = 0;
         buf_add_str(&j->latest_spans, reply_get(message, REPLY_VERSION_SPANS));
@@ -287,10 +287,12 @@ void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct s
 
 void joiner_trailer(struct joiner *j, const struct reply *frame, struct buf *out)
 {
-    if (out)
+    if (out) {
         edit(j, frame, LAST, STR_NONE, false, out);
-    else
+    } else {
+        keep_sums(j, frame);
         keep_experts(j, frame);
+    }
 }
 
 uint32_t joiner_end_call(struct joiner *j)

@@ -29,6 +29,10 @@ struct engine_kind {
 
     enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
     void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);
+    const char *paused_text;
+
+    /* What a 503 that mentions this stands for, if not back-pressure: tokens were sampled, and thrown away. */
+    const char *timed_out_text, *lost_text;
     bool always_aborts; /* with no flag */
 
     uint32_t default_max_tokens[LANE_COUNT]; /* by route, where a body omits it; 0 if it is not fixed */

@@ -10,29 +10,34 @@ void merger_free(struct merger *merger)
     splice_free(&merger->splice);
 }
 
-/* A prompt counts once, however many choices it has. */
-static void add_usage(struct usage *usage, const struct reply *reply, bool first_of_prompt)
+static const struct {
+    enum reply_field field;
+    bool of_prompt; /* it counts once, however many choices the prompt has */
+} figures[] = {{REPLY_PROMPT_TOKENS, true},
+               {REPLY_CACHED_TOKENS, true},
+               {REPLY_COMPLETION_TOKENS, false},
+               {REPLY_REASONING_TOKENS, false},
+               {REPLY_DETAILED_REASONING_TOKENS, false}};
+
+static void add_usage(struct merger *merger, const struct reply *reply, bool first_of_prompt)
 {
-    usage->completion += json_count_or(reply_get(reply, REPLY_COMPLETION_TOKENS), 0);
-    if (first_of_prompt) {
-        usage->prompt += json_count_or(reply_get(reply, REPLY_PROMPT_TOKENS), 0);
-        usage->cached += json_count_or(reply_get(reply, REPLY_CACHED_TOKENS), 0);
-    }
+    for (size_t i = 0; i < COUNT_OF(figures); i++)
+        if (first_of_prompt || !figures[i].of_prompt)
+            merger->usage[figures[i].field] += json_count_or(reply_get(reply, figures[i].field), 0);
+}
+
+static void put_figure(struct merger *merger, const struct reply *reply, enum reply_field field, uint64_t value)
+{
+    if (json_given(reply_get(reply, field)))
+        buf_add_u64(splice_replace(&merger->splice, reply->at[field]), value);
 }
 
 static void put_usage(struct merger *merger, const struct reply *reply)
 {
-    const struct usage *usage = &merger->usage;
-    const struct {
-        enum reply_field field;
-        uint64_t value;
-    } figures[] = {{REPLY_PROMPT_TOKENS, usage->prompt},
-                   {REPLY_COMPLETION_TOKENS, usage->completion},
-                   {REPLY_TOTAL_TOKENS, usage->prompt + usage->completion},
-                   {REPLY_CACHED_TOKENS, usage->cached}};
+    const uint64_t *usage = merger->usage;
     for (size_t i = 0; i < COUNT_OF(figures); i++)
-        if (reply->at[figures[i].field].end)
-            buf_add_u64(splice_replace(&merger->splice, reply->at[figures[i].field]), figures[i].value);
+        put_figure(merger, reply, figures[i].field, usage[figures[i].field]);
+    put_figure(merger, reply, REPLY_TOTAL_TOKENS, usage[REPLY_PROMPT_TOKENS] + usage[REPLY_COMPLETION_TOKENS]);
 }
 
 static void add_choice(const struct reply *reply, uint32_t index, struct buf *out)
@@ -65,7 +70,7 @@ bool merge_replies(struct merger *merger, const struct buf *replies, uint32_t co
         if (!reply_read(&reply, buf_str(&replies[i]), NULL, false) || reply.at[REPLY_CHOICES].count != 1)
             return false;
         add_choice(&reply, i, list);
-        add_usage(&merger->usage, &reply, i % n == 0);
+        add_usage(merger, &reply, i % n == 0);
     }
     buf_add_char(list, ']');
     if (!as_array) {
@@ -104,7 +109,7 @@ void merge_frame(struct merger *merger, uint32_t index, uint32_t n, struct str f
     } else if (json_type_of(data) != JSON_OBJECT || !reply_read(&reply, data, NULL, true)) {
         buf_add_str(out, frame);
     } else if (!reply.at[REPLY_CHOICES].count && json_given(reply_get(&reply, REPLY_USAGE))) {
-        add_usage(&merger->usage, &reply, index % n == 0);
+        add_usage(merger, &reply, index % n == 0);
         merger->usage_frame.len = 0;
         buf_add_str(&merger->usage_frame, data);
     } else {

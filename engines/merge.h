@@ -7,9 +7,7 @@
 struct merger {
     struct buf id, created; /* of the first frame */
     struct buf usage_frame; /* the latest that held only usage */
-    struct usage {
-        uint64_t prompt, completion, cached;
-    } usage;
+    uint64_t usage[REPLY_FIELDS];
     bool saw_done;
     struct splice splice;
 };

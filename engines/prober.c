@@ -68,6 +68,7 @@ static void conclude(void *arg, enum script_outcome outcome, const char *problem
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
+    prober->answered = outcome == SCRIPT_DONE;
     if (outcome == SCRIPT_DONE)
         answered(engine);
     else

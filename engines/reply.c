@@ -13,14 +13,17 @@ static const struct json_path choice[] = {
     {"index", REPLY_INDEX, NULL}, {"text", REPLY_TEXT, NULL}, {"finish_reason", REPLY_FINISH, NULL},
     {"token_ids", REPLY_TOKEN_IDS, NULL}, {"logprobs", REPLY_LOGPROBS, logprobs}, {"delta", 0, delta},
     {"message", 0, delta}, {"prompt_token_ids", REPLY_PROMPT_IDS, NULL}, {"routed_experts", REPLY_EXPERTS, NULL},
-    {"weight_versions", REPLY_VERSION_SPANS, NULL}, {0}};
+    {"weight_versions", REPLY_VERSION_SPANS, NULL}, {"sampling_mask", REPLY_SAMPLING_MASK, NULL}, {0}};
 static const struct json_path choices[] = {{JSON_EACH, REPLY_CHOICE, choice}, {0}};
 static const struct json_path prompt_details[] = {{"cached_tokens", REPLY_CACHED_TOKENS, NULL}, {0}};
+static const struct json_path completion_details[] = {{"reasoning_tokens", REPLY_DETAILED_REASONING_TOKENS, NULL}, {0}};
 static const struct json_path usage[] = {
     {"prompt_tokens", REPLY_PROMPT_TOKENS, NULL}, {"completion_tokens", REPLY_COMPLETION_TOKENS, NULL},
-    {"total_tokens", REPLY_TOTAL_TOKENS, NULL}, {"prompt_tokens_details", 0, prompt_details}, {0}};
+    {"total_tokens", REPLY_TOTAL_TOKENS, NULL}, {"prompt_tokens_details", 0, prompt_details},
+    {"reasoning_tokens", REPLY_REASONING_TOKENS, NULL}, {"completion_tokens_details", 0, completion_details}, {0}};
 static const struct json_path extension[] = {
-    {"routed_experts", REPLY_EXPERTS, NULL}, {"weight_versions", REPLY_VERSION_SPANS, NULL}, {0}};
+    {"routed_experts", REPLY_EXPERTS, NULL}, {"weight_versions", REPLY_VERSION_SPANS, NULL},
+    {"weight_version", REPLY_VERSION, NULL}, {"prefill_weight_versions", REPLY_PREFILL_VERSIONS, NULL}, {0}};
 static const struct json_path finish_object[] = {{"length", REPLY_FINISH_LENGTH, NULL}, {0}};
 static const struct json_path meta[] = {
     {"id", REPLY_ID, NULL}, {"finish_reason", REPLY_FINISH, finish_object},
@@ -32,7 +35,8 @@ static const struct json_path meta[] = {
     {"output_token_logprobs_length", REPLY_LOGPROBS_LENGTH, NULL},
     {"input_token_logprobs", REPLY_INPUT_LOGPROBS, NULL}, {"input_top_logprobs", REPLY_INPUT_TOP_LOGPROBS, NULL},
     {"input_token_ids_logprobs", REPLY_INPUT_IDS_LOGPROBS, NULL}, {"routed_experts", REPLY_EXPERTS, NULL},
-    {"weight_versions", REPLY_VERSION_SPANS, NULL}, {0}};
+    {"weight_versions", REPLY_VERSION_SPANS, NULL}, {"weight_version", REPLY_VERSION, NULL},
+    {"prefill_weight_versions", REPLY_PREFILL_VERSIONS, NULL}, {"reasoning_tokens", REPLY_REASONING_TOKENS, NULL}, {0}};
 static const struct json_path batch_item[] = {{"meta_info", REPLY_META, meta}, {0}};
 static const struct json_path members[] = {
     {"choices", REPLY_CHOICES, choices}, {"usage", REPLY_USAGE, usage}, {"id", REPLY_ID, NULL},
@@ -146,6 +150,13 @@ bool reply_read(struct reply *reply, struct str text, struct tally *tally, bool 
 {
     reply_start(reply, tally, is_frame);
     return reply_finish(reply, text);
+}
+
+struct str reply_version(const struct reply *reply)
+{
+    if (reply->at[REPLY_VERSION].end)
+        return reply_get(reply, REPLY_VERSION);
+    return json_get(json_last(reply_get(reply, REPLY_VERSION_SPANS)), "version");
 }
 
 int reply_error_status(const struct reply *reply)

@@ -26,6 +26,7 @@ enum reply_field {
     REPLY_TOKEN_IDS,
     REPLY_OUTPUT_IDS,
     REPLY_PROMPT_IDS,
+    REPLY_SAMPLING_MASK,
     REPLY_CONTENT_LOGPROBS,
     REPLY_TOKENS,
     REPLY_TOKEN_LOGPROBS,
@@ -39,11 +40,15 @@ enum reply_field {
     REPLY_INPUT_TOP_LOGPROBS,
     REPLY_INPUT_IDS_LOGPROBS,
     REPLY_EXPERTS,
+    REPLY_VERSION,
     REPLY_VERSION_SPANS,
+    REPLY_PREFILL_VERSIONS,
     REPLY_PROMPT_TOKENS,
     REPLY_COMPLETION_TOKENS,
     REPLY_TOTAL_TOKENS,
     REPLY_CACHED_TOKENS,
+    REPLY_REASONING_TOKENS,
+    REPLY_DETAILED_REASONING_TOKENS,
     REPLY_RETRACTIONS,
     REPLY_LATENCY,
     REPLY_FINGERPRINT,
@@ -96,6 +101,9 @@ static inline enum reply_field reply_ids_field(const struct reply *reply)
 {
     return reply->at[REPLY_OUTPUT_IDS].end ? REPLY_OUTPUT_IDS : REPLY_TOKEN_IDS;
 }
+
+/* The JSON string with which the engine labelled the weights of the last token; absent if it did not. */
+struct str reply_version(const struct reply *reply);
 
 /* The HTTP status that an error inside a stream stands for; 0 if the frame is no error. */
 int reply_error_status(const struct reply *reply);

@@ -88,7 +88,7 @@ uint32_t body_token_limit(const struct body *body, const struct facts *facts)
 {
     if (body->max_tokens != NO_TOKEN_LIMIT)
         return body->max_tokens;
-    bool omitted = !body->at[BODY_MAX_TOKENS].end; /* null asks for no limit */
+    bool omitted = !body->at[BODY_MAX_TOKENS].end || body->route == ROUTE_COMPLETIONS; /* elsewhere null lifts it */
     if (omitted && facts->kind->default_max_tokens[body->route])
         return facts->kind->default_max_tokens[body->route];
     return facts->default_max_tokens ? facts->default_max_tokens : NO_TOKEN_LIMIT;
@@ -117,8 +117,9 @@ static bool prompts_are_alike(const struct body *body)
     return true;
 }
 
-bool body_can_split(const struct body *body, const struct engine_kind *kind, struct buf *why_not)
+bool body_can_split(const struct body *body, const struct route_support *support, struct buf *why_not)
 {
+    const struct engine_kind *kind = support->kind;
     int64_t seed;
     if (!kind)
         return because(why_not, "the engines are unknown, or of different kinds");
@@ -137,9 +138,14 @@ bool body_can_split(const struct body *body, const struct engine_kind *kind, str
     return body->prompts * body->n <= MAX_CHOICES || because(why_not, "too many choices");
 }
 
-bool body_can_cut(const struct body *body, const struct prompt *prompt, const struct engine_kind *kind,
+bool body_can_cut(const struct body *body, const struct prompt *prompt, const struct route_support *support,
                   struct buf *why_not)
 {
+    const struct engine_kind *kind = support->kind;
+    if (support->uncuttable)
+        return because(why_not, support->uncuttable);
+    if (support->default_limit_unknown && body->route == ROUTE_VLLM_GENERATE && body->max_tokens == NO_TOKEN_LIMIT)
+        return because(why_not, "no max_tokens, and the engine's default is unknown");
     if (body->route == ROUTE_CHAT)
         return because(why_not, "chat");
     if (!prompt->is_ids)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/splice.h"
-#include "engines/engine.h"
+#include "engines/fleet.h"
 
 /* All zeros changes nothing. */
 struct rewrite {
@@ -35,7 +35,7 @@ bool body_is_seeded(const struct body *body);
 /* The most that each sequence may generate on this engine; NO_TOKEN_LIMIT for the rest of the context. */
 uint32_t body_token_limit(const struct body *body, const struct facts *facts);
 
-/* These return false and, for the trace, name what is in the way. `kind` is that of every engine on the route. */
-bool body_can_split(const struct body *body, const struct engine_kind *kind, struct buf *why_not);
-bool body_can_cut(const struct body *body, const struct prompt *prompt, const struct engine_kind *kind,
+/* These return false and, for the trace, name what is in the way.  */
+bool body_can_split(const struct body *body, const struct route_support *support, struct buf *why_not);
+bool body_can_cut(const struct body *body, const struct prompt *prompt, const struct route_support *support,
                   struct buf *why_not);

@@ -87,6 +87,8 @@ static void on_reply(void *arg, const struct http_result *result)
                                                           : SCRIPT_LOST);
         return;
     }
+    if (result->reply->status / 100 == 2) /* one route can hang on a busy engine whose others answer */
+        script->engine->heard_ns = clock_now();
     enum step_verdict verdict = judge(script, result->reply);
     if (verdict == STEP_NEXT) {
         script->step++;

@@ -52,7 +52,8 @@ void seam_close(struct seam *seam, struct str value, struct str detokenised, boo
         buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
         seam->withheld.len = 0;
     }
-    seam->open = whole_characters && text_ends_inside_character(detokenised);
+    seam->open = whole_characters && (seam->doubted || text_ends_inside_character(detokenised));
+    seam->doubted = false;
     while (whole_characters && text_ends_inside_character(str_slice(buf_str(&seam->text), before, seam->text.len))) {
         seam->text.len -= 3;
         seam->open = true;
@@ -61,6 +62,12 @@ void seam_close(struct seam *seam, struct str value, struct str detokenised, boo
         seam->window_text_at = seam->text.len;
         seam->window_ids_at = ids_end;
     }
+}
+
+void seam_doubt(struct seam *seam, bool may_ask_again)
+{
+    seam->doubted = may_ask_again && !seam->open;
+    seam->unrepaired |= !may_ask_again;
 }
 
 void seam_break(struct seam *seam)

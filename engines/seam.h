@@ -12,7 +12,8 @@ struct seam {
     bool open;
     size_t window_text_at, window_ids_at; /* where the last closed seam lies in the text, and in the ids */
     struct buf withheld;                  /* the engine's own text while it is open */
-    bool unrepaired;                      /* that had to be used */
+    bool doubted;
+    bool unrepaired; /* that had to be used */
 };
 
 void seam_free(struct seam *seam);
@@ -25,6 +26,9 @@ void seam_add(struct seam *seam, struct str value);
  * the ids' text with this message's in it. With `whole_characters`, an unfinished one is left out and opens the seam.
  */
 void seam_close(struct seam *seam, struct str value, struct str detokenised, bool whole_characters, size_t ids_end);
+
+/* Nothing could tell whether the coming seam is open. Take it as open if asking again may work, else mark the text. */
+void seam_doubt(struct seam *seam, bool may_ask_again);
 
 /* The call was lost, so nothing says where it stopped. */
 void seam_break(struct seam *seam);

@@ -1,9 +1,11 @@
-/* SGLang. Its /health generates a token and fails while it is paused, so it is never asked. */
+/* SGLang. Its /health generates a token and fails while it is paused, so it is not polled. */
 #include "base/json_write.h"
-#include "engines/engine.h"
+#include "engines/fleet.h"
 #include "engines/prometheus.h"
 
 #include <math.h>
+
+#define NOT_READY_TIMEOUTS 12
 
 static enum step_verdict read_server_info(const struct step_context *context)
 {
@@ -68,9 +70,18 @@ static enum step_verdict read_label(const struct step_context *context)
     return STEP_NEXT;
 }
 
+/* Anyone's /health that times out leaves it not ready until another succeeds, so in the end we send one. */
 static enum step_verdict read_ready(const struct step_context *context)
 {
-    context->engine->seen.paused = context->status == 503;
+    struct engine *engine = context->engine;
+    engine->seen.paused = context->status == 503;
+    uint64_t patience_ns = NOT_READY_TIMEOUTS * engine->fleet->options.probe_timeout_ns;
+    if (engine->seen.paused && engine->health == HEALTH_PAUSED && clock_now() > engine->health_since_ns + patience_ns &&
+        engine->fleet->sched->queued && !engine->errands.count) {
+        struct admin_call call = {0};
+        buf_add_text(&call.target, "/health");
+        engine_send(engine, call);
+    }
     return STEP_NEXT;
 }
 
@@ -130,6 +141,9 @@ const struct engine_kind kind_sglang = {
                 (const struct step[]){{.target = "/model_info", .read = read_label, .any_status = true}, {0}},
         },
     .stamp_is_label = true,
+    .paused_text = "it is not ready: someone else paused it, or it is starting or unhealthy",
+    .timed_out_text = "running timeout",
+    .lost_text = "etract", /* "Retracted", "Retraction", "cannot be retracted" */
     .carries_id = ID_IN_BODY,
     .abort = abort_call,
     .always_aborts = true,

@@ -10,11 +10,12 @@ static bool same(const char *a, const char *b)
     return a && b && strcmp(a, b) == 0;
 }
 
-/* The version that someone gave the engine, or NULL. Both vLLM and SGLang start as "default". */
+/* The version that someone gave the engine, or NULL.  */
 static const char *own_label(const struct engine *engine)
 {
     const char *stamp = engine->seen.stamp;
-    bool labelled = engine->facts.kind && engine->facts.kind->stamp_is_label && *stamp && !same(stamp, "default");
+    bool labelled =
+        engine->facts.kind && engine->facts.kind->stamp_is_label && *stamp && !same(stamp, ENGINE_FIRST_LABEL);
     return labelled ? stamp : NULL;
 }
 
@@ -66,9 +67,9 @@ static void begin_anew_if_all_are_new(struct fleet *fleet)
 {
     for (size_t i = 0; i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
-        if (engine->health == HEALTH_DETECTING)
+        if (engine->health == HEALTH_DETECTING || (engine->health == HEALTH_DEAD && engine->weights.version))
             return;
-        fleet->may_be_new_run &= engine->health == HEALTH_DEAD || !engine->weights.version;
+        fleet->may_be_new_run &= !engine->weights.version;
     }
     if (!fleet->may_be_new_run)
         return;
@@ -101,7 +102,7 @@ void versions_on_death(struct engine *engine, bool process_gone)
     if (process_gone && engine->weights.in_doubt) {
         engine->weights.in_doubt = engine->weights.paused_by_us = false;
         set_version(engine, NULL, false);
-        fleet_save(engine->fleet, NULL, NULL);
+        fleet_save(engine->fleet);
     }
 }
 

@@ -55,17 +55,27 @@ static enum step_verdict read_config(const struct step_context *context)
     return STEP_NEXT;
 }
 
-/* Rendering an empty request shows what generation_config.json adds to every request. */
-static enum step_verdict read_defaults(const struct step_context *context)
+/* Rendering a bare request shows what generation_config.json adds to every request. */
+static enum step_verdict read_default_penalties(const struct step_context *context)
 {
-    struct facts *facts = &context->engine->found;
     struct str params = json_get(json_first(context->json), "sampling_params");
     if (json_number_or(json_get(params, "presence_penalty"), 0) != 0 ||
         json_number_or(json_get(params, "frequency_penalty"), 0) != 0)
-        facts->uncuttable = "the engine has a default penalty";
-    uint32_t max_tokens = json_count_or(json_get(params, "max_tokens"), 16); /* SamplingParams leaves out its default */
-    if (params.ptr && max_tokens + 1 < facts->context_tokens)
-        facts->default_max_tokens = max_tokens;
+        context->engine->found.uncuttable = "the engine has a default penalty";
+    return STEP_NEXT;
+}
+
+/* Only a chat shows the default limit: a completion that names none gets 16. */
+static enum step_verdict read_default_limit(const struct step_context *context)
+{
+    struct facts *facts = &context->engine->found;
+    uint64_t max_tokens = json_count_or(json_get(json_get(context->json, "sampling_params"), "max_tokens"), 0),
+             prompt = 0;
+    for (struct str rest = json_elements(json_get(context->json, "token_ids")), id; json_next(&rest, NULL, &id);)
+        prompt++;
+    facts->default_limit_unknown = !max_tokens; /* as for a model with no chat template */
+    if (max_tokens + prompt < facts->context_tokens)
+        facts->default_max_tokens = (uint32_t)max_tokens;
     return STEP_NEXT;
 }
 
@@ -102,7 +112,9 @@ static enum step_verdict read_paused(const struct step_context *context)
 
 static enum step_verdict read_sleeping(const struct step_context *context)
 {
-    context->engine->seen.asleep = json_is_true(json_get(context->json, "is_sleeping"));
+    /* It says so whenever it is paused, too. Then only the metrics tell. */
+    struct sighting *seen = &context->engine->seen;
+    seen->asleep = json_is_true(json_get(context->json, "is_sleeping")) && !seen->paused;
     return STEP_NEXT;
 }
 
@@ -167,8 +179,13 @@ const struct engine_kind kind_vllm = {
             {.target = "/metrics", .read = read_capacity, .optional = true},
             {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
             {.target = "/v1/completions/render",
-             .body = "{\"prompt\":[0],\"max_tokens\":null}",
-             .read = read_defaults,
+             .body = "{\"prompt\":[0]}",
+             .read = read_default_penalties,
+             .optional = true},
+            {.target = "/v1/chat/completions/render",
+             .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
+             .read = read_default_limit,
+             .any_status = true,
              .optional = true},
             {0},
         },
@@ -201,6 +218,7 @@ const struct engine_kind kind_vllm = {
             [SYNC_SCRIPT_RESUME] = (const struct step[]){{.target = "/resume", .body = "{}", .ask = ask_pause}, {0}},
         },
     .stamp_is_label = true,
+    .paused_text = "someone else paused it",
     .carries_id = ID_IN_HEADER,
     .abort = abort_call,
     .default_max_tokens = {[ROUTE_COMPLETIONS] = 16},

@@ -25,7 +25,7 @@ HINTS = {
     "exact_length_lpt": "given true lengths",
 }
 
-REPLICAS, SLOTS, SPEED = 4, 32, 200
+REPLICAS, SLOTS, SPEED = 4, 32, 250
 WAVES, PROMPTS, SAMPLES, PROMPT_TOKENS = 3, 64, 8, 100
 MEDIAN_TOKENS, MAX_TOKENS = 2000, 16384
 PROMPT_SPREAD, SAMPLE_SPREAD, GUESS_SPREAD = 0.9, 0.35, 0.3  # standard deviations of the log of length
@@ -140,9 +140,12 @@ def main() -> None:
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     print(
-        f"The engines are SIMULATED: {REPLICAS} replicas of Qwen3-8B on an H100, {SLOTS} slots each, at {SPEED} times its speed.\n"
-        f"{WAVES} waves of {PROMPTS} prompts x {SAMPLES} samples, seed {arguments.seed}. Lengths are log-normal, capped at {MAX_TOKENS}:\n"
-        f"median {MEDIAN_TOKENS}, sigma {PROMPT_SPREAD} between prompts and {SAMPLE_SPREAD} within. Times are simulated seconds.\n"
+        f"The engines are SIMULATED: {REPLICAS} replicas of Qwen3-8B on an H100, {SLOTS} slots each, "
+        f"at {SPEED} times its speed.\n"
+        f"{WAVES} waves of {PROMPTS} prompts x {SAMPLES} samples, seed {arguments.seed}. "
+        f"Lengths are log-normal, capped at {MAX_TOKENS}:\n"
+        f"median {MEDIAN_TOKENS}, sigma {PROMPT_SPREAD} between prompts and {SAMPLE_SPREAD} within. "
+        "Times are simulated seconds.\n"
     )
     waves, totals = make_waves(arguments.seed), {}
     for policy in POLICIES:

@@ -145,6 +145,8 @@ static int vllm_metrics(struct admin *a)
         for (size_t i = 0; i < COUNT_OF(figures); i++)
             buf_printf(&a->out, "vllm:%s{engine=\"%u\",model_name=\"" SIM_MODEL "\"} %.15g\n", figures[i].name, rank,
                        figures[i].value);
+        buf_printf(&a->out, "vllm:engine_sleep_state{engine=\"%u\",sleep_state=\"awake\"} %d\n", rank,
+                   !a->engine->asleep);
         buf_printf(&a->out, "vllm:cache_config_info{block_size=\"16\",engine=\"%u\",kv_cache_size_tokens=\"%u\"} 1.0\n",
                    rank, model->hardware.kv_tokens);
     }
@@ -165,12 +167,12 @@ static int vllm_pause(struct admin *a)
 
 static int vllm_is_paused(struct admin *a)
 {
-    return say_flag(a, "is_paused", a->engine->pause != SIM_RUNNING);
+    return say_flag(a, "is_paused", a->engine->pause != SIM_RUNNING || a->engine->asleep);
 }
 
 static int vllm_is_sleeping(struct admin *a)
 {
-    return say_flag(a, "is_sleeping", a->engine->asleep);
+    return say_flag(a, "is_sleeping", a->engine->pause != SIM_RUNNING || a->engine->asleep);
 }
 
 static int vllm_rpc(struct admin *a)

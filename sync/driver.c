@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+#define DISK_TIMEOUT_NS (30 * SECOND)
+
 static void begin_phase(struct sync *sync);
 
 static struct sync_member *member_of(const struct participant *participant)
@@ -16,8 +18,6 @@ static struct sync_member *member_of(const struct participant *participant)
 static void next_phase(void *arg)
 {
     struct sync *sync = arg;
-    if (sync->abandoned)
-        return;
     timer_stop(&sync->timer);
     sync->phases[sync->phase_count - 1].ended_ns = clock_now();
     sync_machine_advance(&sync->machine);
@@ -103,46 +103,72 @@ static void call_engines(struct sync *sync)
             report(participant, REPORT_OK, NULL);
         else
             run_script(participant, (enum sync_script)(SYNC_SCRIPT_PAUSE + (phase - PHASE_PAUSE)));
+        participant->was_paused |= phase == PHASE_PAUSE;
     }
     if (!sync->machine.awaited)
         timer_soon(&sync->timer);
 }
 
-/* Requests that wait for weights which no engine holds any more cannot end on them, and do not hold up the drain. */
-static bool is_drained(const struct sync *sync)
+enum drain { DRAIN_GOES_ON, DRAIN_OVER, DRAIN_STUCK };
+
+/*
+ * Requests that wait for weights which no engine holds any more cannot end on them, and do not hold up the drain. Those
+ * that only a paused or sleeping engine could finish never will, if whoever stopped it is waiting for this sync.
+ */
+static enum drain drain_state(const struct sync *sync)
 {
     const struct fleet *fleet = sync->fleet;
-    if (fleet->sched->running)
-        return false;
+    bool stuck = false;
     for (size_t i = 0; i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
-        if (engine->fence || engine->health == HEALTH_DEAD || !engine->facts.kind)
-            continue;
-        for (int route = 0; route < LANE_COUNT; route++)
-            if (engine->facts.kind->routes >> route & 1 && queue_oldest(&fleet->sched->lanes[route].queue))
-                return false;
+        bool has_work = false, may_serve = !engine->fence && engine->health != HEALTH_DEAD && engine->facts.kind;
+        for (uint32_t rank = 0; rank < engine->rank_count; rank++)
+            has_work |= engine->ranks[rank]->replica->in_flight > 0;
+        for (int route = 0; may_serve && route < LANE_COUNT; route++)
+            has_work |= engine->facts.kind->routes >> route & 1 && queue_oldest(&fleet->sched->lanes[route].queue);
+        if (has_work && engine->health != HEALTH_PAUSED && engine->health != HEALTH_ASLEEP)
+            return DRAIN_GOES_ON;
+        stuck |= has_work;
     }
-    return true;
+    return stuck ? DRAIN_STUCK : DRAIN_OVER;
+}
+
+static void give_up(struct sync *sync, const char *why)
+{
+    struct buf error = {0};
+    buf_add_text(&error, why);
+    if (sync->machine.phase == PHASE_DRAIN)
+        sync->events->name_holdouts(sync->arg, &error);
+    mem_replace(&sync->error, buf_text(&error));
+    buf_free(&error);
+    sync_machine_abort(&sync->machine);
 }
 
 void sync_poke(struct sync *sync)
 {
-    if (sync->machine.phase == PHASE_DRAIN && is_drained(sync))
+    enum drain drain = sync->machine.phase == PHASE_DRAIN && !sync->abandoned ? drain_state(sync) : DRAIN_GOES_ON;
+    if (drain == DRAIN_STUCK)
+        give_up(sync, "earlier requests cannot finish until their engines are resumed: ");
+    if (drain != DRAIN_GOES_ON)
         next_phase(sync);
 }
 
+/* A phase has ended, or run out of time. A commit that is slow to reach the disk leaves the journal's doubt there. */
 static void on_timer(void *arg)
 {
     struct sync *sync = arg;
-    if (sync->machine.phase == PHASE_DRAIN && !is_drained(sync)) {
-        struct buf error = {0};
-        buf_add_text(&error, "earlier requests did not finish within TAILGATE_DRAIN_TIMEOUT: ");
-        sync->events->name_holdouts(sync->arg, &error);
-        mem_replace(&sync->error, buf_text(&error));
-        buf_free(&error);
-        sync_machine_abort(&sync->machine);
-    }
+    if (sync->machine.phase == PHASE_DRAIN && drain_state(sync) != DRAIN_OVER)
+        give_up(sync, "earlier requests did not finish within TAILGATE_DRAIN_TIMEOUT: ");
+    else if (sync->machine.phase == PHASE_JOURNAL)
+        give_up(sync, "the state folder's disk did not answer in time");
+    fleet_journal(sync->fleet, NULL, NULL);
     next_phase(sync);
+}
+
+static void await_disk(struct sync *sync)
+{
+    timer_after(&sync->timer, MIN(sync->options.phase_timeout_ns, DISK_TIMEOUT_NS));
+    fleet_journal(sync->fleet, next_phase, sync);
 }
 
 static void begin_drain(struct sync *sync)
@@ -171,7 +197,7 @@ static void write_journal(struct sync *sync)
         engine->weights.paused_by_us |= engine->facts.kind->sync[SYNC_SCRIPT_PAUSE] && engine->health != HEALTH_PAUSED;
     }
     waves_hurry(&sync->fleet->sched->waves); /* so that they are recorded under the version that they ran on */
-    fleet_save(sync->fleet, next_phase, sync);
+    await_disk(sync);
 }
 
 static void commit(struct sync *sync)
@@ -190,13 +216,15 @@ static void commit(struct sync *sync)
         enum member_result result = member_of(participant)->result;
         if (result == MEMBER_UNTOUCHED) {
             engine->weights.in_doubt = participant->before.in_doubt;
+            engine->weights.paused_by_us &= participant->before.paused_by_us || participant->was_paused;
         } else if (result == MEMBER_UPDATED) {
             versions_commit(engine, sync->order.version);
         } else if (result == MEMBER_ABSENT && outcome == SYNC_PARTIALLY_COMMITTED) {
+            mem_replace(&engine->weights.version, NULL); /* its name may be given to other weights later */
             engine->version_observed = false;
         }
     }
-    fleet_save(fleet, next_phase, sync);
+    await_disk(sync);
 }
 
 static void reopen(struct sync *sync)
@@ -297,6 +325,7 @@ struct sync *sync_start(struct fleet *fleet, const struct sync_options *options,
 void sync_abandon(struct sync *sync)
 {
     sync->abandoned = true;
+    fleet_journal(sync->fleet, NULL, NULL);
     timer_stop(&sync->timer);
     for (size_t i = 0; i < sync->machine.count; i++) {
         prober_cancel(&sync->participants[i].probe);

@@ -34,6 +34,7 @@ struct sync {
         struct probe_waiter probe;
         struct script script;
         struct weights before; /* its flags only */
+        bool was_paused;       /* it was asked to, at least */
         char *error;
     } * participants;
 

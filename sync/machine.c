@@ -69,7 +69,7 @@ void sync_machine_report(struct sync_machine *machine, size_t index, enum member
 
 void sync_machine_abort(struct sync_machine *machine)
 {
-    assert(machine->phase < PHASE_JOURNAL);
+    assert(machine->phase <= PHASE_JOURNAL);
     machine->aborted = true;
 }
 
@@ -81,7 +81,7 @@ void sync_machine_advance(struct sync_machine *machine)
         machine->aborted = !count_of(machine, MEMBER_CURRENT);
         enter(machine, PHASE_DONE);
     } else if (machine->aborted && phase <= PHASE_PAUSE) {
-        enter(machine, phase == PHASE_PAUSE ? PHASE_RESUME : PHASE_DONE);
+        enter(machine, phase == PHASE_PAUSE ? PHASE_RESUME : phase == PHASE_JOURNAL ? PHASE_COMMIT : PHASE_DONE);
     } else {
         enter(machine, (enum sync_phase)(phase + 1));
     }

@@ -67,7 +67,7 @@ void sync_machine_start(struct sync_machine *machine, struct sync_member *member
 /* For an awaited member. */
 void sync_machine_report(struct sync_machine *machine, size_t index, enum member_report report);
 
-/* Before PHASE_JOURNAL. */
+/* Before PHASE_PAUSE. */
 void sync_machine_abort(struct sync_machine *machine);
 
 /* Moves on, once no member is awaited. */

@@ -88,8 +88,7 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_count(&pack, STR("choice"), request->choice);
     pack_count(&pack, STR("cuts"), request->cuts);
     pack_text(&pack, STR("whole_because"), request->whole_because);
-    if (request->text_unrepaired)
-        pack_bool(&pack, STR("text_unrepaired"), true);
+    pack_bool(&pack, STR("text_unrepaired"), request->text_unrepaired);
     pack_placements(&pack, context, request);
 }
 

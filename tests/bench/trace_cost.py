@@ -87,9 +87,8 @@ def main():
     print("| Tracing | CPU µs a request (median) | Added (median of rounds) | Range |\n|---|---|---|---|")
     added = {name: [on / off - 1 for on, off in zip(costs[name], costs["off"], strict=True)] for name in cases}
     for name, shares in added.items():
-        print(
-            f"| {name} | {statistics.median(costs[name]):.1f} | {statistics.median(shares):.1%} | {min(shares):.0%} to {max(shares):.0%} |"
-        )
+        cost, spread = statistics.median(costs[name]), f"{min(shares):.0%} to {max(shares):.0%}"
+        print(f"| {name} | {cost:.1f} | {statistics.median(shares):.1%} | {spread} |")
     return int(any(statistics.median(shares) > MOST_ADDED for shares in added.values()))
 
 

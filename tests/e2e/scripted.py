@@ -42,7 +42,7 @@ class Call:
 
 
 class ScriptedEngine:
-    """`pages` answers the other routes: a path maps to a JSON value, to bytes, or to a status."""
+    """`pages` answers the other routes: a path maps to a JSON value, to bytes, to a status, or to None for silence."""
 
     def __init__(self, lab, owned_by=None, pages=None, host="127.0.0.1"):
         self.calls, self.posts, self.unfinished = queue.Queue(), [], []
@@ -89,6 +89,8 @@ class ScriptedEngine:
         if method == "POST":
             self.posts.append((call.target, call.body))
         page = self.pages.get(path, 404)
+        if page is None:
+            return self.unfinished.append(call)
         return call.reply(status=page) if isinstance(page, int) else call.reply(page)
 
     def next_call(self):

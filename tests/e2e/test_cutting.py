@@ -119,25 +119,76 @@ def test_cutting_can_be_switched_off(lab):
     assert [(r["cuts"], r["whole_because"]) for r in daemon.traces(kind="request")] == [(0, "cutting is off")]
 
 
-def test_an_engines_own_defaults_are_respected(lab):
-    def pages(**params):
-        return {"/v1/completions/render": [{"sampling_params": params}]}
+NO_LIMIT = {"token_ids": [1], "sampling_params": {}}
 
-    engine = ScriptedEngine(lab, "vllm", pages(max_tokens=12))
-    daemon = lab.daemon([engine], cut_every=10)
-    client = daemon.send("POST", VLLM_GENERATE, {"token_ids": [1], "sampling_params": {}})
-    for limit in (10, 2):
+
+def rendered(**params):
+    return {"token_ids": [1, 2, 3], "sampling_params": params}
+
+
+@pytest.mark.parametrize(("default", "limits", "finish"), [(12, [10, 2], "length"), (4093, [10, 10, 10], "stop")])
+def test_vllms_own_limit_applies_to_the_whole_generation(lab, default, limits, finish):
+    pages = {"/v1/completions/render": [rendered(max_tokens=16)], f"{CHAT}/render": rendered(max_tokens=default)}
+    engine = ScriptedEngine(lab, "vllm", pages)
+    client = lab.daemon([engine], cut_every=10).send("POST", VLLM_GENERATE, NO_LIMIT)
+    for left, limit in reversed(list(enumerate(reversed(limits)))):
         call = engine.next_call()
         assert call.json["sampling_params"] == {"max_tokens": limit}
-        call.reply({"choices": [{"finish_reason": "length", "token_ids": [5] * limit}]})
-    assert receive(client).json == {"choices": [{"finish_reason": "length", "token_ids": [5] * 12}]}
+        choice = {
+            "finish_reason": "length" if left else finish,
+            "token_ids": [5] * limit,
+            "sampling_mask": [[5]] * limit,
+        }
+        call.reply({"choices": [choice]})
+    count = sum(limits)
+    assert receive(client).json["choices"] == [
+        {"finish_reason": finish, "token_ids": [5] * count, "sampling_mask": [[5]] * count}
+    ]
 
-    engine = ScriptedEngine(lab, "vllm", pages(max_tokens=4095, presence_penalty=1.5))
-    daemon = lab.daemon([engine], cut_every=10, state_dir=lab.folder / "other")
-    client = daemon.send("POST", VLLM_GENERATE, body_for(VLLM_GENERATE))
-    engine.next_call().reply()
+
+@pytest.mark.parametrize(
+    ("pages", "reason"),
+    [
+        ({"/v1/completions/render": [rendered(presence_penalty=1.5)]}, "default penalty"),
+        ({f"{CHAT}/render": 400}, "default is unknown"),
+    ],
+)
+def test_an_engines_own_defaults_can_rule_out_cutting(lab, pages, reason):
+    engine = ScriptedEngine(lab, "vllm", pages)
+    daemon = lab.daemon([engine], cut_every=10)
+    client = daemon.send("POST", VLLM_GENERATE, NO_LIMIT)
+    call = engine.next_call()
+    call.reply()
     receive(client)
-    assert "default penalty" in daemon.traces(kind="request")[0]["whole_because"]
+    assert call.json == NO_LIMIT and reason in daemon.traces(kind="request")[0]["whole_because"]
+
+
+def test_a_null_limit_on_completions_is_the_default_of_16(lab):
+    reply = lab.daemon(lab.engines(1), cut_every=5).post(
+        COMPLETIONS, body_for(COMPLETIONS, max_tokens=None), lasting(99)
+    )
+    assert reply.json["usage"]["completion_tokens"] == 16
+
+
+def test_text_that_could_not_be_checked_at_a_cut_is_marked(lab):
+    engine = ScriptedEngine(lab, "vllm")
+    daemon = lab.daemon([engine], cut_every=1)
+    client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS))
+    for finish in ("length", "stop"):
+        engine.next_call().reply({"choices": [{"text": "a", "finish_reason": finish, "token_ids": [5]}]})
+    assert receive(client).json["choices"][0]["text"] == "aa" and daemon.traces(kind="request")[0]["text_unrepaired"]
+
+
+def test_auto_parks_and_moves_generations_without_changing_them(lab):
+    engines = lab.engines(2, speed=300, kv_tokens=12_000, median_tokens=500)
+    daemon = lab.daemon(engines, poll_interval="10ms")
+    bodies = [body_for(VLLM_GENERATE, [300 + index], 8000, temperature=0, logprobs=0) for index in range(96)]
+    replies = daemon.post_all(VLLM_GENERATE, bodies, 96)
+    assert daemon.metric("tailgate_cuts_total") > 0
+    for reply, whole in zip(
+        replies, lab.engine(speed=1e6, median_tokens=500).post_all(VLLM_GENERATE, bodies), strict=True
+    ):
+        assert outcome(reply) == outcome(whole)
 
 
 def test_a_request_that_the_engine_would_refuse_is_still_refused(lab):

@@ -208,3 +208,48 @@ def test_silence_alone_does_not_end_a_running_request(lab):
     assert receive(client).json["usage"]["completion_tokens"] == 7
     assert outcomes(daemon.traces(kind="request")[0]) == ["stop"]
     daemon.await_states("ready")
+
+
+def test_an_engine_whose_core_is_busy_is_not_dead(lab):
+    engine = ScriptedEngine(lab, "vllm", {"/is_paused": {}})
+    daemon = lab.daemon([engine], probe_timeout="300ms", engine_timeout="1ms")
+    client, call = daemon.send("POST", CHAT, PLAIN), engine.next_call()
+    engine.pages["/is_paused"] = None
+    wait_for(lambda: len(engine.unfinished) > 5)
+    call.reply()
+    assert receive(client).status == 200 and daemon.states == ["ready"]
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "redraws"),
+    [
+        ("The request queue is full.", 200, 0),
+        ("Retracted under decode memory pressure", 200, 1),
+        ("Request running timeout reached.", 503, 0),
+    ],
+)
+def test_not_every_503_of_sglang_is_back_pressure(lab, message, status, redraws):
+    engine = ScriptedEngine(lab, "sglang")
+    daemon = lab.daemon([engine])
+    client = daemon.send("POST", CHAT, PLAIN)
+    engine.next_call().reply({"message": message}, 503)
+    if status == 200:
+        engine.next_call().reply()
+    assert (receive(client).status, daemon.traces(kind="request")[0]["redraws"]) == (status, redraws)
+
+
+def test_sglang_that_stays_not_ready_is_asked_for_its_health(lab):
+    engine = ScriptedEngine(lab, "sglang", {"/ready": 503, "/health": None})
+    daemon = lab.daemon([engine], probe_timeout="100ms")
+    client = daemon.send("POST", CHAT, PLAIN)
+    assert wait_for(lambda: engine.unfinished)[0].target == "/health"
+    client.close()
+
+
+def test_a_stream_that_loses_only_its_end_mark_is_whole(lab):
+    engine = ScriptedEngine(lab, "vllm")
+    client = lab.daemon([engine]).send("POST", VLLM_GENERATE, body_for(VLLM_GENERATE, stream=True))
+    frame = b'data: {"choices":[{"finish_reason":"stop","token_ids":[2]}]}\n\n'
+    engine.next_call().finish(STREAM_HEAD + chunk(frame), close=True)
+    reply = receive(client)
+    assert reply.complete and reply.body == frame + b"data: [DONE]\n\n"

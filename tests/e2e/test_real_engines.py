@@ -71,15 +71,15 @@ def test_waves_and_a_sync_through_the_whole_path(lab):
     assert len(list(engines[0].model.parent.glob("*.replaced"))) == 1
 
 
-def test_a_file_that_was_put_in_place_is_reloaded_and_a_bad_one_is_survived(lab):
+def test_a_file_that_was_put_in_place_is_reloaded_and_a_bad_one_is_refused(lab):
     engine = Llama(lab, router=True)
     daemon = lab.daemon([engine])
     [prompt] = prompts(1)
     _, old = complete(client_of(daemon), prompt, False)
     assert "No such file" in daemon.sync("1", lab.folder / "missing.gguf").error and daemon.states == ["ready"]
 
-    (lab.folder / "broken.gguf").write_bytes(b"GGUF" + bytes(64))
-    assert daemon.sync("1", lab.folder / "broken.gguf").json["outcome"] == "failed_needs_restart"
+    (lab.folder / "other.bin").write_bytes(bytes(64))
+    assert "not a GGUF file" in daemon.sync("1", lab.folder / "other.bin").error
     write_model(lab.folder / "new.gguf", 2).rename(engine.model)
     assert daemon.sync("2", engine.model).status == 200
     version, new = complete(client_of(daemon), prompt, False)

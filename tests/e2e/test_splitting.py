@@ -149,3 +149,17 @@ def test_bad_msgpack_is_named(lab):
     for body, named in cases.items():
         reply = daemon.post(WAVES, body, {"Content-Type": "application/x-msgpack"})
         assert reply.status == 400 and named in reply.error
+
+
+def test_usage_is_summed_over_the_choices(lab):
+    engine = ScriptedEngine(lab, "sglang")
+    client = lab.daemon([engine]).send("POST", CHAT, body_for(CHAT, n=3))
+    usage = {"prompt_tokens": 5, "completion_tokens": 9, "total_tokens": 14, "reasoning_tokens": 8}
+    for _ in range(3):
+        engine.next_call().reply({"choices": [{"index": 0}], "usage": usage})
+    assert receive(client).json["usage"] == {
+        "prompt_tokens": 5,
+        "completion_tokens": 27,
+        "total_tokens": 32,
+        "reasoning_tokens": 24,
+    }

@@ -1,10 +1,11 @@
 """POST /tailgate/v1/sync, and the promise that no token comes from stale weights."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import COMPLETIONS, body_for, free_port, receive, wait_for
+from harness import COMPLETIONS, SGLANG_GENERATE, body_for, free_port, lasting, receive, wait_for
 from scripted import ScriptedEngine
 
 GREEDY = body_for(COMPLETIONS, temperature=0)
@@ -259,3 +260,83 @@ def test_a_bad_order_is_named(lab):
         assert reply.status == 400 and named in reply.error
     assert daemon.post(SYNC, order("1"), {"Origin": "http://example.test"}).status == 403
     assert daemon.status["version"] == "0"
+
+
+def test_a_replys_own_label_is_fresher_than_the_last_poll(lab):
+    engine = lab.engine(dialect="sglang")
+    daemon = lab.daemon([engine], poll_interval="1h")
+    engine.post("/update_weight_version", {"new_version": "8"})
+    assert version(daemon.post(SGLANG_GENERATE, body_for(SGLANG_GENERATE))) == "8"
+    daemon.await_status(version="8")
+
+
+def test_a_drain_behind_someone_elses_pause_is_aborted_at_once(lab):
+    engine = lab.engine()
+    daemon = lab.daemon([engine])
+    engine.post("/pause?mode=keep")
+    daemon.await_states("paused")
+    client = daemon.send("POST", COMPLETIONS, GREEDY)
+    daemon.await_status(queued=1)
+    reply = daemon.sync("1")
+    assert reply.json["outcome"] == "aborted" and "someone else paused it" in reply.error
+    engine.post("/resume")
+    assert version(receive(client)) == "0"
+
+
+def test_a_version_name_that_is_used_again_does_not_revive_old_weights(lab):
+    good, away = lab.engine(), lab.engine()
+    daemon = lab.daemon([good, away])
+    assert daemon.sync("5").status == 200
+    away.fault("dead")
+    assert results(daemon.sync("6")) == results(daemon.sync("5", "/after a rollback")) == ["updated", "absent"]
+    away.fault("")
+    daemon.await_states("ready", "fenced")
+
+
+def test_a_run_is_not_new_while_an_engine_that_held_its_version_is_away(lab):
+    port, away = free_port(), lab.engine()
+    restarted = lab.engine(listen=port)
+    daemon = lab.daemon([restarted, away])
+    assert daemon.sync("9").status == 200
+    daemon.process.stop()
+    restarted.process.kill()
+    away.fault("dead")
+    daemon = lab.daemon([lab.engine(listen=port), away])
+    away.fault("")
+    daemon.await_states("fenced", "ready")
+
+
+def test_the_choices_of_one_reply_never_mix_versions(lab):
+    port = free_port()
+    engine = lab.engine(listen=port, speed=1, slots=1)
+    daemon = lab.daemon([engine], policy="fcfs")
+    assert daemon.sync("1").status == 200
+    client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS, n=2), lasting(100))
+    wait_for(lambda: engine.state["calls"] == [2])
+    engine.process.kill()
+    lab.engine(listen=port)
+    daemon.await_states("fenced")
+    assert daemon.sync("2").status == 200 and receive(client).json["error"]["code"] == "weights_lost"
+
+
+def test_a_sync_that_could_not_be_journalled_goes_on_and_is_doubted_after_a_crash(lab):
+    engine = lab.engine(dialect="sglang")
+    daemon = lab.daemon([engine])
+    (daemon.state_dir / "state.json.new").mkdir()
+    assert daemon.sync("1").status == 200 and "state.json" in daemon.status["state_problem"]
+    daemon.process.kill()
+    (daemon.state_dir / "state.json.new").rmdir()
+    daemon = lab.daemon([engine])
+    assert daemon.states == ["fenced"] and daemon.sync("1").status == 200
+    daemon.process.kill()
+    assert lab.daemon([engine]).states == ["ready"]
+
+
+def test_a_disk_that_hangs_aborts_the_sync_and_reopens_admission(lab):
+    engine = lab.engine()
+    daemon = lab.daemon([engine], sync_timeout="500ms")
+    os.mkfifo(daemon.state_dir / "state.json.new")
+    reply = daemon.sync("1")
+    assert reply.json["outcome"] == "aborted" and "disk" in reply.error
+    assert version(daemon.post(COMPLETIONS, GREEDY)) == "0" and engine.state["reloads"] == 0
+    daemon.process.kill()
