@@ -163,7 +163,7 @@ def test_cuts_inside_a_character_change_nothing(lab, every, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_split_request_with_a_seed_equals_the_engines_own(lab, stream):
     engines = [Llama(lab, slots=4), Llama(lab, slots=4)]
-    daemon = lab.daemon(engines)
+    daemon = lab.daemon(engines, policy="fcfs")
     body = {"prompt": prompts(1)[0], "n": 4, "seed": 11, "max_tokens": 12, "ignore_eos": True, "stream": stream}
 
     def texts(reply):

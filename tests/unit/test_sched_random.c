@@ -12,7 +12,7 @@
 struct entry {
     struct job job;
     enum { UNBORN, WAITING, RUNNING, ENDED } state;
-    bool after_gate;
+    bool after_gate, cut_asked;
 };
 
 struct run {
@@ -23,6 +23,8 @@ struct run {
     size_t born, ended;
     uint32_t in_flight[MOST_REPLICAS], total;
 };
+
+static size_t cuts_asked;
 
 static uint32_t below(struct run *run, uint64_t bound)
 {
@@ -51,6 +53,7 @@ static void requeue(struct run *run, struct entry *entry, enum requeue_cause cau
 {
     release(run, entry);
     entry->state = WAITING;
+    entry->cut_asked = false;
     sched_requeue(run->sched, run->now, &entry->job, cause == REQUEUE_CUT ? below(run, 200) : 0, cause);
 }
 
@@ -74,7 +77,7 @@ static void check_send(struct run *run, struct entry *entry)
     assert_int_equal(replica->in_flight, *in_flight);
 }
 
-static void decide(struct run *run)
+static void take_decisions(struct run *run)
 {
     for (struct decision decision; sched_next(run->sched, run->now, &decision);) {
         uint64_t told[] = {decision.kind, decision.job ? decision.job->serial : decision.wave->serial, 0};
@@ -88,15 +91,29 @@ static void decide(struct run *run)
         } else if (decision.kind == DECIDE_GIVE_UP) {
             require(entry && entry->state == WAITING && !run->sched->gate_closed);
             end(run, entry, JOB_FAILED);
+        } else if (decision.kind == DECIDE_CUT) {
+            require(entry && entry->state == RUNNING && !entry->cut_asked);
+            assert_true(entry->job.spec.abortable && entry->job.replica->spec.can_abort);
+            entry->cut_asked = true;
+            cuts_asked++;
         } else {
-            require(entry);
+            require(entry && (!decision.chunk_tokens || entry->job.spec.resumable));
             check_send(run, entry);
             told[2] = entry->job.replica->id;
         }
         run->digest = hash_str((struct str){(const char *)told, sizeof told}, run->digest);
     }
     assert_int_equal(run->sched->queued + run->sched->held.count + run->sched->running, run->born - run->ended);
-    assert_true(!sched_wake_ns(run->sched) || sched_wake_ns(run->sched) > run->now);
+}
+
+/* A caller that is told to wake at once must not be told so for ever. */
+static void decide(struct run *run)
+{
+    int turns = 0;
+    do {
+        require(turns++ <= 2 * MOST_REPLICAS);
+        take_decisions(run);
+    } while (sched_wake_ns(run->sched) && sched_wake_ns(run->sched) <= run->now);
 }
 
 static void arrive(struct run *run)
@@ -111,10 +128,11 @@ static void arrive(struct run *run)
     spec.lane = below(run, 2);
     spec.width = below(run, 10) ? 1 : 1 + below(run, 9);
     spec.prompt_tokens = below(run, 500);
-    spec.max_tokens = below(run, 10) ? 4000 : below(run, 2) ? 1 : NO_TOKEN_LIMIT;
+    spec.max_tokens = below(run, 10) ? 4000 : below(run, 2) ? below(run, 2) : NO_TOKEN_LIMIT;
     spec.predicted_tokens = below(run, 2000);
     spec.exact_tokens = 1 + below(run, 2000);
     spec.resumable = spec.width == 1 && below(run, 4);
+    spec.abortable = spec.resumable && below(run, 4);
     struct entry *entry = &run->entries[run->born++];
     entry->state = WAITING;
     entry->after_gate = run->sched->gate_closed;
@@ -125,6 +143,7 @@ static void set_replica(struct run *run, size_t index, enum availability availab
 {
     struct replica_spec spec = {.availability = availability, .lanes = lanes, .slots = 1 + below(run, 12)};
     spec.kv_tokens = (uint64_t)below(run, 3) * 9000;
+    spec.can_abort = below(run, 4);
     sched_set_replica(run->sched, run->now, run->sched->replicas[index], spec);
 }
 
@@ -229,6 +248,7 @@ TEST(invariants_hold_and_the_same_events_give_the_same_decisions)
             previous = digest;
         }
     }
+    assert_true(cuts_asked > 0);
 }
 
 RUN_TESTS(cmocka_unit_test(invariants_hold_and_the_same_events_give_the_same_decisions))
