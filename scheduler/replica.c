@@ -1,5 +1,7 @@
 #include "scheduler/replica.h"
 
+#include "base/buf.h"
+
 #include <math.h>
 
 #define PACE_GAIN 0.25 /* how far one observation moves the estimated pace */
@@ -8,6 +10,7 @@
 #define MOST_STEPS_PER_SECOND 1e9
 #define MOST_FOREIGN 100
 
+#define TAKEN_IN_SHARE 0.9
 #define CAPACITY_GAIN 0.5
 #define LEAST_KV_USAGE 0.01
 #define TELLING_KV_USAGE 0.1
@@ -92,6 +95,12 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
     replica->offset_sum += job->context_offset * job->spec.width;
     heap_push(&replica->shortest, &job->shortest_node);
     heap_push(&replica->longest, &job->longest_node);
+    if (replica->fit.cost.step > 0) { /* a wave does not begin at the pace of the last one's straggler */
+        double context = replica->offset_sum + replica->steps * replica->in_flight;
+        double seconds = step_seconds(&replica->fit.cost, MIN(replica->in_flight, replica->spec.slots),
+                                      fmin(context, replica_capacity(replica)));
+        replica->steps_per_second = fmin(replica->steps_per_second, 1 / seconds);
+    }
 }
 
 void replica_remove_job(struct replica *replica, struct job *job, double made_tokens, uint64_t now_ns)
@@ -154,6 +163,37 @@ static double context_share(const struct replica *replica, const struct replica_
     return sample->waiting > 0 && !(stored > 0) ? sample->running / (sample->running + sample->waiting) : 1;
 }
 
+/* A job that was sent since the last sample has seen only part of the steps, and so takes only part of the correction.
+ */
+static void correct_steps(struct replica *replica, double measured_steps)
+{
+    double estimated_steps = replica->steps - replica->steps_at_sample;
+    replica->steps = replica->steps_at_sample + measured_steps;
+    struct buf newcomers = {0};
+    for (size_t i = 0; estimated_steps > 0 && i < replica->shortest.count; i++) {
+        struct job *job = CONTAINER_OF(replica->shortest.nodes[i], struct job, shortest_node);
+        if (job->sent_ns > replica->sampled_ns)
+            buf_add(&newcomers, &job, sizeof(struct job *));
+    }
+    for (size_t i = 0; i < newcomers.len / sizeof(struct job *); i++) {
+        struct job *job = ((struct job **)newcomers.ptr)[i];
+        double missed =
+            (double)job->spec.prompt_tokens + job->held_tokens - job->context_offset - replica->steps_at_sample;
+        double change = missed * (1 - measured_steps / estimated_steps);
+        job->context_offset += change;
+        replica->offset_sum += change * job->spec.width;
+        heap_update(&replica->shortest, &job->shortest_node);
+        heap_update(&replica->longest, &job->longest_node);
+    }
+    buf_free(&newcomers);
+}
+
+/* Until then, its batch is not the one that we count, and says nothing about its costs. */
+static bool has_taken_in(const struct replica_sample *sample, double sent)
+{
+    return sample->running + fmax(sample->waiting, 0) >= TAKEN_IN_SHARE * sent;
+}
+
 /* Steps are the tokens made over the mean batch, whose course we know better than two samples do. */
 static void count_steps(struct replica *replica, const struct replica_sample *sample)
 {
@@ -170,10 +210,10 @@ static void count_steps(struct replica *replica, const struct replica_sample *sa
     if (!replica->counter_live)
         return;
     if (!isnan(replica->steps_at_sample))
-        replica->steps = replica->steps_at_sample + stretch.steps;
+        correct_steps(replica, stretch.steps * fmin(share, 1)); /* jobs that the engine has yet to run made none */
     stretch.sequence_seconds *= share;
     stretch.context_seconds *= context_share(replica, sample);
-    if (running > 0 || sent == 0) /* or else the engine has yet to take in what we sent */
+    if (has_taken_in(last, replica->in_flight_at_sample) && has_taken_in(sample, replica->in_flight))
         cost_observe(&replica->fit, &stretch);
 }
 

@@ -9,8 +9,8 @@ foreach(source IN LISTS unit_tests)
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
-# Programs that the benchmarks and the Python tests drive.
-file(GLOB tools CONFIGURE_DEPENDS bench/*.c tools/*.c)
+# Programs that the benchmarks and the Python tests run.
+file(GLOB tools CONFIGURE_DEPENDS bench/*.c)
 foreach(source IN LISTS tools)
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
