@@ -15,11 +15,12 @@ static void add(struct replica *replica, struct job *job, uint64_t seconds)
     replica_add_job(replica, job, seconds * SECOND);
 }
 
-/* One job has run for three seconds, at 100 steps a second. */
+/* The engine's counter has proved live on an earlier job. Now one has run for three seconds, at 100 steps a second. */
 static void start(struct replica *replica, struct job *job)
 {
     replica_init(replica, 0);
     replica->spec.slots = 100;
+    replica->counter_live = true;
     add(replica, job, 1);
     for (uint64_t second = 1; second <= 4; second++)
         sample(replica, second, 1, 100 * ((double)second - 1));
