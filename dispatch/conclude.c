@@ -295,18 +295,20 @@ void conclude_reply(struct call *call)
     bool readable = call->status == 200 && read_last_message(call);
     if (readable)
         sample_relabel(sample, reply_version(&call->reply));
-    if (!readable || call->reply.finish == FINISH_ERROR || (!sample->joiner && !is_cut(call))) {
+    bool cut = readable && is_cut(call);
+    if (!readable || call->reply.finish == FINISH_ERROR || (!sample->joiner && !cut)) {
         pass_as_it_is(call);
         return;
     }
     if (!sample->joiner) /* it was cut by an abort */
         call_begin_joining(call);
-    if (is_cut(call) && joiner_made_with(sample->joiner, &call->reply) != tally_output_tokens(&call->tally)) {
+    struct joiner *joiner = call->sample->joiner;
+    if (cut && joiner_made_with(joiner, &call->reply) != tally_output_tokens(&call->tally)) {
         stop_cutting(call);
         return;
     }
-    bool may_hide_character = is_cut(call) && call->rank->engine->facts.kind->hides_partial_characters;
-    if (call->reply.at[REPLY_TEXT].end && (sample->joiner->seam.open || may_hide_character))
+    bool may_hide_character = cut && call->rank->engine->facts.kind->hides_partial_characters;
+    if (call->reply.at[REPLY_TEXT].end && (joiner->seam.open || may_hide_character))
         detokenise(call);
     else
         join(call, STR_NONE);

@@ -1,19 +1,19 @@
-/* The daemon's routes. Each but generate_route() is called once its request is whole. */
+/* The daemon's routes. Each but generate_route() is called once its request is whole. `arg` is the daemon. */
 #pragma once
 
 #include "dispatch/request.h"
 
 /* The server's route function. */
-void routes_dispatch(void *daemon, struct http_exchange *exchange);
+void routes_dispatch(void *arg, struct http_exchange *exchange);
 
 void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route);
-void waves_route(void *daemon, struct http_exchange *exchange);
-void sync_route(void *daemon, struct http_exchange *exchange);
-void status_route(void *daemon, struct http_exchange *exchange);
-void models_route(void *daemon, struct http_exchange *exchange);
-void metrics_route(void *daemon, struct http_exchange *exchange);
-void traces_route(void *daemon, struct http_exchange *exchange);
-void report_route(void *daemon, struct http_exchange *exchange);
+void waves_route(void *arg, struct http_exchange *exchange);
+void sync_route(void *arg, struct http_exchange *exchange);
+void status_route(void *arg, struct http_exchange *exchange);
+void models_route(void *arg, struct http_exchange *exchange);
+void metrics_route(void *arg, struct http_exchange *exchange);
+void traces_route(void *arg, struct http_exchange *exchange);
+void report_route(void *arg, struct http_exchange *exchange);
 
 /* The names in `hints` are for free(), even on failure. */
 bool hints_from_headers(const struct http_message *message, struct hints *hints, struct error *error);

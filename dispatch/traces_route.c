@@ -137,12 +137,12 @@ static void start_download(struct daemon *daemon, struct http_exchange *exchange
     download_free(download);
 }
 
-void traces_route(void *daemon, struct http_exchange *exchange)
+void traces_route(void *arg, struct http_exchange *exchange)
 {
-    start_download(daemon, exchange, STR("jsonl"));
+    start_download(arg, exchange, STR("jsonl"));
 }
 
-void report_route(void *daemon, struct http_exchange *exchange)
+void report_route(void *arg, struct http_exchange *exchange)
 {
-    start_download(daemon, exchange, STR("html"));
+    start_download(arg, exchange, STR("html"));
 }

@@ -277,9 +277,10 @@ static void submit(struct batch_call *call)
     }
 }
 
-void waves_route(void *daemon, struct http_exchange *exchange)
+void waves_route(void *arg, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = batch_free};
+    struct daemon *daemon = arg;
     if (daemon_refuses_work(daemon, exchange))
         return;
     struct batch_call *call = mem_zalloc(sizeof *call);

@@ -79,7 +79,7 @@ static int compare_name(const void *key, const void *entry)
 
 static bool is_switched_off(struct str value)
 {
-    if (json_type_of(value) >= JSON_STRING)
+    if (value.len && json_type_of(value) >= JSON_STRING)
         return !str_trim(str_slice(value, 1, value.len - 1)).len && (value.ptr[0] != '"' || value.len == 2);
     return !json_given(value) || str_is(value, "false");
 }

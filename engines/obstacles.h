@@ -4,4 +4,4 @@
 #include "engines/body.h"
 
 /* Judges a member that body.c does not read itself. */
-void obstacles_note(struct obstacles *obstacles, enum route route, struct str text, struct json_span value);
+void obstacles_note(struct obstacles *obstacles, enum route route, struct str text, struct json_span span);

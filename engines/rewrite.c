@@ -12,19 +12,18 @@ static struct buf *set(const struct body *body, enum body_field field, struct sp
 static void rewrite_prompt(const struct body *body, const struct rewrite *rewrite, struct splice *splice)
 {
     struct json_span span = body->at[body_prompt_field(body)];
-    struct buf *out = NULL;
-    if (rewrite->prompt.ptr) { /* all but its closing bracket or quote */
-        out = splice_replace(splice, span);
-        buf_add_str(out, str_slice(rewrite->prompt, 0, rewrite->prompt.len - 1));
-    } else if (rewrite->held_tokens) {
-        out = splice_insert(splice, span.end - 1);
-    }
-    if (out && rewrite->held_tokens) {
+    struct str prompt = rewrite->prompt;
+    if (!prompt.ptr && !rewrite->held_tokens)
+        return;
+    struct buf *out = prompt.ptr ? splice_replace(splice, span) : splice_insert(splice, span.end - 1);
+    if (prompt.ptr) /* all but its closing bracket or quote */
+        buf_add_str(out, str_slice(prompt, 0, prompt.len - 1));
+    if (rewrite->held_tokens) {
         buf_add_char(out, ',');
         buf_add_str(out, rewrite->held_ids);
     }
-    if (rewrite->prompt.ptr)
-        buf_add_char(out, rewrite->prompt.ptr[rewrite->prompt.len - 1]);
+    if (prompt.ptr)
+        buf_add_char(out, prompt.ptr[prompt.len - 1]);
 }
 
 static void rewrite_lengths(const struct body *body, const struct rewrite *rewrite, struct splice *splice)

@@ -31,7 +31,8 @@ bool http_next_header(const struct http_message *message, size_t *cursor, struct
         *cursor = http_target(message).len + 1;
     if (*cursor >= message->head.len)
         return false;
-    *name = str_from(message->head.ptr + *cursor);
+    const char *text = message->head.ptr + *cursor;
+    *name = (struct str){text, strlen(text)};
     *value = str_from(name->ptr + name->len + 1);
     *cursor += name->len + value->len + 2;
     *value = str_trim(*value);

@@ -48,147 +48,149 @@ struct http_exchange {
     bool closing, head_only, chunked, stalled, paused;
 };
 
-static void drop_handler(struct http_exchange *x)
+static void drop_handler(struct http_exchange *exchange)
 {
-    const struct http_handler *handler = x->handler;
-    x->handler = NULL;
+    const struct http_handler *handler = exchange->handler;
+    exchange->handler = NULL;
     if (handler && handler->gone)
-        handler->gone(x->arg);
+        handler->gone(exchange->arg);
 }
 
-static void exchange_free(struct http_exchange *x)
+static void exchange_free(struct http_exchange *exchange)
 {
-    conn_close(&x->conn);
-    drop_handler(x);
-    timer_stop(&x->later);
-    list_remove(&x->server->exchanges, &x->link);
-    http_message_free(&x->reader.message);
-    buf_free(&x->pipelined);
-    buf_free(&x->stream_head);
-    free(x);
+    conn_close(&exchange->conn);
+    drop_handler(exchange);
+    timer_stop(&exchange->later);
+    list_remove(&exchange->server->exchanges, &exchange->link);
+    http_message_free(&exchange->reader.message);
+    buf_free(&exchange->pipelined);
+    buf_free(&exchange->stream_head);
+    free(exchange);
 }
 
-static void set_paused(struct http_exchange *x, bool paused)
+static void set_paused(struct http_exchange *exchange, bool paused)
 {
-    if (x->paused != paused)
-        conn_set_reading(&x->conn, !paused);
-    x->paused = paused;
+    if (exchange->paused != paused)
+        conn_set_reading(&exchange->conn, !paused);
+    exchange->paused = paused;
 }
 
-static void start_reading(struct http_exchange *x)
+static void start_reading(struct http_exchange *exchange)
 {
-    http_reader_reset(&x->reader, true);
-    x->state = READING;
-    x->head_only = x->stalled = false;
+    http_reader_reset(&exchange->reader, true);
+    exchange->state = READING;
+    exchange->head_only = exchange->stalled = false;
 }
 
-static void refuse_message(struct http_exchange *x)
+static void refuse_message(struct http_exchange *exchange)
 {
-    const struct http_server_options *options = &x->server->options;
-    drop_handler(x);
-    x->closing = true;
-    if (x->reader.problem_status == 413)
-        http_reply_error(x, 413, "body_too_large", "the body exceeds the limit of %llu bytes%s",
+    const struct http_server_options *options = &exchange->server->options;
+    drop_handler(exchange);
+    exchange->closing = true;
+    if (exchange->reader.problem_status == 413)
+        http_reply_error(exchange, 413, "body_too_large", "the body exceeds the limit of %llu bytes%s",
                          (unsigned long long)options->max_body,
                          options->max_body_remedy ? options->max_body_remedy : "");
     else
-        http_reply_error(x, x->reader.problem_status, "bad_http", "malformed HTTP request: %s", x->reader.problem);
+        http_reply_error(exchange, exchange->reader.problem_status, "bad_http", "malformed HTTP request: %s",
+                         exchange->reader.problem);
 }
 
-static void route(struct http_exchange *x)
+static void route(struct http_exchange *exchange)
 {
-    const struct http_message *request = &x->reader.message;
-    x->closing = !request->keep_alive;
-    x->chunked = !request->http_1_0;
-    x->head_only = strcmp(request->method, "HEAD") == 0;
-    x->server->options.route(x->server->options.arg, x);
-    if (x->handler && x->reader.has_body && x->chunked && str_is_nocase(http_header(request, "expect"), "100-continue"))
-        conn_write(&x->conn, &STR("HTTP/1.1 100 Continue\r\n\r\n"), 1, 1);
+    const struct http_message *request = &exchange->reader.message;
+    exchange->closing = !request->keep_alive;
+    exchange->chunked = !request->http_1_0;
+    exchange->head_only = strcmp(request->method, "HEAD") == 0;
+    exchange->server->options.route(exchange->server->options.arg, exchange);
+    if (exchange->handler && exchange->reader.has_body && exchange->chunked &&
+        str_is_nocase(http_header(request, "expect"), "100-continue"))
+        conn_write(&exchange->conn, &STR("HTTP/1.1 100 Continue\r\n\r\n"), 1, 1);
 }
 
 /* Parses until the input ends or a request is whole, and keeps what is left. */
-static void consume(struct http_exchange *x, struct str input)
+static void consume(struct http_exchange *exchange, struct str input)
 {
-    while (input.len && x->state == READING) {
-        enum http_progress progress = http_reader_feed(&x->reader, &input);
+    while (input.len && exchange->state == READING) {
+        enum http_progress progress = http_reader_feed(&exchange->reader, &input);
         if (progress == HTTP_BAD) {
-            refuse_message(x);
+            refuse_message(exchange);
         } else if (progress == HTTP_HEAD_DONE) {
-            if (!x->reader.has_body) /* finish it first, so that an answer at once keeps the connection */
-                progress = http_reader_feed(&x->reader, &input);
+            if (!exchange->reader.has_body) /* finish it first, so that an answer at once keeps the connection */
+                progress = http_reader_feed(&exchange->reader, &input);
             if (progress == HTTP_MESSAGE_DONE)
-                x->state = ANSWERING;
-            route(x);
-        } else if (progress == HTTP_NEED_MORE && x->handler && x->handler->body) {
-            x->handler->body(x->arg, buf_str(&x->reader.message.body));
+                exchange->state = ANSWERING;
+            route(exchange);
+        } else if (progress == HTTP_NEED_MORE && exchange->handler && exchange->handler->body) {
+            exchange->handler->body(exchange->arg, buf_str(&exchange->reader.message.body));
         }
-        if (progress == HTTP_MESSAGE_DONE && x->handler) {
-            x->state = ANSWERING;
-            x->handler->complete(x->arg, x);
+        if (progress == HTTP_MESSAGE_DONE && exchange->handler) {
+            exchange->state = ANSWERING;
+            exchange->handler->complete(exchange->arg, exchange);
         }
     }
-    if (!x->closing)
-        buf_add_str(&x->pipelined, input);
-    set_paused(x, x->pipelined.len >= PIPELINE_BYTES);
+    if (!exchange->closing)
+        buf_add_str(&exchange->pipelined, input);
+    set_paused(exchange, exchange->pipelined.len >= PIPELINE_BYTES);
 }
 
 static void on_readable(struct conn *conn)
 {
-    struct http_exchange *x = CONTAINER_OF(conn, struct http_exchange, conn);
+    struct http_exchange *exchange = CONTAINER_OF(conn, struct http_exchange, conn);
     struct str input;
-    ssize_t count = http_reader_receive(&x->reader, conn->fd, &input);
+    ssize_t count = http_reader_receive(&exchange->reader, conn->fd, &input);
     if (count > 0)
-        consume(x, input);
-    else if (count == 0 && x->state == FLUSHING)
-        set_paused(x, true); /* it may still be reading */
+        consume(exchange, input);
+    else if (count == 0 && exchange->state == FLUSHING)
+        set_paused(exchange, true); /* it may still be reading */
     else if (count == 0 || (errno != EAGAIN && errno != EINTR))
-        exchange_free(x);
+        exchange_free(exchange);
 }
 
 /* Moves on from a reply that has been sent. */
 static void on_later(void *arg)
 {
-    struct http_exchange *x = arg;
-    if (x->state == LINGERING) {
-        exchange_free(x);
-    } else if (x->closing) {
-        shutdown(x->conn.fd, SHUT_WR);
-        x->state = LINGERING;
-        set_paused(x, false);
-        timer_after(&x->later, LINGER_NS);
+    struct http_exchange *exchange = arg;
+    if (exchange->state == LINGERING) {
+        exchange_free(exchange);
+    } else if (exchange->closing) {
+        shutdown(exchange->conn.fd, SHUT_WR);
+        exchange->state = LINGERING;
+        set_paused(exchange, false);
+        timer_after(&exchange->later, LINGER_NS);
     } else {
-        struct buf pipelined = buf_take(&x->pipelined);
-        start_reading(x);
-        consume(x, buf_str(&pipelined));
+        struct buf pipelined = buf_take(&exchange->pipelined);
+        start_reading(exchange);
+        consume(exchange, buf_str(&pipelined));
         buf_free(&pipelined);
     }
 }
 
 static void on_writable(struct conn *conn)
 {
-    struct http_exchange *x = CONTAINER_OF(conn, struct http_exchange, conn);
+    struct http_exchange *exchange = CONTAINER_OF(conn, struct http_exchange, conn);
     if (conn->failure) {
-        exchange_free(x);
-    } else if (x->state == FLUSHING) {
-        timer_soon(&x->later);
-    } else if (x->stalled) {
-        x->stalled = false;
-        if (x->handler && x->handler->drained)
-            x->handler->drained(x->arg);
+        exchange_free(exchange);
+    } else if (exchange->state == FLUSHING) {
+        timer_soon(&exchange->later);
+    } else if (exchange->stalled) {
+        exchange->stalled = false;
+        if (exchange->handler && exchange->handler->drained)
+            exchange->handler->drained(exchange->arg);
     }
 }
 
 static void on_accepted(void *arg, int fd)
 {
     static const struct conn_events events = {on_readable, on_writable};
-    struct http_exchange *x = mem_zalloc(sizeof *x);
-    x->server = arg;
-    x->reader.max_body = x->server->options.max_body;
-    list_append(&x->server->exchanges, &x->link);
-    timer_init(&x->later, x->server->base, on_later, x);
-    start_reading(x);
-    conn_init(&x->conn, &events);
-    conn_attach(&x->conn, x->server->base, fd, false);
+    struct http_exchange *exchange = mem_zalloc(sizeof *exchange);
+    exchange->server = arg;
+    exchange->reader.max_body = exchange->server->options.max_body;
+    list_append(&exchange->server->exchanges, &exchange->link);
+    timer_init(&exchange->later, exchange->server->base, on_later, exchange);
+    start_reading(exchange);
+    conn_init(&exchange->conn, &events);
+    conn_attach(&exchange->conn, exchange->server->base, fd, false);
 }
 
 struct http_server *http_server_new(struct event_base *base, struct endpoint *endpoint,
@@ -208,82 +210,82 @@ void http_server_free(struct http_server *server)
     if (!server)
         return;
     listener_free(server->listener);
-    LIST_FOR_EACH (x, &server->exchanges, struct http_exchange, link)
-        exchange_free(x);
+    LIST_FOR_EACH (exchange, &server->exchanges, struct http_exchange, link)
+        exchange_free(exchange);
     buf_free(&server->head);
     free(server);
 }
 
 bool http_server_flushing(const struct http_server *server)
 {
-    LIST_FOR_EACH (x, &server->exchanges, struct http_exchange, link)
-        if (x->state == FLUSHING && conn_queued(&x->conn))
+    LIST_FOR_EACH (exchange, &server->exchanges, struct http_exchange, link)
+        if (exchange->state == FLUSHING && conn_queued(&exchange->conn))
             return true;
     return false;
 }
 
-struct http_message http_take_request(struct http_exchange *x)
+struct http_message http_take_request(struct http_exchange *exchange)
 {
-    struct http_message request = x->reader.message;
-    x->reader.message = (struct http_message){0};
+    struct http_message request = exchange->reader.message;
+    exchange->reader.message = (struct http_message){0};
     return request;
 }
 
-const struct http_message *http_request_of(struct http_exchange *x)
+const struct http_message *http_request_of(struct http_exchange *exchange)
 {
-    return &x->reader.message;
+    return &exchange->reader.message;
 }
 
-void http_accept(struct http_exchange *x, const struct http_handler *handler, void *arg)
+void http_accept(struct http_exchange *exchange, const struct http_handler *handler, void *arg)
 {
-    x->handler = handler;
-    x->arg = arg;
+    exchange->handler = handler;
+    exchange->arg = arg;
 }
 
 /* Everything but the framing header and the blank line. */
-static void format_head(struct http_exchange *x, int status, struct str headers, struct buf *head)
+static void format_head(struct http_exchange *exchange, int status, struct str headers, struct buf *head)
 {
-    x->closing |= x->state == READING; /* the rest of the request will not be read */
+    exchange->closing |= exchange->state == READING; /* the rest of the request will not be read */
     buf_add_text(head, "HTTP/1.1 ");
     buf_add_u64(head, (uint64_t)status);
     buf_add_char(head, ' ');
     buf_add_text(head, http_status_text(status));
     buf_add_text(head, "\r\n");
     buf_add_str(head, headers);
-    if (x->closing)
+    if (exchange->closing)
         buf_add_text(head, "Connection: close\r\n");
-    else if (!x->chunked)
+    else if (!exchange->chunked)
         buf_add_text(head, "Connection: keep-alive\r\n");
 }
 
-static void finish(struct http_exchange *x)
+static void finish(struct http_exchange *exchange)
 {
-    x->handler = NULL;
-    x->state = FLUSHING;
-    http_reader_reset(&x->reader, true);
-    if (conn_queued(&x->conn) || x->conn.failure)
+    exchange->handler = NULL;
+    exchange->state = FLUSHING;
+    http_reader_reset(&exchange->reader, true);
+    if (conn_queued(&exchange->conn) || exchange->conn.failure)
         return;
-    if (x->closing || x->pipelined.len)
-        timer_soon(&x->later);
+    if (exchange->closing || exchange->pipelined.len)
+        timer_soon(&exchange->later);
     else
-        start_reading(x);
+        start_reading(exchange);
 }
 
-void http_reply(struct http_exchange *x, int status, struct str headers, struct str body)
+void http_reply(struct http_exchange *exchange, int status, struct str headers, struct str body)
 {
-    struct buf *head = &x->server->head;
+    struct buf *head = &exchange->server->head;
     head->len = 0;
-    format_head(x, status, headers, head);
+    format_head(exchange, status, headers, head);
     buf_add_text(head, "Content-Length: ");
     buf_add_u64(head, body.len);
     buf_add_text(head, "\r\n\r\n");
-    conn_write(&x->conn, (struct str[]){buf_str(head), body}, x->head_only ? 1 : 2, 2);
-    finish(x);
+    conn_write(&exchange->conn, (struct str[]){buf_str(head), body}, exchange->head_only ? 1 : 2, 2);
+    finish(exchange);
 }
 
-void http_reply_json(struct http_exchange *x, int status, struct buf *json)
+void http_reply_json(struct http_exchange *exchange, int status, struct buf *json)
 {
-    http_reply(x, status, HTTP_JSON, buf_str(json));
+    http_reply(exchange, status, HTTP_JSON, buf_str(json));
     buf_free(json);
 }
 
@@ -301,7 +303,7 @@ void http_format_error(struct buf *out, int status, const char *code, const char
     json_close_object(out);
 }
 
-void http_reply_error(struct http_exchange *x, int status, const char *code, const char *format, ...)
+void http_reply_error(struct http_exchange *exchange, int status, const char *code, const char *format, ...)
 {
     char message[2048];
     va_list arguments;
@@ -310,47 +312,47 @@ void http_reply_error(struct http_exchange *x, int status, const char *code, con
     va_end(arguments);
     struct buf json = {0};
     http_format_error(&json, status, code, message);
-    http_reply_json(x, status, &json);
+    http_reply_json(exchange, status, &json);
 }
 
-void http_stream_begin(struct http_exchange *x, int status, struct str headers)
+void http_stream_begin(struct http_exchange *exchange, int status, struct str headers)
 {
-    x->closing |= !x->chunked;
-    format_head(x, status, headers, &x->stream_head);
-    buf_add_text(&x->stream_head, x->chunked ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n");
+    exchange->closing |= !exchange->chunked;
+    format_head(exchange, status, headers, &exchange->stream_head);
+    buf_add_text(&exchange->stream_head, exchange->chunked ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n");
 }
 
-static void write_chunk(struct http_exchange *x, struct str data, bool last)
+static void write_chunk(struct http_exchange *exchange, struct str data, bool last)
 {
     char size[20];
-    struct str parts[5] = {buf_str(&x->stream_head)};
+    struct str parts[5] = {buf_str(&exchange->stream_head)};
     size_t count = 1;
-    if (data.len && x->chunked)
+    if (data.len && exchange->chunked)
         parts[count++] = (struct str){size, (size_t)snprintf(size, sizeof size, "%zx\r\n", data.len)};
     parts[count++] = data;
-    if (data.len && x->chunked)
+    if (data.len && exchange->chunked)
         parts[count++] = STR("\r\n");
-    if (last && x->chunked)
+    if (last && exchange->chunked)
         parts[count++] = STR("0\r\n\r\n");
-    conn_write(&x->conn, parts, x->head_only ? 1 : count, count);
-    buf_free(&x->stream_head);
+    conn_write(&exchange->conn, parts, exchange->head_only ? 1 : count, count);
+    buf_free(&exchange->stream_head);
 }
 
-bool http_stream_write(struct http_exchange *x, struct str data)
+bool http_stream_write(struct http_exchange *exchange, struct str data)
 {
-    write_chunk(x, data, false);
-    x->stalled |= conn_queued(&x->conn) >= STREAM_QUEUE_BYTES;
-    return !x->stalled;
+    write_chunk(exchange, data, false);
+    exchange->stalled |= conn_queued(&exchange->conn) >= STREAM_QUEUE_BYTES;
+    return !exchange->stalled;
 }
 
-void http_stream_end(struct http_exchange *x, struct str last)
+void http_stream_end(struct http_exchange *exchange, struct str last)
 {
-    write_chunk(x, last, true);
-    finish(x);
+    write_chunk(exchange, last, true);
+    finish(exchange);
 }
 
-void http_break(struct http_exchange *x)
+void http_break(struct http_exchange *exchange)
 {
-    x->closing = true;
-    finish(x);
+    exchange->closing = true;
+    finish(exchange);
 }

@@ -40,10 +40,10 @@ enum job_state { JOB_ENDED, JOB_HELD, JOB_QUEUED, JOB_RUNNING };
 
 struct job {
     struct job_spec spec; /* without its borrowed text */
-    enum job_state state;
-    uint64_t serial; /* in order of arrival, from 1 */
+    uint64_t serial;      /* in order of arrival, from 1 */
     struct group *group;
     uint32_t sibling_index; /* in order of arrival, from 0 */
+    enum job_state state;
     bool later_turn;
     struct prompt_mark {
         uint64_t blocks_hash, hash;

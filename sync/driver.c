@@ -9,6 +9,7 @@
 #define DISK_TIMEOUT_NS (30 * SECOND)
 
 static void begin_phase(struct sync *sync);
+static void finish(struct sync *sync);
 
 static struct sync_member *member_of(const struct participant *participant)
 {
@@ -21,7 +22,10 @@ static void next_phase(void *arg)
     timer_stop(&sync->timer);
     sync->phases[sync->phase_count - 1].ended_ns = clock_now();
     sync_machine_advance(&sync->machine);
-    begin_phase(sync);
+    if (sync->machine.phase == PHASE_DONE)
+        finish(sync);
+    else
+        begin_phase(sync);
 }
 
 static void report(struct participant *participant, enum member_report what, const char *problem)
@@ -287,10 +291,6 @@ static void finish(struct sync *sync)
 static void begin_phase(struct sync *sync)
 {
     enum sync_phase phase = sync->machine.phase;
-    if (phase == PHASE_DONE) {
-        finish(sync);
-        return;
-    }
     sync->phases[sync->phase_count++] = (struct sync_phase_record){sync_phase_name(phase), clock_now(), 0};
     if (phase == PHASE_DRAIN)
         begin_drain(sync);

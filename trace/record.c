@@ -62,12 +62,13 @@ void record_request(struct buf *out, const struct record_context *context, uint6
                     const struct request_record *request)
 {
     const struct job *job = request->job;
-    const struct placement *last = request->placement_count ? &request->placements[request->placement_count - 1] : NULL;
+    size_t count = request->placement_count;
+    const struct placement last = count ? request->placements[count - 1] : (struct placement){0};
     struct pack pack = begin(out, context, RECORD_REQUEST, now_ns);
     pack_text(&pack, STR("id"), request->id);
     pack_job(&pack, job);
-    pack_replica(&pack, context, last ? last->replica : NULL);
-    pack_text(&pack, STR("version"), last ? last->version : NULL);
+    pack_replica(&pack, context, last.replica);
+    pack_text(&pack, STR("version"), last.version);
     pack_bool(&pack, STR("version_observed"), request->version_observed);
     pack_text(&pack, STR("route"), request->route);
     pack_bool(&pack, STR("streamed"), request->streamed);
