@@ -19,7 +19,7 @@
  */
 #define CONTEXT_POWER 0.8
 #define CONTEXT_POWER_UNCUT 0.4
-#define USUAL_CONTEXT 4096 /* at which a rank is a plain length */
+
 #define CONTEXT_GRAIN 512
 
 #define USUAL_LIMIT 32768        /* without a limit near the lengths, a high moment would weigh only the absurd */
@@ -28,7 +28,7 @@
 
 void plan_init(struct plan *plan)
 {
-    *plan = (struct plan){.cost = typical_proportions, .replicas = 1};
+    *plan = (struct plan){.cost = typical_proportions, .replicas = 1, .slot_tokens = INFINITY};
     population_init(&plan->population);
 }
 
@@ -135,6 +135,7 @@ void plan_appraise(struct sched *s, uint64_t now_ns, struct job *job)
     struct outlook outlook = outlook_of(plan, job, made, span);
     double ahead = job->spec.resumable ? LOOKAHEAD * mean_remaining : LOOKAHEAD_UNCUT * outlook.remaining;
     job->plan.context_tokens = width * context;
+    job->plan.slot_tokens = plan->slot_tokens;
     double stored = context - job->shared_tokens;
     set_stake(plan, job,
               (struct stake){
@@ -190,14 +191,17 @@ double urgent_tokens(const struct job *job)
     return pow(job->plan.stake.urgency / job->spec.width, 1.0 / URGENCY_POWER);
 }
 
-/* A job with little context tells us its length, and gets its risk out of the way, for little memory. */
+/*
+ * A job with little context tells us its length, and gets its risk out of the way, for little memory. But it takes a
+ * slot however small it is, so where slots are scarcer than memory the longest go first.
+ */
 struct rank plan_rank(const struct job *job)
 {
     double context = job->plan.stake.remaining_area / job->plan.stake.remaining_tokens / job->spec.width;
     /* Coarse, or arrivals would be dealt out in order of prompt length, the longest to the same replicas each time. */
     context = round(context - fmod(job->plan.context_tokens / job->spec.width, CONTEXT_GRAIN)) + CONTEXT_GRAIN / 2.0;
-    double tokens =
-        urgent_tokens(job) * pow(USUAL_CONTEXT / context, job->spec.resumable ? CONTEXT_POWER : CONTEXT_POWER_UNCUT);
+    double slots = fmax(1, context / job->plan.slot_tokens);
+    double tokens = urgent_tokens(job) / pow(slots, job->spec.resumable ? CONTEXT_POWER : CONTEXT_POWER_UNCUT);
     if (job->plan.counted_on && job->state != JOB_RUNNING)
         return (struct rank){0, tokens, 0, "moving"};
     return (struct rank){1, tokens, 0, "most urgent for its memory"};

@@ -21,6 +21,7 @@ struct plan {
     double longest_tokens; /* of any sample */
     struct step_cost cost; /* of the mean replica */
     double replicas;       /* that are open; at least 1 */
+    double slot_tokens;    /* the KV memory that there is for each slot; infinite if unknown */
     uint64_t review_ns;    /* no replica's review is due before this; 0 for never */
     size_t last_destination;
     struct list cuts; /* wanted, and not yet handed out */

@@ -39,15 +39,22 @@ static struct step_cost believed_cost(const struct replica *replica, const struc
 void plan_survey(struct sched *s)
 {
     struct step_cost sum = {0};
-    double known = 0, open = 0;
+    double known = 0, open = 0, slots = 0, kv_tokens = 0;
     for (size_t i = 0; i < s->replica_count; i++) {
         const struct replica *replica = s->replicas[i];
         bool counts = replica->spec.availability != REPLICA_DOWN && replica->fit.cost.step > 0;
         open += replica->spec.availability == REPLICA_OPEN;
         known += counts;
+        if (replica->spec.availability != REPLICA_DOWN) {
+            slots += sched_cap(s, replica);
+            kv_tokens += replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : INFINITY;
+        }
         step_cost_add(&sum, &replica->fit.cost, counts);
     }
     s->plan.replicas = fmax(open, 1);
+    if (slots > 0)
+        s->plan.slot_tokens =
+            kv_tokens / (s->options.max_inflight_total ? fmin(slots, s->options.max_inflight_total) : slots);
     if (known > 0) {
         s->plan.cost = (struct step_cost){0};
         step_cost_add(&s->plan.cost, &sum, 1 / known);

@@ -17,6 +17,7 @@ struct job_plan {
     struct stake stake;
     struct replica *counted_on; /* whose sum holds the stake: where it runs, or is bound for; or NULL */
     double context_tokens;      /* of all its sequences, when it was last appraised */
+    double slot_tokens;         /* the plan's, at that time */
 
     struct replica *home; /* where its first `home_tokens` are probably cached; or NULL */
     uint32_t home_tokens;
