@@ -15,11 +15,9 @@
 #define CHUNK_OF_HORIZON 0.2
 #define CHUNK_OF_PROGRESS 0.3
 
-/* How a rank falls with the context that the job will have. One that cannot be moved must not start late if it is long.
- */
+/* How a rank falls with the context that the job will have. A long one that cannot be moved must not start late. */
 #define CONTEXT_POWER 0.8
 #define CONTEXT_POWER_UNCUT 0.4
-
 #define CONTEXT_GRAIN 512
 
 #define USUAL_LIMIT 32768        /* without a limit near the lengths, a high moment would weigh only the absurd */

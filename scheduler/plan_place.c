@@ -8,6 +8,7 @@
 #define NEGLECT 32           /* admissions to each replica of the fleet, on average, and none to this one */
 #define PREFIX_WORTH 0.1     /* of a job's work: a prefix that saves less is not worth keeping to */
 #define STAND_INS 64         /* jobs looked at, from the front of the queue's heap */
+#define STAND_IN_RANK 0.85   /* of the head's: a long job had better join its siblings than wait for them to end */
 
 /* What each sibling on the replica counts against it. */
 #define SIBLING_RISK 0.013         /* of the job's own work */
@@ -227,10 +228,11 @@ static struct job *stand_in(struct sched *s, uint64_t now_ns, struct job *head, 
     enum match best_match = match_of(&s->plan, head, replica);
     if (best_match != MATCH_BAD)
         return head;
+    double least_rank = home_of(&s->plan, head) ? 0 : STAND_IN_RANK * head->rank.tokens;
     for (size_t i = 0; i < MIN(queue->count, STAND_INS) && best_match != MATCH_HOME; i++) {
         struct job *job = CONTAINER_OF(queue->nodes[i], struct job, queue_node);
         if (job->group->wave != head->group->wave || job->plan.counted_on || job->spec.width > head->spec.width ||
-            job->avoid == replica)
+            job->avoid == replica || job->rank.tokens < least_rank)
             continue;
         enum match match = match_of(&s->plan, job, replica);
         double shared = match == MATCH_HOME ? MIN(job->group->prompt_tokens, job->spec.prompt_tokens) : 0;

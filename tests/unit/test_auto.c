@@ -47,6 +47,7 @@ struct setup {
     uint32_t kv_tokens;
     double slowdown, time_scale; /* of the last replica, and of everything; 0 for 1 */
     bool no_metrics;
+    uint32_t slots;
 };
 
 /* Totals over the waves. Every run checks that no token is lost or made twice. */
@@ -61,7 +62,7 @@ static struct wave_outcome run(const char *policy, struct setup setup)
                                      50e-9 * factor,
                                      22e-6 * factor,
                                      setup.kv_tokens ? setup.kv_tokens : 400000,
-                                     256};
+                                     setup.slots ? setup.slots : 256};
     }
     struct replay_options options = {fleet,
                                      COUNT_OF(fleet),
@@ -114,6 +115,17 @@ TEST(tight_memory_is_used_better_and_engines_rarely_preempt)
     assert_true(planned.seconds < baseline.seconds / 1.04);
     assert_true(planned.calls < 3 * baseline.calls);
     assert_near(run("auto", setup).seconds, planned.seconds, 0);
+}
+
+TEST(where_slots_are_scarce_it_does_as_well_as_longest_first)
+{
+    const enum cutting means[] = {CUT_BY_ABORT, CUT_NEVER};
+    for (size_t i = 0; i < COUNT_OF(means); i++) {
+        struct setup setup = {{64, 100, 2000, 1}, means[i], .slots = 24};
+        double longest_first = run("history_lfs", setup).seconds;
+        assert_true(longest_first < run("least_in_flight", setup).seconds / 1.04);
+        assert_true(run("auto", setup).seconds < 1.03 * longest_first);
+    }
 }
 
 TEST(with_cutting_off_each_request_is_one_call)
@@ -290,6 +302,7 @@ RUN_TESTS(cmocka_unit_test(a_wild_estimate_of_progress_neither_spins_nor_fills_m
           cmocka_unit_test(a_slow_replica_is_spared_by_every_means_of_cutting),
           cmocka_unit_test(the_gain_is_the_same_at_any_time_scale),
           cmocka_unit_test(tight_memory_is_used_better_and_engines_rarely_preempt),
+          cmocka_unit_test(where_slots_are_scarce_it_does_as_well_as_longest_first),
           cmocka_unit_test(with_cutting_off_each_request_is_one_call),
           cmocka_unit_test(long_prompts_and_conversations_stay_with_their_prefix),
           cmocka_unit_test(every_job_ends_and_the_books_balance_whatever_happens))
