@@ -1,4 +1,5 @@
 #include "base/settings.h"
+#include "net/loop.h"
 #include "trace/dump.h"
 
 #include <math.h>
@@ -37,9 +38,7 @@ static bool parse_time(struct str name, struct str value, double *unix_time, str
 {
     uint64_t ago_ns;
     if (duration_parse(value, &ago_ns)) {
-        struct timespec now;
-        timespec_get(&now, TIME_UTC);
-        *unix_time = (double)now.tv_sec + (double)now.tv_nsec / 1e9 - ns_to_seconds(ago_ns);
+        *unix_time = clock_to_unix(clock_now()) - ns_to_seconds(ago_ns); /* the clock that stamps the records */
     } else if (!(str_to_double(value, unix_time) && isfinite(*unix_time)) && !parse_timestamp(value, unix_time)) {
         return FAIL(error,
                     "%.*s \"%.*s\" is not a time; the choices are Unix seconds, a timestamp with its zone "
