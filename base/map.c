@@ -34,6 +34,14 @@ void map_free(struct map *map)
     *map = (struct map){0};
 }
 
+void map_free_with_values(struct map *map)
+{
+    size_t cursor = 0;
+    for (void *value; (value = map_next(map, &cursor));)
+        free(value);
+    map_free(map);
+}
+
 void *map_get(const struct map *map, uint64_t key)
 {
     return map->count ? probe(map, key)->value : NULL;

@@ -159,8 +159,7 @@ static void plan_identity(struct call *call, struct rewrite *rewrite)
     const struct body *body = &request->body;
     const struct facts *facts = facts_of(call);
     if (facts->kind->carries_id == ID_IN_HEADER) {
-        call->own_id =
-            !json_given(body_get(body, BODY_REQUEST_ID)) && !http_header(request->message, "x-request-id").ptr;
+        call->own_id = !request_has_client_id(request);
     } else if (facts->kind->carries_id == ID_IN_BODY) {
         /* SGLang gives the sequences of a batch ids of its own, and must never see the same one twice. */
         bool first = !sample->placements.len && !sample->index;

@@ -70,15 +70,19 @@ static void stop_loop(void *arg)
     event_base_loopbreak(((struct daemon *)arg)->base);
 }
 
+static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t most_ns)
+{
+    daemon->stage = FLUSHING_REPLIES;
+    daemon->stage_deadline_ns = clock_now() + most_ns;
+    waves_hurry(&daemon->sched->waves);
+    timer_after(&daemon->stop_timer, least_ns);
+    daemon_poke(daemon);
+}
+
 static void continue_stopping(struct daemon *daemon)
 {
-    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->sync) {
-        daemon->stage = FLUSHING_REPLIES;
-        daemon->stage_deadline_ns = clock_now() + FLUSH_NS;
-        waves_hurry(&daemon->sched->waves);
-        timer_after(&daemon->stop_timer, 0);
-        daemon_poke(daemon);
-    }
+    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->sync)
+        begin_flushing(daemon, 0, FLUSH_NS);
 }
 
 static void pump(void *arg)
@@ -103,11 +107,7 @@ static void stop_waiting(struct daemon *daemon)
         sample_fail(request_first_live(request), 503, "shutting_down",
                     "tailgate shut down before this request finished");
     sync_route_abandon(daemon);
-    daemon->stage = FLUSHING_REPLIES;
-    daemon->stage_deadline_ns = clock_now() + SECOND;
-    waves_hurry(&daemon->sched->waves);
-    timer_after(&daemon->stop_timer, FLUSH_POLL_NS);
-    daemon_poke(daemon);
+    begin_flushing(daemon, FLUSH_POLL_NS, SECOND);
 }
 
 static void on_stop_timer(void *arg)

@@ -42,6 +42,11 @@ static bool can_cut(const struct request *request, const struct prompt *prompt, 
     return false;
 }
 
+bool request_has_client_id(const struct request *request)
+{
+    return json_given(body_get(&request->body, BODY_REQUEST_ID)) || http_header(request->message, "x-request-id").ptr;
+}
+
 /* Only a whole reply that carries its ids unasked can be stopped at any moment, and then only by an id of ours. */
 static bool can_abort(const struct request *request)
 {
@@ -50,7 +55,7 @@ static bool can_abort(const struct request *request)
         return false;
     /* SGLang drops the tokens of a retracted request that is aborted, if it has lost their experts. */
     return !json_is_true(body_get(body, BODY_RETURN_EXPERTS)) && !json_given(body_get(body, BODY_RID)) &&
-           !json_given(body_get(body, BODY_REQUEST_ID)) && !http_header(request->message, "x-request-id").ptr;
+           !request_has_client_id(request);
 }
 
 void request_submit(struct request *request, const struct hints *hints, uint32_t copies)

@@ -68,6 +68,9 @@ bool request_check_hints(const struct daemon *daemon, const struct hints *hints,
 /* A name of a wave or a group. */
 bool request_check_name(struct str name);
 
+/* Whether the client chose the id that vLLM will know it by. */
+bool request_has_client_id(const struct request *request);
+
 /* Its body is finished and its callbacks are set. `copies` is 0, or the number of samples of one plain request. */
 void request_submit(struct request *request, const struct hints *hints, uint32_t copies);
 

@@ -20,10 +20,7 @@ struct tails {
 
 void conversations_free(struct conversations *index)
 {
-    size_t cursor = 0;
-    for (struct tails *tails; (tails = map_next(&index->by_blocks, &cursor));)
-        free(tails);
-    map_free(&index->by_blocks);
+    map_free_with_values(&index->by_blocks);
     map_free(&index->by_prompt);
 }
 

@@ -167,12 +167,6 @@ static void review(struct sched *s, uint64_t now_ns, struct replica *replica)
     plan_book_review(plan, now_ns, replica, count > 0);
 }
 
-static void keep_earlier(uint64_t *kept_ns, uint64_t other_ns)
-{
-    if (other_ns && (!*kept_ns || other_ns < *kept_ns))
-        *kept_ns = other_ns;
-}
-
 void plan_book_review(struct plan *plan, uint64_t now_ns, struct replica *replica, bool can_relieve)
 {
     if (replica->steps_per_second <= 0 || !replica->in_flight)

@@ -257,7 +257,6 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
 {
     assert(job->state != JOB_ENDED);
     if (job->state == JOB_RUNNING) {
-
         double made = (double)result->output_tokens / job->spec.width - job->held_tokens;
         end_call(s, now_ns, job, result->ending == JOB_FAILED ? 0 : fmax(made, 0));
     } else {
@@ -408,12 +407,9 @@ bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 uint64_t sched_wake_ns(const struct sched *s)
 {
     uint64_t wake = waves_wake_ns(&s->waves);
-    if (s->plan.review_ns && s->running && (!wake || s->plan.review_ns < wake))
-        wake = s->plan.review_ns;
-    for (size_t i = 0; i < LANE_COUNT; i++) {
-        uint64_t due = give_up_ns(s, &s->lanes[i]);
-        if (due && (!wake || due < wake))
-            wake = due;
-    }
+    if (s->running)
+        keep_earlier(&wake, s->plan.review_ns);
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        keep_earlier(&wake, give_up_ns(s, &s->lanes[i]));
     return wake;
 }

@@ -27,10 +27,7 @@ const char *wave_limit_name(enum wave_limit limit)
 
 void wave_stats_free(struct wave_stats *stats)
 {
-    size_t cursor = 0;
-    for (struct use *use; (use = map_next(&stats->uses, &cursor));)
-        free(use);
-    map_free(&stats->uses);
+    map_free_with_values(&stats->uses);
     buf_free(&stats->end_times);
 }
 

@@ -51,10 +51,7 @@ void model_init(struct model *model, struct hardware hardware)
 
 void model_free(struct model *model)
 {
-    size_t cursor = 0;
-    for (struct prefix *prefix; (prefix = map_next(&model->prefixes, &cursor));)
-        free(prefix);
-    map_free(&model->prefixes);
+    map_free_with_values(&model->prefixes);
     heap_free(&model->by_end);
 }
 

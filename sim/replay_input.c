@@ -12,10 +12,7 @@
 
 void input_free(struct input *input)
 {
-    size_t cursor = 0;
-    for (struct label *label; (label = map_next(&input->labels, &cursor));)
-        free(label);
-    map_free(&input->labels);
+    map_free_with_values(&input->labels);
     buf_free(&input->turns);
     buf_free(&input->fleet);
 }
