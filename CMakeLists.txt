@@ -36,6 +36,7 @@ foreach(folder IN LISTS FOLDERS)
     list(APPEND SOURCES ${found})
 endforeach()
 list(REMOVE_ITEM SOURCES ${PROJECT_SOURCE_DIR}/cli/main.c)
+list(FILTER SOURCES EXCLUDE REGEX "/sync/sender/[^/]*$")
 
 # The assembler copies the report's page, style sheet and scripts into the binary.
 file(GLOB REPORT_FILES CONFIGURE_DEPENDS trace/report/*.html trace/report/*.css trace/report/*.js)
@@ -49,6 +50,8 @@ if(NOT TAILGATE_SANITIZE)
     pkg_check_modules(JEMALLOC REQUIRED IMPORTED_TARGET jemalloc)
     target_link_libraries(core PUBLIC PkgConfig::JEMALLOC)
 endif()
+
+add_subdirectory(sync/sender)
 
 add_executable(tailgate cli/main.c)
 target_link_libraries(tailgate PRIVATE core)

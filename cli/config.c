@@ -115,21 +115,22 @@ static const char *sim_format_name(int index)
 }
 
 #define AT(field) offsetof(struct config, field)
-#define FOR_ALL (~0U)
-#define FOR_CLIENTS (FOR_TRACE | FOR_TOP)
-#define FOR_STORE (FOR_SERVE | FOR_TRACE)
+#define FOR_ALL (~(unsigned)FOR_PLUGIN)
+#define FOR_CLIENTS (FOR_TRACE | FOR_TOP | FOR_PUSH | FOR_REPLAY | FOR_PLUGIN)
+#define FOR_FLEET (FOR_SERVE | FOR_DOCTOR)
+#define FOR_STORE (FOR_FLEET | FOR_TRACE)
 
 /* clang-format off */
 static const struct setting rows[] = {
     {"listen", "127.0.0.1:8470", &type_endpoint, AT(serve.listen), FOR_SERVE,
      .help = "The one port. Port 0 picks one, and standard output says which."},
-    {"engines", NULL, &type_engines, AT(serve.fleet.urls), FOR_SERVE, .secret = true,
+    {"engines", NULL, &type_engines, AT(serve.fleet.urls), FOR_FLEET, .secret = true,
      .help = "The engines. Kind and capacity are detected; a query overrides them, as in `http://host:8000?slots=64`."},
     {"url", NULL, &type_url, AT(url), FOR_CLIENTS, .secret = true,
      .help = "Where the daemon is. By default `" DEFAULT_URL "`."},
     {"token", NULL, &type_token, AT(serve.token), FOR_SERVE | FOR_CLIENTS, .secret = true,
      .help = "The bearer token of every route but `/health`. It never reaches an engine."},
-    {"engine-token", NULL, &type_token, AT(serve.fleet.engine_token), FOR_SERVE, .secret = true,
+    {"engine-token", NULL, &type_token, AT(serve.fleet.engine_token), FOR_FLEET, .secret = true,
      .help = "The engines' own API key."},
     {"max-body", "512MiB", &setting_size, AT(serve.max_body), FOR_SERVE, .min = KIB,
      .help = "The largest request body."},
@@ -161,7 +162,7 @@ static const struct setting rows[] = {
 
     {"poll-interval", "1s", &setting_duration, AT(serve.fleet.poll_interval_ns), FOR_SERVE, .min = MILLISECOND,
      .help = "How often health and metrics are sampled."},
-    {"probe-timeout", "5s", &setting_duration, AT(serve.fleet.probe_timeout_ns), FOR_SERVE, .min = MILLISECOND,
+    {"probe-timeout", "5s", &setting_duration, AT(serve.fleet.probe_timeout_ns), FOR_FLEET, .min = MILLISECOND,
      .help = "How long one poll may take. An engine is dead after three with no sign of life."},
     {"engine-timeout", "2m", &setting_duration, AT(serve.fleet.engine_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
      .help = "Requests on a dead engine that has been silent for this long are placed again."},
@@ -262,6 +263,10 @@ static const struct setting rows[] = {
      .help = "The form of the table."},
     {"report", NULL, &setting_text, AT(sim.report), FOR_SIM, .flag_only = true,
      .help = "Write the HTML report of the table's first row to this file, or its trace to a `.jsonl` or `.msgpack` file."},
+
+    #include "cli/settings_push.inc"
+#include "cli/settings_replay.inc"
+#include "cli/settings_plugin.inc"
 
     {"log-level", "info", &setting_choice, AT(log_level), FOR_ALL, .choice = log_level_name,
      .help = "The least that is logged."},

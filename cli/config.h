@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/settings.h"
+#include "cli/push.h"
+#include "cli/replay.h"
 #include "dispatch/daemon.h"
 #include "sim/replay.h"
 #include "sim/server.h"
@@ -13,6 +15,10 @@ enum command_bit {
     FOR_TRACE = 1 << 2,
     FOR_TOP = 1 << 3,
     FOR_SIM = 1 << 4,
+    FOR_PUSH = 1 << 5,
+    FOR_DOCTOR = 1 << 6,
+    FOR_REPLAY = 1 << 7,
+    FOR_PLUGIN = 1 << 8, /* no command: the vLLM plugin reads these */
 };
 
 struct config {
@@ -23,6 +29,9 @@ struct config {
     struct sim_server_options engine;
     const char *url; /* NULL unless it was given */
     uint64_t refresh_ns;
+    struct push_config push;
+    struct replay_config replay;
+    const char *for_plugin; /* never read */
 
     struct {
         struct dump_query query;

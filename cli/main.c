@@ -17,6 +17,10 @@ static const struct command {
     {"top", FOR_TOP, command_top, "Watch a daemon: waves, replicas, and what is holding things up.", NULL},
     {"trace", FOR_TRACE, command_trace, "Dump traces, or write the report.", NULL},
     {"sim", FOR_SIM, command_sim, "Simulate each policy on LENGTHS, a CSV file or a trace dump.", "LENGTHS"},
+    {"push", FOR_PUSH, command_push, "Send the safetensors checkpoint at PATH to the daemon's fleet.", "PATH"},
+    {"replay", FOR_REPLAY, command_replay, "Send the requests that TRACE recorded through the daemon again.", "TRACE"},
+    {"doctor", FOR_DOCTOR, command_doctor,
+     "Check the engines, Redis, limits and NCCL before a run. It changes nothing.", NULL},
 };
 
 static void describe_commands(struct buf *out)
@@ -41,6 +45,8 @@ static void describe_settings(struct buf *out)
         buf_printf(out, "\n## `tailgate %s`\n\n%s\n\n", commands[i].name, commands[i].summary);
         settings_markdown(config_settings, commands[i].bit, out);
     }
+    buf_add_text(out, "\n## The vLLM plugin\n\nVariables in the engine's environment.\n\n");
+    settings_markdown(config_settings, FOR_PLUGIN, out);
 }
 
 static int print(struct buf *text, FILE *stream, int status)

@@ -107,6 +107,7 @@ static void stop_waiting(struct daemon *daemon)
         sample_fail(request_first_live(request), 503, "shutting_down",
                     "tailgate shut down before this request finished");
     sync_route_abandon(daemon);
+    profile_route_abandon(daemon);
     begin_flushing(daemon, FLUSH_POLL_NS, SECOND);
 }
 

@@ -54,6 +54,7 @@ struct daemon {
     struct sync *sync;
     struct list sync_callers;
     struct buf last_sync; /* its reply */
+    struct list profiles; /* profile_route.c's */
     struct worker *dump_worker;
     uint32_t dumps;
 

@@ -174,7 +174,8 @@ bool hints_from_headers(const struct http_message *message, struct hints *hints,
     return read_name(message, "X-Tailgate-Wave", &hints->wave, error) &&
            read_name(message, "X-Tailgate-Group", &hints->group, error) &&
            read_tokens(message, "X-Tailgate-Predicted-Tokens", &hints->predicted_tokens, error) &&
-           read_tokens(message, "X-Tailgate-Exact-Tokens", &hints->exact_tokens, error);
+           read_tokens(message, "X-Tailgate-Exact-Tokens", &hints->exact_tokens, error) &&
+           read_tokens(message, "X-Tailgate-Apparent-Limit", &hints->apparent_limit, error);
 }
 
 static void on_body(void *arg, struct str so_far)

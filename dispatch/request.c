@@ -63,6 +63,7 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
     struct daemon *daemon = request->daemon;
     const struct body *body = &request->body;
     struct buf why_not = {0};
+    request->length_is_forced = hints->apparent_limit;
     request->split = copies ? false : can_split(request, &why_not);
     request->choices_per_prompt = copies ? copies : request->split ? body->n : 1;
     request->sample_count = request->live = request->choices_per_prompt * (request->split ? body->prompts : 1);
@@ -76,7 +77,7 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
                             .group = hints->group,
                             .lane = body->route,
                             .width = request->split ? 1 : body->prompts * body->n,
-                            .max_tokens = body->max_tokens,
+                            .max_tokens = hints->apparent_limit ? hints->apparent_limit : body->max_tokens,
                             .predicted_tokens = hints->predicted_tokens,
                             .exact_tokens = hints->exact_tokens};
     struct prompt prompt = {0};

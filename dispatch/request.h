@@ -38,7 +38,8 @@ struct delivery {
 struct hints {
     char *wave, *group;
     uint32_t predicted_tokens, exact_tokens;
-    struct str exact_list; /* a JSON array with an entry for each sample, instead */
+    uint32_t apparent_limit; /* what the scheduler takes for the limit, where the body's own gives the length away */
+    struct str exact_list;   /* a JSON array with an entry for each sample, instead */
 };
 
 struct request {
@@ -52,7 +53,7 @@ struct request {
     struct sample *samples;
     uint32_t sample_count, live;
     uint32_t choices_per_prompt;
-    bool split;
+    bool split, length_is_forced;
     char *version; /* of the first tokens that a sample of a split request gave */
 
     void (*deliver)(struct sample *sample, const struct delivery *delivery);

@@ -31,6 +31,8 @@ static const struct entry {
     {"GET", "/tailgate/v1/traces", {.complete = traces_route}},
     {"POST", "/tailgate/v1/sync", {.complete = sync_route}},
     {"POST", "/tailgate/v1/waves", {.complete = waves_route}},
+    {"POST", "/tailgate/v1/steps", {.complete = steps_route}},
+    {"POST", "/tailgate/v1/profile", {.complete = profile_route}},
 };
 
 /* The time depends on the length of `given` alone. */

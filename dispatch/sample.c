@@ -113,6 +113,8 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     struct daemon *daemon = request->daemon;
     uint64_t now = clock_now(), made = tally_output_tokens(tally),
              held = sample->joiner ? sample->joiner->held_tokens : 0;
+    if (finish == FINISH_LENGTH && request->length_is_forced && held + made < sample->job.spec.max_tokens)
+        finish = FINISH_STOP;
     if (sample->call)
         close_call(sample, finish_name(finish), made, now);
     sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});

@@ -1,0 +1,6 @@
+/* The settings of `tailgate push`. */
+#pragma once
+
+struct push_config {
+    const char *unused;
+};

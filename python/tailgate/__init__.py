@@ -1,0 +1,1 @@
+"""Drives tailgate, the rollout dispatcher, from Python."""

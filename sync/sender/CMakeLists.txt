@@ -1,0 +1,1 @@
+# The sender loads into trainers, so it links neither jemalloc nor the daemon.
