@@ -1,6 +1,9 @@
 /* The settings of `tailgate push`. */
 #pragma once
 
+#include "sync/sender/settings.h"
+
 struct push_config {
-    const char *unused;
+    const char *version, *mode;
+    struct sender_settings sender;
 };

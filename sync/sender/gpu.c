@@ -1,0 +1,137 @@
+#include "sync/sender/gpu_calls.h"
+#include "sync/sender/tailgate_sender.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct symbol {
+    const char *name;
+    size_t offset;
+};
+
+#define SYMBOL(name) {#name, offsetof(struct gpu, name)},
+
+static const struct symbol cuda_symbols[] = {CUDA_CALLS(SYMBOL){0}}, nccl_symbols[] = {NCCL_CALLS(SYMBOL){0}};
+
+static const struct library {
+    const char *title, *setting;
+    const char *usual_names[3];
+    const struct symbol *symbols;
+} cuda = {"the CUDA runtime", "TAILGATE_CUDA_LIBRARY", {"libcudart.so.13", "libcudart.so.12"}, cuda_symbols},
+  nccl = {"NCCL", "TAILGATE_NCCL_LIBRARY", {"libnccl.so.2"}, nccl_symbols};
+
+/* One that the process already has comes first: it is the trainer's own. */
+static void *open_usual(const struct library *library)
+{
+    void *handle = NULL;
+    for (const char *const *name = library->usual_names; *name && !handle; name++)
+        handle = dlopen(*name, RTLD_NOW | RTLD_NOLOAD);
+    for (const char *const *name = library->usual_names; *name && !handle; name++)
+        handle = dlopen(*name, RTLD_NOW);
+    return handle;
+}
+
+static bool load(struct gpu *gpu, const struct library *library, const char *path, struct error *error)
+{
+    void *handle = path ? dlopen(path, RTLD_NOW) : open_usual(library);
+    if (!handle)
+        return FAIL(error, "cannot load %s: %s; %s says where it is", library->title, dlerror(), library->setting);
+    for (const struct symbol *symbol = library->symbols; symbol->name; symbol++) {
+        void *address = dlsym(handle, symbol->name);
+        if (!address)
+            return FAIL(error, "%s has no %s, so it is too old or is not %s; %s says where that is",
+                        path ? path : library->usual_names[0], symbol->name, library->title, library->setting);
+        memcpy((char *)gpu + symbol->offset, &address, sizeof address);
+    }
+    return true;
+}
+
+static bool load_nccl(struct gpu *gpu, const char *path, struct error *error)
+{
+    if (!load(gpu, &nccl, path, error))
+        return false;
+    Dl_info found;
+    gpu->nccl_path = dladdr((void *)gpu->ncclGetVersion, &found) ? found.dli_fname : nccl.usual_names[0];
+    gpu->ncclGetVersion(&gpu->nccl_version);
+    return true;
+}
+
+static bool count_gpus(const struct gpu *gpu, int *count, struct error *error)
+{
+    int driver = 0;
+    *count = 0;
+    cudaError_t result = gpu->cudaGetDeviceCount(count);
+    if (result == cudaSuccess && *count > 0)
+        return true;
+    *count = 0;
+    gpu->cudaDriverGetVersion(&driver);
+    if (!driver)
+        return FAIL(error, "there is no GPU: this host has no NVIDIA driver");
+    return FAIL(error, "there is no usable GPU: %s (the driver is for CUDA %d.%d)",
+                gpu->cudaGetErrorString(result == cudaSuccess ? cudaErrorNoDevice : result), driver / 1000,
+                driver % 1000 / 10);
+}
+
+bool gpu_ok(const struct gpu *gpu, cudaError_t result, const char *what, struct error *error)
+{
+    return result == cudaSuccess || FAIL(error, "cannot %s: %s", what, gpu->cudaGetErrorString(result));
+}
+
+static bool pick_device(struct gpu *gpu, int wanted, struct error *error)
+{
+    int count;
+    if (!count_gpus(gpu, &count, error))
+        return false;
+    gpu->device = wanted;
+    if (wanted < 0)
+        return gpu_ok(gpu, gpu->cudaGetDevice(&gpu->device), "learn the current CUDA device", error);
+    return wanted < count || FAIL(error, "TAILGATE_CUDA_DEVICE is %d, but the last GPU is %d", wanted, count - 1);
+}
+
+struct gpu *gpu_open_runtime(const struct sender_settings *settings, struct error *error)
+{
+    struct gpu *gpu = mem_zalloc(sizeof *gpu);
+    if (load(gpu, &cuda, settings->cuda_library, error))
+        return gpu;
+    gpu_close(gpu);
+    return NULL;
+}
+
+struct gpu *gpu_open(const struct sender_settings *settings, struct error *error)
+{
+    struct gpu *gpu = gpu_open_runtime(settings, error);
+    if (gpu && pick_device(gpu, settings->device, error) && load_nccl(gpu, settings->nccl_library, error))
+        return gpu;
+    gpu_close(gpu);
+    return NULL;
+}
+
+bool gpu_download(const struct gpu *gpu, int device, void *to, const void *from, size_t bytes, struct error *error)
+{
+    return gpu_ok(gpu, gpu->cudaSetDevice(device), "use the tensor's GPU", error) &&
+           gpu_ok(gpu, gpu->cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost), "copy from the GPU", error);
+}
+
+void gpu_close(struct gpu *gpu)
+{
+    free(gpu);
+}
+
+int tailgate_gpu_probe(const char *nccl_library, const char *cuda_library, struct tailgate_gpu_report *report)
+{
+    struct gpu gpu = {0};
+    struct error cuda_error = {""}, nccl_error = {""};
+    struct tailgate_gpu_report found = {.size = report->size};
+    if (load(&gpu, &cuda, cuda_library, &cuda_error)) {
+        gpu.cudaRuntimeGetVersion(&found.cuda_runtime_version);
+        gpu.cudaDriverGetVersion(&found.cuda_driver_version);
+        count_gpus(&gpu, &found.gpu_count, &cuda_error);
+    }
+    load_nccl(&gpu, nccl_library, &nccl_error);
+    found.nccl_version = gpu.nccl_version;
+    snprintf(found.problem, sizeof found.problem, "%.500s%s%.500s", cuda_error.text,
+             *cuda_error.text && *nccl_error.text ? "; " : "", nccl_error.text);
+    memcpy(report, &found, MIN(report->size, sizeof found));
+    return *found.problem != '\0';
+}

@@ -1,0 +1,36 @@
+/* Takes the place of gpu.c, and of all that needs it, in a build that found no CUDA or NCCL headers. */
+#include "sync/sender/gpu.h"
+#include "sync/sender/tailgate_sender.h"
+
+#define ABSENT "this tailgate was built without cuda_runtime_api.h and nccl.h, so it cannot use a GPU"
+
+struct gpu *gpu_open(const struct sender_settings *settings, struct error *error)
+{
+    (void)settings;
+    error_set(error, ABSENT);
+    return NULL;
+}
+
+struct gpu *gpu_open_runtime(const struct sender_settings *settings, struct error *error)
+{
+    return gpu_open(settings, error);
+}
+
+bool gpu_download(const struct gpu *gpu, int device, void *to, const void *from, size_t bytes, struct error *error)
+{
+    (void)gpu, (void)device, (void)to, (void)from, (void)bytes;
+    return FAIL(error, ABSENT);
+}
+
+void gpu_close(struct gpu *gpu)
+{
+    (void)gpu;
+}
+
+int tailgate_gpu_probe(const char *nccl_library, const char *cuda_library, struct tailgate_gpu_report *report)
+{
+    (void)nccl_library, (void)cuda_library;
+    struct tailgate_gpu_report found = {.size = report->size, .problem = ABSENT};
+    memcpy(report, &found, MIN(report->size, sizeof found));
+    return 1;
+}

@@ -1,0 +1,28 @@
+/* What a sender is told. settings.inc defines each setting once, for the command and the library alike. */
+#pragma once
+
+#include "base/settings.h"
+
+enum transport { TRANSPORT_CPU_SERIALIZE, TRANSPORT_AUTO, TRANSPORT_BROADCAST };
+enum packing { PACKING_AUTO, PACKING_ON, PACKING_OFF };
+
+struct sender_settings {
+    const char *url, *token;
+    int transport, packing;
+    const char *colocated, *spool_dir, *shared_paths, *address;
+    const char *nccl_library, *cuda_library;
+    int device; /* -1 for the caller's current one */
+    uint64_t bucket_bytes, timeout_ns;
+    bool owns_process; /* so it may set NCCL's variables */
+};
+
+extern const struct setting_type setting_device, setting_colocated;
+
+const char *transport_name(int transport);
+const char *packing_name(int packing);
+
+/* From the defaults, the environment and `flags`. The settings borrow the text of both. */
+bool sender_settings_load(struct sender_settings *settings, char **environment, char **flags, struct error *error);
+
+/* Whether `engine_url` is among those that `colocated` declares. */
+bool colocated_has(const char *colocated, struct str engine_url);
