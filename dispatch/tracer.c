@@ -87,6 +87,14 @@ void tracer_poll(struct tracer *tracer, const struct rank_state *rank, uint64_t 
                    (struct step_record){.polled = true, .late_ns = late_ns, .missed_polls = missed_polls});
 }
 
+void tracer_model_step(struct tracer *tracer, const struct model_step_record *step)
+{
+    if (tracer->options.level != TRACE_ALL)
+        return;
+    record_model_step(&tracer->record, &tracer->context, step);
+    store(tracer, RECORD_STEP);
+}
+
 void tracer_batch_changed(struct tracer *tracer, struct rank_state *rank)
 {
     if (tracer->options.level != TRACE_ALL || rank->step_due)

@@ -35,6 +35,7 @@ void tracer_wave(struct tracer *tracer, const struct wave *wave, const struct wa
 void tracer_sync(struct tracer *tracer, const struct sync_record *record);
 void tracer_decision(struct tracer *tracer, const struct decision *decision);
 void tracer_poll(struct tracer *tracer, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls);
+void tracer_model_step(struct tracer *tracer, const struct model_step_record *step);
 
 /* Changes to one replica's batch within a turn of the loop share a record, which tracer_changes() writes. */
 void tracer_batch_changed(struct tracer *tracer, struct rank_state *rank);

@@ -58,6 +58,22 @@ static void pack_placements(struct pack *parent, const struct record_context *co
     }
 }
 
+static void pack_spans(struct pack *parent, const struct request_record *request)
+{
+    size_t count = request->span_count;
+    if (!count) {
+        pack_text(parent, STR("version_spans"), NULL);
+        return;
+    }
+    struct pack list = pack_inner_array(parent, STR("version_spans"));
+    for (size_t i = count - MIN(count, PLACEMENTS_KEPT); i < count; i++) {
+        struct pack pack = pack_inner_map(&list, STR_NONE);
+        pack_text(&pack, STR("version"), request->spans[i].version);
+        pack_count(&pack, STR("tokens"), request->spans[i].tokens);
+        pack_bool(&pack, STR("estimated"), request->spans[i].estimated);
+    }
+}
+
 void record_request(struct buf *out, const struct record_context *context, uint64_t now_ns,
                     const struct request_record *request)
 {
@@ -90,6 +106,8 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_count(&pack, STR("cuts"), request->cuts);
     pack_text(&pack, STR("whole_because"), request->whole_because);
     pack_bool(&pack, STR("text_unrepaired"), request->text_unrepaired);
+    pack_count(&pack, STR("staleness"), request->staleness);
+    pack_spans(&pack, request);
     pack_placements(&pack, context, request);
 }
 
@@ -149,6 +167,58 @@ void record_step(struct buf *out, const struct record_context *context, uint64_t
             pack_text(&waves, STR_NONE, wave->name);
         }
     }
+}
+
+const char *model_step_field_name(int field)
+{
+    static const char *const names[] = {"step",
+                                        "seconds",
+                                        "prefill_requests",
+                                        "prefill_tokens",
+                                        "prefill_context",
+                                        "decode_requests",
+                                        "decode_tokens",
+                                        "decode_context",
+                                        "waiting",
+                                        "kv_usage",
+                                        "preempted",
+                                        "finished",
+                                        NULL};
+    return names[field];
+}
+
+/* Model steps arrive late, so their waves are found by the time, among the ended ones too. */
+static void pack_waves_during(struct pack *parent, const struct waves *waves, uint64_t began_ns, uint64_t ended_ns)
+{
+    struct pack list = pack_inner_array(parent, STR("waves"));
+    for (int state = WAVE_ACTIVE; state <= WAVE_ENDED; state++) {
+        LIST_FOR_EACH (wave, &waves->lists[state], struct wave, link) {
+            const struct buf *ends = &wave->stats.end_times;
+            bool over = !wave->live && ends->len && ((const uint64_t *)(ends->ptr + ends->len))[-1] < began_ns;
+            if (wave->stats.began_ns <= ended_ns && !over && list.count < STEP_WAVES_KEPT)
+                pack_text(&list, STR_NONE, wave->name);
+        }
+    }
+}
+
+void record_model_step(struct buf *out, const struct record_context *context, const struct model_step_record *step)
+{
+    const double *values = step->values;
+    const struct replica_spec *spec = &step->replica->spec;
+    struct pack pack = begin(out, context, RECORD_STEP, step->ended_ns);
+    pack_replica(&pack, context, step->replica);
+    pack_text(&pack, STR("cause"), "model");
+    pack_bool(&pack, STR("exact"), true);
+    for (int i = 0; i < MODEL_STEP_FIELDS; i++) {
+        bool real = i == MODEL_STEP_SECONDS || i == MODEL_STEP_KV_USAGE;
+        (real ? pack_real : pack_rounded)(&pack, str_from(model_step_field_name(i)), values[i]);
+    }
+    pack_rounded(&pack, STR("running"), values[MODEL_STEP_PREFILL_REQUESTS] + values[MODEL_STEP_DECODE_REQUESTS]);
+    pack_rounded(&pack, STR("context_sum"), values[MODEL_STEP_PREFILL_CONTEXT] + values[MODEL_STEP_DECODE_CONTEXT]);
+    pack_count(&pack, STR("slots"), spec->slots);
+    pack_rounded(&pack, STR("kv_tokens"), spec->kv_tokens ? (double)spec->kv_tokens : NAN);
+    double began_ns = fmax((double)step->ended_ns - values[MODEL_STEP_SECONDS] * SECOND, 0);
+    pack_waves_during(&pack, &context->sched->waves, (uint64_t)began_ns, step->ended_ns);
 }
 
 static void pack_calibration(struct pack *parent, const struct wave_stats *stats)

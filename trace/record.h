@@ -30,11 +30,21 @@ struct placement {
     uint64_t output_tokens;
 };
 
+/* A run of a sample's output tokens that one version of the weights made. */
+struct version_span {
+    const char *version;
+    uint32_t tokens;
+    bool estimated;
+};
+
 struct request_record {
     const struct job *job; /* ended */
     const char *id, *route;
     const struct placement *placements;
     size_t placement_count;
+    const struct version_span *spans;
+    size_t span_count;
+    uint32_t staleness;
     uint32_t redraws; /* calls that were lost after they may have sampled something */
     uint32_t cuts, choice;
     const char *whole_because; /* why it could not be cut, or split; NULL if it could */
@@ -50,6 +60,32 @@ struct step_record {
     bool polled; /* replica->sample is from just now */
     uint64_t late_ns;
     uint32_t missed_polls;
+};
+
+enum model_step_field {
+    MODEL_STEP_NUMBER,
+    MODEL_STEP_SECONDS,
+    MODEL_STEP_PREFILL_REQUESTS,
+    MODEL_STEP_PREFILL_TOKENS,
+    MODEL_STEP_PREFILL_CONTEXT,
+    MODEL_STEP_DECODE_REQUESTS,
+    MODEL_STEP_DECODE_TOKENS,
+    MODEL_STEP_DECODE_CONTEXT,
+    MODEL_STEP_WAITING,
+    MODEL_STEP_KV_USAGE,
+    MODEL_STEP_PREEMPTED,
+    MODEL_STEP_FINISHED,
+    MODEL_STEP_FIELDS,
+};
+
+/* The name of each field, in a record and in the plugin's report, and NULL past the last. */
+const char *model_step_field_name(int field);
+
+/* One step of the model, as the plugin inside the engine saw it. */
+struct model_step_record {
+    const struct replica *replica;
+    uint64_t ended_ns;
+    double values[MODEL_STEP_FIELDS];
 };
 
 struct sync_record {
@@ -71,6 +107,7 @@ void record_request(struct buf *out, const struct record_context *context, uint6
                     const struct request_record *request);
 void record_step(struct buf *out, const struct record_context *context, uint64_t now_ns,
                  const struct step_record *step);
+void record_model_step(struct buf *out, const struct record_context *context, const struct model_step_record *step);
 void record_wave(struct buf *out, const struct record_context *context, const struct wave *wave,
                  const struct wave_summary *summary, const char *version);
 void record_sync(struct buf *out, const struct record_context *context, uint64_t now_ns,
