@@ -25,6 +25,14 @@ static int say_flag(struct admin *a, const char *key, bool value)
     return 200;
 }
 
+static struct str query_value(const struct admin *a, const char *key, const char *otherwise)
+{
+    struct str found = str_from(otherwise);
+    for (struct str rest = a->query, name, value; query_next(&rest, &name, &value);)
+        found = str_is(name, key) ? value : found;
+    return found;
+}
+
 static int health(struct admin *a)
 {
     return a->engine->faults.left[FAULT_DEAD] ? 503 : 200;
@@ -65,8 +73,10 @@ static int label(struct admin *a)
 static void take_label(struct admin *a, const char *key)
 {
     char *version = json_string_dup(json_get(a->json, key));
-    if (version)
+    if (version && strcmp(version, a->engine->label) != 0) {
+        sim_close_spans(a->engine);
         mem_replace(&a->engine->label, version);
+    }
     free(version);
 }
 
@@ -100,12 +110,15 @@ static int reload(struct admin *a, struct str path)
 static int resume(struct admin *a)
 {
     a->engine->pause = SIM_RUNNING;
+    a->engine->retracted = false;
     return say(a, 200, "{\"status\":\"resumed\"}");
 }
 
 static int flush(struct admin *a)
 {
-    bool idle = !a->engine->generations.count;
+    bool preempts =
+        a->engine->options->dialect == SIM_VLLM && str_is(query_value(a, "reset_running_requests", NULL), "true");
+    bool idle = !a->engine->generations.count || a->engine->retracted || preempts;
     a->engine->flushes += idle;
     say_flag(a, "success", idle);
     return idle || a->engine->options->dialect == SIM_VLLM ? 200 : 400;
@@ -156,12 +169,11 @@ static int vllm_metrics(struct admin *a)
 /* `wait` answers at once, where a real engine first lets running requests finish. */
 static int vllm_pause(struct admin *a)
 {
-    struct str mode = STR("abort");
-    for (struct str name, value; query_next(&a->query, &name, &value);)
-        mode = str_is(name, "mode") ? value : mode;
+    struct str mode = query_value(a, "mode", "abort");
     if (str_is(mode, "abort"))
         sim_abort(a->engine, STR(""), true);
     a->engine->pause = str_is(mode, "keep") ? SIM_FROZEN : SIM_REFUSING;
+    a->engine->retracted |= str_is(mode, "keep") && str_is(query_value(a, "clear_cache", "true"), "true");
     return say(a, 200, "{\"status\":\"paused\"}");
 }
 
@@ -238,6 +250,7 @@ static int sglang_pause(struct admin *a)
     if (!mode.ptr || json_string_is(mode, "abort"))
         sim_abort(a->engine, STR(""), true);
     a->engine->pause = SIM_FROZEN;
+    a->engine->retracted |= json_string_is(mode, "retract");
     return say(a, 200, "{\"status\":\"ok\"}");
 }
 

@@ -27,6 +27,7 @@ struct sim_engine {
 
     enum { SIM_RUNNING, SIM_REFUSING, SIM_FROZEN } pause;
     bool asleep;
+    bool retracted; /* since the pause, its frozen generations have given up their KV memory */
     char *weights_path, *label;
     uint64_t weights; /* what the tokens depend on */
     uint64_t aborts, disconnects, reloads, flushes;
@@ -46,6 +47,8 @@ struct sim_choice {
     uint32_t sent_tokens, text_offset;
     size_t sent_text;
     bool told_prompt, told_finish;
+    struct buf spans; /* JSON, of the labels that the engine had before this one */
+    uint32_t spans_end;
 };
 
 struct sim_generation {
@@ -87,6 +90,9 @@ void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix);
 /* server_replies.c. The frames of what is new, or the whole reply. */
 void sim_write_frames(struct sim_generation *generation, struct buf *out);
 void sim_write_reply(struct sim_generation *generation, struct buf *out);
+
+/* Call it before the label changes: the output so far keeps the old one. */
+void sim_close_spans(struct sim_engine *engine);
 
 /* server_admin.c. False for a route that the dialect lacks. */
 bool sim_admin(struct sim_engine *engine, struct http_exchange *exchange);

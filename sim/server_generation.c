@@ -23,6 +23,7 @@ static void generation_free(struct sim_generation *generation)
         buf_free(&choice->tokens);
         buf_free(&choice->text);
         buf_free(&choice->bytes);
+        buf_free(&choice->spans);
     }
     list_remove(&generation->engine->generations, &generation->link);
     if (generation->body.streamed)

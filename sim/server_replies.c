@@ -78,14 +78,35 @@ static void put_vllm_experts(struct buf *out, const struct view *view)
         json_put_text(out, "routed_experts", NULL);
 }
 
+static void put_open_span(struct buf *out, const struct sim_choice *choice)
+{
+    if (choice->spans_end && choice->spans_end == sim_output_count(choice))
+        return;
+    json_open_object(out, NULL);
+    json_put_text(out, "version", choice->generation->engine->label);
+    json_put_int(out, "start", choice->spans_end);
+    json_put_int(out, "end", sim_output_count(choice));
+    json_close_object(out);
+}
+
+void sim_close_spans(struct sim_engine *engine)
+{
+    LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link) {
+        for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
+             choice++) {
+            if (sim_output_count(choice))
+                put_open_span(&choice->spans, choice);
+            choice->spans_end = sim_output_count(choice);
+        }
+    }
+}
+
 static void put_versions(struct buf *out, const struct view *view)
 {
     json_open_array(out, "weight_versions");
-    json_open_object(out, NULL);
-    json_put_text(out, "version", view->choice->generation->engine->label);
-    json_put_int(out, "start", 0);
-    json_put_int(out, "end", view->to);
-    buf_add_text(out, "}]");
+    buf_add_str(out, buf_str(&view->choice->spans));
+    put_open_span(out, view->choice);
+    json_close_array(out);
 }
 
 static void put_token_choice(struct buf *out, const struct view *view)
