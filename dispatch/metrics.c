@@ -61,7 +61,7 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
     } figures[] = {
         {"queued_requests", "Samples that wait in tailgate.", (double)sched->queued + (double)sched->held.count},
         {"in_flight_requests", "Samples on the engines.", sched->running},
-        {"admission_open", "0 while a sync holds new requests.", !sched->gate_closed},
+        {"admission_open", "0 while a sync holds new requests.", !sched->gate.closed},
         {"history_prompts", "Prompts in the length history.", (double)daemon->history.by_age.count},
         {"last_wave_seconds", "Wall time of the last wave.", counters->last_wave.seconds},
         {"last_wave_idle_replica_seconds", "Replica time that the last wave left unused.",

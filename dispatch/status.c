@@ -203,7 +203,7 @@ void status_route(void *arg, struct http_exchange *exchange)
     struct buf json = {0};
     json_open_object(&json, NULL);
     json_put_text(&json, "version", daemon->fleet->version);
-    json_put_text(&json, "admission", sched->gate_closed || daemon->stage != SERVING ? "closed" : "open");
+    json_put_text(&json, "admission", sched->gate.closed || daemon->stage != SERVING ? "closed" : "open");
     json_put_int(&json, "queued", (int64_t)(sched->queued + sched->held.count));
     json_put_int(&json, "in_flight", (int64_t)sched->in_flight);
     put_explanation(daemon, &json);

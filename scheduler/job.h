@@ -42,7 +42,8 @@ struct job {
     struct job_spec spec; /* without its borrowed text */
     uint64_t serial;      /* in order of arrival, from 1 */
     struct group *group;
-    uint32_t sibling_index; /* in order of arrival, from 0 */
+    uint32_t sibling_index;         /* in order of arrival, from 0 */
+    uint32_t cohort, first_weights; /* see gate.h */
     enum job_state state;
     struct prompt_mark {
         uint64_t blocks_hash, hash;

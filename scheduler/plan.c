@@ -180,7 +180,7 @@ void plan_revise(struct sched *s, uint64_t now_ns, struct group *group)
         else
             plan_appraise(s, now_ns, job);
         last = job;
-        queue_rerank(&s->lanes[job->spec.lane].queue, job, plan_rank(job));
+        queue_rerank(&sched_lane_of(s, job)->queue, job, plan_rank(job));
     }
 }
 

@@ -83,6 +83,9 @@ void plan_count_on(struct job *job, struct replica *replica);
 /* A running sibling on the replica, or NULL. With `sharing`, only one whose prompt another stores. */
 struct job *sibling_on(const struct job *job, const struct replica *replica, bool sharing);
 
+/* Wants the running job cut. `bound_for` may be NULL. Under any policy, plan_next_cut() then hands it out. */
+void plan_cut(struct plan *plan, struct job *job, struct replica *bound_for, const char *reason);
+
 /* Undoes what a cut has set aside. */
 void plan_forget_move(struct job *job);
 

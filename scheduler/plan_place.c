@@ -223,7 +223,7 @@ static enum match match_of(const struct plan *plan, const struct job *job, const
  */
 static struct job *stand_in(struct sched *s, uint64_t now_ns, struct job *head, struct replica *replica)
 {
-    const struct heap *queue = &s->lanes[head->spec.lane].queue.by_rank;
+    const struct heap *queue = &sched_lane_of(s, head)->queue.by_rank;
     struct job *best = head;
     enum match best_match = match_of(&s->plan, head, replica);
     if (best_match != MATCH_BAD)
@@ -262,7 +262,7 @@ struct replica *plan_place(struct sched *s, uint64_t now_ns, struct job **job, s
     if (!best)
         best = best_replica(s, now_ns, head, count, &some_full);
     if (!best && bound_for)
-        queue_rerank(&s->lanes[head->spec.lane].queue, head, plan_rank(head));
+        queue_rerank(&sched_lane_of(s, head)->queue, head, plan_rank(head));
     if (!best)
         return NULL;
     if (!overdue && !bound_for && (count < s->plan.replicas || some_full))

@@ -32,12 +32,12 @@ static bool can_cut(const struct job *job)
 static bool can_move(const struct sched *s, const struct job *job, uint64_t now_ns)
 {
     bool overdue;
-    const struct job *head = queue_head(&s->lanes[job->spec.lane].queue, &overdue);
+    const struct job *head = queue_head(&s->lanes[sched_lane_index(s, job)].queue, &overdue);
     return job_progress(job, now_ns) - job->held_tokens >= SETTLE_TOKENS &&
            (!head || head->group->wave->serial >= job->group->wave->serial);
 }
 
-static void cut(struct plan *plan, struct job *job, struct replica *bound_for, const char *reason)
+void plan_cut(struct plan *plan, struct job *job, struct replica *bound_for, const char *reason)
 {
     job->plan.cut = CUT_WANTED;
     job->plan.cut_reason = reason;
@@ -84,7 +84,7 @@ static size_t list_batch(struct sched *s, uint64_t now_ns, struct replica *repli
 static bool has_slot(const struct sched *s, const struct replica *replica, const struct job *job)
 {
     double bound_here = fmax(replica->plan.sum.jobs - (double)replica->shortest.count, 0);
-    return replica->spec.availability == REPLICA_OPEN && replica->spec.lanes >> job->spec.lane & 1 &&
+    return replica->spec.availability == REPLICA_OPEN && replica->lanes >> sched_lane_index(s, job) & 1 &&
            replica->in_flight + bound_here + job->spec.width <= sched_cap(s, replica);
 }
 
@@ -106,7 +106,7 @@ static void consider_move(struct sched *s, uint64_t now_ns, const struct prices 
         }
     }
     if (best)
-        cut(&s->plan, job, best, "another replica suits it better");
+        plan_cut(&s->plan, job, best, "another replica suits it better");
 }
 
 static bool lacks_room(const struct replica *replica, uint64_t now_ns, double steps)
@@ -120,7 +120,7 @@ static void relieve(struct plan *plan, uint64_t now_ns, struct replica *replica,
 {
     for (size_t i = 0; i < count && replica->plan.sum.jobs > 1 && lacks_room(replica, now_ns, RELIEF_STEPS); i++)
         if (can_cut(batch[i].job))
-            cut(plan, batch[i].job, NULL, "KV memory is about to run out");
+            plan_cut(plan, batch[i].job, NULL, "KV memory is about to run out");
 }
 
 /* Each replica revises its share of the groups, so that all are revised about once between two of its reviews. */
@@ -153,7 +153,7 @@ static void review(struct sched *s, uint64_t now_ns, struct replica *replica)
     }
     size_t count = list_batch(s, now_ns, replica);
     const struct member *batch = (const struct member *)plan->batch.ptr;
-    if (replica->spec.availability == REPLICA_OPEN && replica->fit.cost.step > 0) {
+    if (replica->spec.availability == REPLICA_OPEN && replica->fit.cost.step > 0 && s->gate.earlier != EARLIER_FREEZE) {
         plan_mend_sums(s);
         struct prices prices = plan_prices(plan);
         for (size_t i = 0; thorough && i < count; i++)

@@ -26,6 +26,13 @@ struct replica_sample {
 struct replica {
     uint32_t id; /* from 0, in order of addition */
     struct replica_spec spec;
+    uint32_t lanes; /* a bit for each of the scheduler's lanes whose jobs it may be given; 0 while it is down */
+
+    /* While the gate is closed. */
+    bool updated, leaving;
+    uint32_t unit;      /* the id of a replica. Those of one unit are updated together. The caller sets it */
+    double unit_weight; /* scratch of roll.c */
+
     uint32_t in_flight;      /* sequences */
     double load_tokens;      /* prompts and expected outputs of what is in flight */
     uint64_t last_admission; /* for taking turns */

@@ -21,7 +21,7 @@ struct sched *sched_new(const struct sched_options *options, struct history *his
                               .gap_ns = options->wave_gap_ns,
                               .max_jobs = options->wave_max_requests,
                               .last_serial = last_wave};
-    for (size_t i = 0; i < LANE_COUNT; i++)
+    for (size_t i = 0; i < COUNT_OF(s->lanes); i++)
         queue_init(&s->lanes[i].queue);
     return s;
 }
@@ -32,7 +32,7 @@ void sched_free(struct sched *s)
         return;
     waves_free(&s->waves);
     plan_free(&s->plan);
-    for (size_t i = 0; i < LANE_COUNT; i++)
+    for (size_t i = 0; i < COUNT_OF(s->lanes); i++)
         queue_free(&s->lanes[i].queue);
     for (size_t i = 0; i < s->replica_count; i++) {
         replica_free(s->replicas[i]);
@@ -47,27 +47,39 @@ struct replica *sched_add_replica(struct sched *s)
 {
     struct replica *replica = mem_zalloc(sizeof *replica);
     replica_init(replica, (uint32_t)s->replica_count++);
+    replica->unit = replica->id;
     s->replicas = mem_resize(s->replicas, s->replica_count * sizeof(struct replica *));
     s->ready = mem_resize(s->ready, s->replica_count * sizeof(struct replica *));
     return s->replicas[replica->id] = replica;
 }
 
-static bool usable_in(const struct replica_spec *spec, size_t lane)
+void sched_refresh_lanes(struct sched *s, uint64_t now_ns, struct replica *replica)
 {
-    return spec->availability != REPLICA_DOWN && spec->lanes >> lane & 1;
+    bool usable = replica->spec.availability != REPLICA_DOWN && !replica->leaving;
+    uint32_t lanes = usable ? replica->spec.lanes << (replica->updated ? LANE_COUNT : 0) : 0;
+    for (size_t i = 0; i < COUNT_OF(s->lanes); i++) {
+        struct lane *lane = &s->lanes[i];
+        if (lane->usable)
+            lane->stranded_since_ns = now_ns;
+        lane->usable = lane->usable + (lanes >> i & 1) - (replica->lanes >> i & 1);
+    }
+    replica->lanes = lanes;
 }
 
 void sched_set_replica(struct sched *s, uint64_t now_ns, struct replica *replica, struct replica_spec spec)
 {
-    for (size_t i = 0; i < LANE_COUNT; i++) {
-        struct lane *lane = &s->lanes[i];
-        if (lane->usable)
-            lane->stranded_since_ns = now_ns;
-        lane->usable = lane->usable + usable_in(&spec, i) - usable_in(&replica->spec, i);
-    }
+    spec.lanes &= (1U << LANE_COUNT) - 1;
+    s->survey_due = true;
     replica->spec = spec;
-    if (s->planning)
+    sched_refresh_lanes(s, now_ns, replica);
+}
+
+/* Once for all the replicas that have changed together, since it looks at each. */
+static void survey_if_due(struct sched *s)
+{
+    if (s->planning && s->survey_due)
         plan_survey(s);
+    s->survey_due = false;
 }
 
 void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, const struct replica_sample *sample)
@@ -95,14 +107,16 @@ struct prediction sched_predict(const struct sched *s, const struct job *job)
 
 static struct queue *queue_of(struct sched *s, const struct job *job)
 {
-    return &s->lanes[job->spec.lane].queue;
+    return &sched_lane_of(s, job)->queue;
 }
 
-static void enqueue(struct sched *s, uint64_t now_ns, struct job *job)
+void sched_enqueue(struct sched *s, uint64_t now_ns, struct job *job)
 {
     job->state = JOB_QUEUED;
+    survey_if_due(s);
     if (s->planning)
         plan_job_queued(s, now_ns, job);
+    gate_sort(&s->gate, job);
     job->rank = s->policy->rank(job);
     queue_add(queue_of(s, job), job, now_ns);
     s->queued++;
@@ -124,6 +138,7 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
 {
     assert(spec->lane < LANE_COUNT && spec->width > 0);
     *job = (struct job){.spec = *spec, .serial = ++s->last_serial, .arrived_ns = now_ns};
+    job->cohort = s->gate.cohort + s->gate.closed;
     job->spec.prompt = STR_NONE;
     job->spec.wave = job->spec.group = NULL;
     if (s->policy->needs != HINT_EXACT_TOKENS)
@@ -142,11 +157,11 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
     job->prediction = sched_predict(s, job);
     if (s->planning)
         plan_job_arrived(job, spec->prompt);
-    if (s->gate_closed) {
+    if (s->gate.closed && !s->gate.released) {
         job->state = JOB_HELD;
         list_append(&s->held, &job->queue_link);
     } else {
-        enqueue(s, now_ns, job);
+        sched_enqueue(s, now_ns, job);
     }
 }
 
@@ -161,6 +176,8 @@ static void begin_call(struct sched *s, uint64_t now_ns, struct job *job, struct
     list_append(&job->group->running, &job->sibling_link);
 
     struct prediction prediction = sched_predict(s, job);
+    if (!job->held_tokens)
+        job->first_weights = s->gate.weights + gate_is_later(&s->gate, job);
     if (!job->first_sent_ns) {
         job->first_sent_ns = now_ns;
         job->prediction = prediction;
@@ -173,7 +190,7 @@ static void begin_call(struct sched *s, uint64_t now_ns, struct job *job, struct
 
 static void end_call(struct sched *s, uint64_t now_ns, struct job *job, double made_tokens)
 {
-    if (s->planning)
+    if (s->planning || job->plan.cut != CUT_NONE)
         plan_call_ended(&s->plan, job);
     wave_stats_call_ended(&job->group->wave->stats, job, made_tokens, now_ns);
     replica_remove_job(job->replica, job, made_tokens, now_ns);
@@ -193,7 +210,7 @@ void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t m
     job->group->wave->stats.cuts += cause == REQUEUE_CUT;
     job->avoid = cause == REQUEUE_FAULT ? job->replica : NULL;
     list_append(&job->group->waiting, &job->sibling_link);
-    enqueue(s, now_ns, job);
+    sched_enqueue(s, now_ns, job);
 }
 
 /* One that already runs will tell soonest. */
@@ -276,26 +293,6 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
     waves_leave(&s->waves, job, now_ns);
 }
 
-void sched_close_gate(struct sched *s)
-{
-    s->gate_closed = true;
-    waves_boundary(&s->waves);
-}
-
-void sched_open_gate(struct sched *s, uint64_t now_ns)
-{
-    s->gate_closed = false;
-    waves_hurry(&s->waves);
-    for (size_t i = 0; i < LANE_COUNT; i++)
-        s->lanes[i].stranded_since_ns = now_ns;
-    LIST_FOR_EACH (job, &s->held, struct job, queue_link) {
-        list_remove(&s->held, &job->queue_link);
-        waves_recall(&s->waves, job->group); /* the drained wave has joined the history since */
-        wave_stats_release(&job->group->wave->stats, now_ns);
-        enqueue(s, now_ns, job);
-    }
-}
-
 /* A job wider than a cap runs alone. */
 static bool fits(uint64_t in_flight, uint32_t width, uint32_t cap)
 {
@@ -312,11 +309,11 @@ static bool fits_fleet(const struct sched *s, const struct job *job)
 static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserved)
 {
     size_t count = 0;
+    uint32_t lane = sched_lane_index(s, job);
     struct replica *last_resort = NULL;
     for (size_t i = 0; i < s->replica_count; i++) {
         struct replica *replica = s->replicas[i];
-        const struct replica_spec *spec = &replica->spec;
-        if (spec->availability != REPLICA_OPEN || !usable_in(spec, job->spec.lane) || spec->lanes & reserved ||
+        if (replica->spec.availability != REPLICA_OPEN || !(replica->lanes >> lane & 1) || replica->lanes & reserved ||
             !(s->policy->uncapped || fits(replica->in_flight, job->spec.width, sched_cap(s, replica))))
             continue;
         if (replica == job->avoid)
@@ -333,7 +330,7 @@ static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserv
 static struct job *first_head(const struct sched *s, uint32_t passed, bool *overdue)
 {
     struct job *first = NULL;
-    for (size_t i = 0; i < LANE_COUNT; i++) {
+    for (size_t i = 0; i < COUNT_OF(s->lanes); i++) {
         bool late;
         struct job *head = queue_head(&s->lanes[i].queue, &late);
         if (!head || !s->lanes[i].usable || passed >> i & 1)
@@ -341,7 +338,8 @@ static struct job *first_head(const struct sched *s, uint32_t passed, bool *over
         /* Ranks alone would let one lane starve another, so within a wave the lane that has waited longest goes. */
         if (!first || head->group->wave->serial < first->group->wave->serial ||
             (head->group->wave == first->group->wave &&
-             queue_oldest(&s->lanes[i].queue)->serial < queue_oldest(&s->lanes[first->spec.lane].queue)->serial)) {
+             queue_oldest(&s->lanes[i].queue)->serial <
+                 queue_oldest(&s->lanes[sched_lane_index(s, first)].queue)->serial)) {
             first = head;
             *overdue = late;
         }
@@ -370,7 +368,7 @@ static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decisio
             *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue, chunk_tokens};
             return true;
         }
-        blocked |= 1U << job->spec.lane;
+        blocked |= 1U << sched_lane_index(s, job);
     }
     return false;
 }
@@ -379,13 +377,16 @@ static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decisio
 static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
 {
     const struct job *oldest = queue_oldest(&lane->queue);
-    if (!oldest || lane->usable || s->gate_closed || !s->options.hold_timeout_ns)
+    if (!oldest || lane->usable || s->gate.closed || !s->options.hold_timeout_ns)
         return 0;
     return MAX(oldest->queued_ns, lane->stranded_since_ns) + s->options.hold_timeout_ns;
 }
 
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
+    survey_if_due(s);
+    while (s->gate.rolling && !s->plan.cuts.count && gate_free_one(s, now_ns))
+        continue;
     struct job *cut = plan_next_cut(s, now_ns);
     if (cut) {
         *decision = (struct decision){.kind = DECIDE_CUT, .job = cut, .wave = cut->group->wave};

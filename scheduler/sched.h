@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "scheduler/gate.h"
 #include "scheduler/plan.h"
 #include "scheduler/policy.h"
 #include "scheduler/queue.h"
@@ -28,6 +29,7 @@ struct sched {
     struct waves waves;
     struct lengths recent;
     bool planning; /* the policy is `auto` */
+    bool survey_due;
     struct plan plan;
 
     struct replica **replicas, **ready;
@@ -36,9 +38,9 @@ struct sched {
         struct queue queue;
         uint32_t usable; /* replicas */
         uint64_t stranded_since_ns;
-    } lanes[LANE_COUNT];
+    } lanes[2 * LANE_COUNT]; /* the second half is for later jobs, while the gate is closed */
 
-    bool gate_closed;
+    struct gate gate;
     struct list held;         /* jobs that arrived while it was closed */
     uint32_t queued, running; /* jobs; `queued` leaves out the held */
     uint64_t in_flight;       /* sequences */
@@ -89,10 +91,6 @@ void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t m
 /* In any state. The job's group and wave stay valid until the next sched_next(). */
 void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result);
 
-/* While the gate is closed, jobs that arrived earlier go on, later ones are held, and none is given up on. */
-void sched_close_gate(struct sched *s);
-void sched_open_gate(struct sched *s, uint64_t now_ns);
-
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision);
 
 /* When sched_next() may have something new though nothing has happened, which may be at once; 0 for never. */
@@ -100,3 +98,20 @@ uint64_t sched_wake_ns(const struct sched *s);
 
 /* The output that each of the job's sequences is expected to end with, on what is known now. */
 struct prediction sched_predict(const struct sched *s, const struct job *job);
+
+/* The rest is shared within scheduler/. */
+
+static inline uint32_t sched_lane_index(const struct sched *s, const struct job *job)
+{
+    return job->spec.lane + (job->cohort > s->gate.cohort ? LANE_COUNT : 0);
+}
+
+static inline struct lane *sched_lane_of(struct sched *s, const struct job *job)
+{
+    return &s->lanes[sched_lane_index(s, job)];
+}
+
+void sched_enqueue(struct sched *s, uint64_t now_ns, struct job *job);
+
+/* After a change to the replica's spec, or to its place in a sync. */
+void sched_refresh_lanes(struct sched *s, uint64_t now_ns, struct replica *replica);

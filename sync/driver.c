@@ -178,7 +178,7 @@ static void await_disk(struct sync *sync)
 static void begin_drain(struct sync *sync)
 {
     sync->closed_at_ns = clock_now();
-    sched_close_gate(sync->fleet->sched);
+    gate_close(sync->fleet->sched);
     if (sync->options.drain_timeout_ns)
         timer_after(&sync->timer, sync->options.drain_timeout_ns);
     fleet_changed(sync->fleet);
@@ -246,7 +246,7 @@ static void reopen(struct sync *sync)
             prober_refresh(engine);
     }
     if (sync->closed_at_ns)
-        sched_open_gate(sync->fleet->sched, clock_now());
+        gate_open(sync->fleet->sched, clock_now(), true);
     fleet_changed(sync->fleet);
 }
 

@@ -273,8 +273,8 @@ TEST(every_job_ends_and_the_books_balance_whatever_happens)
         while (storm.ended < JOBS) {
             storm.now_ns += SECOND / 2;
             require(storm.now_ns < 2000 * SECOND);
-            if (one_in(&storm, s->gate_closed ? 5 : 50))
-                s->gate_closed ? sched_open_gate(s, storm.now_ns) : sched_close_gate(s);
+            if (one_in(&storm, s->gate.closed ? 5 : 50))
+                s->gate.closed ? gate_open(s, storm.now_ns, true) : gate_close(s);
             for (size_t i = 0; i < s->replica_count; i++)
                 change_fleet(&storm, s->replicas[i]);
             while (storm.submitted < JOBS && !one_in(&storm, 3))

@@ -262,10 +262,10 @@ TEST(waves_begin_after_a_rest_a_sync_or_their_bound_and_older_ones_go_first)
     assert_int_equal(t.waves_ended, 1);
 
     assert_string_equal(submit("c", 1)->group->wave->name, "2");
-    sched_close_gate(t.sched);
+    gate_close(t.sched);
     assert_string_equal(submit("d", 900)->group->wave->name, "3");
     assert_order("c");
-    sched_open_gate(t.sched, t.now);
+    gate_open(t.sched, t.now, true);
     while (t.count < 1003)
         submit("e", 1);
     struct job *overflow = submit("f", 999);
@@ -297,10 +297,10 @@ TEST(requests_are_given_up_on_only_with_no_replica_and_no_sync)
     t.now += 9000 * SECOND;
     set_replica(0, REPLICA_DOWN, 1);
     assert_int_equal(sched_wake_ns(t.sched), t.now + 600 * SECOND);
-    sched_close_gate(t.sched);
+    gate_close(t.sched);
     t.now += 9000 * SECOND;
     assert_null(next());
-    sched_open_gate(t.sched, t.now);
+    gate_open(t.sched, t.now, true);
     assert_null(next());
     struct decision decision;
     assert_true(sched_next(t.sched, t.now + 600 * SECOND, &decision) && decision.kind == DECIDE_GIVE_UP &&

@@ -63,7 +63,7 @@ static void check_send(struct run *run, struct entry *entry)
     const struct replica *replica = entry->job.replica;
     uint32_t width = entry->job.spec.width, *in_flight = &run->in_flight[replica->id];
     require(entry->state == WAITING);
-    assert_false(s->gate_closed && entry->after_gate);
+    assert_false(s->gate.closed && entry->after_gate);
     assert_true(replica->spec.availability == REPLICA_OPEN && replica->spec.lanes >> entry->job.spec.lane & 1);
     if (!s->policy->uncapped) {
         assert_true(!*in_flight ||
@@ -89,7 +89,7 @@ static void take_decisions(struct run *run)
             assert_true(stats->arrived <= run->sched->options.wave_max_requests &&
                         summary.lower_bound_seconds <= summary.seconds);
         } else if (decision.kind == DECIDE_GIVE_UP) {
-            require(entry && entry->state == WAITING && !run->sched->gate_closed);
+            require(entry && entry->state == WAITING && !run->sched->gate.closed);
             end(run, entry, JOB_FAILED);
         } else if (decision.kind == DECIDE_CUT) {
             require(entry && entry->state == RUNNING && !entry->cut_asked);
@@ -135,7 +135,7 @@ static void arrive(struct run *run)
     spec.abortable = spec.resumable && below(run, 4);
     struct entry *entry = &run->entries[run->born++];
     entry->state = WAITING;
-    entry->after_gate = run->sched->gate_closed;
+    entry->after_gate = run->sched->gate.closed;
     sched_submit(run->sched, run->now, &entry->job, &spec);
 }
 
@@ -149,11 +149,11 @@ static void set_replica(struct run *run, size_t index, enum availability availab
 
 static void toggle_gate(struct run *run)
 {
-    if (!run->sched->gate_closed) {
-        sched_close_gate(run->sched);
+    if (!run->sched->gate.closed) {
+        gate_close(run->sched);
         return;
     }
-    sched_open_gate(run->sched, run->now);
+    gate_open(run->sched, run->now, true);
     for (size_t i = 0; i < run->born; i++)
         run->entries[i].after_gate = false;
 }
@@ -186,7 +186,7 @@ static void disturb(struct run *run)
 /* With every replica open, all that is left must run. */
 static void drain(struct run *run)
 {
-    if (run->sched->gate_closed)
+    if (run->sched->gate.closed)
         toggle_gate(run);
     for (size_t i = 0; i < run->sched->replica_count; i++)
         set_replica(run, i, REPLICA_OPEN, 3);

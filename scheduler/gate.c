@@ -1,0 +1,126 @@
+#include "scheduler/sched.h"
+
+bool gate_is_later(const struct gate *gate, const struct job *job)
+{
+    return job->cohort > gate->cohort;
+}
+
+uint32_t gate_staleness(const struct gate *gate, const struct job *job)
+{
+    uint32_t weights = gate->weights + (gate->released && gate_is_later(gate, job));
+    return job->first_sent_ns && weights > job->first_weights ? weights - job->first_weights : 0;
+}
+
+static bool must_finish(const struct gate *gate, const struct job *job)
+{
+    bool has_tokens = job->held_tokens || job->state == JOB_RUNNING;
+    return gate->earlier == EARLIER_FINISH || (has_tokens && gate_staleness(gate, job) >= gate->max_staleness);
+}
+
+void gate_sort(struct gate *gate, struct job *job)
+{
+    if (gate->closed && !gate_is_later(gate, job) && !must_finish(gate, job)) {
+        job->cohort = gate->cohort + 1;
+        job->plan.home = NULL; /* its cache is about to be flushed */
+    }
+}
+
+static struct job *job_on(const struct replica *replica, size_t index)
+{
+    return CONTAINER_OF(replica->shortest.nodes[index], struct job, shortest_node);
+}
+
+void gate_recall(struct sched *s, struct replica *replica, const char *reason)
+{
+    for (size_t i = 0; i < replica->shortest.count; i++) {
+        struct job *job = job_on(replica, i);
+        if (plan_can_abort(job) && job->plan.cut == CUT_NONE && (replica->leaving || !must_finish(&s->gate, job)))
+            plan_cut(&s->plan, job, NULL, reason);
+    }
+}
+
+bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_long)
+{
+    const struct gate *gate = &s->gate;
+    if (replica->updated || (gate->earlier == EARLIER_FREEZE && gate->max_staleness == ANY_STALENESS))
+        return false;
+    for (size_t i = 0; i < replica->shortest.count; i++) {
+        const struct job *job = job_on(replica, i);
+        if (must_finish(gate, job) || (gate->earlier == EARLIER_CUT && !(for_long && job->plan.cut != CUT_NONE)))
+            return true;
+    }
+    return false;
+}
+
+/* Puts each job of the lane into the one where it now belongs. */
+static void sort_lane(struct sched *s, uint64_t now_ns, struct lane *lane)
+{
+    LIST_FOR_EACH (job, &lane->queue.by_age, struct job, queue_link) {
+        gate_sort(&s->gate, job);
+        if (sched_lane_of(s, job) != lane) {
+            queue_remove(&lane->queue, job, false);
+            queue_add(&sched_lane_of(s, job)->queue, job, now_ns);
+        }
+    }
+}
+
+void gate_close(struct sched *s)
+{
+    s->gate.closed = true;
+    waves_boundary(&s->waves);
+}
+
+void gate_roll(struct sched *s)
+{
+    s->gate.rolling = true;
+}
+
+void gate_defer(struct sched *s, uint64_t now_ns, enum earlier earlier, uint32_t max_staleness)
+{
+    s->gate.earlier = earlier;
+    s->gate.max_staleness = max_staleness;
+    if (max_staleness)
+        s->gate.deferred_until = s->last_serial;
+    for (size_t i = 0; i < LANE_COUNT; i++)
+        sort_lane(s, now_ns, &s->lanes[i]);
+    for (size_t i = 0; earlier == EARLIER_CUT && i < s->replica_count; i++)
+        if (!s->replicas[i]->updated)
+            gate_recall(s, s->replicas[i], "it is carried across a sync");
+}
+
+static void release_held(struct sched *s, uint64_t now_ns)
+{
+    waves_hurry(&s->waves);
+    LIST_FOR_EACH (job, &s->held, struct job, queue_link) {
+        list_remove(&s->held, &job->queue_link);
+        waves_recall(&s->waves, job->group); /* the drained wave has joined the history since */
+        wave_stats_release(&job->group->wave->stats, now_ns);
+        sched_enqueue(s, now_ns, job);
+    }
+}
+
+void gate_mark_updated(struct sched *s, uint64_t now_ns, struct replica *replica)
+{
+    replica->updated = true;
+    replica->leaving = false;
+    sched_refresh_lanes(s, now_ns, replica);
+    if (!s->gate.released)
+        release_held(s, now_ns);
+    s->gate.released = true;
+}
+
+void gate_open(struct sched *s, uint64_t now_ns, bool weights_changed)
+{
+    struct gate *gate = &s->gate;
+    *gate = (struct gate){
+        .cohort = gate->cohort + 1, .weights = gate->weights + weights_changed, .deferred_until = gate->deferred_until};
+    for (size_t i = 0; i < s->replica_count; i++) {
+        s->replicas[i]->updated = s->replicas[i]->leaving = false;
+        sched_refresh_lanes(s, now_ns, s->replicas[i]);
+    }
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        s->lanes[i].stranded_since_ns = now_ns;
+        sort_lane(s, now_ns, &s->lanes[LANE_COUNT + i]);
+    }
+    release_held(s, now_ns);
+}

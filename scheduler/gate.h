@@ -1,0 +1,64 @@
+/*
+ * The admission gate, which keeps the two sides of a weight sync apart.
+ *
+ * While it is closed, each job is either earlier or later. Earlier jobs run only on replicas that have the old weights,
+ * and later ones only on those marked as updated. Arrivals are later, and an earlier job becomes later when it is
+ * deferred. Nothing is given up on.
+ */
+#pragma once
+
+#include "scheduler/replica.h"
+
+#define ANY_STALENESS UINT32_MAX
+
+struct sched;
+
+/* What becomes of earlier jobs. */
+enum earlier {
+    EARLIER_FINISH,
+    EARLIER_CUT, /* they are deferred: at once if they wait, and otherwise when their call has been cut, or is lost */
+    EARLIER_FREEZE, /* likewise, but calls are left to freeze in their engines */
+};
+
+struct gate {
+    bool closed;
+    bool rolling;  /* earlier jobs are gathered onto ever fewer replicas */
+    bool released; /* arrivals queue for the updated replicas, instead of being held */
+    enum earlier earlier;
+    uint32_t max_staleness;
+    uint32_t cohort;         /* a job of a higher one is later */
+    uint32_t weights;        /* times that they have changed */
+    uint64_t deferred_until; /* jobs up to this serial may go on under other weights than they began with */
+};
+
+void gate_close(struct sched *s);
+
+/* Frees replicas for their update as earlier jobs can do without them, by marking them as `leaving`. */
+void gate_roll(struct sched *s);
+
+/* A job whose first token is already `max_staleness` versions old is not deferred, and finishes. */
+void gate_defer(struct sched *s, uint64_t now_ns, enum earlier earlier, uint32_t max_staleness);
+
+/* From now on it serves later jobs. It must be running no earlier ones, but those that froze. */
+void gate_mark_updated(struct sched *s, uint64_t now_ns, struct replica *replica);
+
+void gate_open(struct sched *s, uint64_t now_ns, bool weights_changed);
+
+bool gate_is_later(const struct gate *gate, const struct job *job);
+
+/* The changes of weights since the job's first token. */
+uint32_t gate_staleness(const struct gate *gate, const struct job *job);
+
+/* Whether calls on it must end before its weights change. With `for_long`, not counting those that are being cut. */
+bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_long);
+
+/* The rest is for the core. */
+
+/* Makes a job that is about to be queued later, if that is due. */
+void gate_sort(struct gate *gate, struct job *job);
+
+/* Marks one more unit of replicas as leaving, if that is due. In roll.c. */
+bool gate_free_one(struct sched *s, uint64_t now_ns);
+
+/* Asks for the calls on it that can be cut, unless their jobs must finish as they are. */
+void gate_recall(struct sched *s, struct replica *replica, const char *reason);
