@@ -84,10 +84,21 @@ static bool is_switched_off(struct str value)
     return !json_given(value) || str_is(value, "false");
 }
 
+/* The plugin's forced tokens are tied to positions of the whole sequence, so a resumed call goes on with them. */
+static bool only_forces_tokens(struct str name, struct str value)
+{
+    if (!(str_is(name, "vllm_xargs") || str_is(name, "extra_args")) || !json_given(json_get(value, "tailgate_start")))
+        return false;
+    for (struct str rest = json_members(value), key, member; json_next(&rest, &key, &member);)
+        if (!json_string_is(key, "tailgate_start") && !json_string_is(key, "tailgate_tokens"))
+            return false;
+    return true;
+}
+
 void obstacles_note(struct obstacles *obstacles, enum route route, struct str text, struct json_span span)
 {
     struct str value = json_at(text, span), key = json_key_at(text, span), name = str_slice(key, 1, key.len - 1);
-    if (is_switched_off(value))
+    if (is_switched_off(value) || only_forces_tokens(name, value))
         return;
     const struct field *field = bsearch(&name, fields, COUNT_OF(fields), sizeof *fields, compare_name);
 

@@ -70,6 +70,9 @@ def micros(time: float) -> int:
 @pytest.mark.parametrize("kind", SAMPLE_COUNTS)
 def test_csv_has_a_column_for_each_field_and_no_other(trace: Path, kind: str) -> None:
     fields = {field for record in read_records(trace, kind) for field in flatten(record)}
+    if kind == "step":  # only the plugin's records have these
+        fields |= {"exact", "step", "seconds", "preempted", "finished", "slots", "kv_tokens"}
+        fields |= {f"{phase}_{what}" for phase in ("prefill", "decode") for what in ("requests", "tokens", "context")}
     assert set(table(trace, "--kind", kind)[0]) == fields | {"other"}, "edit `columns` in trace/dump_csv.c"
 
 
