@@ -1,12 +1,16 @@
 /* Lengths, and the fleet, from a trace dump. Both formats are read as JSON. */
-#include "base/hash.h"
+#include "sim/replay_trace.h"
+
 #include "base/json.h"
+#include "base/log.h"
 #include "sim/replay_fleet.h"
 #include "sim/replay_input.h"
+#include "sim/step_fit.h"
 #include "trace/dump.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #define TURNS_SEARCHED 8192
 #define MAX_SEQUENCES 4096
@@ -15,6 +19,18 @@ struct scan {
     struct input *input;
     struct buf ends; /* a double for each turn: when it ended, or NaN once another has continued it */
     uint64_t line;
+    struct buf members;  /* a uint64_t for each replica of the fleet: the hash of its name */
+    uint64_t instance;   /* the hash of the daemon's start that the fleet is from */
+    struct map by_name;  /* of `watched` */
+    struct list watched; /* in order of first sight */
+};
+
+/* A replica with exact steps. */
+struct watched {
+    struct link link;
+    uint64_t name, instance;
+    struct hardware hardware;
+    struct buf steps; /* struct exact_step */
 };
 
 static const struct label *label_of(struct input *input, struct str value, uint64_t scope)
@@ -73,6 +89,7 @@ static void read_request(struct scan *scan, struct str record)
         turn.sample = serial << 32 | (uint32_t)input_count(input);
         turn.number = 0;
         turn.group_order = serial;
+        turn.request_key = trace_request_key(json_get(record, "id"), json_count_or(json_get(record, "choice"), 0) + i);
         if (json_is_true(json_get(record, "later_turn")))
             find_forerunner(scan, &turn, json_number_or(json_get(record, "queued"), NAN));
         input_add(input, turn);
@@ -87,9 +104,10 @@ static double seconds_of(struct str replica, const char *key)
 }
 
 /* The last wave with a whole fleet wins: the daemon had learned the most by then. */
-static void read_fleet(struct input *input, struct str record)
+static void read_fleet(struct scan *scan, struct str record)
 {
-    struct buf fleet = {0};
+    struct input *input = scan->input;
+    struct buf fleet = {0}, members = {0};
     for (struct str rest = json_elements(json_get(record, "fleet")), replica; json_next(&rest, NULL, &replica);) {
         struct hardware hardware = {
             seconds_of(replica, "step_ns"),
@@ -99,14 +117,83 @@ static void read_fleet(struct input *input, struct str record)
             json_count_or(json_get(replica, "kv_tokens"), INT32_MAX),
             json_count_or(json_get(replica, "slots"), 0),
         };
-        if (hardware_is_sound(&hardware))
+        if (hardware_is_sound(&hardware)) {
             buf_add(&fleet, &hardware, sizeof hardware);
+            buf_add(&members, &(uint64_t){hash_str(json_get(replica, "replica"), 0)}, sizeof(uint64_t));
+        }
     }
     if (fleet.len >= input->fleet.len) {
         buf_free(&input->fleet);
         input->fleet = buf_take(&fleet);
+        buf_free(&scan->members);
+        scan->members = buf_take(&members);
+        scan->instance = hash_str(json_get(record, "instance"), 0);
     }
     buf_free(&fleet);
+    buf_free(&members);
+}
+
+static float amount_of(struct str record, const char *key)
+{
+    double amount = json_number_or(json_get(record, key), NAN);
+    return amount >= 0 && amount < 1e15 ? (float)amount : NAN;
+}
+
+static void read_exact_step(struct scan *scan, struct str record)
+{
+    struct exact_step step = {amount_of(record, "seconds"), amount_of(record, "decode_requests"),
+                              amount_of(record, "decode_context"), amount_of(record, "prefill_tokens")};
+    if (!(step.seconds > 0) || isnan(step.decode_requests + step.decode_context + step.prefill_tokens))
+        return;
+    uint64_t name = hash_str(json_get(record, "replica"), 0);
+    struct watched *replica = map_get(&scan->by_name, name);
+    if (!replica) {
+        replica = mem_zalloc(sizeof *replica);
+        replica->name = name;
+        map_put(&scan->by_name, name, replica);
+        list_append(&scan->watched, &replica->link);
+    }
+    buf_add(&replica->steps, &step, sizeof step);
+    replica->instance = hash_str(json_get(record, "instance"), 0);
+    replica->hardware.kv_tokens = json_count_or(json_get(record, "kv_tokens"), INT32_MAX);
+    replica->hardware.slots = json_count_or(json_get(record, "slots"), 0);
+    if (!scan->members.len)
+        scan->instance = replica->instance;
+}
+
+/* Its costs replace the daemon's estimates. One that the daemon had not learned yet joins the fleet. */
+static bool take_fit(struct scan *scan, struct watched *replica)
+{
+    size_t steps = replica->steps.len / sizeof(struct exact_step), count = scan->members.len / sizeof(uint64_t), at = 0;
+    while (at < count && ((const uint64_t *)scan->members.ptr)[at] != replica->name)
+        at++;
+    if (steps < STEPS_FOR_A_FIT || (at == count && replica->instance != scan->instance))
+        return false;
+    struct hardware *known = at < count ? (struct hardware *)scan->input->fleet.ptr + at : NULL;
+    struct hardware hardware = known ? *known : replica->hardware;
+    step_fit((const struct exact_step *)replica->steps.ptr, steps, &hardware);
+    if (!hardware_is_sound(&hardware))
+        return false;
+    if (known)
+        *known = hardware;
+    else
+        buf_add(&scan->input->fleet, &hardware, sizeof hardware);
+    return true;
+}
+
+static void end_scan(struct scan *scan)
+{
+    size_t fitted = 0;
+    LIST_FOR_EACH (replica, &scan->watched, struct watched, link) {
+        fitted += take_fit(scan, replica);
+        buf_free(&replica->steps);
+    }
+    if (fitted)
+        log_info("the costs of %zu of the dump's %zu replicas are fitted to exact steps", fitted,
+                 scan->input->fleet.len / sizeof(struct hardware));
+    map_free_with_values(&scan->by_name);
+    buf_free(&scan->members);
+    buf_free(&scan->ends);
 }
 
 static bool read_record(struct scan *scan, struct str record, struct error *error)
@@ -117,7 +204,9 @@ static bool read_record(struct scan *scan, struct str record, struct error *erro
     if (json_string_is(kind, "request"))
         read_request(scan, record);
     else if (json_string_is(kind, "wave"))
-        read_fleet(scan->input, record);
+        read_fleet(scan, record);
+    else if (json_string_is(kind, "step") && json_is_true(json_get(record, "exact")))
+        read_exact_step(scan, record);
     return true;
 }
 
@@ -134,7 +223,7 @@ bool input_read_jsonl(struct input *input, struct str text, struct error *error)
         sound =
             record.ptr ? read_record(&scan, record, error) : FAIL(error, "line %" PRIu64 ": %s", scan.line, cause.text);
     }
-    buf_free(&scan.ends);
+    end_scan(&scan);
     return sound;
 }
 
@@ -155,7 +244,7 @@ bool input_read_msgpack(struct input *input, const char *path, struct error *err
             break;
     }
     buf_free(&json);
-    buf_free(&scan.ends);
+    end_scan(&scan);
     reader_close(reader);
     return result == READ_END;
 }

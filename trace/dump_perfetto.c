@@ -13,18 +13,21 @@
 
 enum { PID_WAVES = 1, PID_SYNCS, PID_FIRST_REPLICA };
 
-/* A viewer calls the track "name unit". Estimates get their own, since they may be far from what the engine reports. */
+enum source { MEASURED, ESTIMATED, EXACT, SOURCES };
+
+/* A viewer calls the track "name unit". Each source has its own: estimates may be far off, and exact steps come late.
+ */
 static const struct counter {
-    const char *field, *name, *estimate_name, *unit;
+    const char *field, *names[SOURCES], *unit;
     double scale;
 } counters[] = {
-    {"running", "running", "estimated running", "requests", 1},
-    {"waiting", "waiting", "estimated waiting", "requests", 1},
-    {"context_sum", "context", "estimated context", "tokens", 1},
-    {"kv_usage", "KV", "estimated KV", "percent", 100},
+    {"running", {"running", "estimated running", "exact running"}, "requests", 1},
+    {"waiting", {"waiting", "estimated waiting", "exact waiting"}, "requests", 1},
+    {"context_sum", {"context", "estimated context", "exact context"}, "tokens", 1},
+    {"kv_usage", {"KV", "estimated KV", "exact KV"}, "percent", 100},
 };
 
-static const struct counter held_counter = {"held", "held", NULL, "requests", 1};
+static const struct counter held_counter = {"held", {"held"}, "requests", 1};
 
 struct level {
     bool known;
@@ -34,7 +37,7 @@ struct level {
 struct perfetto {
     struct names replicas;
     uint64_t last_slice;
-    struct level held, levels[REPLICAS_KEPT + 1][COUNT_OF(counters)][2]; /* measured, then estimated */
+    struct level held, levels[REPLICAS_KEPT + 1][COUNT_OF(counters)][SOURCES];
 };
 
 struct slice {
@@ -146,17 +149,29 @@ static void add_request(struct perfetto *p, const msgpack_object *fields, struct
 }
 
 /* A counter keeps its value until the next event, so only changes are written. */
-static void count(struct buf *out, uint32_t pid, const struct counter *counter, bool estimated, struct level *level,
+static void count(struct buf *out, uint32_t pid, const struct counter *counter, enum source source, struct level *level,
                   const msgpack_object *fields, double time)
 {
     double value = field_number(fields, counter->field) * counter->scale;
     if (!isfinite(value) || (level->known && level->value == value))
         return;
     *level = (struct level){true, value};
-    open_event(out, 'C', pid, str_from(estimated ? counter->estimate_name : counter->name), time);
+    open_event(out, 'C', pid, str_from(counter->names[source]), time);
     buf_add_text(out, ",\"args\":{");
     json_put_number(out, counter->unit, value);
     buf_add_text(out, "}}");
+}
+
+static void add_model_step(struct perfetto *p, const msgpack_object *fields, uint32_t pid, double ended,
+                           struct buf *out)
+{
+    double began = ended - field_number(fields, "seconds");
+    if (!(began >= 0 && began <= ended))
+        return;
+    struct slice slice = {"step", pid, ++p->last_slice};
+    open_edge(out, 'b', slice, STR("model step"), began);
+    close_with_record(out, fields);
+    add_edge(out, 'e', slice, STR("model step"), ended);
 }
 
 static void add_step(struct perfetto *p, const msgpack_object *fields, struct buf *out)
@@ -166,11 +181,14 @@ static void add_step(struct perfetto *p, const msgpack_object *fields, struct bu
         return;
     uint32_t pid = replica_pid(p, fields, out);
     msgpack_object_array measured = field_array(fields, "measured");
+    bool exact = field_is_true(fields, "exact");
+    if (exact)
+        add_model_step(p, fields, pid, time, out);
     for (size_t i = 0; i < COUNT_OF(counters); i++) {
-        bool estimated = !texts_include(measured, counters[i].field);
-        count(out, pid, &counters[i], estimated, &p->levels[pid - PID_FIRST_REPLICA][i][estimated], fields, time);
+        enum source source = exact ? EXACT : texts_include(measured, counters[i].field) ? MEASURED : ESTIMATED;
+        count(out, pid, &counters[i], source, &p->levels[pid - PID_FIRST_REPLICA][i][source], fields, time);
     }
-    count(out, PID_WAVES, &held_counter, false, &p->held, fields, time);
+    count(out, PID_WAVES, &held_counter, MEASURED, &p->held, fields, time);
 }
 
 static void add_inner(struct buf *out, struct slice slice, struct str name, double began, double ended)

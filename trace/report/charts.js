@@ -128,18 +128,19 @@ function drawSeries(id, wave, series, {label, least, legend, note}) {
     const nearest = series.map(one => ({one, point: best(one.points, point => Math.abs(plot.x(point.time) - x))}));
     const {one, point} = best(nearest, ({one, point}) => point && Math.abs(plot.y(point[one.field]) - y)) ?? {};
     return point && `${one.name}\n${label(point[one.field])} at ${duration(point.time)}, ` +
-      (point.measured[one.field] ? "measured" : "estimated");
+      (point.exact ? "exact" : point.measured[one.field] ? "measured" : "estimated");
   });
 }
 
 function drawSteps(wave, detail) {
-  const {lanes, stragglerLane, hasSteps} = detail;
+  const {lanes, stragglerLane, hasSteps, hasExactSteps} = detail;
   const perReplica = (field, points = lane => lane.points) => lanes.map(
     lane => ({name: lane.name, points: points(lane), field, tone: lane === stragglerLane ? "straggler" : "data"}));
   const legend = [["a replica", "data"], stragglerLane && ["the straggler's", "straggler"]];
   const thinned = wave.bucket_seconds > Math.max(wave.seconds / 100, 0.01) ?
     ` Thinned to one step in ${duration(wave.bucket_seconds)}.` :
     "";
+  byId("step-time").hidden = byId("prefill").hidden = !hasExactSteps;
   const fromBars = lane => lane.bars.length && wave.seconds > 0 ? batchFromBars(wave, lane) : [];
   drawSeries("batch", wave, perReplica("running", hasSteps ? undefined : fromBars), {
     label: whole,
@@ -163,6 +164,12 @@ function drawSteps(wave, detail) {
     label: whole, least: 5, legend: [["in tailgate", "ink"], ...legend],
     note: `Requests in tailgate's queue, and in each engine's own.${thinned}`,
   });
+  if (!hasExactSteps) return;
+  const source = `Exact, from inside the engine. Each point is the mean over ${duration(wave.bucket_seconds)}.`;
+  drawSeries("step-time", wave, perReplica("stepTime"),
+             {label: ms => `${+ms.toPrecision(3)} ms`, least: 0.5, legend, note: `The time of a model step. ${source}`});
+  drawSeries("prefill", wave, perReplica("prefill"),
+             {label: brief, least: 5, legend, note: `Tokens prefilled in a model step. ${source}`});
 }
 
 function drawLengths(wave, {requests, straggler}) {

@@ -42,13 +42,18 @@ function readDetail(report, wave) {
     return lanes.get(replica);
   };
   for (const stored of wave.lanes) {
+    const {exact} = stored, lane = laneOf(stored.replica);
     const points = stored.points.map(point => {
-      const [time, running, waiting, held, context, kv, measured] = point.map(value => value ?? NaN);
-      return {time: since(time), running, waiting, held, context, kv: kv / 1000,
-              measured: {running: measured & 1, waiting: measured & 2, kv: measured & 4, held: true}};
+      const [time, running, waiting, held, context, kv, measured, steps, microseconds, prefilled] =
+        point.map(value => value ?? NaN);
+      return {time: since(time), running, waiting, held, context, kv: kv / 1000, exact,
+              stepTime: microseconds / steps / 1000, prefill: prefilled / steps,
+              measured: {running: measured & 1, waiting: measured & 2, kv: measured & 4, held: true, context: exact,
+                         stepTime: exact, prefill: exact}};
     });
-    Object.assign(laneOf(stored.replica),
-                  {calls: stored.calls, tokens: stored.tokens, done: (stored.last_ended ?? NaN) - wave.began, points});
+    lane.points = [...lane.points, ...points].sort((a, b) => a.time - b.time);
+    if (!exact)
+      Object.assign(lane, {calls: stored.calls, tokens: stored.tokens, done: (stored.last_ended ?? NaN) - wave.began});
   }
   const requests = wave.rows.map(([serial, group, queued, tokens, predicted, flags, placements, ...calls]) => {
     const request = {serial, group, queued: since(queued), tokens, predicted, placements,
@@ -67,5 +72,6 @@ function readDetail(report, wave) {
     straggler: named && requests.find(request => request.serial === named.serial),
     stragglerLane: named && sorted.find(lane => lane.name === named.replica),
     hasSteps: sorted.some(lane => lane.points.length),
+    hasExactSteps: wave.lanes.some(lane => lane.exact),
   };
 }

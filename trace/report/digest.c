@@ -166,6 +166,7 @@ static void add_request(struct digest *digest, const msgpack_object *fields)
 static void add_step(struct digest *digest, const msgpack_object *fields)
 {
     msgpack_object_array measured = field_array(fields, "measured"), waves = field_array(fields, "waves");
+    bool exact = field_is_true(fields, "exact");
     struct digest_point point = {
         .time = field_time(fields, "time"),
         .running = (float)field_number(fields, "running"),
@@ -173,13 +174,18 @@ static void add_step(struct digest *digest, const msgpack_object *fields)
         .held = (float)field_number(fields, "held"),
         .context = (float)field_number(fields, "context_sum"),
         .kv_usage = (float)field_number(fields, "kv_usage"),
-        .running_measured = texts_include(measured, "running"),
-        .waiting_measured = texts_include(measured, "waiting"),
-        .kv_measured = texts_include(measured, "kv_usage"),
+        .running_measured = exact || texts_include(measured, "running"),
+        .waiting_measured = exact || texts_include(measured, "waiting"),
+        .kv_measured = exact || texts_include(measured, "kv_usage"),
     };
     if (isnan(point.time))
         return;
-    uint32_t replica = replica_index(digest, fields);
+    if (exact) {
+        point.steps = 1;
+        point.seconds = (float)field_number(fields, "seconds");
+        point.prefill_tokens = (float)field_number(fields, "prefill_tokens");
+    }
+    uint32_t replica = replica_index(digest, fields) | (exact ? EXACT_LANE : 0);
     for (uint32_t i = 0; i < waves.size; i++) {
         struct str name = unpack_str(&waves.ptr[i]);
         if (!name.ptr || (digest->query->wave && !str_is(name, digest->query->wave)))

@@ -29,7 +29,11 @@ struct digest_point {
     double time;
     float running, waiting, held, context, kv_usage;
     bool running_measured, waiting_measured, kv_measured;
+    float steps, seconds, prefill_tokens; /* sums over the exact steps that it stands for */
 };
+
+/* Exact steps come later than the daemon's own, so they have a lane apart: the replica's number, with this bit. */
+#define EXACT_LANE (UINT32_C(1) << 31)
 
 /* One replica's part in one wave. */
 struct digest_lane {

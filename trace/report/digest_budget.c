@@ -129,6 +129,9 @@ static size_t append_point(const struct digest_wave *wave, struct buf *points, s
         buf_add(points, &point, sizeof point);
         return 1;
     }
+    point.steps += last->steps;
+    point.seconds += last->seconds;
+    point.prefill_tokens += last->prefill_tokens;
     if (point.running_measured || !last->running_measured || point.running == 0 || last->running == 0)
         *last = point;
     return 0;

@@ -112,7 +112,9 @@ static void put_requests(struct buf *out, const struct digest_wave *wave, double
 static void put_lane(struct buf *out, const struct digest_lane *lane, double origin)
 {
     json_open_object(out, NULL);
-    json_put_int(out, "replica", lane->replica);
+    json_put_int(out, "replica", lane->replica & ~EXACT_LANE);
+    if (lane->replica & EXACT_LANE)
+        json_put_bool(out, "exact", true);
     json_put_int(out, "calls", (int64_t)lane->calls);
     json_put_number(out, "tokens", lane->output_tokens);
     json_put_number(out, "last_ended", lane->last_ended);
@@ -127,6 +129,11 @@ static void put_lane(struct buf *out, const struct digest_lane *lane, double ori
         put_whole(out, point->context);
         put_whole(out, point->kv_usage * 1e3);
         put_whole(out, point->running_measured | point->waiting_measured << 1 | point->kv_measured << 2);
+        if (lane->replica & EXACT_LANE) {
+            put_whole(out, point->steps);
+            put_whole(out, point->seconds * 1e6);
+            put_whole(out, point->prefill_tokens);
+        }
         json_close_array(out);
     }
     json_close_array(out);

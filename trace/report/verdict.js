@@ -89,7 +89,8 @@ function outputFigure(wave, tokens) {
 }
 
 function judgeOpen(report, wave, detail) {
-  const latest = detail.lanes.filter(lane => lane.points.length).map(lane => ({lane, ...lane.points.at(-1)}));
+  const latest = detail.lanes.filter(lane => lane.points.length)
+    .map(lane => ({lane, ...lane.points.findLast(point => !point.exact) ?? lane.points.at(-1)}));
   const busy = latest.filter(point => point.running > 0), fullest = best(busy, point => -point.running);
   const longest = best(detail.requests, request => -request.tokens);
   const before = report.waves.findLast(other => CAUSES[other.cause] && other.began <= wave.began);
