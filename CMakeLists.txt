@@ -3,6 +3,7 @@ project(tailgate VERSION 0.1.0 LANGUAGES C)
 
 option(TAILGATE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer, and without jemalloc" OFF)
 option(TAILGATE_TESTS "Build the unit tests and benchmarks, which need cmocka" OFF)
+option(TAILGATE_WERROR "Treat warnings as errors" ON)
 
 set(CMAKE_C_STANDARD 17)
 set(CMAKE_C_STANDARD_REQUIRED ON)
@@ -15,7 +16,10 @@ endif()
 set(CMAKE_C_FLAGS_RELWITHDEBINFO "-O2 -g")
 set(CMAKE_C_FLAGS_RELEASE "-O2")
 
-add_compile_options(-Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes)
+if(TAILGATE_WERROR)
+    add_compile_options(-Werror)
+endif()
 add_compile_definitions(_GNU_SOURCE TAILGATE_RELEASE="${PROJECT_VERSION}")
 if(TAILGATE_SANITIZE)
     add_compile_options(-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
@@ -55,7 +59,8 @@ add_subdirectory(sync/sender)
 
 add_executable(tailgate cli/main.c)
 target_link_libraries(tailgate PRIVATE core)
-install(TARGETS tailgate)
+
+include(packaging/install.cmake)
 
 if(TAILGATE_TESTS)
     enable_testing()
