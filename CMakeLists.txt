@@ -29,7 +29,10 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libevent_core hiredis libxxhash)
+# One at a time, or a library could be taken from another's folder than its headers are.
+pkg_check_modules(EVENT REQUIRED IMPORTED_TARGET libevent_core)
+pkg_check_modules(HIREDIS REQUIRED IMPORTED_TARGET hiredis)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
 find_library(HTTP_PARSER http_parser REQUIRED)
 
@@ -49,7 +52,8 @@ set_source_files_properties(trace/report/page.c PROPERTIES OBJECT_DEPENDS "${REP
 
 add_library(core STATIC ${SOURCES})
 target_include_directories(core PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(core PUBLIC PkgConfig::LIBRARIES PkgConfig::MSGPACK ${HTTP_PARSER} Threads::Threads m)
+target_link_libraries(core PUBLIC PkgConfig::EVENT PkgConfig::HIREDIS PkgConfig::XXHASH PkgConfig::MSGPACK
+                                  ${HTTP_PARSER} Threads::Threads m)
 if(NOT TAILGATE_SANITIZE)
     pkg_check_modules(JEMALLOC REQUIRED IMPORTED_TARGET jemalloc)
     target_link_libraries(core PUBLIC PkgConfig::JEMALLOC)

@@ -34,7 +34,7 @@ print(importlib.metadata.version("tailgate"))
 def sh(*command, **environment):
     environment = {name: value for name, value in clean_environment().items() if name != "PYTHONPATH"} | environment
     done = subprocess.run([*map(str, command)], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-4000:]
     return done.stdout
 
 
