@@ -16,3 +16,7 @@ foreach(source IN LISTS tools)
     add_executable(${name} ${source})
     target_link_libraries(${name} PRIVATE core)
 endforeach()
+
+if(TARGET gpu_headers)
+    add_subdirectory(sender)
+endif()

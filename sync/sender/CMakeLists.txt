@@ -32,19 +32,28 @@ set(borrowed base/base64.c base/buf.c base/json.c base/json_scan.c base/json_wri
 list(TRANSFORM borrowed PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_library(sender_objects OBJECT ${sources})
-add_library(tailgate_sender SHARED $<TARGET_OBJECTS:sender_objects> ${borrowed})
+add_library(tailgate_sender SHARED ${borrowed})
+if(TAILGATE_SANITIZE)
+    # Python cannot load a library that has AddressSanitizer. The copy in the command has it.
+    target_sources(tailgate_sender PRIVATE ${sources})
+    target_compile_options(tailgate_sender PRIVATE -fno-sanitize=address)
+    target_link_options(tailgate_sender PRIVATE -fno-sanitize=address)
+else()
+    target_sources(tailgate_sender PRIVATE $<TARGET_OBJECTS:sender_objects>)
+endif()
 foreach(target sender_objects tailgate_sender)
     set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
     target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+    target_link_libraries(${target} PRIVATE $<TARGET_NAME_IF_EXISTS:gpu_headers>)
+    target_compile_definitions(${target} PRIVATE XXH_INLINE_ALL) # one library fewer to load
 endforeach()
-target_link_libraries(sender_objects PRIVATE $<TARGET_NAME_IF_EXISTS:gpu_headers>)
 
 target_sources(core PRIVATE $<TARGET_OBJECTS:sender_objects>)
 target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
 
 # It is never unloaded, since a thread that is stuck inside NCCL outlives its sender.
 target_link_libraries(tailgate_sender PRIVATE ${HTTP_PARSER} Threads::Threads ${CMAKE_DL_LIBS} m)
-target_link_options(tailgate_sender PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
+target_link_options(tailgate_sender PRIVATE LINKER:-z,nodelete LINKER:--as-needed LINKER:--exclude-libs,ALL)
 set_target_properties(tailgate_sender PROPERTIES SOVERSION 1 PUBLIC_HEADER tailgate_sender.h
                                                  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 install(TARGETS tailgate_sender)

@@ -1,6 +1,5 @@
 /* Takes the place of gpu.c, and of all that needs it, in a build that found no CUDA or NCCL headers. */
-#include "sync/sender/gpu.h"
-#include "sync/sender/tailgate_sender.h"
+#include "sync/sender/broadcast.h"
 
 #define ABSENT "this tailgate was built without cuda_runtime_api.h and nccl.h, so it cannot use a GPU"
 
@@ -25,6 +24,19 @@ bool gpu_download(const struct gpu *gpu, int device, void *to, const void *from,
 void gpu_close(struct gpu *gpu)
 {
     (void)gpu;
+}
+
+bool broadcast_run(struct broadcaster *broadcaster, struct session *session, struct source *source, struct str plan,
+                   struct buf *order)
+{
+    (void)broadcaster, (void)source, (void)plan;
+    buf_free(order);
+    return session_fail(session, &(struct error){ABSENT});
+}
+
+void broadcast_close(struct broadcaster *broadcaster, const struct sender_settings *settings)
+{
+    (void)broadcaster, (void)settings;
 }
 
 int tailgate_gpu_probe(const char *nccl_library, const char *cuda_library, struct tailgate_gpu_report *report)

@@ -1,0 +1,90 @@
+#include "sync/sender/caller.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define PROGRESS_NS (100 * MILLISECOND)
+
+static void *run_work(void *arg)
+{
+    struct caller *caller = arg;
+    caller->work(caller->work_arg);
+    pthread_mutex_lock(&caller->lock);
+    caller->finished = true;
+    pthread_cond_broadcast(&caller->changed);
+    pthread_mutex_unlock(&caller->lock);
+    return NULL;
+}
+
+/* This and run_errand() are called with the lock, and let go of it meanwhile. */
+static void report(struct caller *caller)
+{
+    char phase[sizeof caller->phase];
+    memcpy(phase, caller->phase, sizeof phase);
+    struct tailgate_progress progress = {phase, caller->sent_bytes, caller->total_bytes};
+    pthread_mutex_unlock(&caller->lock);
+    if (caller->push->progress && caller->push->progress(caller->push->arg, &progress))
+        caller->cancelled = true;
+    pthread_mutex_lock(&caller->lock);
+}
+
+static void run_errand(struct caller *caller)
+{
+    pthread_mutex_unlock(&caller->lock);
+    caller->errand(caller->errand_arg);
+    pthread_mutex_lock(&caller->lock);
+    caller->errand = NULL;
+    pthread_cond_broadcast(&caller->changed);
+}
+
+bool caller_serve(struct caller *caller, const struct tailgate_push *push, void (*work)(void *), void *arg,
+                  struct error *error)
+{
+    *caller = (struct caller){.push = push,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                              .changed = PTHREAD_COND_INITIALIZER,
+                              .phase = "prepare",
+                              .work = work,
+                              .work_arg = arg};
+    pthread_t worker;
+    if (!thread_start(&worker, run_work, caller, error))
+        return false;
+    pthread_mutex_lock(&caller->lock);
+    for (uint64_t report_ns = 0; !caller->finished;) {
+        if (monotonic_ns() >= report_ns) {
+            report(caller);
+            report_ns = monotonic_ns() + PROGRESS_NS;
+        } else if (caller->errand) {
+            run_errand(caller);
+        } else {
+            thread_wait_until(&caller->changed, &caller->lock, report_ns);
+        }
+    }
+    report(caller);
+    pthread_mutex_unlock(&caller->lock);
+    pthread_join(worker, NULL);
+    return true;
+}
+
+void caller_ask(struct caller *caller, void (*errand)(void *), void *arg)
+{
+    pthread_mutex_lock(&caller->lock);
+    caller->errand = errand;
+    caller->errand_arg = arg;
+    pthread_cond_broadcast(&caller->changed);
+    while (caller->errand)
+        pthread_cond_wait(&caller->changed, &caller->lock);
+    pthread_mutex_unlock(&caller->lock);
+}
+
+void caller_set_phase(struct caller *caller, const char *phase)
+{
+    pthread_mutex_lock(&caller->lock);
+    snprintf(caller->phase, sizeof caller->phase, "%s", phase);
+    pthread_mutex_unlock(&caller->lock);
+}
+
+bool caller_still_wants(const struct caller *caller, struct error *error)
+{
+    return !caller->cancelled || FAIL(error, "the push was cancelled");
+}

@@ -1,0 +1,37 @@
+/*
+ * The thread that called tailgate_sender_push(). It runs the callbacks and nothing else, so they see the caller's own
+ * CUDA device and thread-local state, and the push goes on while one of them is slow.
+ */
+#pragma once
+
+#include "sync/sender/tailgate_sender.h"
+#include "sync/sender/threads.h"
+
+#include <stdatomic.h>
+
+struct caller {
+    const struct tailgate_push *push;
+    atomic_bool cancelled;
+    _Atomic uint64_t sent_bytes, total_bytes;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    char phase[32];
+    void (*errand)(void *arg);
+    void *errand_arg;
+    void (*work)(void *arg);
+    void *work_arg;
+    bool finished;
+};
+
+/* Runs `work` on another thread, and serves it until it returns. */
+bool caller_serve(struct caller *caller, const struct tailgate_push *push, void (*work)(void *), void *arg,
+                  struct error *error);
+
+/* Has the caller's thread run `errand`, and waits. For one thread at a time. */
+void caller_ask(struct caller *caller, void (*errand)(void *), void *arg);
+
+void caller_set_phase(struct caller *caller, const char *phase);
+
+/* False, saying so, once the push is cancelled. */
+bool caller_still_wants(const struct caller *caller, struct error *error);

@@ -1,0 +1,24 @@
+/*
+ * A safetensors checkpoint on disk: one file, or a folder with or without an index.
+ *
+ * It is read with pread(), never mapped. So its pages do not count against the process, and a file that shrinks is an
+ * error and not a SIGBUS in the trainer.
+ */
+#pragma once
+
+#include "sync/sender/weight.h"
+
+struct checkpoint {
+    struct weights weights; /* in layer order */
+    char *folder; /* absolute. An engine that reloads it gets just these weights; NULL if there is none such. */
+    struct checkpoint_file *files;
+    size_t file_count;
+};
+
+/* Checks every header against its file, and against the index. Close it whether or not this succeeds. */
+bool checkpoint_open(struct checkpoint *checkpoint, const char *path, struct error *error);
+
+/* Reads `count` bytes of `weight`, from `at` bytes into it. */
+bool checkpoint_read(const struct checkpoint *checkpoint, const struct weight *weight, uint64_t at, void *to,
+                     size_t count, struct error *error);
+void checkpoint_close(struct checkpoint *checkpoint);

@@ -1,0 +1,48 @@
+/* One push's dealings with the daemon: its questions, its order, and the events of the sync. */
+#pragma once
+
+#include "base/json.h"
+#include "base/json_write.h"
+#include "sync/sender/caller.h"
+#include "sync/sender/uplink.h"
+
+struct session {
+    const struct sender_settings *settings;
+    const struct tailgate_push *push;
+    struct caller caller;
+    struct error error; /* the first thing that went wrong; empty until then */
+    struct buf reply;   /* the daemon's account of the sync, once it is done */
+    bool began;         /* the daemon may have started a sync */
+
+    struct uplink stream;
+    size_t consumed;
+    bool over, touching;
+    uint64_t leave_ns; /* when a cancelled push stops waiting for the end */
+};
+
+/* Keeps `error` unless there is one already. Always false. */
+bool session_fail(struct session *session, const struct error *error);
+
+/* A short exchange; see uplink_call(). */
+bool session_call(struct session *session, const char *route, struct str body, struct buf *reply, struct error *error);
+
+/* Opens a JSON object that names the version. */
+void session_begin_body(const struct session *session, struct buf *body);
+
+/* Completes an order that began with session_begin_body(), sends it, and frees it. */
+bool session_order(struct session *session, struct buf *order);
+
+/*
+ * The sync's next event, which lasts until the next call. Absent if none came within a moment or before `wake_fd` was
+ * readable. Sets `over` when the sync is done or the daemon is lost.
+ */
+struct str session_next_event(struct session *session, int wake_fd);
+
+/* Gives up the group of one kind, or with NULL the whole sync, and keeps `why` as the push's error. */
+void session_abort(struct session *session, const char *kind, const struct error *why);
+
+/* True the first time that it finds the push cancelled. The daemon then has a few seconds to end the sync. */
+bool session_notice_cancel(struct session *session, struct error *why);
+
+/* The sync's `outcome` is this. */
+bool session_ended_as(const struct session *session, const char *outcome);

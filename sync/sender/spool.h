@@ -1,0 +1,29 @@
+/*
+ * Copies of the weights, for engines to reload. Each pair of sending host and daemon has a folder in the spool, which a
+ * push locks, and each copy has a folder in that.
+ *
+ * A copy is named after its version and a hash of its contents. So the same push again has the same path, and other
+ * weights under a version that is in use have another, which the daemon refuses.
+ */
+#pragma once
+
+#include "sync/sender/session.h"
+#include "sync/sender/source.h"
+
+#define SPOOL_DEFAULT "/dev/shm"
+
+/* All zeros is one that holds nothing. */
+struct spool {
+    char *home; /* absolute */
+    int lock_fd;
+    char *copy;    /* the path of this push's copy */
+    bool replaces; /* that path was there before */
+};
+
+/* Copies `source`, having first removed every copy that the fleet's `current_version` does not use. */
+bool spool_fill(struct spool *spool, struct source *source, struct session *session, const char *current_version,
+                struct error *error);
+
+/* After a commit only the new copy stays. After a sync that touched nothing it goes. Otherwise engines may need both.
+ */
+void spool_close(struct spool *spool, const struct session *session);

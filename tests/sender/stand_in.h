@@ -1,0 +1,10 @@
+/* What the stand-in CUDA runtime offers the stand-in NCCL, beyond the real one's calls. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+/* Where `count` bytes of device memory really are. NULL unless they lie within one allocation. */
+char *stand_in_device_bytes(const void *pointer, size_t count);
+
+/* The variable STAND_IN_`name` as a number. */
+long long stand_in_setting(const char *name, long long otherwise);
