@@ -9,6 +9,7 @@ from ._daemon import Daemon, serve
 from ._traces import read_traces
 from ._waves import AsyncWave, Result, Wave
 from .errors import SyncFailed, TailgateError
+from .push import Sender, push
 
 __all__ = [
     "AsyncWave",
@@ -17,9 +18,11 @@ __all__ = [
     "Daemon",
     "Group",
     "Result",
+    "Sender",
     "SyncFailed",
     "TailgateError",
     "Wave",
+    "push",
     "read_traces",
     "serve",
 ]

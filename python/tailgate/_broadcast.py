@@ -35,6 +35,7 @@ class Group:
         self.master_address, self.master_port = master_address, master_port
         self.communicator: Any = None
         self.failed = False
+        self._extension: Any = None  # which also knows how to leave
         self._lock = threading.Lock()
         self._ends: dict[str, Callable[[], object] | None] = {}
 
@@ -140,7 +141,7 @@ class Broadcast:
             order["buckets"] = [_manifest(bucket) for bucket in self._buckets]
         else:
             order["more"] = True
-        asked = {name: order[name] for name in ("version", "method", "from_disk") if name in order}
+        asked = {name: order[name] for name in ("version", "method", "from_disk", "extension") if name in order}
         self.plan = self._endpoint.ask("/tailgate/v1/sync/plan", asked)
         self._make_groups()
         order["topology"] = self.plan["topology"]
@@ -174,6 +175,7 @@ class Broadcast:
                 if group:  # the fleet has changed, and its ranks will not come back
                     self._kept.pop(group.kind)._abort()
                 group = Group(entry["kind"], entry["world_size"], address, port)
+                group._extension = self._order.get("extension")
                 self._new.append(group)
             self._groups.append(group)
 
@@ -199,12 +201,15 @@ class Broadcast:
             _log.warning("the %s engines have left the sync: %s", event["kind"], event["message"])
             self._abort_groups(event["kind"])
         elif event["event"] == "done":
-            if event["outcome"] not in ("committed", "partially_committed"):
+            if not self._due and "join" not in self._phases:  # no engine has been asked for anything
+                self._groups, self._new = [], []
+            elif event["outcome"] not in ("committed", "partially_committed"):
                 self._abort_groups()
             self._done = event
 
     def _abort_groups(self, kind: str | None = None) -> None:
-        for group in self.groups:
+        # Before the first bucket, a kept group is idle and sound. The next plan says whether the engines still have it.
+        for group in self.groups if kind or self._due else self.new_groups:
             if kind in (None, group.kind):
                 group._abort()
 
@@ -239,7 +244,12 @@ class Broadcast:
 
     def _append(self, tensors: list[dict[str, Any]], more: bool) -> None:
         body = {"version": self._order["version"], "tensors": tensors, "more": more}
-        self._endpoint.ask("/tailgate/v1/sync/bucket", body)
+        try:
+            self._endpoint.ask("/tailgate/v1/sync/bucket", body)
+        except TailgateError as error:
+            if error.code != "no_such_sync":
+                raise
+            self._await(lambda: False)  # its last event says how it ended
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error:
@@ -290,7 +300,8 @@ def leave_groups(endpoint: Endpoint, kept: dict[str, Group]) -> None:
         if group.failed:
             continue
         # A communicator may close only when every rank closes it, so both sides go at once.
+        body = {"name": group.name} | ({"extension": group._extension} if group._extension else {})
         with ThreadPoolExecutor(1) as pool:
-            engines = pool.submit(endpoint.ask, "/tailgate/v1/sync/teardown", {"name": group.name})
+            engines = pool.submit(endpoint.ask, "/tailgate/v1/sync/teardown", body)
             group._end("close")
             engines.result()
