@@ -1,6 +1,7 @@
 #include "cli/config.h"
 
 #include "base/log.h"
+#include "engines/allowlist.h"
 #include "sim/replay_fleet.h"
 #include "sim/replay_table.h"
 
@@ -39,6 +40,11 @@ static bool parse_engines(const struct setting *setting, const char *text, void 
     return engine_urls_check(text, error) && setting_text.parse(setting, text, field, error);
 }
 
+static bool parse_hosts(const struct setting *setting, const char *text, void *field, struct error *error)
+{
+    return allowlist_check(text, error) && setting_text.parse(setting, text, field, error);
+}
+
 static bool parse_url(const struct setting *setting, const char *text, void *field, struct error *error)
 {
     struct http_url url;
@@ -65,11 +71,12 @@ static const char *toggle_name(int toggle)
     return names[toggle];
 }
 
-static const struct setting_type type_endpoint = {parse_endpoint, "`host:port`, `[::1]:port`, or a port on 127.0.0.1"},
-                                 type_engines = {parse_engines, "`http://host:port` URLs, separated by commas"},
-                                 type_url = {parse_url, "an `http://host:port` URL"},
-                                 type_token = {parse_token, "printable ASCII with no spaces"},
-                                 type_faults = {parse_faults, "`fault` or `fault:count`, separated by commas"};
+static const struct setting_type
+    type_endpoint = {parse_endpoint, "`host:port`, `[::1]:port`, or a port on 127.0.0.1"},
+    type_engines = {parse_engines, "`http://host:port` URLs, separated by commas"},
+    type_hosts = {parse_hosts, "names, `*.suffix`, addresses or ranges such as `10.0.0.0/8`, separated by commas"},
+    type_url = {parse_url, "an `http://host:port` URL"}, type_token = {parse_token, "printable ASCII with no spaces"},
+    type_faults = {parse_faults, "`fault` or `fault:count`, separated by commas"};
 static const struct setting_type type_redis = {parse_redis,
                                                "`redis://user:password@host:port/database`, or `unix:///path?db=N`"},
                                  type_run = {parse_run, "up to 128 letters, digits, dots, dashes and underscores"},
@@ -132,6 +139,8 @@ static const struct setting rows[] = {
      .help = "The bearer token of every route but `/health`. It never reaches an engine."},
     {"engine-token", NULL, &type_token, AT(serve.fleet.engine_token), FOR_FLEET, .secret = true,
      .help = "The engines' own API key."},
+    {"allowed-hosts", NULL, &type_hosts, AT(serve.fleet.allowed_hosts), FOR_FLEET,
+     .help = "Where an engine that is added, registered or discovered may be, besides loopback and the configured hosts."},
     {"max-body", "512MiB", &setting_size, AT(serve.max_body), FOR_SERVE, .min = KIB,
      .help = "The largest request body."},
 
@@ -171,9 +180,17 @@ static const struct setting rows[] = {
     {"hold-timeout", "10m", &setting_duration, AT(serve.sched.hold_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
      .help = "Requests fail after this long with no usable replica and no sync running."},
     {"drain-timeout", "2h", &setting_duration, AT(serve.sync.drain_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
-     .help = "A sync is aborted if earlier requests have not finished in this time."},
+     .help = "How long a sync waits for earlier requests to finish, before it escalates."},
+    {"drain-escalation", "cancel_sync", &setting_choice, AT(serve.sync.escalation), FOR_SERVE, .choice = escalation_name,
+     .help = "What a drain does when its time is up: leave the weights as they are, carry its holdouts, or end them with a 503."},
+    {"max-staleness", "none", &setting_count, AT(serve.sync.max_staleness), FOR_SERVE, .zero_word = "none", .min = 1, .max = INT32_MAX,
+     .help = "Syncs that a sample may be carried or kept across. At the limit, the next sync waits for it to finish."},
+    {"catch-up", "on", &setting_choice, AT(serve.sync.catch_up), FOR_SERVE, .choice = toggle_name,
+     .help = "Whether a new or restarted engine is given the current weights, if they came from disk."},
+    {"require-sync", "off", &setting_choice, AT(serve.fleet.require_sync), FOR_SERVE, .choice = toggle_name,
+     .help = "Whether requests wait until a first sync has committed, as for engines that start with dummy weights."},
     {"sync-timeout", "10m", &setting_duration, AT(serve.sync.phase_timeout_ns), FOR_SERVE, .min = MILLISECOND,
-     .help = "The deadline of each other phase of a sync."},
+     .help = "The deadline of each other phase of a sync, and of each bucket."},
     {"shutdown-timeout", "none", &setting_duration, AT(serve.shutdown_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
      .help = "After SIGTERM, requests that have not finished in this time get a 503."},
 
@@ -264,7 +281,10 @@ static const struct setting rows[] = {
     {"report", NULL, &setting_text, AT(sim.report), FOR_SIM, .flag_only = true,
      .help = "Write the HTML report of the table's first row to this file, or its trace to a `.jsonl` or `.msgpack` file."},
 
-    #include "cli/settings_push.inc"
+    #include "cli/settings_dynamo.inc"
+#include "cli/settings_trainers.inc"
+#include "cli/settings_sim.inc"
+#include "cli/settings_push.inc"
 #include "cli/settings_replay.inc"
 #include "cli/settings_plugin.inc"
 

@@ -11,6 +11,7 @@
 #define CONTEXT_MARGIN_TOKENS 16
 #define ABORT_MARGIN_TOKENS 512 /* progress is only an estimate */
 #define FIRST_BRIDGE_TOKENS 4
+#define CUT_AGAIN_NS (500 * MILLISECOND)
 
 static const struct facts *facts_of(const struct call *call)
 {
@@ -115,7 +116,12 @@ static void plan_piece(struct call *call, struct rewrite *rewrite)
         plan_llama_seed(call, rewrite);
 }
 
-/* Held tokens cannot be continued on other weights, or in another dialect. */
+static bool may_span_versions(const struct sample *sample)
+{
+    return sample->job.serial <= sample->request->daemon->sched->gate.deferred_until;
+}
+
+/* Held tokens cannot be continued in another dialect; nor on other weights, unless a sync has carried them. */
 static bool may_continue_here(const struct call *call)
 {
     const struct sample *sample = call->sample;
@@ -123,8 +129,8 @@ static bool may_continue_here(const struct call *call)
     const struct engine *engine = call->rank->engine;
     if (!held_tokens(sample))
         return true;
-    bool same_weights =
-        sample->version_observed || engine->version_observed || strcmp(last->version, engine_version(engine)) == 0;
+    bool same_weights = may_span_versions(sample) || sample->version_observed || engine->version_observed ||
+                        strcmp(last->version, engine_version(engine)) == 0;
     return same_weights && fleet_rank(engine->fleet, last->replica)->engine->facts.kind == engine->facts.kind;
 }
 
@@ -194,11 +200,27 @@ static void send_call(struct call *call, struct rewrite *rewrite)
     call->http = http_call_start(call->rank->engine->origin, &http, &call_handler, call);
 }
 
+static void abort_by_id(const struct call *call)
+{
+    if (call->own_id && facts_of(call)->kind->abort)
+        engine_abort(call->rank->engine, call->sample->request->body.route, call->id);
+}
+
+/* An abort that overtakes its call does nothing. That matters only if a sync is waiting for it. */
+static void cut_again(struct call *call)
+{
+    if (!call->http || call->status)
+        return;
+    if (call->sample->request->daemon->sched->gate.closed)
+        abort_by_id(call);
+    timer_after(&call->timer, CUT_AGAIN_NS);
+}
+
 static void on_timer(void *arg)
 {
     struct call *call = arg;
     if (!call->evicted_because) {
-        call_cut(call);
+        (call->cut_asked ? cut_again : call_cut)(call);
         return;
     }
     call_stop(call);
@@ -221,9 +243,11 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
         joiner_free(sample->joiner);
         sample->joiner = NULL;
         sample->redraws++;
+        sample->first_kept_placement = (uint32_t)(sample->placements.len / sizeof(struct placement));
         stranded = false;
     }
-    stranded |= siblings && !engine->version_observed && strcmp(siblings, engine_version(engine)) != 0;
+    stranded |= siblings && !may_span_versions(sample) && !engine->version_observed &&
+                strcmp(siblings, engine_version(engine)) != 0;
     struct rewrite rewrite = {0};
     plan_identity(call, &rewrite);
     sample_call_began(sample, call->rank);
@@ -250,12 +274,6 @@ void call_free(struct call *call)
     free(call);
 }
 
-static void abort_by_id(const struct call *call)
-{
-    if (call->own_id && facts_of(call)->kind->abort)
-        engine_abort(call->rank->engine, call->sample->request->body.route, call->id);
-}
-
 void call_stop(struct call *call)
 {
     if (!call->http)
@@ -276,6 +294,8 @@ void call_cut(struct call *call)
         return;
     call->cut_asked = true;
     abort_by_id(call);
+    if (!call->evicted_because)
+        timer_after(&call->timer, CUT_AGAIN_NS);
 }
 
 void call_evict(struct call *call, const char *why)

@@ -9,7 +9,9 @@ struct call {
     struct rank_state *rank;
     char id[CALL_ID_BYTES];
     bool own_id; /* the engine knows it by `id`. An id of the client's may be in use twice, so we never abort by it */
-    uint32_t limit; /* of tokens, at which it is cut; 0 if it runs to the sample's end */
+    uint32_t limit;            /* of tokens, at which it is cut; 0 if it runs to the sample's end */
+    uint64_t frozen_at_tokens; /* an estimate */
+    uint32_t thaws;            /* each gave the sample another placement */
     bool cut_asked, llama_native;
     struct splice splice;
     struct http_call *http;

@@ -87,7 +87,7 @@ void conclude_refusal(struct call *call, uint64_t retry_after_ns)
     uint64_t now = clock_now(), timeout_ns = daemon->options.sched.hold_timeout_ns;
 
     /* A replica that has served nothing for all that time is not busy, but broken. */
-    if (!sample->refused_since_ns || daemon->sync || call->rank->served_ns > sample->refused_since_ns)
+    if (!sample->refused_since_ns || daemon->sched->gate.closed || call->rank->served_ns > sample->refused_since_ns)
         sample->refused_since_ns = now;
     if (timeout_ns && now - sample->refused_since_ns >= timeout_ns) {
         pass_as_it_is(call);

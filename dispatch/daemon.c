@@ -81,7 +81,7 @@ static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t mo
 
 static void continue_stopping(struct daemon *daemon)
 {
-    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->sync)
+    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->syncs.sync && !daemon->syncs.catch_up)
         begin_flushing(daemon, 0, FLUSH_NS);
 }
 
@@ -95,8 +95,7 @@ static void pump(void *arg)
     uint64_t wake_ns = sched_wake_ns(daemon->sched);
     if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
         timer_at(&daemon->wake, wake_ns);
-    if (daemon->sync)
-        sync_poke(daemon->sync);
+    coordinator_poke(&daemon->syncs);
     continue_stopping(daemon);
 }
 
@@ -131,6 +130,7 @@ static void on_signal(evutil_socket_t number, short what, void *arg)
     if (daemon->stage == SERVING) {
         log_info("stopping once %zu requests have finished; a second signal ends them now", daemon->requests.count);
         daemon->stage = DRAINING;
+        daemon->syncs.suspended++;
         if (daemon->options.shutdown_timeout_ns)
             timer_after(&daemon->stop_timer, daemon->options.shutdown_timeout_ns);
         daemon_poke(daemon);
@@ -194,6 +194,7 @@ static bool start(struct daemon *daemon, struct error *error)
                               daemon, error);
     if (!daemon->fleet)
         return false;
+    coordinator_init(&daemon->syncs, daemon->fleet, &options->sync, &sync_route_events, daemon);
     struct store *store = store_open(daemon->base, &daemon->store_options, &daemon->history, error);
     if (!store)
         return false;
@@ -208,12 +209,13 @@ static bool start(struct daemon *daemon, struct error *error)
 static void release(struct daemon *daemon, bool served)
 {
     alarm(EXIT_ALARM_SECONDS);
+    sync_route_abandon(daemon);
     http_server_free(daemon->server);
     tracer_free(&daemon->tracer);
     worker_free(daemon->dump_worker);
     fleet_free(daemon->fleet, served);
-    if (daemon->sync)
-        sync_free(daemon->sync);
+    coordinator_free(&daemon->syncs);
+    buf_free(&daemon->sync_events);
     sched_free(daemon->sched);
     history_free(&daemon->history);
     timer_stop(&daemon->pump);

@@ -3,7 +3,7 @@
 
 #include "dispatch/tracer.h"
 #include "net/http_server.h"
-#include "sync/driver.h"
+#include "sync/coordinator.h"
 
 enum toggle { TOGGLE_OFF, TOGGLE_ON };
 
@@ -51,10 +51,11 @@ struct daemon {
     struct counters counters;
 
     struct list requests; /* that have been submitted, oldest first */
-    struct sync *sync;
+    struct coordinator syncs;
     struct list sync_callers;
-    struct buf last_sync; /* its reply */
-    struct list profiles; /* profile_route.c's */
+    struct buf last_sync;   /* its reply */
+    struct buf sync_events; /* of the one that is running, as lines */
+    struct list profiles;   /* profile_route.c's */
     struct worker *dump_worker;
     uint32_t dumps;
 

@@ -1,6 +1,7 @@
 /* The four generation routes: reads a request from its client, and gives back one reply. */
 #include "dispatch/call.h"
 #include "dispatch/routes.h"
+#include "dispatch/spans.h"
 
 #include <stdlib.h>
 
@@ -46,6 +47,12 @@ static struct str stamped(const struct sample *sample, struct str headers)
                         str_from(fleet_rank(daemon->fleet, placement->replica)->name));
         http_add_header(lines, STR("X-Tailgate-Version"), str_from(placement->version));
     }
+    struct buf spans = {0};
+    if (!sample->request->live)
+        spans_describe(sample->request->samples, sample->request->sample_count, &spans);
+    if (spans.len)
+        http_add_header(lines, STR("X-Tailgate-Version-Spans"), buf_str(&spans));
+    buf_free(&spans);
     http_add_header(lines, STR("X-Tailgate-Request"), str_from(sample->request->id));
     return buf_str(lines);
 }
@@ -108,12 +115,14 @@ static void break_stream(struct sample *sample, const struct delivery *delivery)
     buf_free(&message);
 }
 
-static void reply_merged(struct client *client, struct str headers)
+static void reply_merged(struct client *client, const struct sample *last, struct str headers)
 {
     struct request *request = &client->request;
+    const struct sample *first = &request->samples[0];
+    bool mixed = strcmp(sample_placement(first)->version, sample_placement(last)->version) != 0;
     struct buf body = {0};
     if (merge_replies(&client->merger, client->replies, request->sample_count, request->choices_per_prompt, &body))
-        http_reply(client->exchange, 200, stamped(&request->samples[0], headers), buf_str(&body));
+        http_reply(client->exchange, 200, stamped(mixed ? last : first, headers), buf_str(&body));
     else
         http_reply_error(
             client->exchange, 502, "engine_failed",
@@ -145,7 +154,7 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
         note_version(sample);
         if (request->live)
             return;
-        reply_merged(client, delivery->headers);
+        reply_merged(client, sample, delivery->headers);
     }
     client_free(client);
 }

@@ -61,7 +61,7 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
     } figures[] = {
         {"queued_requests", "Samples that wait in tailgate.", (double)sched->queued + (double)sched->held.count},
         {"in_flight_requests", "Samples on the engines.", sched->running},
-        {"admission_open", "0 while a sync holds new requests.", !sched->gate.closed},
+        {"admission_open", "0 while a sync holds new requests.", !sched->gate.closed || sched->gate.released},
         {"history_prompts", "Prompts in the length history.", (double)daemon->history.by_age.count},
         {"last_wave_seconds", "Wall time of the last wave.", counters->last_wave.seconds},
         {"last_wave_idle_replica_seconds", "Replica time that the last wave left unused.",
@@ -96,25 +96,27 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
 
 static void put_replicas(const struct daemon *daemon, struct buf *out)
 {
-    const struct fleet *fleet = daemon->fleet;
-    size_t count = daemon->sched->replica_count;
+    struct buf present = {0};
+    for (size_t i = 0; i < daemon->fleet->engine_count; i++)
+        buf_add(&present, daemon->fleet->engines[i]->ranks,
+                daemon->fleet->engines[i]->facts.ranks * sizeof(struct rank_state *));
+    struct rank_state *const *ranks = (struct rank_state *const *)present.ptr;
+    size_t count = present.len / sizeof(struct rank_state *);
     declare(out, "replica_info", "gauge", "Each replica's state and version.");
     for (size_t i = 0; i < count; i++) {
-        const char *version = engine_version(fleet->ranks[i]->engine);
+        const char *version = engine_version(ranks[i]->engine);
         put(out, "replica_info",
-            LABELS("replica", fleet->ranks[i]->name, "state", rank_state_name(fleet->ranks[i]), "version",
-                   version ? version : ""),
+            LABELS("replica", ranks[i]->name, "state", rank_state_name(ranks[i]), "version", version ? version : ""),
             1);
     }
     declare(out, "replica_in_flight_requests", "gauge", "Sequences that tailgate has on each replica.");
     for (size_t i = 0; i < count; i++)
-        put(out, "replica_in_flight_requests", LABELS("replica", fleet->ranks[i]->name),
-            fleet->ranks[i]->replica->in_flight);
+        put(out, "replica_in_flight_requests", LABELS("replica", ranks[i]->name), ranks[i]->replica->in_flight);
     declare(out, "replica_kv_usage_ratio", "gauge", "The share of KV memory in use, where the engine reports it.");
     for (size_t i = 0; i < count; i++)
-        if (isfinite(fleet->ranks[i]->replica->sample.kv_usage))
-            put(out, "replica_kv_usage_ratio", LABELS("replica", fleet->ranks[i]->name),
-                fleet->ranks[i]->replica->sample.kv_usage);
+        if (isfinite(ranks[i]->replica->sample.kv_usage))
+            put(out, "replica_kv_usage_ratio", LABELS("replica", ranks[i]->name), ranks[i]->replica->sample.kv_usage);
+    buf_free(&present);
 }
 
 void metrics_route(void *arg, struct http_exchange *exchange)

@@ -18,9 +18,10 @@ struct sample {
     bool prompt_is_ids;
     char *whole_because; /* NULL if it can be cut */
 
-    struct call *call;     /* while it runs */
-    struct joiner *joiner; /* once a call's output may have to be continued */
-    struct buf placements; /* struct placement; each owns its version */
+    struct call *call;             /* while it runs */
+    struct joiner *joiner;         /* once a call's output may have to be continued */
+    struct buf placements;         /* struct placement; each owns its version */
+    uint32_t first_kept_placement; /* the tokens of those before it were given up */
     uint32_t faults, redraws, cuts;
     uint64_t refused_since_ns;           /* while replicas with nothing else to do keep refusing it */
     uint32_t bridge_tokens;              /* the length of the last call across an open seam */
@@ -95,6 +96,9 @@ void sample_call_began(struct sample *sample, struct rank_state *rank);
 
 /* The engine has labelled its reply, which is fresher than the last poll. `label` is a JSON string. */
 void sample_relabel(struct sample *sample, struct str label);
+
+/* The weights have changed under its call, which had made so many tokens. */
+void sample_change_version(struct sample *sample, uint64_t made_tokens, const char *version);
 void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause);
 void sample_end(struct sample *sample, const struct sample_ending *ending);
 

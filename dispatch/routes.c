@@ -3,8 +3,30 @@
 #include "base/base64.h"
 #include "base/hash.h"
 #include "base/settings.h"
+#include "trace/transcode.h"
 
 #include <stdlib.h>
+
+bool route_is_msgpack(const struct http_message *request)
+{
+    struct str type = http_header(request, "content-type");
+    return type.ptr && memmem(type.ptr, type.len, "msgpack", strlen("msgpack"));
+}
+
+bool route_read_json(const struct http_message *request, struct buf *text, struct error *error)
+{
+    if (route_is_msgpack(request))
+        return msgpack_to_json(buf_str(&request->body), text, error);
+    buf_add_str(text, buf_str(&request->body));
+    return true;
+}
+
+struct str route_read_object(const struct http_message *request, const char *const *fields, struct buf *text,
+                             struct error *error)
+{
+    struct str body = route_read_json(request, text, error) ? json_parse(buf_str(text), error) : STR_NONE;
+    return body.ptr && check_fields(body, fields, error) ? body : STR_NONE;
+}
 
 static void health_route(void *daemon, struct http_exchange *exchange)
 {
@@ -30,6 +52,11 @@ static const struct entry {
     {"GET", "/tailgate/v1/status", {.complete = status_route}},
     {"GET", "/tailgate/v1/traces", {.complete = traces_route}},
     {"POST", "/tailgate/v1/sync", {.complete = sync_route}},
+    {"POST", "/tailgate/v1/sync/plan", {.complete = sync_plan_route}},
+    {"POST", "/tailgate/v1/sync/bucket", {.complete = sync_bucket_route}},
+    {"POST", "/tailgate/v1/sync/abort", {.complete = sync_abort_route}},
+    {"POST", "/tailgate/v1/sync/teardown", {.complete = sync_teardown_route}},
+    {"POST", "/tailgate/v1/replicas", {.complete = replicas_route}},
     {"POST", "/tailgate/v1/waves", {.complete = waves_route}},
     {"POST", "/tailgate/v1/steps", {.complete = steps_route}},
     {"POST", "/tailgate/v1/profile", {.complete = profile_route}},

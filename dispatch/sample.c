@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "dispatch/call.h"
 #include "dispatch/metrics.h"
+#include "dispatch/spans.h"
 #include "engines/versions.h"
 
 #include <stdlib.h>
@@ -33,7 +34,7 @@ void sample_call_began(struct sample *sample, struct rank_state *rank)
 void sample_relabel(struct sample *sample, struct str label)
 {
     struct placement *placement = last_placement(sample);
-    if (json_type_of(label) != JSON_STRING || json_string_is(label, placement->version) ||
+    if (sample->call->thaws || json_type_of(label) != JSON_STRING || json_string_is(label, placement->version) ||
         json_string_is(label, ENGINE_FIRST_LABEL))
         return;
     char stamp[STAMP_BYTES];
@@ -45,13 +46,38 @@ void sample_relabel(struct sample *sample, struct str label)
     prober_refresh(sample->call->rank->engine);
 }
 
+void sample_change_version(struct sample *sample, uint64_t made_tokens, const char *version)
+{
+    struct placement *last = last_placement(sample),
+                     next = {.replica = last->replica, .version = mem_strdup(version), .sent_ns = clock_now()};
+    last->outcome = "frozen";
+    last->ended_ns = next.sent_ns;
+    last->output_tokens = made_tokens; /* of the whole call so far, until share_out() */
+    buf_add(&sample->placements, &next, sizeof next);
+    sample->call->thaws++;
+}
+
+/* Shares the tokens of a call among its placements. */
+static void share_out(struct sample *sample, uint64_t made_tokens)
+{
+    struct placement *placement = last_placement(sample);
+    for (uint32_t i = 0; i < sample->call->thaws; i++, placement--) {
+        uint64_t before = MIN(placement[-1].output_tokens, made_tokens);
+        placement->output_tokens = made_tokens - before;
+        made_tokens = before;
+    }
+    placement->output_tokens = made_tokens;
+}
+
 static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
 {
     struct daemon *daemon = sample->request->daemon;
     struct placement *placement = last_placement(sample);
     placement->outcome = outcome;
     placement->ended_ns = now;
-    placement->output_tokens = made_tokens;
+    share_out(sample, made_tokens);
+    if (!made_tokens && !sample->job.held_tokens)
+        sample->first_kept_placement = (uint32_t)placement_count(sample) - 1;
     tracer_batch_changed(&daemon->tracer, sample->call->rank);
     call_free(sample->call);
     sample->call = NULL;
@@ -66,6 +92,7 @@ static void fold_refusals(struct sample *sample)
         free((char *)last[-1].version);
         last[-1] = *last;
         sample->placements.len -= sizeof *last;
+        sample->first_kept_placement = MIN(sample->first_kept_placement, (uint32_t)count - 2);
     }
 }
 
@@ -117,8 +144,13 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         finish = FINISH_STOP;
     if (sample->call)
         close_call(sample, finish_name(finish), made, now);
+    uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
     sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});
 
+    struct buf spans = {0};
+    if (placement_count(sample) > 1)
+        spans_of(sample, &spans);
+    size_t span_count = spans.len / sizeof(struct version_span);
     bool prompt_counted = tally->prompt_tokens && !held;
     struct request_record record = {
         .job = &sample->job,
@@ -126,6 +158,9 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         .route = route_path((int)request->body.route),
         .placements = (const struct placement *)sample->placements.ptr,
         .placement_count = placement_count(sample),
+        .spans = (const struct version_span *)spans.ptr,
+        .span_count = span_count > 1 ? span_count : 0,
+        .staleness = staleness,
         .redraws = sample->redraws,
         .cuts = sample->cuts,
         .choice = sample->index,
@@ -141,6 +176,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     };
     tracer_request(&daemon->tracer, now, &record);
     count(&daemon->counters, &record, finish, now);
+    buf_free(&spans);
     joiner_free(sample->joiner);
     sample->joiner = NULL;
     if (--request->live == 0)

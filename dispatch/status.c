@@ -3,6 +3,7 @@
 #include "dispatch/call.h"
 #include "dispatch/routes.h"
 #include "engines/versions.h"
+#include "sync/driver.h"
 
 #include <math.h>
 
@@ -14,7 +15,8 @@ static size_t find_oldest_running(const struct daemon *daemon, const struct samp
     size_t count = 0;
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         for (uint32_t i = 0; i < request->sample_count && count < OLDEST_LISTED; i++)
-            if (request->samples[i].call)
+            if (request->samples[i].call &&
+                (!daemon->sched->gate.closed || gate_is_holdout(&daemon->sched->gate, &request->samples[i].job)))
                 found[count++] = &request->samples[i];
         if (count == OLDEST_LISTED || count == daemon->sched->running)
             break;
@@ -61,15 +63,15 @@ void status_explain(const struct daemon *daemon, struct buf *out)
 static void put_explanation(const struct daemon *daemon, struct buf *json)
 {
     struct buf text = {0};
-    const struct sync *sync = daemon->sync;
+    const struct sync *sync = daemon->syncs.sync;
     if (daemon->stage != SERVING)
         buf_add_text(&text, "shutting down: ");
     if (sync)
         buf_printf(&text, "a sync to version %s has been in its %s phase for %.1f s, and holds %zu requests: ",
-                   sync->order.version, sync_phase_name(sync->machine.phase),
-                   seconds_since(sync->phases[sync->phase_count - 1].began_ns), daemon->sched->held.count);
-    if (sync && sync->machine.phase != PHASE_DRAIN)
-        buf_printf(&text, "%zu engines have yet to answer", sync->machine.awaited);
+                   sync->order.version, sync_phase_name(sync->machine.phase), seconds_since(sync->phase_began_ns),
+                   daemon->sched->held.count);
+    if (sync)
+        sync_explain(sync, &text);
     else
         status_explain(daemon, &text);
     json_put_str(json, "waiting_for", buf_str(&text));
@@ -164,7 +166,7 @@ static void put_oldest(const struct daemon *daemon, struct buf *json)
 
 static void put_sync(const struct daemon *daemon, struct buf *json)
 {
-    const struct sync *sync = daemon->sync;
+    const struct sync *sync = daemon->syncs.sync;
     json_put_raw(json, "last_sync", daemon->last_sync.len ? buf_str(&daemon->last_sync) : STR("null"));
     if (!sync) {
         json_put_text(json, "sync", NULL);
@@ -172,6 +174,8 @@ static void put_sync(const struct daemon *daemon, struct buf *json)
     }
     json_open_object(json, "sync");
     json_put_text(json, "version", sync->order.version);
+    json_put_text(json, "method", sync_method_name((int)sync->order.method));
+    json_put_text(json, "mode", sync_mode_name((int)sync->order.mode));
     json_put_text(json, "phase", sync_phase_name(sync->machine.phase));
     json_put_number(json, "seconds", seconds_since(sync->began_ns));
     json_put_int(json, "held", (int64_t)daemon->sched->held.count);
@@ -203,7 +207,8 @@ void status_route(void *arg, struct http_exchange *exchange)
     struct buf json = {0};
     json_open_object(&json, NULL);
     json_put_text(&json, "version", daemon->fleet->version);
-    json_put_text(&json, "admission", sched->gate.closed || daemon->stage != SERVING ? "closed" : "open");
+    json_put_text(&json, "admission",
+                  (sched->gate.closed && !sched->gate.released) || daemon->stage != SERVING ? "closed" : "open");
     json_put_int(&json, "queued", (int64_t)(sched->queued + sched->held.count));
     json_put_int(&json, "in_flight", (int64_t)sched->in_flight);
     put_explanation(daemon, &json);

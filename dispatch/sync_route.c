@@ -1,24 +1,47 @@
-/* POST /tailgate/v1/sync. The sync does not depend on its callers: it goes on if they leave. */
+/* POST /tailgate/v1/sync, and the routes under it. A sync does not depend on its callers: it goes on if they leave. */
 #include "base/json_write.h"
 #include "dispatch/routes.h"
-#include "sync/order.h"
+#include "dispatch/spans.h"
+#include "sync/driver.h"
+#include "sync/teardown.h"
 
 #include <stdlib.h>
 
 struct caller {
     struct link link;
     struct daemon *daemon;
-    struct http_exchange *exchange;
+    struct http_exchange *exchange; /* NULL once it has left a teardown, which goes on */
+    const struct sync *sync;
+    struct teardown *teardown;
+    bool streamed;
 };
 
-static void caller_free(void *arg)
+static void caller_free(struct caller *caller)
 {
-    struct caller *caller = arg;
     list_remove(&caller->daemon->sync_callers, &caller->link);
     free(caller);
 }
 
-static void describe(const struct daemon *daemon, const struct sync_record *record, struct buf *json)
+static void on_gone(void *arg)
+{
+    struct caller *caller = arg;
+    caller->exchange = NULL;
+    if (!caller->teardown)
+        caller_free(caller);
+}
+
+static struct caller *caller_new(struct daemon *daemon, struct http_exchange *exchange)
+{
+    static const struct http_handler handler = {.gone = on_gone};
+    struct caller *caller = mem_zalloc(sizeof *caller);
+    *caller = (struct caller){.daemon = daemon, .exchange = exchange};
+    list_append(&daemon->sync_callers, &caller->link);
+    http_accept(exchange, &handler, caller);
+    return caller;
+}
+
+static void describe(const struct daemon *daemon, const struct sync_record *record, const char *marker_error,
+                     struct buf *json)
 {
     json_open_object(json, NULL);
     json_put_text(json, "outcome", record->outcome);
@@ -38,6 +61,8 @@ static void describe(const struct daemon *daemon, const struct sync_record *reco
         json_close_object(json);
     }
     json_close_array(json);
+    if (marker_error)
+        json_put_text(json, "marker_error", marker_error);
     if (record->error) {
         json_open_object(json, "error");
         json_put_text(json, "message", record->error);
@@ -48,18 +73,71 @@ static void describe(const struct daemon *daemon, const struct sync_record *reco
     json_close_object(json);
 }
 
-static void on_done(void *arg, enum sync_outcome outcome, const struct sync_record *record)
+void sync_note_outcome(struct daemon *daemon, enum sync_outcome outcome, const struct sync_record *record,
+                       const char *marker_error)
 {
-    struct daemon *daemon = arg;
-    daemon->sync = NULL;
     daemon->counters.syncs[outcome]++;
     tracer_sync(&daemon->tracer, record);
     daemon->last_sync.len = 0;
-    describe(daemon, record, &daemon->last_sync);
+    describe(daemon, record, marker_error, &daemon->last_sync);
+}
+
+static void on_done(void *arg, const struct sync *sync, enum sync_outcome outcome, const struct sync_record *record)
+{
+    struct daemon *daemon = arg;
+    if (sync->purpose == PURPOSE_CATCH_UP) {
+        tracer_sync(&daemon->tracer, record);
+        return;
+    }
+    sync_note_outcome(daemon, outcome, record, sync->marker_error);
+    struct str reply = buf_str(&daemon->last_sync);
+    struct buf last = {0};
+    buf_add_text(&last, "{\"event\":\"done\",");
+    buf_add_str(&last, str_slice(reply, 1, reply.len));
+    buf_add_char(&last, '\n');
     LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link) {
-        http_reply(caller->exchange, outcome == SYNC_COMMITTED ? 200 : 502, HTTP_JSON, buf_str(&daemon->last_sync));
+        if (caller->sync != sync)
+            continue;
+        if (caller->streamed)
+            http_stream_end(caller->exchange, buf_str(&last));
+        else
+            http_reply(caller->exchange, outcome == SYNC_COMMITTED ? 200 : 502, HTTP_JSON, reply);
         caller_free(caller);
     }
+    buf_free(&last);
+    buf_free(&daemon->sync_events);
+    daemon_poke(daemon);
+}
+
+static void on_planned(void *arg, const struct sync *plan)
+{
+    struct daemon *daemon = arg;
+    LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link) {
+        if (caller->sync != plan)
+            continue;
+        struct buf json = {0};
+        if (plan->error)
+            http_format_error(&json, 502, "no_plan", plan->error);
+        else
+            check_describe(plan, &json);
+        http_reply_json(caller->exchange, plan->error ? 502 : 200, &json);
+        caller_free(caller);
+    }
+}
+
+/* All but the signs of life are kept, for a caller that joins later. */
+static void announce(void *arg, struct str event)
+{
+    struct daemon *daemon = arg;
+    struct buf *kept = &daemon->sync_events;
+    size_t start = kept->len;
+    buf_add_str(kept, event);
+    buf_add_char(kept, '\n');
+    LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link)
+        if (caller->streamed)
+            http_stream_write(caller->exchange, str_slice(buf_str(kept), start, kept->len));
+    if (json_string_is(json_get(event, "event"), "waiting"))
+        kept->len = start;
 }
 
 static void name_holdouts(void *daemon, struct buf *out)
@@ -67,52 +145,199 @@ static void name_holdouts(void *daemon, struct buf *out)
     status_explain(daemon, out);
 }
 
+static struct sample *first_holdout(const struct daemon *daemon, struct request *request)
+{
+    for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
+        if (gate_is_holdout(&daemon->sched->gate, &sample->job))
+            return sample;
+    return NULL;
+}
+
+/* An ending may free its request, so the walk goes on from the last one that had no holdout. */
+static void end_holdouts(void *arg, const char *why)
+{
+    struct daemon *daemon = arg;
+    for (struct request *request = LIST_FIRST_OF(&daemon->requests, struct request, link), *done = NULL; request;) {
+        struct sample *sample = first_holdout(daemon, request);
+        if (sample)
+            sample_fail(sample, 503, "sync_deadline", why);
+        else
+            done = request;
+        request =
+            done ? LIST_AFTER(done, struct request, link) : LIST_FIRST_OF(&daemon->requests, struct request, link);
+    }
+}
+
+static void on_frozen(void *daemon)
+{
+    spans_freeze(daemon);
+}
+
+static void on_thawed(void *daemon, const struct engine *engine, const char *version)
+{
+    (void)daemon;
+    spans_thaw(engine, version);
+}
+
+const struct sync_events sync_route_events = {name_holdouts, end_holdouts, on_frozen, on_thawed,
+                                              announce,      on_done,      on_planned};
+
 /* False if it has answered. */
-static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_order *order)
+static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_order *order,
+                              bool is_plan)
 {
     const struct fleet *fleet = daemon->fleet;
-    const struct sync_order *running = daemon->sync ? &daemon->sync->order : NULL;
-    if (running && (strcmp(running->version, order->version) != 0 || strcmp(running->path, order->path) != 0))
-        http_reply_error(exchange, 409, "sync_running", "a sync to version %s from %s is still running",
-                         running->version, running->path);
-    else if (!running && fleet->path && strcmp(fleet->version, order->version) == 0 &&
-             strcmp(fleet->path, order->path) != 0)
+    const struct sync_order *running = daemon->syncs.sync ? &daemon->syncs.sync->order : NULL;
+    if (running && (is_plan || !sync_orders_match(running, order)))
+        http_reply_error(exchange, 409, "sync_running", "a sync to version %s by %s, in mode %s, is still running",
+                         running->version,
+                         running->method == METHOD_DISK ? running->path : sync_method_name((int)running->method),
+                         sync_mode_name((int)running->mode));
+    else if (!running && order->method == METHOD_DISK && order->path && fleet->path &&
+             strcmp(fleet->version, order->version) == 0 && strcmp(fleet->path, order->path) != 0)
         http_reply_error(exchange, 409, "version_in_use",
                          "version %s was committed from %s; other weights need another version", fleet->version,
                          fleet->path);
     else
-        return !daemon_refuses_work(daemon, exchange);
+        return running || !daemon_refuses_work(daemon, exchange);
     return false;
+}
+
+static void take_order(struct daemon *daemon, struct http_exchange *exchange, enum sync_purpose purpose)
+{
+    struct sync_order order = {0};
+    struct manifest manifest = {0};
+    struct buf text = {0};
+    struct error error;
+    if (!route_read_json(http_request_of(exchange), &text, &error) ||
+        !sync_order_parse(buf_take(&text), purpose == PURPOSE_PLAN, &order, &manifest, &error)) {
+        http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
+    } else if (may_join_or_start(daemon, exchange, &order, purpose == PURPOSE_PLAN)) {
+        struct caller *caller = caller_new(daemon, exchange);
+        caller->streamed = order.wants_events && purpose == PURPOSE_SYNC;
+        caller->sync = daemon->syncs.sync;
+        if (caller->streamed)
+            http_stream_begin(exchange, 200, STR("Content-Type: application/x-ndjson\r\n"));
+        if (caller->streamed)
+            http_stream_write(exchange, buf_str(&daemon->sync_events));
+        if (!caller->sync) {
+            caller->sync = coordinator_start(&daemon->syncs, purpose, order, manifest);
+            return;
+        }
+    }
+    buf_free(&text);
+    sync_order_free(&order);
+    manifest_free(&manifest);
 }
 
 void sync_route(void *arg, struct http_exchange *exchange)
 {
-    static const struct http_handler handler = {.gone = caller_free};
-    static const struct sync_events events = {name_holdouts, on_done};
-    struct daemon *daemon = arg;
-    struct sync_order order;
+    take_order(arg, exchange, PURPOSE_SYNC);
+}
+
+void sync_plan_route(void *arg, struct http_exchange *exchange)
+{
+    take_order(arg, exchange, PURPOSE_PLAN);
+}
+
+/* A call about the running sync. `act` fails for a bad body. */
+static void steer(struct daemon *daemon, struct http_exchange *exchange, const char *const *fields,
+                  bool (*act)(struct sync *sync, struct str body, struct error *error))
+{
+    struct sync *sync = daemon->syncs.sync;
+    struct buf text = {0};
     struct error error;
-    if (!sync_order_parse(buf_str(&http_request_of(exchange)->body), &order, &error)) {
+    char *version = NULL;
+    struct str body = route_read_object(http_request_of(exchange), fields, &text, &error);
+    bool sound = body.ptr && sync_version_parse(json_get(body, "version"), &version, &error);
+    if (sound && (!sync || strcmp(sync->order.version, version) != 0))
+        http_reply_error(exchange, 409, "no_such_sync", "no sync to version %s is running", version);
+    else if (sound && act(sync, body, &error))
+        http_reply(exchange, 200, HTTP_JSON, STR("{}"));
+    else
         http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
-    } else if (may_join_or_start(daemon, exchange, &order)) {
-        struct caller *caller = mem_zalloc(sizeof *caller);
-        *caller = (struct caller){.daemon = daemon, .exchange = exchange};
-        list_append(&daemon->sync_callers, &caller->link);
-        http_accept(exchange, &handler, caller);
-        if (!daemon->sync) {
-            daemon->sync = sync_start(daemon->fleet, &daemon->options.sync, order, &events, daemon);
-            return;
-        }
+    free(version);
+    buf_free(&text);
+}
+
+static bool add_bucket(struct sync *sync, struct str body, struct error *error)
+{
+    struct str tensors = json_get(body, "tensors"), more = json_get(body, "more");
+    if (!json_is_true(more) && !str_is(more, "false"))
+        return FAIL(error, "the field more must be true or false");
+    bool none = !json_given(tensors) || (json_type_of(tensors) == JSON_ARRAY && !json_first(tensors).ptr);
+    return transfer_add_bucket(sync, none ? STR_NONE : tensors, json_is_true(more), error);
+}
+
+void sync_bucket_route(void *arg, struct http_exchange *exchange)
+{
+    steer(arg, exchange, (const char *const[]){"version", "tensors", "more", NULL}, add_bucket);
+}
+
+static bool give_up(struct sync *sync, struct str body, struct error *error)
+{
+    char *kind = json_string_dup(json_get(body, "kind")), *reason = json_string_dup(json_get(body, "reason"));
+    bool known = !json_given(json_get(body, "kind")) || (kind && order_group(&sync->order, kind)) ||
+                 FAIL(error, "the field kind must be that of one of the sync's groups");
+    if (known)
+        sync_give_up(sync, kind, reason ? reason : "it gave no reason");
+    free(kind);
+    free(reason);
+    return known;
+}
+
+void sync_abort_route(void *arg, struct http_exchange *exchange)
+{
+    steer(arg, exchange, (const char *const[]){"version", "reason", "kind", NULL}, give_up);
+}
+
+static void on_torn_down(void *arg, size_t engines, const char *problem)
+{
+    struct caller *caller = arg;
+    struct buf json = {0};
+    if (problem)
+        http_format_error(&json, 502, "engine_failed", problem);
+    else
+        buf_printf(&json, "{\"engines\":%zu}", engines);
+    if (caller->exchange)
+        http_reply_json(caller->exchange, problem ? 502 : 200, &json);
+    buf_free(&json);
+    caller_free(caller);
+}
+
+void sync_teardown_route(void *arg, struct http_exchange *exchange)
+{
+    struct daemon *daemon = arg;
+    struct sync_order order = {0};
+    struct error error;
+    struct str body = route_read_object(http_request_of(exchange), (const char *const[]){"name", "extension", NULL},
+                                        &order.text, &error);
+    char *name = json_string_dup(json_get(body, "name"));
+    if (!body.ptr || !(name || FAIL(&error, "the field name must be that of a group")) ||
+        !order_read_extension(json_get(body, "extension"), &order, &error)) {
+        http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
+    } else if (daemon->syncs.sync) {
+        http_reply_error(exchange, 409, "sync_running", "a sync to version %s is still running",
+                         daemon->syncs.sync->order.version);
+    } else {
+        struct caller *caller = caller_new(daemon, exchange);
+        caller->teardown = teardown_start(&daemon->syncs, name, order, on_torn_down, caller);
+        order = (struct sync_order){0};
     }
     sync_order_free(&order);
+    free(name);
 }
 
 void sync_route_abandon(struct daemon *daemon)
 {
-    if (daemon->sync)
-        sync_abandon(daemon->sync);
+    coordinator_abandon(&daemon->syncs);
     LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link) {
-        http_reply_error(caller->exchange, 503, "shutting_down", "tailgate shut down before the sync finished");
+        if (caller->teardown)
+            teardown_free(caller->teardown);
+        if (caller->streamed)
+            http_break(caller->exchange);
+        else if (caller->exchange)
+            http_reply_error(caller->exchange, 503, "shutting_down", "tailgate shut down before the sync finished");
         caller_free(caller);
     }
 }

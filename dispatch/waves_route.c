@@ -2,6 +2,7 @@
 #include "base/json_write.h"
 #include "base/settings.h"
 #include "dispatch/routes.h"
+#include "dispatch/spans.h"
 #include "trace/transcode.h"
 
 #include <stdlib.h>
@@ -86,6 +87,11 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     json_put_int(line, "status", status);
     json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
     json_put_text(line, "version", placement ? placement->version : NULL);
+    struct buf spans = {0};
+    spans_describe(sample, 1, &spans);
+    if (spans.len)
+        json_put_raw(line, "version_spans", buf_str(&spans));
+    buf_free(&spans);
     put_body(line, delivery->body);
     json_close_object(line);
     send_line(call, false);
@@ -249,8 +255,7 @@ static bool read_wave(struct batch_call *call, struct error *error)
 
 static bool decode(struct batch_call *call, struct error *error)
 {
-    struct str type = http_header(&call->message, "content-type");
-    call->msgpack = type.ptr && memmem(type.ptr, type.len, "msgpack", strlen("msgpack"));
+    call->msgpack = route_is_msgpack(&call->message);
     if (!call->msgpack)
         return true;
     struct buf packed = buf_take(&call->message.body);

@@ -27,22 +27,45 @@ static void add_rank(struct engine *engine)
     engine->ranks[rank->index] = rank;
 }
 
-struct engine *engine_new(struct fleet *fleet, const struct engine_url *url)
+static void decode_option(struct str value, char **owned)
+{
+    struct buf text = {0};
+    url_decode(value, true, &text);
+    mem_replace(owned, value.ptr ? buf_text(&text) : NULL);
+    buf_free(&text);
+}
+
+void engine_configure(struct engine *engine, struct str entry)
+{
+    struct error checked_already;
+    free(engine->entry);
+    engine->entry = str_dup(entry);
+    engine_url_parse(str_from(engine->entry), &engine->given, &checked_already);
+    decode_option(engine->given.model, &engine->model);
+    decode_option(engine->given.deployment, &engine->deployment);
+    engine->prober.described = false;
+}
+
+struct engine *engine_new(struct fleet *fleet, struct str entry)
 {
     struct engine *engine = mem_zalloc(sizeof *engine);
-    *engine = (struct engine){.fleet = fleet, .url = engine_url_name(url), .given = *url, .facts.ranks = 1};
-    engine->origin = http_origin_new(fleet->base, &url->http);
+    *engine = (struct engine){.fleet = fleet, .facts.ranks = 1};
+    engine_configure(engine, entry);
+    engine->url = engine_url_name(&engine->given);
+    engine->origin = http_origin_new(fleet->base, &engine->given.http);
     engine->health_since_ns = engine->heard_ns = clock_now();
     engine->lost_contact = engine->was_dead = true;
-    if (url->model.ptr) {
-        struct buf model = {0};
-        url_decode(url->model, true, &model);
-        buf_text(&model);
-        engine->model = model.ptr;
-    }
     add_rank(engine);
     prober_start(engine);
     return engine;
+}
+
+uint32_t engine_in_flight(const struct engine *engine)
+{
+    uint32_t in_flight = 0;
+    for (uint32_t i = 0; i < engine->rank_count; i++)
+        in_flight += engine->ranks[i]->replica->in_flight;
+    return in_flight;
 }
 
 struct errand {
@@ -74,8 +97,9 @@ void engine_free(struct engine *engine)
         free(engine->ranks[i]);
     }
     buf_free(&engine->models);
-    void *owned[] = {engine->ranks, engine->url,     engine->model,           engine->model_file,
-                     engine->build, engine->problem, engine->weights.version, engine->weights.stamp};
+    void *owned[] = {engine->ranks, engine->url,        engine->model,           engine->model_file,
+                     engine->build, engine->problem,    engine->weights.version, engine->weights.stamp,
+                     engine->entry, engine->deployment, engine->group.name};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
     free(engine);
@@ -89,6 +113,8 @@ const char *rank_state_name(const struct rank_state *rank)
         return "updating";
     if (engine->fence && engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING)
         return "fenced";
+    if ((engine->draining || engine->retired) && engine->health == HEALTH_ALIVE)
+        return "draining";
     if (engine->health == HEALTH_ALIVE && (engine->suspect || engine->prober.misses || rank->rest.due_ns))
         return "busy";
     return by_health[engine->health];
@@ -104,7 +130,7 @@ const char *engine_problem(const struct engine *engine)
         return engine->fence;
     if (engine->health != HEALTH_ALIVE)
         return engine->health == HEALTH_PAUSED ? engine->facts.kind->paused_text : "someone else put it to sleep";
-    return NULL;
+    return engine->retired ? "it is being removed" : engine->draining ? "an operator has drained it" : NULL;
 }
 
 void engine_publish(struct engine *engine)

@@ -3,6 +3,7 @@
 
 #include "base/list.h"
 #include "engines/engine_url.h"
+#include "engines/topology.h"
 #include "scheduler/sched.h"
 
 #define DEFAULT_SLOTS 256
@@ -17,6 +18,7 @@ struct facts {
     uint32_t context_tokens, default_max_tokens;
     bool default_limit_unknown, can_abort, streams_deltas, router;
     const char *uncuttable; /* why its own settings rule out cutting, or NULL */
+    struct parallelism parallelism;
 };
 
 /* What one poll finds. */
@@ -50,7 +52,17 @@ struct weights {
 struct engine {
     struct fleet *fleet;
     char *url;
+    char *entry; /* the URL as it was given, with its options */
     struct engine_url given;
+    char *deployment; /* if its URL names one */
+    enum {
+        ENGINE_CONFIGURED,
+        ENGINE_ADDED,
+        ENGINE_RECALLED,
+        ENGINE_DISCOVERED
+    } source;      /* recalled: added before a clean stop */
+    bool draining; /* an operator has taken it out of routing */
+    bool retired;  /* it leaves the fleet once its calls have ended */
     struct http_origin *origin;
     struct rank_state **ranks; /* at least facts.ranks */
     uint32_t rank_count;
@@ -73,6 +85,15 @@ struct engine {
     bool version_observed; /* it reported the version itself */
     const char *fence;     /* why it may be stale, or NULL */
     bool updating;
+    bool outgoing;                /* in a rolling sync, it may go on serving the version before */
+    char last_stamp[STAMP_BYTES]; /* of the last probe that went through */
+    uint64_t stray_pause_ns;      /* until then, a pause is taken for one of ours that came late */
+
+    /* The collective that it has joined, and not left. */
+    struct membership {
+        char *name;      /* NULL for none */
+        uint64_t layout; /* tells apart groups of other members, or in which bytes travel otherwise; 0 if it broke */
+    } group;
 
     struct prober {
         struct script script;
@@ -85,12 +106,19 @@ struct engine {
         struct list waiters;
     } prober;
     struct list errands;
+    uint32_t borrowers; /* syncs and the like that hold it: it stays in the fleet until there are none */
 };
 
-struct engine *engine_new(struct fleet *fleet, const struct engine_url *url);
+/* `entry` has been checked. */
+struct engine *engine_new(struct fleet *fleet, struct str entry);
 void engine_free(struct engine *engine);
 
-/* "ready", "busy", "detecting", "paused", "asleep", "dead", "fenced" or "updating". */
+/* Takes new options for the same URL. They are in force from the next probe. */
+void engine_configure(struct engine *engine, struct str entry);
+
+uint32_t engine_in_flight(const struct engine *engine);
+
+/* "ready", "busy", "detecting", "paused", "asleep", "dead", "fenced", "updating" or "draining". */
 const char *rank_state_name(const struct rank_state *rank);
 
 /* Why it takes no requests; NULL if it does. */

@@ -26,11 +26,12 @@ bool engine_urls_next(struct str *rest, struct str *entry)
     return true;
 }
 
-static bool read_count(struct str name, struct str value, uint32_t most, uint32_t *count, struct error *error)
+static bool read_count(struct str name, struct str value, uint32_t least, uint32_t most, uint32_t *count,
+                       struct error *error)
 {
     uint64_t number;
-    if (!str_to_u64(value, &number) || number < 1 || number > most)
-        return FAIL(error, "%.*s must be a whole number from 1 to %u", STR_ARG(name), most);
+    if (!str_to_u64(value, &number) || number < least || number > most)
+        return FAIL(error, "%.*s must be a whole number from %u to %u", STR_ARG(name), least, most);
     *count = (uint32_t)number;
     return true;
 }
@@ -38,18 +39,26 @@ static bool read_count(struct str name, struct str value, uint32_t most, uint32_
 static bool read_option(struct str name, struct str value, struct engine_url *url, struct error *error)
 {
     if (str_is(name, "slots"))
-        return read_count(name, value, INT32_MAX, &url->slots, error);
+        return read_count(name, value, 1, INT32_MAX, &url->slots, error);
     if (str_is(name, "ranks"))
-        return read_count(name, value, MAX_RANKS, &url->ranks, error);
+        return read_count(name, value, 1, MAX_RANKS, &url->ranks, error);
     if (str_is(name, "kv_tokens"))
-        return read_count(name, value, INT32_MAX, &url->kv_tokens, error);
-    if (str_is(name, "model")) {
-        url->model = value;
+        return read_count(name, value, 1, INT32_MAX, &url->kv_tokens, error);
+    if (str_is(name, "gpus"))
+        return read_count(name, value, 1, UINT16_MAX, &url->gpus, error);
+    if (str_is(name, "dp_rank")) {
+        url->has_dp_rank = true;
+        return read_count(name, value, 0, UINT16_MAX, &url->dp_rank, error);
+    }
+    if (str_is(name, "model") || str_is(name, "deployment")) {
+        *(str_is(name, "model") ? &url->model : &url->deployment) = value;
         return true;
     }
     if (!str_is(name, "kind"))
-        return FAIL(error, "unknown option %.*s; the options are kind, slots, ranks, kv_tokens and model",
-                    STR_ARG(name));
+        return FAIL(
+            error,
+            "unknown option %.*s; the options are kind, slots, ranks, kv_tokens, model, gpus, dp_rank and deployment",
+            STR_ARG(name));
     int index = choice_find(engine_kind_name, value);
     if (index < 0)
         return FAIL(error, "kind must be vllm, sglang, llama or generic");

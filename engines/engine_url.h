@@ -8,8 +8,9 @@
 struct engine_url {
     struct http_url http;
     const struct engine_kind *kind; /* these are NULL, 0 or absent unless given */
-    uint32_t slots, ranks, kv_tokens;
-    struct str model; /* still encoded */
+    uint32_t slots, ranks, kv_tokens, gpus, dp_rank;
+    bool has_dp_rank;
+    struct str model, deployment; /* still encoded */
 };
 
 /* Takes the next entry off a list that commas or spaces separate. *rest borrows from text that outlives the entry. */

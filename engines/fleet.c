@@ -1,7 +1,9 @@
 #include "engines/fleet.h"
 
 #include "base/log.h"
+#include "engines/allowlist.h"
 #include "engines/fleet_state.h"
+#include "engines/prober.h"
 #include "engines/versions.h"
 
 #include <stdlib.h>
@@ -9,18 +11,108 @@
 
 #define ENGINES_EXPLAINED 4
 
+static void enlist(struct fleet *fleet, struct engine *engine)
+{
+    fleet->engines = mem_resize(fleet->engines, (fleet->engine_count + 1) * sizeof(struct engine *));
+    fleet->engines[fleet->engine_count++] = engine;
+}
+
 static void add_engines(struct fleet *fleet)
 {
-    for (struct str rest = str_from(fleet->options.urls), entry; engine_urls_next(&rest, &entry);) {
-        struct engine_url url;
-        struct error checked_already;
-        if (!engine_url_parse(entry, &url, &checked_already))
-            continue;
-        fleet->engines = mem_resize(fleet->engines, (fleet->engine_count + 1) * sizeof(struct engine *));
-        fleet->engines[fleet->engine_count++] = engine_new(fleet, &url);
-    }
+    for (struct str rest = str_from(fleet->options.urls), entry; engine_urls_next(&rest, &entry);)
+        enlist(fleet, engine_new(fleet, entry));
     if (!fleet->engine_count)
-        log_warn("there are no engines: set TAILGATE_ENGINES");
+        log_warn("there are no engines yet: set TAILGATE_ENGINES, or add them through a route");
+}
+
+static size_t index_of(struct engine *const *engines, size_t count, struct str url)
+{
+    size_t i = 0;
+    while (i < count && !str_is(url, engines[i]->url))
+        i++;
+    return i;
+}
+
+struct engine *fleet_find(const struct fleet *fleet, struct str url)
+{
+    struct engine_url parsed;
+    struct error ignored;
+    if (!engine_url_parse(url, &parsed, &ignored))
+        return NULL;
+    char *name = engine_url_name(&parsed);
+    size_t i = index_of(fleet->engines, fleet->engine_count, str_from(name));
+    free(name);
+    return i < fleet->engine_count && !fleet->engines[i]->retired ? fleet->engines[i] : NULL;
+}
+
+bool fleet_allows(const struct fleet *fleet, const char *host, struct error *error)
+{
+    bool allowed = host_is_loopback(host) || allowlist_has(fleet->options.allowed_hosts, host);
+    for (struct str rest = str_from(fleet->options.urls), entry; !allowed && engine_urls_next(&rest, &entry);) {
+        struct engine_url url;
+        allowed = engine_url_parse(entry, &url, error) && strcasecmp(url.http.endpoint.host, host) == 0;
+    }
+    return allowed || FAIL(error, "the host %s is not allowed: add it, or its range, to TAILGATE_ALLOWED_HOSTS", host);
+}
+
+/* The same URL may come back many times in a long run. */
+static struct engine *revive(struct fleet *fleet, const char *url)
+{
+    struct engine **departed = (struct engine **)fleet->departed.ptr;
+    size_t count = fleet->departed.len / sizeof(struct engine *), i = index_of(departed, count, str_from(url));
+    if (i == count)
+        return NULL;
+    struct engine *engine = departed[i];
+    departed[i] = departed[count - 1];
+    fleet->departed.len -= sizeof(struct engine *);
+    engine->health = HEALTH_DETECTING;
+    engine->heard_ns = clock_now();
+    engine->prober.described = false;
+    versions_on_death(engine, false); /* nobody has been watching it */
+    prober_start(engine);
+    return engine;
+}
+
+struct engine *fleet_add(struct fleet *fleet, struct str entry)
+{
+    struct engine_url parsed;
+    struct error checked_already;
+    engine_url_parse(entry, &parsed, &checked_already);
+    char *url = engine_url_name(&parsed);
+    size_t i = index_of(fleet->engines, fleet->engine_count, str_from(url));
+    struct engine *engine = i < fleet->engine_count ? fleet->engines[i] : revive(fleet, url);
+    free(url);
+    if (!engine) {
+        engine = engine_new(fleet, entry);
+        engine->source = ENGINE_ADDED;
+    } else if (parsed.http.query.len && !engine->updating) {
+        prober_interrupt(engine);
+        engine_configure(engine, entry);
+    }
+    if (i == fleet->engine_count)
+        enlist(fleet, engine);
+    engine->draining = engine->retired = false;
+    versions_judge(engine);
+    engine_publish(engine);
+    return engine;
+}
+
+void fleet_retire(struct engine *engine)
+{
+    engine->retired = true;
+    engine_publish(engine);
+    fleet_save(engine->fleet);
+}
+
+void fleet_drop(struct engine *engine)
+{
+    struct fleet *fleet = engine->fleet;
+    size_t i = index_of(fleet->engines, fleet->engine_count, str_from(engine->url));
+    memmove(&fleet->engines[i], &fleet->engines[i + 1], (--fleet->engine_count - i) * sizeof(struct engine *));
+    buf_add(&fleet->departed, &engine, sizeof(struct engine *));
+    prober_stop(engine);
+    fleet_survey(fleet);
+    log_info("%s has left the fleet", engine->url);
 }
 
 static void release(struct fleet *fleet)
@@ -28,6 +120,9 @@ static void release(struct fleet *fleet)
     worker_free(fleet->disk);
     for (size_t i = 0; i < fleet->engine_count; i++)
         engine_free(fleet->engines[i]);
+    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
+        engine_free(((struct engine **)fleet->departed.ptr)[i]);
+    buf_free(&fleet->departed);
     if (fleet->lock_fd >= 0)
         close(fleet->lock_fd);
     buf_free(&fleet->headers);

@@ -7,6 +7,8 @@
 struct fleet_options {
     const char *urls;
     const char *engine_token;
+    const char *allowed_hosts;
+    int require_sync; /* nothing is served until a sync has committed */
     uint64_t poll_interval_ns, probe_timeout_ns, engine_timeout_ns;
 };
 
@@ -26,6 +28,7 @@ struct fleet {
 
     struct engine **engines;
     size_t engine_count;
+    struct buf departed; /* struct engine *. They stay in memory, since their replicas live as long as the scheduler */
     struct rank_state **ranks; /* by the id of their replica */
 
     /* What holds for every known engine that speaks a route, and so wherever a request may land. */
@@ -35,7 +38,11 @@ struct fleet {
         bool default_limit_unknown;
     } support[LANE_COUNT];
 
-    char *version, *path;
+    char *version;
+    char *path;          /* where that version is on disk, or NULL */
+    uint64_t path_mark;  /* of the files there when they were loaded; 0 if this host cannot see them */
+    bool path_reused;    /* the version before came from there too, so the next may overwrite it */
+    bool borne_out;      /* since start-up, an engine has been seen to hold the version */
     bool managed;        /* a sync has committed */
     bool may_be_new_run; /* the state was saved by a clean stop, and no engine has borne it out yet */
 
@@ -63,6 +70,18 @@ static inline struct rank_state *fleet_rank(const struct fleet *fleet, const str
     return fleet->ranks[replica->id];
 }
 
+/* By URL, without its options. NULL if it is not in the fleet, or is leaving. */
+struct engine *fleet_find(const struct fleet *fleet, struct str url);
+
+/* Loopback, the hosts of the configured engines, and TAILGATE_ALLOWED_HOSTS. */
+bool fleet_allows(const struct fleet *fleet, const char *host, struct error *error);
+
+/* `entry` has been checked. An engine that is there already takes its options, and is no longer drained. */
+struct engine *fleet_add(struct fleet *fleet, struct str entry);
+
+/* It takes nothing more, and leaves the fleet once its calls have ended. */
+void fleet_retire(struct engine *engine);
+
 /* False only if every engine is known, and none speaks the route. */
 bool fleet_may_serve(const struct fleet *fleet, enum route route);
 
@@ -80,6 +99,7 @@ void fleet_journal(struct fleet *fleet, void (*done)(void *arg), void *arg);
 
 /* For the engines. */
 void fleet_add_rank(struct fleet *fleet, struct rank_state *rank);
+void fleet_drop(struct engine *engine);
 void fleet_survey(struct fleet *fleet);
 void fleet_changed(struct fleet *fleet);
 void fleet_report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls);

@@ -35,9 +35,24 @@ static bool lock_folder(struct fleet *fleet, const char *state_dir, struct error
     return locked;
 }
 
-/* False if the saved engine is no longer in the fleet. */
-static bool restore_engine(struct fleet *fleet, struct str saved)
+static void recall_added(struct fleet *fleet, struct str saved, bool stopped_cleanly)
 {
+    char *entry = json_string_dup(json_get(saved, "added_as"));
+    struct engine_url url;
+    struct error error;
+    if (entry && !fleet_find(fleet, str_from(entry))) {
+        if (engine_url_parse(str_from(entry), &url, &error) && fleet_allows(fleet, url.http.endpoint.host, &error))
+            fleet_add(fleet, str_from(entry))->source = stopped_cleanly ? ENGINE_RECALLED : ENGINE_ADDED;
+        else
+            log_warn("%s, which was added before the restart, is left out: %s", entry, error.text);
+    }
+    free(entry);
+}
+
+/* False if the saved engine is no longer in the fleet. */
+static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_cleanly)
+{
+    recall_added(fleet, saved, stopped_cleanly);
     for (size_t i = 0; i < fleet->engine_count; i++) {
         struct weights *weights = &fleet->engines[i]->weights;
         if (!json_string_is(json_get(saved, "url"), fleet->engines[i]->url) || weights->version || weights->stamp)
@@ -46,6 +61,7 @@ static bool restore_engine(struct fleet *fleet, struct str saved)
         weights->stamp = json_string_dup(json_get(saved, "stamp"));
         weights->in_doubt = json_is_true(json_get(saved, "in_doubt"));
         weights->paused_by_us = json_is_true(json_get(saved, "paused_by_us"));
+        fleet->engines[i]->draining = !stopped_cleanly && json_is_true(json_get(saved, "draining"));
         return true;
     }
     return false;
@@ -66,15 +82,19 @@ static bool restore(struct fleet *fleet, struct str text, struct error *error)
     json_to_i64(json_get(state, "last_wave"), &last_wave);
     fleet->sched->waves.last_serial = (uint64_t)MAX(last_wave, 0);
 
-    bool same_fleet = false;
+    bool same_fleet = false, stopped_cleanly = json_is_true(json_get(state, "stopped_cleanly"));
     for (struct str rest = json_elements(json_get(state, "engines")), engine; json_next(&rest, NULL, &engine);)
-        same_fleet |= restore_engine(fleet, engine);
+        same_fleet |= restore_engine(fleet, engine, stopped_cleanly);
     char *version = json_string_dup(json_get(state, "version"));
     if (version && same_fleet) {
         mem_replace(&fleet->version, version);
         fleet->path = json_string_dup(json_get(state, "path"));
         fleet->managed = true;
-        fleet->may_be_new_run = json_is_true(json_get(state, "stopped_cleanly"));
+        fleet->may_be_new_run = stopped_cleanly;
+        int64_t mark = 0;
+        json_to_i64(json_get(state, "path_mark"), &mark);
+        fleet->path_mark = (uint64_t)mark;
+        fleet->path_reused = !str_is(json_get(state, "path_reused"), "false");
         log_info("the fleet is at version %s, by %s", version, fleet->state_path);
     }
     free(version);
@@ -110,6 +130,8 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_int(out, "format", FLEET_STATE_FORMAT);
     json_put_text(out, "version", fleet->managed ? fleet->version : NULL);
     json_put_text(out, "path", fleet->path);
+    json_put_int(out, "path_mark", (int64_t)fleet->path_mark);
+    json_put_bool(out, "path_reused", fleet->path_reused);
     json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     json_open_array(out, "engines");
@@ -117,6 +139,9 @@ static void describe(const struct fleet *fleet, struct buf *out)
         const struct engine *engine = fleet->engines[i];
         json_open_object(out, NULL);
         json_put_text(out, "url", engine->url);
+        if (!engine->retired && (engine->source == ENGINE_ADDED || engine->source == ENGINE_RECALLED))
+            json_put_text(out, "added_as", engine->entry);
+        json_put_bool(out, "draining", engine->draining);
         json_put_text(out, "version", engine->weights.version);
         json_put_text(out, "stamp", engine->weights.stamp);
         json_put_bool(out, "in_doubt", engine->weights.in_doubt);

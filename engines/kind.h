@@ -6,15 +6,16 @@
 
 #define CALL_ID_BYTES 33 /* fixed in width, because SGLang aborts by prefix */
 
-/* The phases of a sync in which engines are called. */
-enum sync_script {
-    SYNC_SCRIPT_CHECK,
-    SYNC_SCRIPT_PAUSE,
-    SYNC_SCRIPT_TRANSFER,
-    SYNC_SCRIPT_FLUSH,
-    SYNC_SCRIPT_VERIFY,
-    SYNC_SCRIPT_RESUME,
-    SYNC_SCRIPTS
+/* What an engine is told in each phase of a sync. Any may be NULL. */
+struct sync_scripts {
+    const struct step *check;
+    const struct step *measure;                          /* before a collective: fills in its parallelism */
+    const struct step *pause, *reload;                   /* `reload` is from disk */
+    const struct step *const *native, *const *extension; /* by enum collective_call */
+    const struct step *flush, *verify;
+    const struct step *resume; /* its first step undoes the pause, as it stands */
+    const char *group_kind;    /* engines of one such kind can share a collective */
+    bool pauses_only_to_freeze;
 };
 
 struct engine_kind {
@@ -24,8 +25,8 @@ struct engine_kind {
 
     const struct step *describe; /* at first contact, and after it has been dead */
     const struct step *poll;
-    const struct step *sync[SYNC_SCRIPTS];
-    bool stamp_is_label; /* its stamp is a version that someone gave it, and not just a sign of a reload */
+    const struct sync_scripts *sync; /* NULL if it takes no weights */
+    bool stamp_is_label;             /* its stamp is a version that someone gave it, and not just a sign of a reload */
 
     enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
     void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);

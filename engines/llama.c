@@ -175,14 +175,14 @@ static enum step_verdict read_model_file(const struct step_context *context)
 
 static bool check_file(const struct step_context *context)
 {
-    return llama_check_file(context->order->path, context->engine->model_file, context->engine->is_local,
+    return llama_check_file(context->task->order->path, context->engine->model_file, context->engine->is_local,
                             context->error);
 }
 
 static bool install_file(const struct step_context *context)
 {
     return !context->engine->is_local ||
-           llama_install_file(context->order->path, context->engine->model_file, context->error);
+           llama_install_file(context->task->order->path, context->engine->model_file, context->error);
 }
 
 const struct engine_kind kind_llama = {
@@ -206,21 +206,23 @@ const struct engine_kind kind_llama = {
             {0},
         },
     .sync =
-        {
-            [SYNC_SCRIPT_CHECK] =
-                (const struct step[]){{.target = "/models", .read = read_model_file}, {.work = check_file}, {0}},
-            [SYNC_SCRIPT_TRANSFER] =
+        &(const struct sync_scripts){
+            .check = (const struct step[]){{.target = "/models", .read = read_model_file}, {.work = check_file}, {0}},
+            .reload =
                 (const struct step[]){
                     {.work = install_file},
                     {.target = "/models/unload",
                      .ask = name_in_body,
                      .optional = true}, /* refused if it is not loaded */
                     {.target = "/models", .read = await_unloaded},
-                    {.target = "/models/load", .ask = name_in_body, .read = step_read_success},
+                    {.target = "/models/load",
+                     .ask = name_in_body,
+                     .read = step_read_success,
+                     .resend = RESEND_IF_BUSY},
                     {.target = "/models", .read = await_loaded},
                     {0},
                 },
-            [SYNC_SCRIPT_VERIFY] = (const struct step[]){{.target = "/models", .read = await_loaded}, {0}},
+            .verify = (const struct step[]){{.target = "/models", .read = await_loaded}, {0}},
         },
     .seeds_by_index = true,
     .ids_only_natively = true,

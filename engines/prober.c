@@ -49,8 +49,28 @@ static void missed(struct engine *engine, enum script_outcome outcome, const cha
         set_health(engine, HEALTH_DEAD, problem);
         prober->described = false;
         versions_on_death(engine, outcome == SCRIPT_PORT_CLOSED);
+        if (engine->source == ENGINE_RECALLED && !engine->retired) /* it belonged to a run that is over */
+            fleet_retire(engine);
     } else if (engine->health == HEALTH_DETECTING) {
         mem_replace(&engine->problem, problem);
+    }
+}
+
+/* A pause of ours can outlive its sync: its reply was lost and it landed after the resume, or the resume failed. */
+static void end_stray_pause(struct engine *engine)
+{
+    bool ours = engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns;
+    const struct sync_scripts *scripts = engine->facts.kind->sync;
+    if (!ours || engine->weights.in_doubt || engine->seen.asleep || !scripts || !scripts->resume)
+        return;
+    if (!engine->seen.paused && engine->weights.paused_by_us) {
+        engine->weights.paused_by_us = false;
+        fleet_save(engine->fleet);
+    } else if (engine->seen.paused && !engine->errands.count) {
+        struct admin_call call = {0};
+        buf_add_text(&call.target, scripts->resume->target);
+        buf_add_text(&call.body, scripts->resume->body);
+        engine_send(engine, call);
     }
 }
 
@@ -62,6 +82,9 @@ static void answered(struct engine *engine)
     engine->heard_ns = clock_now();
     set_health(engine, engine->seen.asleep ? HEALTH_ASLEEP : engine->seen.paused ? HEALTH_PAUSED : HEALTH_ALIVE, NULL);
     versions_on_sighting(engine);
+    end_stray_pause(engine);
+    if (engine->source == ENGINE_RECALLED)
+        engine->source = ENGINE_ADDED;
 }
 
 static void conclude(void *arg, enum script_outcome outcome, const char *problem)
@@ -151,6 +174,10 @@ static void on_deadline(void *arg)
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
+    if (engine->retired && !engine_in_flight(engine) && !engine->borrowers && !prober->waiters.count) {
+        fleet_drop(engine);
+        return;
+    }
     uint64_t now = clock_now(), interval = options_of(engine)->poll_interval_ns;
     uint64_t passed = (now - prober->due_ns) / interval, deadline = prober->due_ns + passed * interval;
     prober->due_ns = deadline + interval;
@@ -165,11 +192,12 @@ static void on_deadline(void *arg)
 void prober_suspect(struct engine *engine)
 {
     engine->lost_contact = true;
-    if (engine->suspect || engine->updating || !engine->prober.described)
+    if (engine->suspect || !engine->prober.described || !engine->prober.timer.due_ns)
         return;
     engine->suspect = true;
     engine_publish(engine);
-    probe(engine, 0); /* one that began earlier proves nothing */
+    if (!engine->updating)
+        probe(engine, 0); /* one that began earlier proves nothing */
 }
 
 /* Only once there is a version to lose is this worth a probe. A server that closes after every reply is no news. */
@@ -178,7 +206,7 @@ static void on_connection_dropped(void *arg)
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
     prober->prompt_closes = clock_now() < engine->heard_ns + PROMPT_CLOSE_NS ? prober->prompt_closes + 1 : 0;
-    if (engine->fleet->managed && prober->prompt_closes <= PROMPT_CLOSES_HEEDED)
+    if ((engine->fleet->managed || engine->updating) && prober->prompt_closes <= PROMPT_CLOSES_HEEDED)
         prober_suspect(engine);
 }
 

@@ -4,6 +4,8 @@
 
 #define MAX_REPLY_BYTES (64 * MIB)
 #define AGAIN_NS (20 * MILLISECOND)
+#define RESENDS 3
+#define FIRST_RESEND_NS (50 * MILLISECOND)
 
 static void advance(void *arg);
 
@@ -33,7 +35,8 @@ static void end(struct script *script, enum script_outcome outcome)
 
 static struct step_context context_of(struct script *script)
 {
-    return (struct step_context){.engine = script->engine, .order = script->order, .error = &script->error};
+    return (struct step_context){
+        .engine = script->engine, .step = script->step, .task = script->task, .error = &script->error};
 }
 
 static uint32_t step_bit(const struct script *script)
@@ -50,6 +53,51 @@ enum step_verdict step_refused(const struct step_context *context)
 enum step_verdict step_read_success(const struct step_context *context)
 {
     return str_is(json_get(context->json, "success"), "false") ? step_refused(context) : STEP_NEXT;
+}
+
+enum step_verdict step_read_if_present(const struct step_context *context)
+{
+    return context->status == 404       ? STEP_NEXT
+           : context->status / 100 == 2 ? step_read_success(context)
+                                        : step_refused(context);
+}
+
+bool step_if_paused_by_us(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return context->engine->weights.paused_by_us;
+}
+
+bool step_if_to_pause(const struct step_context *context, struct admin_call *call)
+{
+    return step_if_paused_by_us(context, call) && context->engine->health != HEALTH_PAUSED;
+}
+
+bool step_if_was_in_doubt(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return context->task->was_in_doubt;
+}
+
+bool step_if_in_a_group(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return context->engine->group.name != NULL;
+}
+
+/* A closed port is not tried again: whatever opens it next is another process. */
+static bool resend(struct script *script, const struct http_result *result)
+{
+    enum resend rule = script->step->resend;
+    bool busy = result->outcome == HTTP_REPLIED && (result->reply->status == 429 || result->reply->status == 503);
+    bool safe = result->outcome == HTTP_UNREACHABLE || result->outcome == HTTP_STARVED ||
+                (busy && rule != RESEND_NEVER) || (result->outcome == HTTP_BROKEN && rule == RESEND_FREELY);
+    uint64_t wait_ns = FIRST_RESEND_NS << 2 * script->resent;
+    if (!script->task || !safe || script->resent == RESENDS || clock_now() + 2 * wait_ns >= script->deadline_ns)
+        return false;
+    script->resent++;
+    timer_after(&script->timer, wait_ns);
+    return true;
 }
 
 static enum step_verdict judge(struct script *script, const struct http_message *reply)
@@ -74,11 +122,15 @@ static void on_reply(void *arg, const struct http_result *result)
 {
     struct script *script = arg;
     script->call = NULL;
+    script->unanswered |=
+        result->outcome == HTTP_STALE || result->outcome == HTTP_BROKEN || result->outcome == HTTP_TIMED_OUT;
     if (result->outcome == HTTP_STALE && !script->retried) {
         script->retried = true;
         advance(script);
         return;
     }
+    if (resend(script, result))
+        return;
     if (result->outcome != HTTP_REPLIED) {
         error_set(&script->error, "%s", result->problem);
         end(script, result->outcome == HTTP_PORT_CLOSED   ? SCRIPT_PORT_CLOSED
@@ -92,6 +144,8 @@ static void on_reply(void *arg, const struct http_result *result)
     enum step_verdict verdict = judge(script, result->reply);
     if (verdict == STEP_NEXT) {
         script->step++;
+        script->resent = 0;
+        script->retried &= !script->task;
         advance(script);
     } else if (verdict == STEP_AGAIN && clock_now() + 2 * AGAIN_NS < script->deadline_ns) {
         timer_after(&script->timer, AGAIN_NS);
@@ -147,24 +201,25 @@ static void advance(void *arg)
         request.body = &body;
         request.timeout_ns = script->deadline_ns > now ? script->deadline_ns - now : 1;
         request.max_body = MAX_REPLY_BYTES;
-        request.fresh = script->order != NULL; /* a sync's call cannot safely be sent twice */
+        request.fresh = script->step->resend != RESEND_FREELY; /* a pooled connection may have gone stale */
         script->call = http_call_start(script->engine->origin, &request, &handler, script);
     } else {
         end(script, SCRIPT_DONE);
     }
 }
 
-void script_run(struct script *script, const struct step *steps, const struct sync_order *order, uint32_t *missing,
+void script_run(struct script *script, const struct step *steps, const struct sync_task *task, uint32_t *missing,
                 uint64_t timeout_ns, script_done_fn *done, void *arg)
 {
     static const struct step nothing[] = {{0}};
     script_stop(script);
     script->step = script->steps = steps ? steps : nothing;
-    script->order = order;
+    script->task = task;
     script->missing = missing;
     script->deadline_ns = clock_now() + timeout_ns;
     script->done = done;
     script->arg = arg;
-    script->retried = false;
+    script->retried = script->unanswered = false;
+    script->resent = 0;
     timer_soon(&script->timer);
 }

@@ -3,14 +3,10 @@
 #pragma once
 
 #include "base/json.h"
+#include "engines/order.h"
 #include "net/http_client.h"
 
 struct engine;
-
-/* What a sync asks for. */
-struct sync_order {
-    char *version, *path;
-};
 
 struct admin_call {
     struct buf target;
@@ -22,10 +18,18 @@ enum step_verdict { STEP_NEXT, STEP_AGAIN, STEP_FAILED };
 /* What a step's functions are given. */
 struct step_context {
     struct engine *engine;
-    const struct sync_order *order; /* NULL in a probe */
-    int status;                     /* from here on, of the reply */
-    struct str body, json;          /* `json` is absent if the body is not JSON */
+    const struct step *step;
+    const struct sync_task *task; /* NULL in a probe */
+    int status;                   /* from here on, of the reply */
+    struct str body, json;        /* `json` is absent if the body is not JSON */
     struct error *error;
+};
+
+/* When a sync sends a call again, after a wait. One that did not go out at all is always tried again. */
+enum resend {
+    RESEND_FREELY,
+    RESEND_IF_BUSY, /* only after 429 or 503: one that got no answer may still be running */
+    RESEND_NEVER,   /* its peers in a collective would not know */
 };
 
 /* A step is a call or, if it has `work`, something local. A list ends with a step of zeros. */
@@ -35,6 +39,8 @@ struct step {
     enum step_verdict (*read)(const struct step_context *context);
     bool (*work)(const struct step_context *context); /* runs on a worker */
 
+    int tag; /* for its functions */
+    enum resend resend;
     bool any_status; /* `read` sees failures too */
     bool optional;   /* any refusal is passed over. In a probe, a route that is missing is not asked again */
 };
@@ -53,7 +59,7 @@ typedef void script_done_fn(void *arg, enum script_outcome outcome, const char *
 struct script {
     struct engine *engine;
     const struct step *steps, *step; /* `step` is NULL unless it is running */
-    const struct sync_order *order;
+    const struct sync_task *task;
     uint64_t deadline_ns;
     uint32_t *missing; /* a bit for each optional step; may be NULL */
     script_done_fn *done;
@@ -62,7 +68,9 @@ struct script {
     struct http_call *call;
     struct admin_call request;
     struct timer timer;
+    uint32_t resent;
     bool retried, worked;
+    bool unanswered; /* a call has gone out, and may yet take effect */
     struct error error;
 };
 
@@ -72,7 +80,7 @@ void script_init(struct script *script, struct engine *engine);
 void script_stop(struct script *script);
 
 /* `steps` may be NULL. `done` is called later, from the loop. */
-void script_run(struct script *script, const struct step *steps, const struct sync_order *order, uint32_t *missing,
+void script_run(struct script *script, const struct step *steps, const struct sync_task *task, uint32_t *missing,
                 uint64_t timeout_ns, script_done_fn *done, void *arg);
 
 /* For a `read`: fails with the reply as the cause. */
@@ -80,3 +88,12 @@ enum step_verdict step_refused(const struct step_context *context);
 
 /* A `read` for replies of the form {"success": true}. One that does not say counts as success. */
 enum step_verdict step_read_success(const struct step_context *context);
+
+/* The same with `any_status`, for a route that some releases lack. */
+enum step_verdict step_read_if_present(const struct step_context *context);
+
+/* Each of these is an `ask`. A pause that someone else made is theirs to end. */
+bool step_if_to_pause(const struct step_context *context, struct admin_call *call);
+bool step_if_paused_by_us(const struct step_context *context, struct admin_call *call);
+bool step_if_was_in_doubt(const struct step_context *context, struct admin_call *call);
+bool step_if_in_a_group(const struct step_context *context, struct admin_call *call);

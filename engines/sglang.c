@@ -1,7 +1,8 @@
 /* SGLang. Its /health generates a token and fails while it is paused, so it is not polled. */
-#include "base/json_write.h"
+
 #include "engines/fleet.h"
 #include "engines/prometheus.h"
+#include "engines/sglang_sync.h"
 
 #include <math.h>
 
@@ -13,6 +14,7 @@ static enum step_verdict read_server_info(const struct step_context *context)
     facts->ranks = MIN(MAX(json_count_or(json_get(context->json, "dp_size"), 1), 1), MAX_RANKS);
     facts->kv_tokens = json_count_or(json_get(context->json, "max_total_num_tokens"), 0);
     facts->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
+    sglang_read_parallelism(context->engine, context->json);
     facts->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
     if (json_given(json_get(context->json, "preferred_sampling_params")))
         facts->uncuttable = "the engine has preferred sampling parameters";
@@ -62,14 +64,6 @@ static enum step_verdict read_metrics(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static enum step_verdict read_label(const struct step_context *context)
-{
-    if (context->status != 200)
-        return context->status == 404 ? STEP_NEXT : step_refused(context);
-    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
-    return STEP_NEXT;
-}
-
 /* Anyone's /health that times out leaves it not ready until another succeeds, so in the end we send one. */
 static enum step_verdict read_ready(const struct step_context *context)
 {
@@ -83,25 +77,6 @@ static enum step_verdict read_ready(const struct step_context *context)
         engine_send(engine, call);
     }
     return STEP_NEXT;
-}
-
-/* The update waits for the engine to be idle by itself. Its own flush is off, because a refused one is fatal. */
-static bool ask_update(const struct step_context *context, struct admin_call *call)
-{
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "model_path", context->order->path);
-    json_put_text(&call->body, "weight_version", context->order->version);
-    json_put_bool(&call->body, "flush_cache", false);
-    json_close_object(&call->body);
-    return true;
-}
-
-static enum step_verdict read_flush(const struct step_context *context)
-{
-    if (context->status == 200)
-        return STEP_NEXT;
-    step_refused(context);
-    return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
 }
 
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
@@ -123,23 +98,13 @@ const struct engine_kind kind_sglang = {
         },
     .poll =
         (const struct step[]){
-            {.target = "/model_info", .read = read_label, .any_status = true},
+            {.target = "/model_info", .read = sglang_read_label, .any_status = true},
             {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
             {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
             {.target = "/metrics", .read = read_metrics, .optional = true},
             {0},
         },
-    .sync =
-        {
-            [SYNC_SCRIPT_TRANSFER] =
-                (const struct step[]){
-                    {.target = "/update_weights_from_disk", .ask = ask_update, .read = step_read_success}, {0}},
-            [SYNC_SCRIPT_FLUSH] =
-                (const struct step[]){{.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true},
-                                      {0}},
-            [SYNC_SCRIPT_VERIFY] =
-                (const struct step[]){{.target = "/model_info", .read = read_label, .any_status = true}, {0}},
-        },
+    .sync = &sglang_sync,
     .stamp_is_label = true,
     .paused_text = "it is not ready: someone else paused it, or it is starting or unhealthy",
     .timed_out_text = "running timeout",

@@ -26,7 +26,10 @@ void versions_judge(struct engine *engine)
     engine->fence = NULL;
     if (engine->weights.in_doubt)
         engine->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
-    else if (fleet->managed && !engine->version_observed && !same(engine->weights.version, fleet->version))
+    else if (!fleet->managed && fleet->options.require_sync)
+        engine->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
+    else if (fleet->managed && !engine->version_observed && !engine->outgoing &&
+             !same(engine->weights.version, fleet->version))
         engine->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
     if (engine->fence && !was_fenced) {
         log_warn("%s is fenced: %s", engine->url, engine->fence);
@@ -40,6 +43,7 @@ static void set_version(struct engine *engine, const char *version, bool observe
     mem_replace(&engine->weights.version, version);
     mem_replace(&engine->weights.stamp, version ? engine->seen.stamp : NULL);
     engine->version_observed = observed;
+    engine->outgoing = false;
     if (moved) {
         log_info("%s reports version %s", engine->url, version);
         fleet_version_observed(engine->fleet, version);
@@ -51,6 +55,8 @@ static void judge_stamp(struct engine *engine)
     const char *label = own_label(engine), *stamp = engine->seen.stamp;
     if (*stamp ? same(stamp, engine->weights.stamp) : !engine->was_dead)
         return;
+    if (engine->lost_contact || !label)
+        engine->group.layout = 0;
     if (same(label, engine->fleet->version)) /* it was restarted with the right weights, and says so */
         set_version(engine, label, false);
     else if (label && !engine->lost_contact && !engine->fence) /* the same process, updated around us */
@@ -86,12 +92,14 @@ static void begin_anew_if_all_are_new(struct fleet *fleet)
 
 void versions_on_sighting(struct engine *engine)
 {
+    memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
     if (!engine->fleet->managed)
         set_version(engine, own_label(engine), own_label(engine) != NULL);
     else
         judge_stamp(engine);
     engine->lost_contact = engine->was_dead = false;
     versions_judge(engine);
+    engine->fleet->borne_out |= engine->fleet->managed && !engine->fence;
     if (engine->fleet->may_be_new_run)
         begin_anew_if_all_are_new(engine->fleet);
 }
@@ -99,6 +107,7 @@ void versions_on_sighting(struct engine *engine)
 void versions_on_death(struct engine *engine, bool process_gone)
 {
     engine->lost_contact = engine->was_dead = true;
+    engine->group.layout = 0;
     if (process_gone && engine->weights.in_doubt) {
         engine->weights.in_doubt = engine->weights.paused_by_us = false;
         set_version(engine, NULL, false);
@@ -109,7 +118,33 @@ void versions_on_death(struct engine *engine, bool process_gone)
 void versions_commit(struct engine *engine, const char *version)
 {
     set_version(engine, version, false);
-    engine->weights.in_doubt = engine->lost_contact = engine->was_dead = false;
+    memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    engine->weights.in_doubt = engine->was_dead = false;
+    engine->lost_contact = engine->suspect;
+}
+
+void versions_vouch(struct engine *engine)
+{
+    mem_replace(&engine->weights.version, engine->fleet->managed ? engine->fleet->version : NULL);
+    mem_replace(&engine->weights.stamp, engine->last_stamp);
+    engine->weights.in_doubt = engine->version_observed = false;
+    versions_judge(engine);
+}
+
+void versions_keep_serving(struct engine *engine)
+{
+    if (!engine->weights.version)
+        mem_replace(&engine->weights.version, FIRST_VERSION);
+    mem_replace(&engine->weights.stamp, engine->last_stamp);
+    engine->outgoing = true;
+}
+
+void versions_leave_behind(struct engine *engine)
+{
+    mem_replace(&engine->weights.version, NULL); /* its name may be given to other weights later */
+    mem_replace(&engine->weights.stamp, engine->last_stamp);
+    engine->version_observed = engine->outgoing = false;
+    versions_judge(engine);
 }
 
 const char *engine_version(const struct engine *engine)

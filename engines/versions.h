@@ -22,5 +22,12 @@ void versions_judge(struct engine *engine);
 /* An update has ended well, and engine->seen holds the new stamp. */
 void versions_commit(struct engine *engine, const char *version);
 
+/* An operator says that it holds the fleet's version. */
+void versions_vouch(struct engine *engine);
+
+/* The fleet is about to move on. It serves the weights that it has until a rolling sync reaches it, or not at all. */
+void versions_keep_serving(struct engine *engine);
+void versions_leave_behind(struct engine *engine);
+
 /* What its replies are labelled with; NULL if it is fenced. */
 const char *engine_version(const struct engine *engine);

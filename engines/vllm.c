@@ -1,7 +1,8 @@
 /* vLLM. Routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
-#include "base/json_write.h"
+
 #include "engines/engine.h"
 #include "engines/prometheus.h"
+#include "engines/vllm_sync.h"
 
 #include <math.h>
 
@@ -32,6 +33,8 @@ static enum step_verdict read_capacity(const struct step_context *context)
     if (lowest <= highest) {
         facts->first_rank_label = (uint32_t)lowest;
         facts->ranks = (uint32_t)MIN(highest - lowest + 1, MAX_RANKS);
+        facts->parallelism.ranks = facts->ranks;
+        facts->parallelism.first_rank = facts->first_rank_label;
     }
     struct str rest = context->body;
     if (prometheus_next(&rest, "vllm:cache_config_info", &series)) {
@@ -48,10 +51,19 @@ static enum step_verdict read_config(const struct step_context *context)
     struct facts *facts = &context->engine->found;
     struct str config = json_get(context->json, "vllm_config");
     facts->slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
-    facts->can_abort = true; /* this route and /abort_requests come with the same flag */
+    vllm_read_parallelism(context->engine, config);
+
     if (json_given(
             json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
         facts->uncuttable = "the engine caps each call's tokens";
+    facts->can_abort = true;
+    return STEP_NEXT;
+}
+
+/* This route and /abort_requests come with the same flag. */
+static enum step_verdict read_dev_mode(const struct step_context *context)
+{
+    context->engine->found.can_abort = true;
     return STEP_NEXT;
 }
 
@@ -118,51 +130,6 @@ static enum step_verdict read_sleeping(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static enum step_verdict read_label(const struct step_context *context)
-{
-    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
-    return STEP_NEXT;
-}
-
-static enum step_verdict read_dev_mode(const struct step_context *context)
-{
-    if (context->status == 200)
-        return STEP_NEXT;
-    error_set(context->error, "status %d; start vLLM with VLLM_SERVER_DEV_MODE=1 to allow weight syncs",
-              context->status);
-    return STEP_FAILED;
-}
-
-/* A pause that someone else made is theirs to end. */
-static bool ask_pause(const struct step_context *context, struct admin_call *call)
-{
-    (void)call;
-    return context->engine->weights.paused_by_us;
-}
-
-static bool ask_reload(const struct step_context *context, struct admin_call *call)
-{
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "method", "reload_weights");
-    json_open_object(&call->body, "kwargs");
-    json_put_text(&call->body, "weights_path", context->order->path);
-    buf_add_text(&call->body, "}}");
-    return true;
-}
-
-static enum step_verdict read_reset(const struct step_context *context)
-{
-    return step_read_success(context) == STEP_NEXT ? STEP_NEXT : STEP_AGAIN; /* it refuses while blocks are held */
-}
-
-static bool ask_label(const struct step_context *context, struct admin_call *call)
-{
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "new_version", context->order->version);
-    json_close_object(&call->body);
-    return true;
-}
-
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
     buf_add_text(&call->target, engine->facts.can_abort ? "/abort_requests" : "/inference/v1/abort_requests");
@@ -178,6 +145,7 @@ const struct engine_kind kind_vllm = {
         (const struct step[]){
             {.target = "/metrics", .read = read_capacity, .optional = true},
             {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
+            {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
             {.target = "/v1/completions/render",
              .body = "{\"prompt\":[0]}",
              .read = read_default_penalties,
@@ -194,29 +162,11 @@ const struct engine_kind kind_vllm = {
             {.target = "/health"},
             {.target = "/is_paused", .read = read_paused, .optional = true},
             {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
-            {.target = "/weight_info", .read = read_label, .optional = true},
+            {.target = "/weight_info", .read = vllm_read_label, .optional = true},
             {.target = "/metrics", .read = read_metrics, .optional = true},
             {0},
         },
-    .sync =
-        {
-            [SYNC_SCRIPT_CHECK] =
-                (const struct step[]){{.target = "/is_paused", .read = read_dev_mode, .any_status = true}, {0}},
-            /* Ours have drained. `wait` spares requests that reached the engine some other way. */
-            [SYNC_SCRIPT_PAUSE] =
-                (const struct step[]){{.target = "/pause?mode=wait&clear_cache=true", .body = "{}", .ask = ask_pause},
-                                      {0}},
-            [SYNC_SCRIPT_TRANSFER] = (const struct step[]){{.target = "/collective_rpc", .ask = ask_reload}, {0}},
-            [SYNC_SCRIPT_FLUSH] =
-                (const struct step[]){{.target = "/reset_prefix_cache", .body = "{}", .read = read_reset}, {0}},
-            [SYNC_SCRIPT_VERIFY] =
-                (const struct step[]){
-                    {.target = "/update_weight_version", .ask = ask_label, .optional = true},
-                    {.target = "/weight_info", .read = read_label, .optional = true},
-                    {0},
-                },
-            [SYNC_SCRIPT_RESUME] = (const struct step[]){{.target = "/resume", .body = "{}", .ask = ask_pause}, {0}},
-        },
+    .sync = &vllm_sync,
     .stamp_is_label = true,
     .paused_text = "someone else paused it",
     .carries_id = ID_IN_HEADER,

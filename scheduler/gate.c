@@ -17,6 +17,12 @@ static bool must_finish(const struct gate *gate, const struct job *job)
     return gate->earlier == EARLIER_FINISH || (has_tokens && gate_staleness(gate, job) >= gate->max_staleness);
 }
 
+bool gate_is_holdout(const struct gate *gate, const struct job *job)
+{
+    return job->state != JOB_ENDED && !gate_is_later(gate, job) &&
+           (gate->earlier == EARLIER_CUT || must_finish(gate, job));
+}
+
 void gate_sort(struct gate *gate, struct job *job)
 {
     if (gate->closed && !gate_is_later(gate, job) && !must_finish(gate, job)) {
@@ -30,11 +36,11 @@ static struct job *job_on(const struct replica *replica, size_t index)
     return CONTAINER_OF(replica->shortest.nodes[index], struct job, shortest_node);
 }
 
-void gate_recall(struct sched *s, struct replica *replica, const char *reason)
+void gate_recall(struct sched *s, struct replica *replica, bool all, const char *reason)
 {
     for (size_t i = 0; i < replica->shortest.count; i++) {
         struct job *job = job_on(replica, i);
-        if (plan_can_abort(job) && job->plan.cut == CUT_NONE && (replica->leaving || !must_finish(&s->gate, job)))
+        if (plan_can_abort(job) && job->plan.cut == CUT_NONE && (all || !must_finish(&s->gate, job)))
             plan_cut(&s->plan, job, NULL, reason);
     }
 }
@@ -85,7 +91,7 @@ void gate_defer(struct sched *s, uint64_t now_ns, enum earlier earlier, uint32_t
         sort_lane(s, now_ns, &s->lanes[i]);
     for (size_t i = 0; earlier == EARLIER_CUT && i < s->replica_count; i++)
         if (!s->replicas[i]->updated)
-            gate_recall(s, s->replicas[i], "it is carried across a sync");
+            gate_recall(s, s->replicas[i], false, "it is carried across a sync");
 }
 
 static void release_held(struct sched *s, uint64_t now_ns)

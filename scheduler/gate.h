@@ -52,6 +52,12 @@ uint32_t gate_staleness(const struct gate *gate, const struct job *job);
 /* Whether calls on it must end before its weights change. With `for_long`, not counting those that are being cut. */
 bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_long);
 
+/* Whether a drain is waiting for it. */
+bool gate_is_holdout(const struct gate *gate, const struct job *job);
+
+/* Asks for the calls on it that can be cut: `all`, or those whose jobs need not finish as they are. */
+void gate_recall(struct sched *s, struct replica *replica, bool all, const char *reason);
+
 /* The rest is for the core. */
 
 /* Makes a job that is about to be queued later, if that is due. */
@@ -59,6 +65,3 @@ void gate_sort(struct gate *gate, struct job *job);
 
 /* Marks one more unit of replicas as leaving, if that is due. In roll.c. */
 bool gate_free_one(struct sched *s, uint64_t now_ns);
-
-/* Asks for the calls on it that can be cut, unless their jobs must finish as they are. */
-void gate_recall(struct sched *s, struct replica *replica, const char *reason);

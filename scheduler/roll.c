@@ -108,7 +108,7 @@ bool gate_free_one(struct sched *s, uint64_t now_ns)
         replica->leaving = frees;
         sched_refresh_lanes(s, now_ns, replica);
         if (frees)
-            gate_recall(s, replica, "its replica is due for new weights");
+            gate_recall(s, replica, true, "its replica is due for new weights");
         changed = true;
     }
     return changed;

@@ -1,47 +1,108 @@
 #include "sync/driver.h"
 
+#include "base/json_write.h"
 #include "base/log.h"
 #include "engines/versions.h"
-#include "sync/order.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-#define DISK_TIMEOUT_NS (30 * SECOND)
+#define HEARTBEAT_NS (5 * SECOND)
 
-static void begin_phase(struct sync *sync);
-static void finish(struct sync *sync);
-
-static struct sync_member *member_of(const struct participant *participant)
+void sync_announce(const struct sync *sync, const char *event, struct buf *json)
 {
-    return &participant->sync->machine.members[participant - participant->sync->participants];
+    struct buf line = {0};
+    json_open_object(&line, NULL);
+    json_put_text(&line, "event", event);
+    json_put_raw(&line, NULL, buf_str(json));
+    json_close_object(&line);
+    if (sync->purpose == PURPOSE_SYNC)
+        sync->coordinator->events->announce(sync->coordinator->arg, buf_str(&line));
+    buf_free(&line);
+    buf_free(json);
 }
 
-static void next_phase(void *arg)
+void sync_explain(const struct sync *sync, struct buf *out)
+{
+    if (!sync->begun)
+        buf_add_text(out, "an engine is being brought to the last version first");
+    else if (sync->machine.phase == PHASE_DRAIN)
+        sync->coordinator->events->name_holdouts(sync->coordinator->arg, out);
+    else if (sync->machine.phase == PHASE_CHECK && sync->on_timeout && sync->order.path)
+        buf_printf(out, "%s%s%s is not there yet, or slow", sync->order.path, sync->order.wait_for ? "/" : "",
+                   sync->order.wait_for ? sync->order.wait_for : "");
+    else if (sync->wants_bucket)
+        buf_printf(out, "the sender has yet to name bucket %zu", sync->buckets_sent);
+    else if (sync->machine.awaited)
+        buf_printf(out, "%zu engines have yet to answer", sync->machine.awaited);
+    else
+        buf_add_text(out, "a disk has yet to answer");
+}
+
+static void on_heartbeat(void *arg)
 {
     struct sync *sync = arg;
-    timer_stop(&sync->timer);
-    sync->phases[sync->phase_count - 1].ended_ns = clock_now();
-    sync_machine_advance(&sync->machine);
-    if (sync->machine.phase == PHASE_DONE)
-        finish(sync);
-    else
-        begin_phase(sync);
+    struct buf json = {0}, message = {0};
+    sync_explain(sync, &message);
+    json_put_text(&json, "phase", sync_phase_name(sync->machine.phase));
+    json_put_str(&json, "message", buf_str(&message));
+    sync_announce(sync, "waiting", &json);
+    buf_free(&message);
+    timer_after(&sync->heartbeat, HEARTBEAT_NS);
 }
 
-static void report(struct participant *participant, enum member_report what, const char *problem)
+void sync_end_phase(struct sync *sync)
+{
+    sync->on_timeout = NULL;
+    timer_soon(&sync->timer);
+}
+
+void sync_set_timeout(struct sync *sync, uint64_t delay_ns, void (*on_timeout)(struct sync *sync))
+{
+    timer_stop(&sync->timer);
+    sync->on_timeout = on_timeout;
+    if (on_timeout)
+        timer_after(&sync->timer, delay_ns);
+}
+
+void sync_fail(struct sync *sync, const char *format, ...)
+{
+    struct error error;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error.text, sizeof error.text, format, arguments);
+    va_end(arguments);
+    if (!sync->error)
+        sync->error = mem_strdup(error.text);
+    sync_machine_abort(&sync->machine);
+}
+
+void sync_blame(struct participant *participant, const char *problem)
 {
     struct sync *sync = participant->sync;
-    if (problem && !participant->error) {
-        participant->error = mem_printf("%s: %s", sync_phase_name(sync->machine.phase), problem);
+    if (participant->error)
+        return;
+    participant->error = mem_printf("%s: %s", sync_phase_name(sync->machine.phase), problem);
+    if (sync->purpose != PURPOSE_PLAN)
         log_warn("sync to %s: %s: %s", sync->order.version, participant->engine->url, participant->error);
-    }
-    if (problem && (!sync->error || (what != REPORT_ABSENT && sync->machine.phase == PHASE_CHECK))) {
-        free(sync->error);
+}
+
+void sync_report(struct participant *participant, enum member_report what, const char *problem)
+{
+    struct sync *sync = participant->sync;
+    if (problem)
+        sync_blame(participant, problem);
+    if (problem && what != REPORT_ABSENT && !sync->error)
         sync->error = mem_printf("%s: %s", participant->engine->url, participant->error);
-    }
     sync_machine_report(&sync->machine, (size_t)(participant - sync->participants), what);
     if (!sync->machine.awaited)
-        timer_soon(&sync->timer);
+        sync_end_phase(sync);
+}
+
+enum member_report report_of(enum script_outcome outcome)
+{
+    return outcome == SCRIPT_DONE ? REPORT_OK : outcome == SCRIPT_LOST ? REPORT_LOST : REPORT_FAILED;
 }
 
 static void on_script_done(void *arg, enum script_outcome outcome, const char *problem)
@@ -49,213 +110,83 @@ static void on_script_done(void *arg, enum script_outcome outcome, const char *p
     struct participant *participant = arg;
     struct engine *engine = participant->engine;
     const struct sync *sync = participant->sync;
+    enum sync_phase phase = sync->machine.phase;
+    if (phase == PHASE_PAUSE && participant->script.unanswered)
+        engine->stray_pause_ns = clock_now() + sync->coordinator->options.phase_timeout_ns;
+    if (outcome == SCRIPT_DONE && phase == PHASE_RESUME)
+        engine->weights.paused_by_us = false;
     struct error mismatch;
-    if (outcome == SCRIPT_DONE && sync->machine.phase == PHASE_VERIFY && engine->facts.kind->stamp_is_label &&
-        *engine->seen.stamp && strcmp(engine->seen.stamp, sync->order.version) != 0) {
+    if (outcome == SCRIPT_DONE && (phase == PHASE_VERIFY || phase == PHASE_RESUME) && !sync->machine.aborted &&
+        engine->facts.kind->stamp_is_label && *engine->seen.stamp &&
+        strcmp(engine->seen.stamp, sync->order.version) != 0) {
         error_set(&mismatch, "it reports version %s", engine->seen.stamp);
         outcome = SCRIPT_REFUSED;
         problem = mismatch.text;
     }
-    if (outcome == SCRIPT_DONE && sync->machine.phase == PHASE_RESUME)
-        engine->weights.paused_by_us = false;
-    report(participant,
-           outcome == SCRIPT_DONE   ? REPORT_OK
-           : outcome == SCRIPT_LOST ? REPORT_LOST
-                                    : REPORT_FAILED,
-           problem);
+    sync_report(participant, report_of(outcome), problem);
 }
 
-static void run_script(struct participant *participant, enum sync_script which)
+void sync_run(struct participant *participant, const struct step *steps, script_done_fn *done)
 {
-    struct sync *sync = participant->sync;
-    script_run(&participant->script, participant->engine->facts.kind->sync[which], &sync->order, NULL,
-               sync->options.phase_timeout_ns, on_script_done, participant);
+    script_run(&participant->script, steps, &participant->task, NULL,
+               participant->sync->coordinator->options.phase_timeout_ns, done, participant);
 }
 
-static void on_refreshed(void *arg)
+void sync_run_and_report(struct participant *participant, const struct step *steps)
 {
-    struct participant *participant = arg;
-    const struct engine *engine = participant->engine;
+    sync_run(participant, steps, on_script_done);
+}
+
+static void call_engine(struct participant *participant)
+{
     const struct sync *sync = participant->sync;
-    /* A router whose model failed to load counts as dead, and a sync is what mends it. */
-    bool reachable = engine->health != HEALTH_DEAD || (engine->weights.in_doubt && engine->facts.router);
-    if (!reachable || !engine->facts.kind)
-        report(participant, REPORT_ABSENT, engine_problem(engine));
-    else if (sync->fleet->managed && !engine->version_observed &&
-             str_is(str_from(engine_version(engine)), sync->order.version))
-        report(participant, REPORT_CURRENT, NULL);
-    else if (engine->health == HEALTH_ASLEEP)
-        report(participant, REPORT_FAILED, "it is asleep, and has no room for weights: wake it first");
-    else if (!engine->facts.kind->sync[SYNC_SCRIPT_TRANSFER])
-        report(participant, REPORT_FAILED, "it is of no known kind: add ?kind=vllm, sglang or llama to its URL");
-    else
-        run_script(participant, SYNC_SCRIPT_CHECK);
+    struct engine *engine = participant->engine;
+    const struct sync_scripts *scripts = engine->facts.kind->sync;
+    if (sync->machine.phase == PHASE_PAUSE) {
+        participant->was_paused = true;
+        sync_run_and_report(participant, scripts->pause);
+    } else if (sync->machine.phase == PHASE_FLUSH) {
+        sync_run_and_report(participant, scripts->flush);
+    } else if (sync->machine.phase == PHASE_VERIFY) {
+        engine->seen.stamp[0] = '\0';
+        sync_run_and_report(participant, scripts->verify);
+    } else if (sync->machine.aborted && participant->before.in_doubt) { /* it stays paused over its doubtful weights */
+        sync_report(participant, REPORT_OK, NULL);
+    } else {
+        if (participant->task.freezes && !sync->machine.aborted)
+            sync->coordinator->events->thawed(sync->coordinator->arg, engine, sync->order.version);
+        sync_run_and_report(participant, scripts->resume);
+    }
 }
 
 static void call_engines(struct sync *sync)
 {
-    enum sync_phase phase = sync->machine.phase;
-    for (size_t i = 0; i < sync->machine.count; i++) {
-        struct participant *participant = &sync->participants[i];
-        if (!member_of(participant)->awaited)
-            continue;
-        if (phase == PHASE_VERIFY)
-            participant->engine->seen.stamp[0] = '\0';
-        if (phase == PHASE_CHECK)
-            prober_await(&participant->probe, participant->engine, on_refreshed, participant);
-        else if (sync->machine.aborted && participant->before.in_doubt) /* it stays paused over its doubtful weights */
-            report(participant, REPORT_OK, NULL);
-        else
-            run_script(participant, (enum sync_script)(SYNC_SCRIPT_PAUSE + (phase - PHASE_PAUSE)));
-        participant->was_paused |= phase == PHASE_PAUSE;
-    }
     if (!sync->machine.awaited)
-        timer_soon(&sync->timer);
+        sync_end_phase(sync);
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (member_of(participant)->awaited)
+            call_engine(participant);
+    if (sync->machine.phase == PHASE_PAUSE && sync->order.mode == MODE_KEEP)
+        sync->coordinator->events->frozen(sync->coordinator->arg);
 }
 
-enum drain { DRAIN_GOES_ON, DRAIN_OVER, DRAIN_STUCK };
-
-/*
- * Requests that wait for weights which no engine holds any more cannot end on them, and do not hold up the drain. Those
- * that only a paused or sleeping engine could finish never will, if whoever stopped it is waiting for this sync.
- */
-static enum drain drain_state(const struct sync *sync)
+static void name_a_cause(struct sync *sync)
 {
-    const struct fleet *fleet = sync->fleet;
-    bool stuck = false;
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
-        bool has_work = false, may_serve = !engine->fence && engine->health != HEALTH_DEAD && engine->facts.kind;
-        for (uint32_t rank = 0; rank < engine->rank_count; rank++)
-            has_work |= engine->ranks[rank]->replica->in_flight > 0;
-        for (int route = 0; may_serve && route < LANE_COUNT; route++)
-            has_work |= engine->facts.kind->routes >> route & 1 && queue_oldest(&fleet->sched->lanes[route].queue);
-        if (has_work && engine->health != HEALTH_PAUSED && engine->health != HEALTH_ASLEEP)
-            return DRAIN_GOES_ON;
-        stuck |= has_work;
-    }
-    return stuck ? DRAIN_STUCK : DRAIN_OVER;
-}
-
-static void give_up(struct sync *sync, const char *why)
-{
-    struct buf error = {0};
-    buf_add_text(&error, why);
-    if (sync->machine.phase == PHASE_DRAIN)
-        sync->events->name_holdouts(sync->arg, &error);
-    mem_replace(&sync->error, buf_text(&error));
-    buf_free(&error);
-    sync_machine_abort(&sync->machine);
-}
-
-void sync_poke(struct sync *sync)
-{
-    enum drain drain = sync->machine.phase == PHASE_DRAIN && !sync->abandoned ? drain_state(sync) : DRAIN_GOES_ON;
-    if (drain == DRAIN_STUCK)
-        give_up(sync, "earlier requests cannot finish until their engines are resumed: ");
-    if (drain != DRAIN_GOES_ON)
-        next_phase(sync);
-}
-
-/* A phase has ended, or run out of time. A commit that is slow to reach the disk leaves the journal's doubt there. */
-static void on_timer(void *arg)
-{
-    struct sync *sync = arg;
-    if (sync->machine.phase == PHASE_DRAIN && drain_state(sync) != DRAIN_OVER)
-        give_up(sync, "earlier requests did not finish within TAILGATE_DRAIN_TIMEOUT: ");
-    else if (sync->machine.phase == PHASE_JOURNAL)
-        give_up(sync, "the state folder's disk did not answer in time");
-    fleet_journal(sync->fleet, NULL, NULL);
-    next_phase(sync);
-}
-
-static void await_disk(struct sync *sync)
-{
-    timer_after(&sync->timer, MIN(sync->options.phase_timeout_ns, DISK_TIMEOUT_NS));
-    fleet_journal(sync->fleet, next_phase, sync);
-}
-
-static void begin_drain(struct sync *sync)
-{
-    sync->closed_at_ns = clock_now();
-    gate_close(sync->fleet->sched);
-    if (sync->options.drain_timeout_ns)
-        timer_after(&sync->timer, sync->options.drain_timeout_ns);
-    fleet_changed(sync->fleet);
-}
-
-static void write_journal(struct sync *sync)
-{
-    for (size_t i = 0; i < sync->machine.count; i++) {
-        struct participant *participant = &sync->participants[i];
-        struct engine *engine = participant->engine;
-        if (member_of(participant)->result == MEMBER_CURRENT)
-            continue;
-        prober_interrupt(engine);
-        engine->updating = true; /* an absent one too, which must not come back to serve the old weights meanwhile */
-        engine_publish(engine);
-        if (member_of(participant)->result == MEMBER_ABSENT)
-            continue;
-        participant->before = engine->weights;
-        engine->weights.in_doubt = true;
-        engine->weights.paused_by_us |= engine->facts.kind->sync[SYNC_SCRIPT_PAUSE] && engine->health != HEALTH_PAUSED;
-    }
-    waves_hurry(&sync->fleet->sched->waves); /* so that they are recorded under the version that they ran on */
-    await_disk(sync);
-}
-
-static void commit(struct sync *sync)
-{
-    struct fleet *fleet = sync->fleet;
-    enum sync_outcome outcome = sync_machine_outcome(&sync->machine);
-    if (outcome == SYNC_COMMITTED || outcome == SYNC_PARTIALLY_COMMITTED) {
-        mem_replace(&fleet->version, sync->order.version);
-        mem_replace(&fleet->path, sync->order.path);
-        fleet->managed = true;
-        fleet->may_be_new_run = false;
-    }
-    for (size_t i = 0; i < sync->machine.count; i++) {
-        struct participant *participant = &sync->participants[i];
-        struct engine *engine = participant->engine;
+    FOR_EACH_PARTICIPANT (participant, sync) {
         enum member_result result = member_of(participant)->result;
-        if (result == MEMBER_UNTOUCHED) {
-            engine->weights.in_doubt = participant->before.in_doubt;
-            engine->weights.paused_by_us &= participant->before.paused_by_us || participant->was_paused;
-        } else if (result == MEMBER_UPDATED) {
-            versions_commit(engine, sync->order.version);
-        } else if (result == MEMBER_ABSENT && outcome == SYNC_PARTIALLY_COMMITTED) {
-            mem_replace(&engine->weights.version, NULL); /* its name may be given to other weights later */
-            engine->version_observed = false;
-        }
+        if (!participant->error && (result == MEMBER_FAILED || result == MEMBER_UNKNOWN))
+            participant->error = mem_strdup("it shares its transfer, or its deployment, with an engine that failed");
+        if (participant->error && !sync->error)
+            sync->error = mem_printf("%s: %s", participant->engine->url, participant->error);
     }
-    await_disk(sync);
+    if (!sync->error && !sync->machine.count)
+        sync->error = mem_strdup("there are no engines");
 }
 
-static void reopen(struct sync *sync)
+static void tell_outcome(const struct sync *sync, enum sync_outcome outcome)
 {
-    for (size_t i = 0; i < sync->machine.count; i++) {
-        struct engine *engine = sync->participants[i].engine;
-        if (!engine->updating)
-            continue;
-        versions_judge(engine);
-        engine->updating = false;
-        if (sync->participants[i].before.paused_by_us && !engine->weights.paused_by_us)
-            engine->health = HEALTH_ALIVE;
-        engine_publish(engine);
-        if (engine->health != HEALTH_ALIVE || engine->suspect || sync->participants[i].error)
-            prober_refresh(engine);
-    }
-    if (sync->closed_at_ns)
-        gate_open(sync->fleet->sched, clock_now(), true);
-    fleet_changed(sync->fleet);
-}
-
-static void finish(struct sync *sync)
-{
-    reopen(sync);
     struct buf replicas = {0};
-    for (size_t i = 0; i < sync->machine.count; i++) {
-        const struct participant *participant = &sync->participants[i];
+    FOR_EACH_PARTICIPANT (participant, sync) {
         const struct engine *engine = participant->engine;
         for (uint32_t rank = 0; rank < engine->facts.ranks; rank++) {
             struct sync_replica_record replica = {engine->ranks[rank]->name,
@@ -264,83 +195,201 @@ static void finish(struct sync *sync)
             buf_add(&replicas, &replica, sizeof replica);
         }
     }
-    enum sync_outcome outcome = sync_machine_outcome(&sync->machine);
     struct sync_record record = {
         .version = sync->order.version,
         .previous_version = sync->previous_version,
-        .method = SYNC_METHOD,
-        .mode = SYNC_MODE,
+        .method = sync_method_name((int)sync->order.method),
+        .mode = sync->purpose == PURPOSE_CATCH_UP ? "catch_up" : sync_mode_name((int)sync->order.mode),
         .outcome = sync_outcome_name(outcome),
-        .error = sync->error || sync->machine.count ? sync->error : "there are no engines",
+        .error = outcome == SYNC_COMMITTED ? NULL : sync->error,
         .began_ns = sync->began_ns,
-        .closed_ns = sync->closed_at_ns ? clock_now() - sync->closed_at_ns : 0,
-        .phases = sync->phases,
-        .phase_count = sync->phase_count,
+        .closed_ns = sync->closed_ns,
+        .phases = (const struct sync_phase_record *)sync->phases.ptr,
+        .phase_count = sync->phases.len / sizeof(struct sync_phase_record),
         .replicas = (const struct sync_replica_record *)replicas.ptr,
         .replica_count = replicas.len / sizeof(struct sync_replica_record),
     };
     log_write(outcome == SYNC_COMMITTED ? LOG_INFO : LOG_ERROR, "sync to %s: %s after %.3f s%s%s", record.version,
               record.outcome, ns_to_seconds(clock_now() - sync->began_ns), record.error ? ": " : "",
               record.error ? record.error : "");
-    sync->events->done(sync->arg, outcome, &record);
+    sync->coordinator->events->done(sync->coordinator->arg, sync, outcome, &record);
     buf_free(&replicas);
+}
+
+static void finish(struct sync *sync)
+{
+    enum sync_outcome outcome = sync_machine_outcome(&sync->machine);
+    bool is_plan = sync->purpose == PURPOSE_PLAN;
+    if (!is_plan)
+        commit_release(sync);
+    if (!is_plan || sync->machine.aborted)
+        name_a_cause(sync);
     sync_abandon(sync);
+    coordinator_forget(sync->coordinator, sync, outcome);
+    if (is_plan)
+        sync->coordinator->events->planned(sync->coordinator->arg, sync);
+    else
+        tell_outcome(sync, outcome);
+    FOR_EACH_PARTICIPANT (participant, sync)
+        participant->engine->borrowers--;
     sync_free(sync);
 }
 
 static void begin_phase(struct sync *sync)
 {
+    static void (*const special[PHASE_DONE])(struct sync * sync) = {
+        [PHASE_CHECK] = check_begin,  [PHASE_DRAIN] = drain_begin,       [PHASE_JOURNAL] = commit_journal,
+        [PHASE_JOIN] = transfer_join, [PHASE_TRANSFER] = transfer_begin, [PHASE_LEAVE] = transfer_leave,
+        [PHASE_COMMIT] = commit_round};
     enum sync_phase phase = sync->machine.phase;
-    sync->phases[sync->phase_count++] = (struct sync_phase_record){sync_phase_name(phase), clock_now(), 0};
-    if (phase == PHASE_DRAIN)
-        begin_drain(sync);
-    else if (phase == PHASE_JOURNAL)
-        write_journal(sync);
-    else if (phase == PHASE_COMMIT)
-        commit(sync);
-    else
-        call_engines(sync);
+    struct buf json = {0};
+    sync->phase_began_ns = clock_now();
+    json_put_text(&json, "phase", sync_phase_name(phase));
+    sync_announce(sync, "phase", &json);
+    (special[phase] ? special[phase] : call_engines)(sync);
 }
 
-struct sync *sync_start(struct fleet *fleet, const struct sync_options *options, struct sync_order order,
-                        const struct sync_events *events, void *arg)
+static void on_source_checked(void *arg, const struct source_answer *answer)
+{
+    struct sync *sync = arg;
+    if (!answer || answer->mark != sync->path_mark) {
+        sync_fail(sync, "the weights in %s changed while they were being loaded, or cannot be read", sync->order.path);
+        sync_machine_distrust_round(&sync->machine);
+    }
+    sync_end_phase(sync);
+}
+
+static void on_source_silent(struct sync *sync)
+{
+    source_cancel(&sync->look);
+    on_source_checked(sync, NULL);
+}
+
+/* These load a checkpoint while its trainer is already at work on the next, perhaps in the same place. */
+static bool checks_source_again(struct sync *sync)
+{
+    sync->source_checked = sync->machine.phase == PHASE_TRANSFER && !sync->source_checked && sync->path_mark &&
+                           (sync->rolling || sync->purpose == PURPOSE_CATCH_UP);
+    if (sync->source_checked) {
+        sync_set_timeout(sync, sync->coordinator->options.phase_timeout_ns, on_source_silent);
+        source_look(&sync->look, sync->coordinator->disk, &(struct source_question){.path = sync->order.path},
+                    on_source_checked, sync);
+    }
+    return sync->source_checked;
+}
+
+void sync_next_phase(struct sync *sync)
+{
+    sync_set_timeout(sync, 0, NULL);
+    if (checks_source_again(sync))
+        return;
+    struct sync_phase_record record = {sync_phase_name(sync->machine.phase), sync->phase_began_ns, clock_now()};
+    buf_add(&sync->phases, &record, sizeof record);
+    timer_stop(&sync->grace);
+    if (sync->machine.phase == PHASE_CHECK)
+        check_end(sync);
+    sync_machine_advance(&sync->machine);
+    if (sync->machine.phase == PHASE_DONE || sync->purpose == PURPOSE_PLAN)
+        finish(sync);
+    else
+        begin_phase(sync);
+}
+
+static void on_timer(void *arg)
+{
+    struct sync *sync = arg;
+    void (*on_timeout)(struct sync *) = sync->on_timeout;
+    sync->on_timeout = NULL;
+    (on_timeout ? on_timeout : sync_next_phase)(sync);
+}
+
+struct sync *sync_new(struct coordinator *coordinator, enum sync_purpose purpose, struct sync_order order,
+                      struct manifest manifest)
 {
     struct sync *sync = mem_zalloc(sizeof *sync);
-    *sync = (struct sync){.fleet = fleet, .options = *options, .events = events, .arg = arg, .order = order};
-    sync->began_ns = clock_now();
+    struct fleet *fleet = coordinator->fleet;
+    *sync = (struct sync){
+        .coordinator = coordinator, .fleet = fleet, .purpose = purpose, .order = order, .manifest = manifest};
+    sync->began_ns = sync->phase_began_ns = clock_now();
+    timer_init(&sync->timer, fleet->base, on_timer, sync);
+    timer_init(&sync->heartbeat, fleet->base, on_heartbeat, sync);
+    timer_init(&sync->grace, fleet->base, transfer_on_grace_over, sync);
+    timer_after(&sync->heartbeat, HEARTBEAT_NS);
+    return sync;
+}
+
+bool sync_would_catch_up(const struct engine *engine)
+{
+    return engine->fence && !engine->weights.in_doubt && !engine->retired && engine->health == HEALTH_ALIVE &&
+           engine->facts.kind->sync;
+}
+
+void sync_begin(struct sync *sync)
+{
+    const struct fleet *fleet = sync->fleet;
+    size_t count = 0;
+    sync->begun = true;
     sync->previous_version = mem_strdup(fleet->version);
     sync->participants = mem_zalloc(fleet->engine_count * sizeof *sync->participants);
     for (size_t i = 0; i < fleet->engine_count; i++) {
-        sync->participants[i] = (struct participant){.sync = sync, .engine = fleet->engines[i]};
-        script_init(&sync->participants[i].script, fleet->engines[i]);
+        struct engine *engine = fleet->engines[i];
+        if (sync->purpose == PURPOSE_CATCH_UP ? !sync_would_catch_up(engine) : engine->retired)
+            continue;
+        struct participant *participant = &sync->participants[count++];
+        *participant = (struct participant){.sync = sync, .engine = engine, .task.order = &sync->order};
+        script_init(&participant->script, engine);
+        engine->borrowers++;
     }
-    timer_init(&sync->timer, fleet->base, on_timer, sync);
-    log_info("sync to %s from %s begins", order.version, order.path);
-    sync_machine_start(&sync->machine, mem_zalloc(fleet->engine_count * sizeof(struct sync_member)),
-                       fleet->engine_count);
-    begin_phase(sync);
-    return sync;
+    if (sync->purpose != PURPOSE_PLAN)
+        log_info("%s to %s by %s begins, for %zu engines", sync->purpose == PURPOSE_SYNC ? "sync" : "catching up",
+                 sync->order.version,
+                 sync->order.method == METHOD_DISK ? sync->order.path : sync_method_name((int)sync->order.method),
+                 count);
+    bool given_up = sync->machine.aborted; /* while it waited */
+    sync_machine_start(&sync->machine, mem_zalloc(count * sizeof(struct sync_member)), count);
+    sync->machine.aborted = given_up;
+    sync_set_timeout(sync, 0, begin_phase);
+}
+
+void sync_give_up(struct sync *sync, const char *kind, const char *why)
+{
+    struct error cause;
+    error_set(&cause, "the sender gave up: %s", why);
+    enum sync_phase phase = sync->machine.phase;
+    if (phase > PHASE_TRANSFER || (sync->machine.moved && !sync->group_count))
+        return;
+    sync_fail(sync, "%s", cause.text);
+    for (size_t i = 0; phase >= PHASE_JOIN && i < sync->group_count; i++)
+        if (!kind || phase == PHASE_JOIN || strcmp(kind, sync->groups[i].kind) == 0)
+            transfer_fail_group(sync, &sync->groups[i], cause.text);
+    if (phase == PHASE_DRAIN)
+        sync_end_phase(sync);
 }
 
 void sync_abandon(struct sync *sync)
 {
+    if (sync->begun && sync->purpose != PURPOSE_PLAN && !sync->abandoned)
+        fleet_journal(sync->fleet, NULL, NULL);
     sync->abandoned = true;
-    fleet_journal(sync->fleet, NULL, NULL);
+    source_cancel(&sync->look);
     timer_stop(&sync->timer);
-    for (size_t i = 0; i < sync->machine.count; i++) {
-        prober_cancel(&sync->participants[i].probe);
-        script_stop(&sync->participants[i].script);
+    timer_stop(&sync->heartbeat);
+    timer_stop(&sync->grace);
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        prober_cancel(&participant->probe);
+        script_stop(&participant->script);
     }
 }
 
 void sync_free(struct sync *sync)
 {
-    for (size_t i = 0; i < sync->machine.count; i++)
-        free(sync->participants[i].error);
+    FOR_EACH_PARTICIPANT (participant, sync)
+        free(participant->error);
     sync_order_free(&sync->order);
-    free(sync->participants);
-    free(sync->machine.members);
-    free(sync->previous_version);
-    free(sync->error);
-    free(sync);
+    manifest_free(&sync->manifest);
+    buf_free(&sync->phases);
+    void *owned[] = {sync->participants, sync->machine.members, sync->previous_version,
+                     sync->error,        sync->marker_error,    sync};
+    for (size_t i = 0; i < COUNT_OF(owned); i++)
+        free(owned[i]);
 }

@@ -1,59 +1,146 @@
-/* Runs a sync: carries out each phase of the machine on the scheduler's gate, the engines and the state file. */
+/*
+ * Runs one sync: carries out each phase of the machine on the scheduler's gate, the engines and the state file.
+ * driver.c goes from phase to phase; check.c, drain.c, transfer.c and commit.c have those that are more than a script.
+ */
 #pragma once
 
-#include "engines/fleet.h"
 #include "engines/prober.h"
-#include "sync/machine.h"
-#include "trace/record.h"
+#include "sync/coordinator.h"
+#include "sync/ranks.h"
+#include "sync/source.h"
 
-struct sync_options {
-    uint64_t drain_timeout_ns, phase_timeout_ns;
+#define MAX_GROUPS 2 /* one for each kind of engine that can join a collective */
+
+struct sync_group {
+    const char *kind;
+    uint32_t world_size;
+    uint64_t members; /* a hash of who has which rank */
+    const char *kept; /* the name of a group that exactly these engines are still in, or NULL */
+    bool takes_unique_id, failed;
 };
 
-struct sync_events {
-    /* Names the requests that a drain is waiting for. */
-    void (*name_holdouts)(void *arg, struct buf *out);
+enum via { VIA_NOTHING, VIA_DISK, VIA_GROUP };
 
-    /* Admission has reopened. The sync is freed when this returns. */
-    void (*done)(void *arg, enum sync_outcome outcome, const struct sync_record *record);
+struct participant {
+    struct sync *sync;
+    struct engine *engine;
+    struct probe_waiter probe;
+    struct script script;
+    struct sync_task task;
+    enum via via;
+    struct sync_group *group;
+    struct rank_holder ranks;
+    struct weights before; /* its flags only */
+    bool was_paused;       /* it was asked to, at least */
+    bool in_call;          /* of the collective's current step */
+    bool unit_is_busy;     /* scratch of drain.c */
+    char *error;
 };
 
 /* Callers may read this. */
 struct sync {
+    struct coordinator *coordinator;
     struct fleet *fleet;
-    struct sync_options options;
-    const struct sync_events *events;
-    void *arg;
+    struct link link;
+    enum sync_purpose purpose;
     struct sync_order order;
-    char *previous_version, *error;
+    struct manifest manifest;
+    char *previous_version, *error, *marker_error;
 
     struct sync_machine machine;
-    struct participant {
-        struct sync *sync;
-        struct engine *engine;
-        struct probe_waiter probe;
-        struct script script;
-        struct weights before; /* its flags only */
-        bool was_paused;       /* it was asked to, at least */
-        char *error;
-    } * participants;
+    struct participant *participants;
+    struct sync_group groups[MAX_GROUPS];
+    size_t group_count;
+    char topology[17];
 
-    struct timer timer;
-    struct sync_phase_record phases[PHASE_DONE];
-    size_t phase_count;
-    uint64_t began_ns, closed_at_ns;
-    bool abandoned;
+    /* Of the transfer. */
+    enum collective_call step;
+    struct bucket bucket; /* borrows from the order */
+    size_t buckets_sent, in_call;
+    bool wants_bucket;
+    struct timer grace;
+
+    struct source_look *look;
+    uint64_t path_mark;
+
+    struct timer timer, heartbeat;
+    void (*on_timeout)(struct sync *sync); /* NULL if the timer means that the phase is over */
+    struct buf phases;                     /* struct sync_phase_record */
+    uint64_t began_ns, phase_began_ns, closed_at_ns, closed_ns, drain_deadline_ns;
+    bool begun, rolling, source_checked, advanced, abandoned;
 };
 
-/* Takes over `order`. */
-struct sync *sync_start(struct fleet *fleet, const struct sync_options *options, struct sync_order order,
-                        const struct sync_events *events, void *arg);
-
-/* Call it whenever a request has ended or a replica has changed: the drain may be over. */
-void sync_poke(struct sync *sync);
-
-/* Drops a sync, without a word, when the daemon stops. Engines that it had reached stay in doubt. */
+/* Takes over the order and the manifest. */
+struct sync *sync_new(struct coordinator *coordinator, enum sync_purpose purpose, struct sync_order order,
+                      struct manifest manifest);
+void sync_begin(struct sync *sync);
 void sync_abandon(struct sync *sync);
-
-/* After the fleet has been freed, since its worker may still hold a step of the sync. */
 void sync_free(struct sync *sync);
+
+/* Says in words what the phase is waiting for. */
+void sync_explain(const struct sync *sync, struct buf *out);
+
+/* The sender gives up: on the group of `kind`, or if that is NULL on all. */
+void sync_give_up(struct sync *sync, const char *kind, const char *why);
+
+/* For an order that has more buckets to come. `tensors` may be absent. */
+bool transfer_add_bucket(struct sync *sync, struct str tensors, bool more, struct error *error);
+
+/* Writes the answer to a plan. */
+void check_describe(const struct sync *sync, struct buf *json);
+
+/* Whether it is fenced for no other reason than that it lacks the version. */
+bool sync_would_catch_up(const struct engine *engine);
+
+/* The rest is shared within sync/. */
+
+static inline struct sync_member *member_of(const struct participant *participant)
+{
+    return &participant->sync->machine.members[participant - participant->sync->participants];
+}
+
+/* It lacks the version, and no round has reached it. */
+static inline bool is_due(const struct participant *participant)
+{
+    return member_of(participant)->result == MEMBER_UNTOUCHED;
+}
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `item` is declared here. */
+#define FOR_EACH_PARTICIPANT(item, sync) \
+    for (struct participant *item = (sync)->participants; item < (sync)->participants + (sync)->machine.count; item++)
+
+/* The phase ends now, which may free the sync; or in the next turn of the loop. */
+void sync_next_phase(struct sync *sync);
+void sync_end_phase(struct sync *sync);
+void sync_set_timeout(struct sync *sync, uint64_t delay_ns, void (*on_timeout)(struct sync *sync));
+
+/* Keeps the first cause, and aborts if that can still be done. */
+void sync_fail(struct sync *sync, const char *format, ...) PRINTF_LIKE(2, 3);
+void sync_blame(struct participant *participant, const char *problem);
+
+/* The phase ends with the last report. */
+void sync_report(struct participant *participant, enum member_report what, const char *problem);
+enum member_report report_of(enum script_outcome outcome);
+void sync_run(struct participant *participant, const struct step *steps, script_done_fn *done);
+void sync_run_and_report(struct participant *participant, const struct step *steps);
+
+/* `json` holds the event's other members, and is freed. */
+void sync_announce(const struct sync *sync, const char *event, struct buf *json);
+
+void check_begin(struct sync *sync);
+void check_end(struct sync *sync);
+void drain_begin(struct sync *sync);
+void drain_poke(struct sync *sync);
+void transfer_join(struct sync *sync);
+void transfer_begin(struct sync *sync);
+void transfer_leave(struct sync *sync);
+void transfer_fail_group(struct sync *sync, struct sync_group *group, const char *why);
+void transfer_on_grace_over(void *arg);
+void commit_journal(struct sync *sync);
+void commit_round(struct sync *sync);
+
+/* Ends what is left of the sync's hold on the fleet, and opens the gate. */
+void commit_release(struct sync *sync);
+
+/* A group is kept only for as long as its members and its way of packing stay the same. */
+uint64_t group_layout(const struct sync *sync, const struct sync_group *group);

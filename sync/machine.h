@@ -1,6 +1,7 @@
 /*
  * The course of one weight sync, without I/O. The driver carries out each phase and reports back; the machine says
- * which phase is next, who takes part in it, and what it all came to.
+ * which phase is next, who takes part in it, and what it all came to. The phases from the drain to the commit are a
+ * round. A rolling sync has several, each with the members that the driver picks; any other has one.
  */
 #pragma once
 
@@ -11,9 +12,11 @@ enum sync_phase {
     PHASE_DRAIN,   /* admission is closed from here on */
     PHASE_JOURNAL, /* on disk, the members are in doubt from here on */
     PHASE_PAUSE,
+    PHASE_JOIN, /* this and PHASE_LEAVE only for the members of a collective */
     PHASE_TRANSFER,
     PHASE_FLUSH,
     PHASE_VERIFY,
+    PHASE_LEAVE,
     PHASE_RESUME,
     PHASE_COMMIT,
     PHASE_DONE,
@@ -25,7 +28,7 @@ enum member_result {
     MEMBER_ABSENT,    /* it was dead, and is left behind */
     MEMBER_UPDATED,
     MEMBER_FAILED,
-    MEMBER_UNKNOWN, /* its transfer may still be running */
+    MEMBER_UNKNOWN, /* its transfer may still be running, or it may be stuck in a rendezvous */
 };
 
 enum sync_outcome {
@@ -47,6 +50,11 @@ enum member_report {
 
 struct sync_member {
     enum member_result result;
+    size_t
+        unit; /* the index of a member. Those of one unit step together, so one that fails takes the others with it */
+    bool joins, leaves; /* the driver sets these, `unit` and `was_fenced` */
+    bool was_fenced;
+    bool in_round;
     bool awaited; /* in this phase */
 };
 
@@ -55,23 +63,35 @@ struct sync_machine {
     struct sync_member *members;
     size_t count, awaited;
     bool aborted; /* before any weights were touched */
+    bool moved;   /* a round has updated some: there is no way back */
 };
 
 const char *sync_phase_name(enum sync_phase phase);
 const char *member_result_name(enum member_result result);
 const char *sync_outcome_name(enum sync_outcome outcome);
 
-/* `members` is zeroed, and outlives the machine. */
+/* `members` outlives the machine. */
 void sync_machine_start(struct sync_machine *machine, struct sync_member *members, size_t count);
 
 /* For an awaited member. */
 void sync_machine_report(struct sync_machine *machine, size_t index, enum member_report report);
 
-/* Before PHASE_PAUSE. */
-void sync_machine_abort(struct sync_machine *machine);
+/* In PHASE_DRAIN, for an untouched member. */
+void sync_machine_pick(struct sync_machine *machine, size_t index);
+
+/* False, with no effect, once weights may have been touched. */
+bool sync_machine_abort(struct sync_machine *machine);
+
+/* The transfer has ended, and what it loaded cannot be trusted. */
+void sync_machine_distrust_round(struct sync_machine *machine);
+
+size_t sync_machine_count(const struct sync_machine *machine, enum member_result result);
 
 /* Moves on, once no member is awaited. */
 void sync_machine_advance(struct sync_machine *machine);
+
+/* In PHASE_COMMIT: whether another round follows. */
+bool sync_machine_goes_on(const struct sync_machine *machine);
 
 /* From PHASE_COMMIT on. */
 enum sync_outcome sync_machine_outcome(const struct sync_machine *machine);

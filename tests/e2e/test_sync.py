@@ -179,7 +179,7 @@ def test_callers_join_conflict_and_leave(lab):
 def test_a_restarted_engine_is_fenced(lab, dialect, noticed_by):
     port = free_port()
     engine = lab.engine(dialect=dialect, listen=port)
-    daemon = lab.daemon([engine], poll_interval="50ms" if noticed_by == "a poll" else "2s")
+    daemon = lab.daemon([engine], poll_interval="50ms" if noticed_by == "a poll" else "2s", catch_up="off")
     assert daemon.sync("1").status == daemon.post(COMPLETIONS, GREEDY).status == 200
     engine.process.kill()
     engine = lab.engine(dialect=dialect, listen=port)
@@ -191,7 +191,7 @@ def test_a_restarted_engine_is_fenced(lab, dialect, noticed_by):
 
 def test_an_engine_that_was_dead_during_a_sync_comes_back_fenced(lab):
     good, away = lab.engine(), lab.engine(faults="dead")
-    daemon = lab.daemon([good, away])
+    daemon = lab.daemon([good, away], catch_up="off")
     assert results(daemon.sync("1")) == ["updated", "absent"]
     away.fault("")
     daemon.await_states("ready", "fenced")
@@ -285,7 +285,7 @@ def test_a_drain_behind_someone_elses_pause_is_aborted_at_once(lab):
 
 def test_a_version_name_that_is_used_again_does_not_revive_old_weights(lab):
     good, away = lab.engine(), lab.engine()
-    daemon = lab.daemon([good, away])
+    daemon = lab.daemon([good, away], catch_up="off")
     assert daemon.sync("5").status == 200
     away.fault("dead")
     assert results(daemon.sync("6")) == results(daemon.sync("5", "/after a rollback")) == ["updated", "absent"]
@@ -301,7 +301,7 @@ def test_a_run_is_not_new_while_an_engine_that_held_its_version_is_away(lab):
     daemon.process.stop()
     restarted.process.kill()
     away.fault("dead")
-    daemon = lab.daemon([lab.engine(listen=port), away])
+    daemon = lab.daemon([lab.engine(listen=port), away], catch_up="off")
     away.fault("")
     daemon.await_states("fenced", "ready")
 
@@ -309,7 +309,7 @@ def test_a_run_is_not_new_while_an_engine_that_held_its_version_is_away(lab):
 def test_the_choices_of_one_reply_never_mix_versions(lab):
     port = free_port()
     engine = lab.engine(listen=port, speed=1, slots=1)
-    daemon = lab.daemon([engine], policy="fcfs")
+    daemon = lab.daemon([engine], policy="fcfs", catch_up="off")
     assert daemon.sync("1").status == 200
     client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS, n=2), lasting(100))
     wait_for(lambda: engine.state["calls"] == [2])

@@ -21,6 +21,9 @@ static struct story play(const struct mishap mishaps[MEMBERS])
     struct sync_machine machine;
     for (sync_machine_start(&machine, members, MEMBERS); machine.phase != PHASE_DONE; sync_machine_advance(&machine)) {
         for (size_t i = 0; i < MEMBERS; i++) {
+            members[i].joins = members[i].leaves = true;
+            if (machine.phase == PHASE_DRAIN && members[i].result == MEMBER_UNTOUCHED)
+                sync_machine_pick(&machine, i);
             if (!members[i].awaited)
                 continue;
             story.phases[i] |= 1U << machine.phase;
@@ -66,9 +69,12 @@ TEST(whatever_fails_no_doubtful_member_is_resumed_and_no_sound_one_is_left_pause
         struct story story = play(mishaps);
         for (size_t i = 0; i < MEMBERS; i++) {
             bool touched = called(&story, i, PHASE_TRANSFER);
-            bool doubtful = touched && mishaps[i].phase >= PHASE_TRANSFER && mishaps[i].phase <= PHASE_VERIFY;
-            assert_int_equal(touched, story.outcome != SYNC_ABORTED);
-            assert_int_equal(called(&story, i, PHASE_RESUME), called(&story, i, PHASE_PAUSE) && !doubtful);
+            bool doubtful = touched && mishaps[i].phase >= PHASE_TRANSFER && mishaps[i].phase <= PHASE_LEAVE;
+            bool stuck =
+                mishaps[i].phase == PHASE_JOIN && mishaps[i].report == REPORT_LOST && called(&story, i, PHASE_JOIN);
+            assert_int_equal(touched, story.results[i] != MEMBER_UNTOUCHED && !stuck);
+            assert_false(touched && story.outcome == SYNC_ABORTED);
+            assert_int_equal(called(&story, i, PHASE_RESUME), called(&story, i, PHASE_PAUSE) && !doubtful && !stuck);
             assert_int_equal(story.results[i] == MEMBER_UPDATED,
                              touched && !doubtful && mishaps[i].phase != PHASE_RESUME);
         }

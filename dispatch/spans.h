@@ -1,0 +1,16 @@
+/* Which of a sample's tokens came from which version of the weights. */
+#pragma once
+
+#include "dispatch/request.h"
+
+/* Adds the sample's struct version_span to `spans`, in order. They borrow from the sample. */
+void spans_of(const struct sample *sample, struct buf *spans);
+
+/* Adds those of each sample, summed by version, as a JSON array. Adds nothing if there is only one version. */
+void spans_describe(const struct sample *samples, size_t count, struct buf *json);
+
+/* Notes how far each call has come, as they freeze. */
+void spans_freeze(struct daemon *daemon);
+
+/* What the engine's frozen calls make from here on is of `version`. */
+void spans_thaw(const struct engine *engine, const char *version);

@@ -1,0 +1,169 @@
+/*
+ * How SGLang takes new weights. An update waits for the engine to be idle by itself, so only kept requests need a
+ * pause. The flush that each update would make is off, because a refused one is fatal. The version travels with the
+ * weights: a label that was set apart from them could land on a process that has restarted.
+ */
+#include "engines/sglang_sync.h"
+
+#include "base/json_write.h"
+#include "engines/engine.h"
+
+#include <stdio.h>
+
+void sglang_read_parallelism(struct engine *engine, struct str info)
+{
+    struct parallelism *found = &engine->found.parallelism;
+    char release[STAMP_BYTES];
+    stamp_from_json(json_get(info, "version"), release);
+    snprintf(found->release, sizeof found->release, "%.31s", release);
+    found->gpus = json_count_or(json_get(info, "tp_size"), 0);
+    if (json_count_or(json_get(info, "pp_size"), 1) > 1)
+        found->cannot_join = "its pipeline stages would take the same ranks";
+    else if (json_count_or(json_get(info, "dp_size"), 1) > 1 && !json_is_true(json_get(info, "enable_dp_attention")))
+        found->cannot_join = "SGLang refuses a distributed update when dp_size is over 1 without DP attention";
+}
+
+enum step_verdict sglang_read_label(const struct step_context *context)
+{
+    if (context->status != 200)
+        return context->status == 404 ? STEP_NEXT : step_refused(context);
+    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
+    return STEP_NEXT;
+}
+
+static bool ask_reload(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "model_path", context->task->order->path);
+    json_put_text(&call->body, "weight_version", context->task->order->version);
+    json_put_bool(&call->body, "flush_cache", false);
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_init(const struct step_context *context, struct admin_call *call)
+{
+    const struct sync_task *task = context->task;
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "master_address", task->group->master_address);
+    json_put_int(&call->body, "master_port", task->group->master_port);
+    json_put_int(&call->body, "rank_offset", task->rank_offset);
+    json_put_int(&call->body, "world_size", task->world_size);
+    json_put_text(&call->body, "group_name", task->group->name);
+    json_put_text(&call->body, "backend", "nccl");
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_destroy(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "group_name", context->engine->group.name);
+    json_close_object(&call->body);
+    return context->engine->group.name != NULL;
+}
+
+static bool ask_update(const struct step_context *context, struct admin_call *call)
+{
+    const struct sync_task *task = context->task;
+    json_open_object(&call->body, NULL);
+    json_put_raw(&call->body, "names", buf_str(&task->bucket->names));
+    json_put_raw(&call->body, "dtypes", buf_str(&task->bucket->dtypes));
+    json_put_raw(&call->body, "shapes", buf_str(&task->bucket->shapes));
+    json_put_text(&call->body, "group_name", task->group->name);
+    json_put_bool(&call->body, "flush_cache", false);
+    if (task->order->packed)
+        json_put_text(&call->body, "load_format", "flattened_bucket");
+    if (task->is_last_bucket)
+        json_put_text(&call->body, "weight_version", task->order->version);
+    json_close_object(&call->body);
+    return true;
+}
+
+/* For a bucket that was not known to be the last. The call after this one fails on a process that has restarted. */
+static bool ask_label(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "new_version", context->task->order->version);
+    json_put_bool(&call->body, "abort_all_requests", false);
+    json_close_object(&call->body);
+    return !context->task->label_sent;
+}
+
+static enum step_verdict read_flush(const struct step_context *context)
+{
+    if (context->status == 200)
+        return STEP_NEXT;
+    step_refused(context);
+    return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
+}
+
+#define CLOSE_OLD_UPDATE                                                                            \
+    {                                                                                               \
+        .target = "/end_weight_update", .body = "{}", .ask = step_if_was_in_doubt, .optional = true \
+    }
+#define DESTROY_GROUP                                                                   \
+    {                                                                                   \
+        .target = "/destroy_weights_update_group", .ask = ask_destroy, .optional = true \
+    }
+
+/* Releases with no bracket answer 404. */
+#define BRACKET(route)                                                                                            \
+    {                                                                                                             \
+        .target = (route), .body = "{}", .read = step_read_if_present, .any_status = true, .resend = RESEND_NEVER \
+    }
+
+const struct sync_scripts sglang_sync = {
+    /* `retract` frees the requests' memory, so that the flush works, and they compute their context again. */
+    .pause =
+        (const struct step[]){
+            {.target = "/pause_generation", .body = "{\"mode\":\"retract\"}", .ask = step_if_to_pause}, {0}},
+    .reload =
+        (const struct step[]){
+            CLOSE_OLD_UPDATE,
+            {.target = "/update_weights_from_disk",
+             .ask = ask_reload,
+             .read = step_read_success,
+             .resend = RESEND_IF_BUSY},
+            {0},
+        },
+    .native =
+        (const struct step *const[COLLECTIVE_CALLS]){
+            [COLLECTIVE_JOIN] =
+                (const struct step[]){
+                    CLOSE_OLD_UPDATE,
+                    DESTROY_GROUP,
+                    {.target = "/init_weights_update_group",
+                     .ask = ask_init,
+                     .read = step_read_success,
+                     .resend = RESEND_NEVER},
+                    {0},
+                },
+            [COLLECTIVE_START] = (const struct step[]){BRACKET("/begin_weight_update"), {0}},
+            [COLLECTIVE_BUCKET] =
+                (const struct step[]){
+                    {.target = "/update_weights_from_distributed",
+                     .ask = ask_update,
+                     .read = step_read_success,
+                     .resend = RESEND_NEVER},
+                    {0},
+                },
+            [COLLECTIVE_FINISH] =
+                (const struct step[]){
+                    {.target = "/update_weight_version",
+                     .ask = ask_label,
+                     .read = step_read_if_present,
+                     .any_status = true,
+                     .resend = RESEND_NEVER},
+                    BRACKET("/end_weight_update"),
+                    {0},
+                },
+            [COLLECTIVE_LEAVE] = (const struct step[]){DESTROY_GROUP, {0}},
+        },
+    .flush =
+        (const struct step[]){{.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true}, {0}},
+    .verify = (const struct step[]){{.target = "/model_info", .read = sglang_read_label, .any_status = true}, {0}},
+    .resume = (const struct step[]){{.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}, {0}},
+    .group_kind = "sglang",
+    .pauses_only_to_freeze = true,
+};

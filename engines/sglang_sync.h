@@ -1,0 +1,10 @@
+/* The parts of SGLang's sync that its probes share. */
+#pragma once
+
+#include "engines/kind.h"
+
+extern const struct sync_scripts sglang_sync;
+
+/* `info` is the answer to /server_info. */
+void sglang_read_parallelism(struct engine *engine, struct str info);
+enum step_verdict sglang_read_label(const struct step_context *context);

@@ -1,0 +1,34 @@
+/* How an engine's GPUs are arranged, as far as a weight transfer cares. */
+#pragma once
+
+#include "base/util.h"
+
+struct engine;
+
+/* As the engine tells it. Counts are 0 where it does not. */
+struct parallelism {
+    uint32_t gpus_per_rank; /* TP x PP */
+    uint32_t ranks;         /* data-parallel ones behind this URL */
+    uint32_t first_rank;    /* the index of the first of them in their deployment */
+    uint32_t deployment_ranks;
+    uint32_t gpus;        /* if only the total is known */
+    char deployment[320]; /* names a deployment that has more URLs than this one; otherwise empty */
+    bool lockstep;        /* the deployment's ranks step together, as those of a mixture of experts do */
+    bool lacks_transfer_engine;
+    char release[32];
+    const char *cannot_join; /* why it can take part in no collective, or NULL */
+};
+
+/* The same, with what its URL overrides. */
+struct topology {
+    uint32_t gpus;      /* 0 if unknown */
+    uint32_t first_gpu; /* what it adds to its rank offset by itself */
+    uint32_t ranks, deployment_ranks;
+    const char *deployment; /* NULL if it stands alone */
+    bool lockstep;
+};
+
+struct topology engine_topology(const struct engine *engine);
+
+/* False if its release is known, and older. */
+bool engine_release_at_least(const struct engine *engine, unsigned major, unsigned minor);

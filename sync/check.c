@@ -1,0 +1,363 @@
+/* The check phase, while the fleet still serves: the checkpoint, then each engine, then the layout of ranks. */
+#include "base/hash.h"
+#include "base/json_write.h"
+#include "engines/versions.h"
+#include "sync/driver.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MARKER_POLL_NS (100 * MILLISECOND)
+#define UNIQUE_ID_SINCE 31 /* the minor release of vLLM */
+
+static bool holds_version(const struct participant *participant)
+{
+    const struct engine *engine = participant->engine;
+    return engine->fleet->managed && !engine->version_observed &&
+           str_is(str_from(engine_version(engine)), participant->sync->order.version);
+}
+
+static bool is_listed_for_disk(const struct participant *participant)
+{
+    const struct sync *sync = participant->sync;
+    bool listed = sync->order.method == METHOD_DISK || json_is_true(sync->order.from_disk);
+    for (struct str rest = json_elements(sync->order.from_disk), entry; !listed && json_next(&rest, NULL, &entry);) {
+        char *url = json_string_dup(entry);
+        listed = url && fleet_find(sync->fleet, str_from(url)) == participant->engine;
+        free(url);
+    }
+    return listed;
+}
+
+/* Why it cannot join this sync's collective, or NULL. */
+static const char *obstacle_to_joining(const struct participant *participant)
+{
+    const struct facts *facts = &participant->engine->facts;
+    if (participant->sync->order.has_extension)
+        return facts->kind->sync->extension ? NULL : "engines of its kind run no worker extension";
+    if (!facts->kind->sync->native)
+        return "engines of its kind join no collective";
+    if (facts->parallelism.lacks_transfer_engine)
+        return "it was started without --weight-transfer-config '{\"backend\":\"nccl\"}'";
+    return facts->parallelism.cannot_join;
+}
+
+static void on_checked(void *arg, enum script_outcome outcome, const char *problem)
+{
+    struct participant *participant = arg;
+    if (outcome == SCRIPT_DONE && participant->via == VIA_GROUP)
+        sync_run_and_report(participant, participant->engine->facts.kind->sync->measure);
+    else
+        sync_report(participant, report_of(outcome), problem);
+}
+
+static void check_engine(struct participant *participant)
+{
+    bool is_plan = participant->sync->purpose == PURPOSE_PLAN;
+    const char *obstacle = obstacle_to_joining(participant);
+    participant->via = is_listed_for_disk(participant) ? VIA_DISK : obstacle ? VIA_NOTHING : VIA_GROUP;
+    if (participant->via == VIA_NOTHING) {
+        struct error problem;
+        error_set(&problem, "%s; it can reload from disk, if from_disk lists it", obstacle);
+        sync_blame(participant, problem.text);
+        sync_report(participant, is_plan ? REPORT_OK : REPORT_FAILED, is_plan ? NULL : problem.text);
+    } else if (is_plan && participant->via == VIA_DISK) { /* there may be no checkpoint to check yet */
+        sync_report(participant, REPORT_OK, NULL);
+    } else {
+        sync_run(participant, participant->engine->facts.kind->sync->check, on_checked);
+    }
+}
+
+static void on_refreshed(void *arg)
+{
+    struct participant *participant = arg;
+    const struct engine *engine = participant->engine;
+    /* A router whose model failed to load counts as dead, and a sync is what mends it. */
+    bool reachable = engine->health != HEALTH_DEAD || (engine->weights.in_doubt && engine->facts.router);
+    if (!reachable || !engine->facts.kind)
+        sync_report(participant, REPORT_ABSENT, engine_problem(engine));
+    else if (holds_version(participant) && !engine_topology(engine).lockstep)
+        sync_report(participant, REPORT_CURRENT, NULL);
+    else if (engine->health == HEALTH_ASLEEP)
+        sync_report(participant, REPORT_FAILED, "it is asleep, and has no room for weights: wake it first");
+    else if (!engine->facts.kind->sync)
+        sync_report(participant, REPORT_FAILED, "it is of no known kind: add ?kind=vllm, sglang or llama to its URL");
+    else if (participant->sync->order.mode == MODE_KEEP && !engine->facts.kind->sync->pause)
+        sync_report(participant, REPORT_FAILED, "engines of its kind cannot freeze requests: use the mode carry");
+    else
+        check_engine(participant);
+}
+
+static void ask_engines(struct sync *sync)
+{
+    sync_set_timeout(sync, 0, NULL);
+    if (!sync->machine.awaited)
+        sync_end_phase(sync);
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (sync->machine.aborted)
+            sync_report(participant, REPORT_OK, NULL);
+        else
+            prober_await(&participant->probe, participant->engine, on_refreshed, participant);
+    }
+}
+
+static uint64_t time_left(const struct sync *sync)
+{
+    uint64_t now = clock_now(), deadline = sync->phase_began_ns + sync->coordinator->options.phase_timeout_ns;
+    return deadline > now ? deadline - now : 0;
+}
+
+static void on_source_timeout(struct sync *sync)
+{
+    struct buf what = {0};
+    sync->on_timeout = on_source_timeout; /* which the explanation goes by */
+    sync_explain(sync, &what);
+    sync_fail(sync, "after TAILGATE_SYNC_TIMEOUT, as tailgate's host sees it, %s", buf_text(&what));
+    buf_free(&what);
+    source_cancel(&sync->look);
+    ask_engines(sync);
+}
+
+static void on_source_seen(void *arg, const struct source_answer *answer)
+{
+    struct sync *sync = arg;
+    const struct fleet *fleet = sync->fleet;
+    if (answer->marker_missing && !sync->machine.aborted) {
+        bool again = time_left(sync) > MARKER_POLL_NS;
+        sync_set_timeout(sync, MIN(time_left(sync), MARKER_POLL_NS), again ? check_begin : on_source_timeout);
+        return;
+    }
+    sync->path_mark = answer->mark;
+    bool loaded_before = fleet->managed && fleet->path_mark && strcmp(fleet->version, sync->order.version) == 0 &&
+                         str_is(str_from(fleet->path), sync->order.path);
+    bool needed = false;
+    FOR_EACH_PARTICIPANT (participant, sync)
+        needed |= !holds_version(participant);
+    if (answer->problem)
+        sync_fail(sync, "%s", answer->problem);
+    else if (loaded_before && needed && answer->mark != fleet->path_mark)
+        sync_fail(sync,
+                  "the weights in %s have changed or gone since version %s was loaded from there; other weights need "
+                  "another version",
+                  sync->order.path, sync->order.version);
+    ask_engines(sync);
+}
+
+void check_begin(struct sync *sync)
+{
+    const struct sync_order *order = &sync->order;
+    if (!order->path || sync->purpose == PURPOSE_PLAN) {
+        ask_engines(sync);
+        return;
+    }
+    sync_set_timeout(sync, time_left(sync), on_source_timeout);
+    source_look(&sync->look, sync->coordinator->disk,
+                &(struct source_question){order->path, order->wait_for, order->publish, NULL}, on_source_seen, sync);
+}
+
+static bool step_together(const struct participant *a, const struct participant *b)
+{
+    const struct topology *one = &a->ranks.topology, *other = &b->ranks.topology;
+    return one->lockstep && other->lockstep && one->deployment && str_is(str_from(other->deployment), one->deployment);
+}
+
+/* A pause of ranks that step together ends only when every one of them has been asked. So it is all of them, or none.
+ */
+static void settle_unit(struct sync *sync, struct participant *first)
+{
+    uint32_t present = 0, expected = first->ranks.topology.deployment_ranks;
+    bool all_current = true, all_there = true;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (!step_together(first, participant))
+            continue;
+        member_of(participant)->unit = (size_t)(first - sync->participants);
+        all_there &= member_of(participant)->result == MEMBER_UNTOUCHED;
+        present += member_of(participant)->result == MEMBER_UNTOUCHED ? participant->ranks.topology.ranks : 0;
+        all_current &= holds_version(participant);
+    }
+    all_there &= present >= expected;
+    struct error problem;
+    error_set(&problem, "the ranks of its deployment, %s, step together, and only %u of them can be reached",
+              first->ranks.topology.deployment, present);
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (!step_together(first, participant) || (all_there && !all_current))
+            continue;
+        member_of(participant)->result = all_current ? MEMBER_CURRENT : MEMBER_ABSENT;
+        if (!all_current)
+            sync_blame(participant, problem.text);
+    }
+}
+
+static void find_groups(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (!is_due(participant) || participant->via != VIA_GROUP)
+            continue;
+        const char *kind = participant->engine->facts.kind->sync->group_kind;
+        size_t i = 0;
+        while (i < sync->group_count && strcmp(sync->groups[i].kind, kind) != 0)
+            i++;
+        sync->group_count = MAX(sync->group_count, i + 1);
+        sync->groups[i].kind = kind;
+        participant->group = &sync->groups[i];
+    }
+}
+
+uint64_t group_layout(const struct sync *sync, const struct sync_group *group)
+{
+    const struct sync_order *order = &sync->order;
+    uint64_t packing = order->has_extension ? 1 : order->packed ? order->buffer_bytes : 0;
+    return (group->members & ~UINT64_C(0xffffffff)) |
+           (uint32_t)hash_str((struct str){(const char *)&packing, sizeof packing}, 0) | 1;
+}
+
+static void lay_out(struct sync *sync, struct sync_group *group)
+{
+    struct buf holders = {0};
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        struct rank_holder *holder = &participant->ranks;
+        if (participant->group == group)
+            buf_add(&holders, &holder, sizeof(struct rank_holder *));
+    }
+    struct error error;
+    group->world_size = ranks_lay_out((struct rank_holder **)holders.ptr, holders.len / sizeof(struct rank_holder *),
+                                      sync->order.counts_sender, &error);
+    buf_free(&holders);
+    if (!group->world_size)
+        sync_fail(sync, "%s", error.text);
+    group->takes_unique_id = strcmp(group->kind, "vllm") == 0;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (participant->group != group)
+            continue;
+        group->members += hash_str(str_from(participant->engine->url),
+                                   (uint64_t)participant->ranks.rank_offset << 32 | group->world_size);
+        group->takes_unique_id &= engine_release_at_least(participant->engine, 0, UNIQUE_ID_SINCE);
+        group->kept = participant->engine->group.name;
+    }
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        const struct membership *held = &participant->engine->group;
+        if (participant->group == group &&
+            (held->layout >> 32 != group->members >> 32 || !str_is(str_from(held->name), group->kept)))
+            group->kept = NULL;
+    }
+}
+
+static void take_topology(struct sync *sync)
+{
+    uint64_t sum = 0;
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (is_due(participant) && participant->group)
+            sum += hash_str(str_from(participant->group->kept), participant->group->members);
+    snprintf(sync->topology, sizeof sync->topology, "%016" PRIx64, sum);
+}
+
+static void assign(struct participant *participant)
+{
+    struct sync *sync = participant->sync;
+    const struct sync_group *group = participant->group;
+    const struct rendezvous *rendezvous = order_group(&sync->order, group->kind);
+    bool reused = rendezvous && group->kept && strcmp(group->kept, rendezvous->name) == 0;
+    if (!rendezvous)
+        sync_fail(sync, "the field groups lacks the kind \"%s\", which %s is of", group->kind,
+                  participant->engine->url);
+    else if (rendezvous->unique_id && !group->takes_unique_id && !sync->order.has_extension)
+        sync_fail(sync, "vLLM takes nccl_unique_id_b64 only from 0.%d: give master_address and master_port",
+                  UNIQUE_ID_SINCE);
+    else if (reused && participant->engine->group.layout != group_layout(sync, group))
+        sync_fail(sync, "the group %s was formed with other values of packed, buffer_bytes or extension", group->kept);
+    participant->task.group = rendezvous;
+    participant->task.rank_offset = participant->ranks.rank_offset;
+    participant->task.world_size = group->world_size;
+    member_of(participant)->joins = !reused;
+    member_of(participant)->leaves = !sync->order.keep_groups;
+}
+
+static void check_order(struct sync *sync)
+{
+    const struct sync_order *order = &sync->order;
+    uint32_t total = order->counts_sender;
+    for (size_t i = 0; i < sync->group_count; i++)
+        total += sync->groups[i].world_size - order->counts_sender;
+    if (order->world_size && sync->group_count && order->world_size != total)
+        sync_fail(sync, "world_size is %u, and the engines that lack this version make it %u, %s the sender",
+                  order->world_size, total, order->counts_sender ? "with" : "without");
+    if (sync->purpose == PURPOSE_PLAN)
+        return;
+    if (order->topology && strcmp(order->topology, sync->topology) != 0)
+        sync_fail(sync, "the fleet has changed since the plan was made: ask for another");
+    bool same_model = false;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        same_model |= participant->engine->weights.version != NULL;
+        if (participant->group)
+            assign(participant);
+    }
+    if (!same_model)
+        manifest_free(&sync->coordinator->manifest);
+    struct error error;
+    for (size_t i = 0; i < order_bucket_count(order); i++)
+        if (!manifest_agrees(&sync->coordinator->manifest, order_bucket(order, i), &error))
+            sync_fail(sync, "%s", error.text);
+}
+
+void check_end(struct sync *sync)
+{
+    for (struct str rest = json_elements(sync->order.from_disk), entry; json_next(&rest, NULL, &entry);) {
+        char *url = json_string_dup(entry);
+        if (!url || !fleet_find(sync->fleet, str_from(url)))
+            sync_fail(sync, "from_disk lists %.*s, which is no engine of the fleet", STR_ARG(entry));
+        free(url);
+    }
+    if (sync->machine.aborted)
+        return;
+    FOR_EACH_PARTICIPANT (participant, sync)
+        participant->ranks = (struct rank_holder){participant->engine->url, engine_topology(participant->engine), 0};
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (participant->ranks.topology.lockstep &&
+            member_of(participant)->unit == (size_t)(participant - sync->participants))
+            settle_unit(sync, participant);
+    find_groups(sync);
+    for (size_t i = 0; i < sync->group_count; i++)
+        lay_out(sync, &sync->groups[i]);
+    take_topology(sync);
+    if (!sync->machine.aborted)
+        check_order(sync);
+}
+
+void check_describe(const struct sync *sync, struct buf *json)
+{
+    json_open_object(json, NULL);
+    json_put_text(json, "topology", sync->topology);
+    json_open_array(json, "groups");
+    for (const struct sync_group *group = sync->groups; group < sync->groups + sync->group_count; group++) {
+        json_open_object(json, NULL);
+        json_put_text(json, "kind", group->kind);
+        json_put_int(json, "world_size", group->world_size);
+        json_put_text(json, "kept", group->kept);
+        json_put_bool(json, "takes_unique_id", group->takes_unique_id);
+        json_close_object(json);
+    }
+    json_close_array(json);
+    json_open_array(json, "engines");
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        const struct facts *facts = &participant->engine->facts;
+        const char *via[] = {"none", "disk", sync_method_name((int)sync->order.method)};
+        json_open_object(json, NULL);
+        json_put_text(json, "url", participant->engine->url);
+        json_put_text(json, "kind",
+                      participant->group ? participant->group->kind
+                      : facts->kind      ? facts->kind->name
+                                         : NULL);
+        json_put_text(json, "release", *facts->parallelism.release ? facts->parallelism.release : NULL);
+        json_put_text(json, "via",
+                      is_due(participant) ? via[participant->via] : member_result_name(member_of(participant)->result));
+        if (participant->group) {
+            json_put_int(json, "size", participant->ranks.topology.gpus);
+            json_put_int(json, "rank_offset", participant->ranks.rank_offset);
+            json_put_int(json, "first_rank", participant->ranks.rank_offset + participant->ranks.topology.first_gpu);
+        }
+        json_put_text(json, "problem", participant->error);
+        json_close_object(json);
+    }
+    buf_add_text(json, "]}");
+}

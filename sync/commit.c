@@ -1,0 +1,181 @@
+/*
+ * The two ends of a round. Its engines are in doubt on disk before any is touched. They return to routing as soon as
+ * they have resumed, before that doubt is lifted on disk: a crash in between only fences them.
+ */
+#include "base/log.h"
+#include "engines/versions.h"
+#include "sync/driver.h"
+
+#define DISK_TIMEOUT_NS (30 * SECOND)
+
+static uint64_t disk_timeout(const struct sync *sync)
+{
+    return MIN(sync->coordinator->options.phase_timeout_ns, DISK_TIMEOUT_NS);
+}
+
+static void on_saved(void *arg)
+{
+    sync_end_phase(arg);
+}
+
+/* A commit that is slow to reach the disk leaves the journal's doubt there. */
+static void on_disk_timeout(struct sync *sync)
+{
+    if (sync->machine.phase == PHASE_JOURNAL) {
+        sync_fail(sync, "the state folder's disk did not answer in time");
+        if (!sync->machine.aborted)
+            sync_machine_distrust_round(&sync->machine);
+    } else if (sync->look) {
+        mem_replace(&sync->marker_error, "the checkpoint's disk did not answer in time");
+    }
+    fleet_journal(sync->fleet, NULL, NULL);
+    source_cancel(&sync->look);
+    sync_end_phase(sync);
+}
+
+void commit_journal(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        struct engine *engine = participant->engine;
+        if (!member_of(participant)->in_round)
+            continue;
+        const struct sync_scripts *scripts = engine->facts.kind->sync;
+        prober_interrupt(engine);
+        engine->updating = true;
+        engine->stray_pause_ns = 0;
+        engine_publish(engine);
+        participant->before = engine->weights;
+        member_of(participant)->was_fenced = engine->fence;
+        participant->task.was_in_doubt = engine->weights.in_doubt;
+        participant->task.freezes = sync->order.mode == MODE_KEEP && !engine->fence;
+        engine->weights.in_doubt = true;
+        engine->weights.paused_by_us |= scripts->pause &&
+                                        (participant->task.freezes || !scripts->pauses_only_to_freeze) &&
+                                        engine->health != HEALTH_PAUSED;
+    }
+    waves_hurry(&sync->fleet->sched->waves); /* so that they are recorded under the version that they ran on */
+    sync_set_timeout(sync, disk_timeout(sync), on_disk_timeout);
+    fleet_journal(sync->fleet, on_saved, sync);
+}
+
+static struct participant *participant_of(const struct sync *sync, const struct engine *engine)
+{
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (participant->engine == engine)
+            return participant;
+    return NULL;
+}
+
+/* An engine that has joined the fleet since the sync began is left behind too. */
+static void advance_version(struct sync *sync)
+{
+    struct fleet *fleet = sync->fleet;
+    const struct sync_order *order = &sync->order;
+    sync->advanced = !fleet->managed || strcmp(fleet->version, order->version) != 0;
+    const char *path = order->method == METHOD_DISK || order->from_disk.ptr ? order->path : NULL;
+    if (sync->advanced || (path && !fleet->path)) {
+        fleet->path_reused = path && str_is(str_from(fleet->path), path);
+        fleet->path_mark = path ? sync->path_mark : 0;
+        mem_replace(&fleet->path, path);
+    }
+    mem_replace(&fleet->version, order->version);
+    fleet->managed = fleet->borne_out = true;
+    fleet->may_be_new_run = false;
+    if (order->buckets.len) {
+        manifest_free(&sync->coordinator->manifest);
+        sync->coordinator->manifest = sync->manifest;
+        sync->manifest = (struct manifest){0};
+    }
+    for (size_t i = 0; sync->advanced && i < fleet->engine_count; i++) {
+        struct engine *engine = fleet->engines[i];
+        if (engine->updating)
+            continue;
+        const struct participant *participant = participant_of(sync, engine);
+        bool stays = sync->rolling && !engine->fence && (participant ? is_due(participant) : engine->retired);
+        (stays ? versions_keep_serving : versions_leave_behind)(engine);
+        engine_publish(engine);
+    }
+}
+
+static void return_to_routing(struct participant *participant)
+{
+    const struct sync *sync = participant->sync;
+    struct engine *engine = participant->engine;
+    enum member_result result = member_of(participant)->result;
+    if (result == MEMBER_UNTOUCHED) {
+        engine->weights.in_doubt = participant->before.in_doubt;
+        engine->weights.paused_by_us &= participant->before.paused_by_us || participant->was_paused;
+    } else if (result == MEMBER_UPDATED) {
+        versions_commit(engine, sync->order.version);
+    } else {
+        engine->group.layout = 0;
+    }
+    versions_judge(engine);
+    engine->updating = false;
+    if (participant->before.paused_by_us && !engine->weights.paused_by_us)
+        engine->health = HEALTH_ALIVE;
+    else if (engine->weights.paused_by_us && !engine->weights.in_doubt)
+        engine->health = HEALTH_PAUSED; /* its resume failed, and the probes will see to that */
+    engine_publish(engine);
+    for (uint32_t rank = 0; sync->rolling && result == MEMBER_UPDATED && rank < engine->rank_count; rank++)
+        gate_mark_updated(sync->fleet->sched, clock_now(), engine->ranks[rank]->replica);
+    if (engine->health != HEALTH_ALIVE || engine->suspect || participant->error)
+        prober_refresh(engine);
+}
+
+static void note_reopening(struct sync *sync)
+{
+    if (sync->closed_at_ns && !sync->closed_ns)
+        sync->closed_ns = clock_now() - sync->closed_at_ns;
+}
+
+void commit_release(struct sync *sync)
+{
+    struct fleet *fleet = sync->fleet;
+    if (!sync->closed_at_ns || !fleet->sched->gate.closed)
+        return;
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        if (fleet->engines[i]->outgoing) {
+            versions_leave_behind(fleet->engines[i]);
+            engine_publish(fleet->engines[i]);
+        }
+    }
+    gate_open(fleet->sched, clock_now(), sync->advanced);
+    note_reopening(sync);
+    fleet_changed(fleet);
+}
+
+static void on_published(void *arg, const struct source_answer *answer)
+{
+    struct sync *sync = arg;
+    if (answer->problem)
+        log_error("sync to %s: %s", sync->order.version, answer->problem);
+    mem_replace(&sync->marker_error, answer->problem);
+    sync_end_phase(sync);
+}
+
+static void publish(void *arg)
+{
+    struct sync *sync = arg;
+    const struct sync_order *order = &sync->order;
+    source_look(&sync->look, sync->coordinator->disk,
+                &(struct source_question){order->path, NULL, order->publish, order->version}, on_published, sync);
+}
+
+void commit_round(struct sync *sync)
+{
+    const struct sync_machine *machine = &sync->machine;
+    bool updated = sync_machine_count(machine, MEMBER_UPDATED) > 0;
+    if (updated && !machine->moved)
+        advance_version(sync);
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (member_of(participant)->in_round)
+            return_to_routing(participant);
+    if (!sync_machine_goes_on(machine))
+        commit_release(sync);
+    else if (updated)
+        note_reopening(sync);
+    bool publishes = sync->order.publish && sync_machine_outcome(machine) == SYNC_COMMITTED;
+    sync_set_timeout(sync, disk_timeout(sync), on_disk_timeout);
+    fleet_journal(sync->fleet, publishes ? publish : on_saved, sync);
+}

@@ -1,0 +1,32 @@
+/* The one decoder of tensor metadata. */
+#pragma once
+
+#include "base/map.h"
+#include "engines/order.h"
+
+/* The tensors of a sync so far. All zeros is an empty one. */
+struct manifest {
+    struct map shapes; /* from the hash of a name to a struct with that of its shape */
+};
+
+/*
+ * Adds a bucket to the order: a list of {"name", "dtype", "shape"}, or an object of the lists "names", "dtypes" and
+ * "shapes". On failure nothing is added, and the error names the tensor.
+ */
+bool manifest_add_bucket(struct manifest *manifest, struct sync_order *order, struct str tensors, struct error *error);
+
+/* Fails if a tensor of the bucket had another shape in `earlier`. */
+bool manifest_agrees(const struct manifest *earlier, const struct bucket *bucket, struct error *error);
+
+void manifest_free(struct manifest *manifest);
+void bucket_free(struct bucket *bucket);
+
+static inline size_t order_bucket_count(const struct sync_order *order)
+{
+    return order->buckets.len / sizeof(struct bucket);
+}
+
+static inline struct bucket *order_bucket(const struct sync_order *order, size_t index)
+{
+    return (struct bucket *)order->buckets.ptr + index;
+}

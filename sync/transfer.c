@@ -1,0 +1,194 @@
+/*
+ * The phases in which weights move. Each call of a collective goes to all of its engines at once, since each blocks
+ * until every rank has made it; the next goes when all have answered. When one engine fails, its whole group has.
+ * Engines that reload from disk do so meanwhile, on their own.
+ */
+#include "base/json_write.h"
+#include "sync/driver.h"
+
+/* For the others of a failed group to answer, once the sender has heard. Those that do not may be stuck. */
+#define GRACE_NS (10 * SECOND)
+
+static void next_step(struct sync *sync);
+
+static const struct step *script_for(const struct participant *participant, enum collective_call call)
+{
+    const struct sync_scripts *scripts = participant->engine->facts.kind->sync;
+    return (participant->sync->order.has_extension ? scripts->extension : scripts->native)[call];
+}
+
+static void end_call(struct participant *participant, enum member_report what, const char *problem)
+{
+    struct sync *sync = participant->sync;
+    bool joining = sync->machine.phase == PHASE_JOIN;
+    participant->in_call = false;
+    sync->in_call--;
+    if (joining) { /* whatever came of it, it may now be in the group */
+        mem_replace(&participant->engine->group.name, participant->task.group->name);
+        participant->engine->group.layout = what == REPORT_OK ? group_layout(sync, participant->group) : 0;
+    }
+    if (what != REPORT_OK) {
+        sync_report(participant, what, problem);
+        struct error cause;
+        error_set(&cause, "%s: %s", participant->engine->url, participant->error);
+        for (struct sync_group *group = sync->groups; group < sync->groups + sync->group_count; group++)
+            if (joining || group == participant->group)
+                transfer_fail_group(sync, group, cause.text);
+    } else if (joining || sync->step == COLLECTIVE_FINISH) {
+        sync_report(participant, REPORT_OK, NULL);
+    } else if (participant->group->failed) {
+        sync_report(participant, REPORT_FAILED, NULL);
+    }
+    if (!sync->in_call && !joining)
+        next_step(sync);
+}
+
+static void on_answer(void *arg, enum script_outcome outcome, const char *problem)
+{
+    end_call(arg, report_of(outcome), problem);
+}
+
+void transfer_on_grace_over(void *arg)
+{
+    struct sync *sync = arg;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (participant->in_call && participant->group->failed) {
+            script_stop(&participant->script);
+            end_call(participant, REPORT_LOST, "it is still waiting in the collective, and may need a restart");
+        }
+    }
+}
+
+static bool any_in_a_live_group(const struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (participant->group && member_of(participant)->awaited)
+            return true;
+    return false;
+}
+
+void transfer_fail_group(struct sync *sync, struct sync_group *group, const char *why)
+{
+    if (group->failed)
+        return;
+    group->failed = true;
+    struct buf json = {0};
+    json_put_text(&json, "kind", group->kind);
+    json_put_text(&json, "message", why);
+    sync_announce(sync, "group_failed", &json);
+    if (sync->step != COLLECTIVE_FINISH) /* by then each has all its bytes, and needs no other */
+        timer_after(&sync->grace, MIN(GRACE_NS, sync->coordinator->options.phase_timeout_ns));
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (participant->group != group)
+            continue;
+        participant->engine->group.layout = 0;
+        if (member_of(participant)->awaited && !participant->in_call)
+            sync_report(participant, REPORT_FAILED, NULL);
+    }
+    sync->wants_bucket &= any_in_a_live_group(sync);
+}
+
+static void call_all(struct sync *sync, enum collective_call call)
+{
+    sync->step = call;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (!participant->group || !member_of(participant)->awaited)
+            continue;
+        participant->in_call = true;
+        sync->in_call++;
+        sync_run(participant, script_for(participant, call), on_answer);
+    }
+}
+
+static void send_bucket(struct sync *sync)
+{
+    const struct sync_order *order = &sync->order;
+    size_t index = sync->buckets_sent++, count = order_bucket_count(order);
+    sync->bucket = index < count ? *order_bucket(order, index) : (struct bucket){0}; /* the list may grow, and move */
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        participant->task.bucket = index < count ? &sync->bucket : NULL;
+        participant->task.is_last_bucket = participant->task.label_sent = !order->more_buckets && index + 1 >= count;
+    }
+    call_all(sync, COLLECTIVE_BUCKET);
+    struct buf json = {0};
+    json_put_int(&json, "index", (int64_t)index);
+    sync_announce(sync, "bucket", &json);
+}
+
+static void on_sender_silent(struct sync *sync)
+{
+    if (sync->wants_bucket)
+        sync_give_up(sync, NULL, "it named no further bucket within TAILGATE_SYNC_TIMEOUT");
+}
+
+static void next_step(struct sync *sync)
+{
+    const struct sync_order *order = &sync->order;
+    if (!any_in_a_live_group(sync))
+        return;
+    sync->wants_bucket = false;
+    sync_set_timeout(sync, 0, NULL);
+    bool none = !sync->buckets_sent && !order->more_buckets && !order_bucket_count(order);
+    if (none && !order->has_extension) {
+        sync_give_up(sync, NULL, "it named no tensors");
+    } else if (none || sync->buckets_sent < order_bucket_count(order)) {
+        send_bucket(sync);
+    } else if (order->more_buckets) {
+        sync->wants_bucket = true;
+        sync_set_timeout(sync, sync->coordinator->options.phase_timeout_ns, on_sender_silent);
+    } else {
+        call_all(sync, COLLECTIVE_FINISH);
+    }
+}
+
+bool transfer_add_bucket(struct sync *sync, struct str tensors, bool more, struct error *error)
+{
+    struct sync_order *order = &sync->order;
+    if (!order->more_buckets)
+        return FAIL(error, "the sync to version %s expects no more buckets", order->version);
+    if (tensors.ptr) {
+        if (!manifest_add_bucket(&sync->manifest, order, tensors, error))
+            return false;
+        if (!manifest_agrees(&sync->coordinator->manifest, order_bucket(order, order_bucket_count(order) - 1), error)) {
+            order->buckets.len -= sizeof(struct bucket);
+            bucket_free(order_bucket(order, order_bucket_count(order)));
+            return false;
+        }
+    }
+    order->more_buckets = more;
+    if (sync->wants_bucket && (tensors.ptr || !more))
+        next_step(sync);
+    return true;
+}
+
+void transfer_join(struct sync *sync)
+{
+    call_all(sync, COLLECTIVE_JOIN);
+}
+
+void transfer_begin(struct sync *sync)
+{
+    if (!sync->machine.awaited)
+        sync_end_phase(sync);
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (!participant->group && member_of(participant)->awaited)
+            sync_run_and_report(participant, participant->engine->facts.kind->sync->reload);
+    call_all(sync, COLLECTIVE_START);
+}
+
+/* Only an engine that hangs here is a worry: a group that is refused its end does no harm. */
+static void on_left(void *arg, enum script_outcome outcome, const char *problem)
+{
+    struct participant *participant = arg;
+    mem_replace(&participant->engine->group.name, NULL);
+    participant->engine->group.layout = 0;
+    bool left = outcome == SCRIPT_DONE || outcome == SCRIPT_REFUSED;
+    sync_report(participant, left ? REPORT_OK : report_of(outcome), left ? NULL : problem);
+}
+
+void transfer_leave(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (member_of(participant)->awaited)
+            sync_run(participant, script_for(participant, COLLECTIVE_LEAVE), on_left);
+}
