@@ -1,0 +1,1 @@
+# The seeded simulation of faults in weight syncs.
