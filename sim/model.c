@@ -89,6 +89,13 @@ static void release_prefix(struct model *model, uint64_t key, uint64_t tokens)
     }
 }
 
+static void forget_prefix(struct model *model, struct prefix *prefix)
+{
+    list_remove(&model->unused, &prefix->link);
+    map_remove(&model->prefixes, prefix->key);
+    free(prefix);
+}
+
 static void trim_cache(struct model *model)
 {
     LIST_FOR_EACH (prefix, &model->unused, struct prefix, link) {
@@ -98,9 +105,7 @@ static void trim_cache(struct model *model)
         prefix->tokens -= lost;
         if (prefix->tokens)
             return;
-        list_remove(&model->unused, &prefix->link);
-        map_remove(&model->prefixes, prefix->key);
-        free(prefix);
+        forget_prefix(model, prefix);
     }
 }
 
@@ -170,6 +175,23 @@ void model_remove(struct model *model, struct sequence *sequence)
     admit(model);
 }
 
+static void requeue_newest(struct model *model)
+{
+    struct sequence *newest = LIST_LAST_OF(&model->running, struct sequence, link);
+    take_out(model, newest);
+    newest->state = SEQUENCE_WAITING;
+    list_prepend(&model->waiting, &newest->link);
+}
+
+void model_flush(struct model *model)
+{
+    while (model->running.count)
+        requeue_newest(model);
+    LIST_FOR_EACH (prefix, &model->unused, struct prefix, link)
+        forget_prefix(model, prefix);
+    model->unused_tokens = 0;
+}
+
 static double seconds_for(const struct model *model, uint64_t steps)
 {
     const struct hardware *hardware = &model->hardware;
@@ -186,9 +208,19 @@ static uint64_t steps_to_event(const struct model *model)
     return batch > 1 ? MIN(steps, MAX(room / batch, 1)) : steps;
 }
 
+static bool is_busy(const struct model *model)
+{
+    return model->running.count && !model->frozen;
+}
+
 double model_next_event(const struct model *model)
 {
-    return model->running.count && !model->frozen ? model->now + seconds_for(model, steps_to_event(model)) : INFINITY;
+    return is_busy(model) ? model->now + seconds_for(model, steps_to_event(model)) : INFINITY;
+}
+
+double model_idle_seconds(const struct model *model, double until)
+{
+    return model->idle_seconds + (is_busy(model) ? 0 : fmax(until - model->now, 0));
 }
 
 static void run_steps(struct model *model, uint64_t steps)
@@ -210,10 +242,7 @@ static void settle(struct model *model)
         list_append(&model->finished, &sequence->link);
     }
     while (model->running.count > 1 && model->kv_used + model->running.count > model->hardware.kv_tokens) {
-        struct sequence *newest = LIST_LAST_OF(&model->running, struct sequence, link);
-        take_out(model, newest);
-        newest->state = SEQUENCE_WAITING;
-        list_prepend(&model->waiting, &newest->link);
+        requeue_newest(model);
         model->preemptions++;
     }
     admit(model);
@@ -237,7 +266,8 @@ void model_advance(struct model *model, double until)
         run_steps(model, steps_to_event(model));
         settle(model);
     }
-    if (model->running.count && !model->frozen)
+    model->idle_seconds = model_idle_seconds(model, until);
+    if (is_busy(model))
         run_steps(model, steps_before(model, until));
     else
         model->now = fmax(model->now, until);

@@ -44,6 +44,7 @@ struct model {
     uint64_t steps, kv_used;
     uint64_t context_tokens; /* of the batch: kv_used, but with a shared prefix counted for each sequence */
     uint64_t generated_tokens, prefilled_tokens, preemptions;
+    double idle_seconds; /* empty or frozen, up to `now` */
     struct list waiting, running, finished;
     struct heap by_end;
 
@@ -59,6 +60,9 @@ void model_free(struct model *model);
 void model_add(struct model *model, struct sequence *sequence);
 void model_remove(struct model *model, struct sequence *sequence);
 
+/* Empties the prefix cache. Running sequences go back to the queue, to be prefilled again. */
+void model_flush(struct model *model);
+
 /* Runs every whole step that ends by `until`. */
 void model_advance(struct model *model, double until);
 
@@ -68,3 +72,6 @@ struct sequence *model_take_finished(struct model *model);
 /* When a sequence next ends or is preempted; INFINITY if nothing runs. */
 double model_next_event(const struct model *model);
 uint32_t model_made(const struct model *model, const struct sequence *sequence);
+
+/* The time that it has spent empty or frozen by `until`, which is not past its next event. */
+double model_idle_seconds(const struct model *model, double until);

@@ -6,6 +6,14 @@
 
 enum cutting { CUT_BY_ABORT, CUT_BY_CHUNK, CUT_NEVER };
 
+struct trainer {
+    uint64_t train_ns;
+    uint64_t transfer_ns; /* of one round of a sync, however many replicas are in it */
+    uint32_t look_ahead;  /* waves that are out beyond the one that is trained on next */
+    uint32_t steps;       /* that are measured */
+    unsigned modes;       /* a bit for each enum sync_mode in the table */
+};
+
 struct replay_options {
     const struct hardware *fleet;
     size_t replica_count;
@@ -19,6 +27,7 @@ struct replay_options {
 
 struct wave_outcome {
     double seconds, calls, preemptions, prefilled_tokens, generated_tokens;
+    double idle_seconds; /* of the mean replica */
 };
 
 void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, double weight);
