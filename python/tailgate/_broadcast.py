@@ -23,6 +23,7 @@ Bucket = Mapping[str, Any]
 """Names and tensors. Only each one's `dtype` and `shape` are read."""
 Buckets = Bucket | Iterable[Bucket]
 
+_GRACE_SECONDS = 5
 _log = logging.getLogger("tailgate")
 
 
@@ -36,6 +37,7 @@ class Group:
         self.communicator: Any = None
         self.failed = False
         self._extension: Any = None  # which also knows how to leave
+        self._aborting: threading.Thread | None = None
         self._lock = threading.Lock()
         self._ends: dict[str, Callable[[], object] | None] = {}
 
@@ -64,7 +66,9 @@ class Group:
     def _abort(self) -> None:
         """On a thread of its own, since an abort can block too."""
         self.failed = True
-        threading.Thread(target=self._end, args=["abort"], name="tailgate-abort", daemon=True).start()
+        thread = threading.Thread(target=self._end, args=["abort"], name="tailgate-abort", daemon=True)
+        thread.start()
+        self._aborting = thread
 
 
 def _manifest(bucket: Bucket) -> list[dict[str, Any]]:
@@ -282,11 +286,14 @@ class Broadcast:
         """Ends the sync, so that the caller may try another as soon as it has caught `error`."""
         if not self._done and not self._lost:
             self._give_up(error)
-        self._abort_groups()
         try:
             with self._changed:
-                # Ctrl-C should not have to wait for an engine that is stuck.
-                self._changed.wait_for(lambda: self._done or self._lost, None if isinstance(error, Exception) else 2)
+                self._abort_groups()
+                patience = None if isinstance(error, Exception) else _GRACE_SECONDS  # as for Ctrl-C
+                self._changed.wait_for(lambda: self._done or self._lost, patience)
+            for group in self._groups:
+                if group._aborting:
+                    group._aborting.join(_GRACE_SECONDS)
         finally:
             self._call.cancel()
         self.reply = {name: value for name, value in (self._done or {}).items() if name != "event"}
