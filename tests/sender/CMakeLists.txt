@@ -4,7 +4,7 @@ foreach(name cuda nccl)
     target_include_directories(stand_in_${name} PUBLIC ${PROJECT_SOURCE_DIR})
     target_link_libraries(stand_in_${name} PUBLIC gpu_headers Threads::Threads)
     target_compile_options(stand_in_${name} PRIVATE -fno-sanitize=all)
-    target_link_options(stand_in_${name} PRIVATE -fno-sanitize=all)
+    target_link_options(stand_in_${name} PRIVATE -fno-sanitize=all LINKER:-Bsymbolic) # torch loads the real ones
 endforeach()
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 

@@ -6,5 +6,8 @@
 /* Where `count` bytes of device memory really are. NULL unless they lie within one allocation. */
 char *stand_in_device_bytes(const void *pointer, size_t count);
 
+/* Has `run` called when the stream's earlier work is done. */
+cudaError_t stand_in_launch(cudaStream_t stream, cudaHostFn_t run, void *arg);
+
 /* The variable STAND_IN_`name` as a number. */
 long long stand_in_setting(const char *name, long long otherwise);

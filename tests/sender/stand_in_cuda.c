@@ -227,10 +227,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
     return cudaSuccess;
 }
 
-cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void *userData)
+cudaError_t stand_in_launch(cudaStream_t stream, cudaHostFn_t run, void *arg)
 {
     struct task *task = malloc(sizeof *task);
-    *task = (struct task){NULL, fn, userData};
+    *task = (struct task){NULL, run, arg};
     pthread_mutex_lock(&lock);
     *stream->end = task;
     stream->end = &task->next;
@@ -274,7 +274,7 @@ static cudaError_t enqueue_copy(cudaStream_t stream, struct copy copy)
 {
     struct copy *queued = malloc(sizeof *queued);
     *queued = copy;
-    return cudaLaunchHostFunc(stream, run_copy, queued);
+    return stand_in_launch(stream, run_copy, queued);
 }
 
 /* The real one takes pageable memory too, but then overlaps nothing. */

@@ -215,7 +215,7 @@ static void run_call(void *arg)
 static void launch(ncclComm_t comm)
 {
     comm->running++;
-    cudaLaunchHostFunc(comm->pending->stream, run_call, comm->pending);
+    stand_in_launch(comm->pending->stream, run_call, comm->pending);
     comm->pending = NULL;
 }
 
