@@ -25,7 +25,7 @@ def require(present, what):
 
 
 def model(layers=4, seed=0):
-    """Name to (dtype, shape, bytes). With a bucket of 64 KiB, the embedding is larger than one and two layers fit in one."""
+    """Name to (dtype, shape, bytes). The embedding is larger than a bucket of 64 KiB, and two layers fit in one."""
     specs = {"model.embed_tokens.weight": ("BF16", [1000, 128]), "model.norm.weight": ("F32", [128])}
     for layer in range(layers):
         specs |= {f"model.layers.{layer}.{part}.weight": ("BF16", [32, 128]) for part in ("up", "down", "gate")}

@@ -1,4 +1,4 @@
-"""The unmodified sender against stand-in NCCL and CUDA libraries, the real daemon, and receivers that take real bytes."""
+"""The unmodified sender against stand-in NCCL and CUDA libraries, the real daemon, and receivers of real bytes."""
 
 import json
 import os

@@ -46,14 +46,15 @@ def fetch_id(init):
 class LibraryRank:
     """Calls NCCL and the CUDA runtime directly, as vLLM's workers do. They may be the real ones or the stand-ins."""
 
-    def __init__(self, init, rank):
+    def __init__(self, init, rank, device):
         self.cuda = ctypes.CDLL(os.environ["TAILGATE_CUDA_LIBRARY"])
         self.nccl = ctypes.CDLL(os.environ["TAILGATE_NCCL_LIBRARY"])
         self.nccl.ncclGetLastError.restype = ctypes.c_char_p
-        self.init, self.rank, self.comm, self.stream = init, rank, c_void_p(), c_void_p()
+        self.init, self.rank, self.device, self.comm, self.stream = init, rank, device, c_void_p(), c_void_p()
 
     def join(self):
         unique_id = UniqueId.from_buffer_copy(fetch_id(self.init))
+        assert self.cuda.cudaSetDevice(self.device) == 0
         assert self.cuda.cudaStreamCreateWithFlags(byref(self.stream), NON_BLOCKING) == 0
         self.check(self.nccl.ncclCommInitRank(byref(self.comm), self.init["world_size"], unique_id, self.rank))
 
@@ -93,14 +94,14 @@ class LibraryRank:
             raise RuntimeError(f"NCCL error {result}: {self.nccl.ncclGetLastError(None).decode()}")
 
 
-def sglang_style_group(backend, address, port, rank, world_size, name, store=None):
+def sglang_style_group(backend, address, port, rank, world_size, name):
     """A process group beside the default one, under the prefix that SGLang gives its own."""
     import torch.distributed as dist
     from torch.distributed import distributed_c10d as c10d
 
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    store = dist.PrefixStore(name, store or next(dist.rendezvous(f"tcp://{address}:{port}", rank, world_size))[0])
+    store = dist.PrefixStore(name, next(dist.rendezvous(f"tcp://{address}:{port}", rank, world_size))[0])
     group, _ = c10d._new_process_group_helper(
         world_size, rank, [], dist.Backend(backend), store, group_name=name, timeout=dist.default_pg_timeout
     )
@@ -111,15 +112,16 @@ def sglang_style_group(backend, address, port, rank, world_size, name, store=Non
 class TorchRank:
     """Receives through torch.distributed, as SGLang's workers do. It needs a GPU, and a process to itself."""
 
-    def __init__(self, init, rank):
+    def __init__(self, init, rank, device):
         import torch
 
-        self.torch = torch
+        self.torch, self.device = torch, device
         store = init["master_address"], init["master_port"]
         self.group = sglang_style_group("nccl", *store, rank, init["world_size"], init["group_name"])
 
     def join(self):
         """torch joins with its first collective."""
+        self.torch.cuda.set_device(self.device)
 
     def receive(self, size):
         buffer = self.torch.empty(size, dtype=self.torch.uint8, device="cuda")

@@ -30,6 +30,7 @@ class Receiver:
     kind: str
     behind: str  # host:port of the simulated engine
     size: int = 1
+    device: int = 0
     release: str = ""
     with_torch: bool = False
     eager: bool = False  # SGLang joins in its init call if its default group is bound to a device
@@ -69,7 +70,7 @@ class Receiver:
         self.log.append("init by id" if "nccl_unique_id_b64" in init else "init by store")
         self.packed, self.buffer_bytes = init.get("packed", False), init.get("packed_buffer_size_bytes")
         make = ranks.TorchRank if self.with_torch else ranks.LibraryRank
-        self.members = [make(init, init["rank_offset"] + rank) for rank in range(self.size)]
+        self.members = [make(init, init["rank_offset"] + rank, self.device) for rank in range(self.size)]
         self.joined = self.kind == "vllm" or self.eager
         if self.joined:
             self.on_every_rank(self.join)

@@ -1,7 +1,7 @@
 /*
  * staging_speed stage|copy|read CHECKPOINT [FLAG...]
  *
- * For tests/bench/push_speed.py. Moves a checkpoint's bytes, and prints the seconds that it took.
+ * For tests/bench/push_speed.py. Moves a checkpoint's bytes:
  *   stage  through the sender's pipeline onto the GPU; each bucket is released as soon as it is there
  *   copy   with one thread: read a piece, and memcpy() it into two buckets' worth of memory
  *   read   with one thread: only read the pieces
@@ -57,14 +57,11 @@ int main(int argc, char **argv)
     struct error error = {"usage: staging_speed stage|copy|read CHECKPOINT [FLAG...]"};
     bool good = argc >= 3 && sender_settings_load(&settings, environ, argv + 3, &error) &&
                 source_open_checkpoint(&source, argv[2], &error);
-    uint64_t began = monotonic_ns();
     good =
         good && (strcmp(argv[1], "stage") == 0
                      ? stage(&source, &settings, &error)
                      : copy(&source, strcmp(argv[1], "copy") == 0 ? STAGER_SLOTS * settings.bucket_bytes : 0, &error));
-    if (good)
-        printf("%f\n", ns_to_seconds(monotonic_ns() - began));
-    else
+    if (!good)
         fprintf(stderr, "%s\n", error.text);
     source_close(&source);
     return !good;

@@ -1,0 +1,105 @@
+"""The sender's speed and memory on a large checkpoint, beside plain copies of the same bytes.
+
+The GPU is the stand-in, so a copy to it is a memcpy() on another thread, and nothing is broadcast. The checkpoint is in
+the page cache. Each figure is the median of the rounds, in which the contenders take turns.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+BUILD = Path(os.environ.get("BUILD_DIR", Path(__file__).resolve().parents[2] / "build")).resolve()
+TOOLS = BUILD / "tests/sender"
+MIB = 1 << 20
+LAYER = {"attention.weight": 64 * MIB, "up.weight": 96 * MIB, "down.weight": 95 * MIB, "norm.weight": MIB}
+
+
+def write_checkpoint(folder, gibibytes):
+    """An embedding of an eighth of it, and layers of 256 MiB."""
+    sizes = {"embedding.weight": gibibytes * 128 * MIB}
+    sizes |= {f"layers.{n}.{name}": size for n in range(gibibytes * 7 // 2) for name, size in LAYER.items()}
+    header, end = {}, 0
+    for name, size in sizes.items():
+        header[name] = {"dtype": "BF16", "shape": [size // 2], "data_offsets": [end, end + size]}
+        end += size
+    text, noise = json.dumps(header).encode(), os.urandom(MIB)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _ in range(end // MIB):
+            file.write(noise)
+        file.flush()
+        os.fsync(file.fileno())
+    return end
+
+
+def measure(command):
+    """Seconds, and the peak of resident memory without the stand-in GPU's, which is shared memory."""
+    began, peak = time.monotonic(), 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max(peak, sum(int(kib) for kib in re.findall(r"Rss(?:Anon|File):\s*(\d+)", status)) * 1024)
+            time.sleep(0.01)
+    assert process.returncode == 0, command
+    return time.monotonic() - began, peak
+
+
+def compare(contenders, size, rounds, between=lambda: None):
+    """The first contender is the plain one."""
+    runs = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name, command in contenders.items():
+            runs[name].append(measure([str(word).replace("{turn}", str(turn)) for word in command]))
+            between()
+    plain = next(iter(runs.values()))
+    for name, own in runs.items():
+        speed = size / statistics.median(seconds for seconds, _ in own) / 1e9
+        shares = sorted(theirs / ours for (theirs, _), (ours, _) in zip(plain, own, strict=True))
+        spread = f"{statistics.median(shares):5.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
+        print(f"{name:<44}{speed:6.2f} GB/s {spread:<22}{max(peak for _, peak in own) / MIB:6.0f} MiB", flush=True)
+
+
+def compare_files(checkpoint, size, rounds, folder):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as spool:
+        tailgate, quiet = BUILD / "tailgate", ["--listen=0", "--log-level=error"]
+        with subprocess.Popen([tailgate, "engine", *quiet], stdout=subprocess.PIPE, text=True) as engine:
+            fleet = [f"--engines={engine.stdout.readline().strip()}", f"--state-dir={folder}/state"]
+            with subprocess.Popen([tailgate, "serve", *fleet, *quiet], stdout=subprocess.PIPE, text=True) as daemon:
+                flags = [f"--url={daemon.stdout.readline().split()[-1]}", f"--spool-dir={spool}", "--shared-paths=none"]
+                contenders = {
+                    "cp to tmpfs": ["cp", "-r", checkpoint, spool],
+                    "tailgate push, to tmpfs": [tailgate, "push", checkpoint, "--version=v{turn}", quiet[1], *flags],
+                }
+                try:
+                    compare(contenders, size, rounds, lambda: [shutil.rmtree(path) for path in Path(spool).iterdir()])
+                finally:
+                    daemon.terminate()
+                    engine.terminate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gibibytes", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--files", action="store_true", help="also cpu_serialize, which takes as much memory again")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        (checkpoint := Path(folder, "checkpoint")).mkdir()
+        size = write_checkpoint(checkpoint, options.gibibytes)
+        print(f"{size / MIB / 1024:.2f} GiB, in buckets of 256 MiB: speed, share of the plain copy's, host memory")
+        flags = [checkpoint, *(f"--{name}-library={TOOLS}/libstand_in_{name}.so" for name in ("cuda", "nccl"))]
+        titles = {"copy": "plain copy: read, then memcpy", "stage": "the staging pipeline", "read": "reading alone"}
+        compare({title: [TOOLS / "staging_speed", way, *flags] for way, title in titles.items()}, size, options.rounds)
+        if options.files:
+            compare_files(checkpoint, size, options.rounds, folder)
+
+
+if __name__ == "__main__":
+    main()
