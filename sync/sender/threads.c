@@ -1,6 +1,5 @@
 #include "sync/sender/threads.h"
 
-#include <sched.h>
 #include <signal.h>
 #include <string.h>
 #include <time.h>
@@ -30,8 +29,6 @@ bool thread_wait_until(pthread_cond_t *changed, pthread_mutex_t *lock, uint64_t 
 
 void thread_back_off(unsigned *rounds)
 {
-    if (++*rounds < 20)
-        sched_yield();
-    else
+    if (++*rounds > 50) /* no sched_yield() before that: on a busy host it costs a whole time slice */
         nanosleep(&(struct timespec){.tv_nsec = *rounds < 2000 ? 20000 : 1000000}, NULL);
 }

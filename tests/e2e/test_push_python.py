@@ -11,8 +11,7 @@ import pytest
 from harness import BUILD, ROOT, clean_environment
 from pushing import Receiver, environment, hashes, model, save
 
-from tailgate import SyncFailed, TailgateError
-from tailgate.push import Sender, push
+from tailgate import Sender, SyncFailed, TailgateError, push
 
 
 @pytest.fixture
@@ -130,9 +129,9 @@ def test_bad_input_is_refused_before_any_engine_is_touched(fleet, torch):
 
 def test_a_path_needs_no_torch(lab):
     engine = Receiver(lab, "vllm")
-    script = f"""import pathlib, sys, tailgate._native, tailgate.push
+    script = f"""import pathlib, sys, tailgate._native
 tailgate._native.folders[:] = [pathlib.Path({str(BUILD)!r})]
-tailgate.push.push(sys.argv[1], 1)
+tailgate.push(sys.argv[1], 1)
 assert "torch" not in sys.modules"""
     variables = clean_environment(url=lab.daemon([engine]).url) | {"PYTHONPATH": str(ROOT / "python")}
     subprocess.run([sys.executable, "-c", script, save(lab.folder / "a", model())], env=variables, check=True)

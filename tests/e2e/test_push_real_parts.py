@@ -13,7 +13,7 @@ import pytest
 from harness import BUILD, ROOT, TAILGATE, free_port, run, wait_for
 from pushing import STAND_INS, Receiver, environment, hashes, model, require, save
 
-import tailgate.push
+from tailgate import push
 
 DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64
     float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2""".split()  # noqa: SIM905
@@ -77,11 +77,11 @@ def test_every_dtype_passes_between_the_safetensors_package_and_us(lab):
     environment(daemon)
 
     for version, weights in enumerate([lab.folder / "theirs.safetensors", tensors], 1):
-        tailgate.push.push(weights, f"nccl-{version}", url=daemon.url, update_transport="broadcast", **STAND_INS)
+        push(weights, f"nccl-{version}", url=daemon.url, update_transport="broadcast", **STAND_INS)
         assert engine.holds({name: hashlib.sha256(raw(tensor)).hexdigest() for name, tensor in tensors.items()})
         assert {name: rest for bucket in engine.received["buckets"] for name, *rest in bucket["tensors"]} == described
 
-        tailgate.push.push(weights, version, url=daemon.url, spool_dir=lab.folder / "spool", shared_paths="none")
+        push(weights, version, url=daemon.url, spool_dir=lab.folder / "spool", shared_paths="none")
         ours = Path(engine.log[-1].removeprefix("reload "))
         places = json.loads((ours / "model.safetensors.index.json").read_text())["weight_map"]
         shards = {file: load_file(ours / file) for file in set(places.values())}

@@ -24,8 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build")).resolve()
 sys.path.insert(0, str(ROOT / "python"))
 
-from tailgate import _native  # noqa: E402
-from tailgate.push import Sender, push  # noqa: E402
+from tailgate import Sender, _native, push  # noqa: E402
 
 _native.folders[:] = [BUILD]
 
