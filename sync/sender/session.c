@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-#define LEAVE_NS (5 * SECOND)
+#define ABORT_NS (5 * SECOND)
+#define LEAVE_NS (12 * SECOND)   /* the daemon gives the engines of a failed group ten */
 #define SILENCE_NS (60 * SECOND) /* the daemon speaks every five */
 
 bool session_fail(struct session *session, const struct error *error)
@@ -105,7 +106,7 @@ void session_abort(struct session *session, const char *kind, const struct error
     if (kind)
         json_put_text(&body, "kind", kind);
     json_close_object(&body);
-    struct uplink like = {.settings = session->settings, .timeout_ns = LEAVE_NS};
+    struct uplink like = {.settings = session->settings, .timeout_ns = ABORT_NS};
     uplink_call(like, "sync/abort", buf_str(&body), NULL, &ignored);
     buf_free(&body);
 }

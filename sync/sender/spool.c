@@ -122,10 +122,10 @@ static bool publish(struct spool *spool, const char *unfinished, const char *ver
     char *prefix = version_prefix(version);
     spool->copy = mem_printf("%s/%s%016" PRIx64, spool->home, prefix, digest);
     free(prefix);
-    spool->replaces = access(spool->copy, F_OK) == 0;
-    if (spool->replaces)
-        visit_copy(spool, strrchr(spool->copy, '/') + 1, true);
-    return rename(unfinished, spool->copy) == 0 || FAIL(error, "cannot create %s: %s", spool->copy, strerror(errno));
+    spool->existed =
+        access(spool->copy, F_OK) == 0; /* then it stays: the daemon would take new files for other weights */
+    return spool->existed || rename(unfinished, spool->copy) == 0 ||
+           FAIL(error, "cannot create %s: %s", spool->copy, strerror(errno));
 }
 
 bool spool_fill(struct spool *spool, struct source *source, struct session *session, const char *current_version,
@@ -151,7 +151,7 @@ void spool_close(struct spool *spool, const struct session *session)
     const char *name = spool->copy ? strrchr(spool->copy, '/') + 1 : NULL;
     if (name && session_ended_as(session, "committed"))
         sweep(spool, name);
-    else if (name && !spool->replaces && (!session->began || session_ended_as(session, "aborted")))
+    else if (name && !spool->existed && (!session->began || session_ended_as(session, "aborted")))
         visit_copy(spool, name, true);
     rmdir(spool->home); /* if that left it empty */
     close(spool->lock_fd);

@@ -16,8 +16,8 @@
 struct spool {
     char *home; /* absolute */
     int lock_fd;
-    char *copy;    /* the path of this push's copy */
-    bool replaces; /* that path was there before */
+    char *copy;   /* the path of this push's copy */
+    bool existed; /* before this push */
 };
 
 /* Copies `source`, having first removed every copy that the fleet's `current_version` does not use. */

@@ -81,9 +81,11 @@ static bool follow_reload(struct session *session, struct buf *order)
     while (!session->over) {
         struct error why;
         session_next_event(session, -1);
-        /* Once engines are loading, an abort could only fence them. */
-        if (session_notice_cancel(session, &why) && !session->touching && !session->over)
-            session_abort(session, NULL, &why);
+        if (session->over || !session_notice_cancel(session, &why))
+            continue;
+        if (session->touching) /* engines cannot be stopped from loading, and need nothing more from us */
+            return session_fail(session, &why);
+        session_abort(session, NULL, &why);
     }
     return true;
 }

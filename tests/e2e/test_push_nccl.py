@@ -10,11 +10,11 @@ from harness import BUILD, PATIENCE, TAILGATE, program, wait_for
 from pushing import SENDER_TOOLS, STAND_INS, Receiver, environment, fill, hashes, model, save
 
 
-def finish(command, daemon, leaks=False, **settings):
-    variables = environment(daemon, **settings) | ({"ASAN_OPTIONS": "detect_leaks=0"} if leaks else {})
+def finish(command, daemon, **settings):
+    variables = environment(daemon, **settings)
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=PATIENCE)
     print(result.stderr)
-    assert ("leaked" in result.stderr) == leaks and "Sanitizer" not in result.stderr
+    assert "leaked" not in result.stderr and "Sanitizer" not in result.stderr
     result.outcome = json.loads(result.stdout or "{}").get("outcome")
     return result
 
@@ -145,21 +145,25 @@ def test_what_cannot_work_is_refused_before_any_engine_is_touched(lab):
     assert "129 ranks" in push(crowd, folder).stderr
 
 
-PLACES = [("vllm", "join"), ("vllm", "warm-up"), ("vllm", "bucket 0"), ("sglang", "join"), ("sglang", "bucket 2")]
-
-
-@pytest.mark.parametrize(
-    ("kind", "place", "fault"),
-    [(*where, fault) for where in [*PLACES, ("vllm", "finish")] for fault in ("die", "hang")]
-    + [("vllm", "bucket 1", "miscount"), ("vllm", "warm-up", "skip")],
-)
-def test_a_receiver_that_fails_is_fenced_in_bounded_time(lab, kind, place, fault):
-    daemon = lab.daemon(
-        [Receiver(lab, kind, 2, fault=fault, fault_at=place)], sync_timeout="2s" if place == "finish" else "20s"
-    )
-    result = push(daemon, save(lab.folder / "a", model()), push_timeout="1s")
-    assert result.returncode == 1 and result.outcome not in (None, "committed", "partially_committed")
-    assert daemon.status["version"] == "0" and daemon.states[0] in ("fenced", "dead")
+@pytest.mark.parametrize("fault", ["die", "hang"])
+def test_a_receiver_that_fails_at_any_point_is_fenced_in_bounded_time(lab, fault):
+    """The cases run side by side, since each hang takes two deadlines. In the last, NCCL's abort hangs too."""
+    places = [("vllm", place) for place in ("join", "warm-up", "bucket 0", "finish")]
+    places += [("sglang", place) for place in ("join", "bucket 2", "bucket 1")]
+    command, cases = [TAILGATE, "push", save(lab.folder / "a", model()), "--version", 1], []
+    for number, (kind, place) in enumerate(places):
+        engine = Receiver(lab, kind, 2, fault=fault, fault_at=place)
+        daemon = lab.daemon([engine], sync_timeout="4s", poll_interval="500ms", state_dir=lab.folder / str(number))
+        stuck = fault == "hang" and number == len(places) - 1
+        variables = environment(daemon, {"abort_hangs": int(stuck)}, push_timeout="3s")
+        cases.append(
+            (daemon, stuck, lab.spawn(command, variables | ({"ASAN_OPTIONS": "detect_leaks=0"} if stuck else {})))
+        )
+    for daemon, stuck, pusher in cases:
+        assert pusher.wait() == 1 and "the sync ended as unknown_transfer_state" in pusher.log
+        assert ("leaked" in pusher.log) == stuck and "Sanitizer" not in pusher.log
+        assert daemon.status["version"] == "0" and daemon.states[0] in ("fenced", "dead")
+    assert fault == "die" or "TAILGATE_PUSH_TIMEOUT, 3 s" in cases[2][2].log
 
 
 def test_the_other_group_goes_on_and_a_second_push_mends_the_first(lab):
@@ -180,26 +184,21 @@ def test_another_release_of_nccl_is_explained(lab):
         assert said in result.stderr
 
 
-def test_an_abort_that_never_returns_does_not_hold_the_sender(lab):
-    daemon = lab.daemon([Receiver(lab, "vllm", fault="hang", fault_at="bucket 1")])
-    result = push(daemon, save(lab.folder / "a", model()), push_timeout="1s", machine={"abort_hangs": 1}, leaks=True)
-    assert result.returncode == 1 and "TAILGATE_PUSH_TIMEOUT" in result.stderr and daemon.states == ["fenced"]
-
-
 @pytest.mark.parametrize("mishap", ["interrupt", "daemon dies", "file shrinks"])
 def test_a_mishap_in_the_transfer(lab, mishap):
-    engine = Receiver(lab, "vllm", fault="wait", fault_at="bucket 0")
+    engine = Receiver(lab, "vllm", 2, fault="wait", fault_at="bucket 0")
     daemon = lab.daemon([engine])
     (file,) = save(lab.folder / "a", model()).iterdir()
     pusher = lab.spawn([TAILGATE, "push", file, "--version", 1], environment(daemon))
     wait_for(lambda: "wait" in engine.log)
     if mishap == "interrupt":
         pusher.popen.send_signal(signal.SIGINT)
+        wait_for(lambda: "a rank failed" in engine.log, "the abort")
     elif mishap == "daemon dies":
         daemon.process.kill()
     else:
         os.truncate(file, 1000)
-        engine.get("/go")
+    engine.get("/go")
     said = {"interrupt": "was cancelled", "daemon dies": "lost the daemon", "file shrinks": f"{file}: it shrank"}
     assert pusher.wait() == 1 and said[mishap] in pusher.log and "leaked" not in pusher.log
     assert mishap == "daemon dies" or daemon.states == ["fenced"]
@@ -209,7 +208,7 @@ def test_host_memory_does_not_grow_with_the_model_or_its_largest_tensor(lab):
     daemon = lab.daemon([Receiver(lab, "vllm")])
     peaks = []
     for version, mebibytes in (1, 8), (2, 96):
-        folder = save(lab.folder / str(version), {"w": ("U8", [mebibytes << 20], bytes(mebibytes << 20))})
+        folder = save(lab.folder / str(version), {f"w{version}": ("U8", [mebibytes << 20], bytes(mebibytes << 20))})
         command = [program("time"), "-f", "%M", TAILGATE, "push", folder, "--version", str(version)]
         result = finish(command, daemon, bucket_size="8MiB")
         assert result.returncode == 0

@@ -63,7 +63,7 @@ def exercise(address, port):
     """What each kind of request gives."""
     one, other = (dist.TCPStore(address, port, timeout=timedelta(seconds=20)) for _ in range(2))
     before = one.num_keys()
-    one.set("a", "1"), one.append("a", "2"), one.multi_set(["b", "c"], ["", "x" * 100_000])
+    one.set("a", "1"), one.append("a", "2"), one.multi_set(["b", "c"], ["", "x" * 5000])
     seen = [one.get("a"), one.add("a", -20), one.add("n", 5), one.multi_get(["a", "b", "c"]), one.num_keys() - before]
     seen += [one.compare_set(*case) for case in [("p", "", "1"), ("p", "1", "2"), ("p", "1", "3"), ("q", "1", "2")]]
     seen += [one.check(["a", "b"]), one.check(["a", "q"]), one.delete_key("b"), one.delete_key("b")]

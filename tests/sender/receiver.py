@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -34,7 +34,7 @@ class Receiver:
     release: str = ""
     with_torch: bool = False
     eager: bool = False  # SGLang joins in its init call if its default group is bound to a device
-    fault: str = ""  # once, by the last rank: "die", "hang", "miscount", "skip", or "wait" for `GET /go`,
+    fault: str = ""  # once, by the last rank: "die", "hang", "miscount", or "wait" for `GET /go`,
     fault_at: str = ""  # at "join", "warm-up", "bucket N", "finish" or "leave"
     members: list = field(default_factory=list)
     log: list = field(default_factory=list)
@@ -45,7 +45,7 @@ class Receiver:
         self.begin({})
 
     def faulty(self, place, member=None):
-        """Dies or hangs here if it is told to. True if it is to misbehave in another way."""
+        """Dies or hangs here if it is told to. True if it is to miscount."""
         if place != self.fault_at or (member and member is not self.members[-1]):
             return False
         self.log.append(self.fault)
@@ -57,12 +57,19 @@ class Receiver:
         return self.fault != "wait"
 
     def on_every_rank(self, work):
-        return list(self.pool.map(work, self.members))
+        """As an engine does, it answers only when all have."""
+        futures = [self.pool.submit(work, member) for member in self.members]
+        self.log += [
+            "a rank failed" for future in wait(futures, return_when=FIRST_EXCEPTION).done if future.exception()
+        ]
+        wait(futures)
+        return [future.result() for future in futures]
 
     def join(self, member):
         self.faulty("join", member)
         member.join()
-        if self.kind == "vllm" and not self.faulty("warm-up", member):
+        if self.kind == "vllm":
+            self.faulty("warm-up", member)
             member.warm_up()
 
     def init(self, body):
@@ -174,8 +181,8 @@ class Receiver:
         elif path == "/pause":
             self.log.append("pause")
         status, reply = self.forward(method, target, body)
-        if path.endswith("server_info") and self.kind == "sglang" and status == 200:
-            reply = json.dumps(json.loads(reply) | {"tp_size": self.size}).encode()
+        if path == "/server_info" and self.kind == "sglang":
+            return 200, json.dumps((json.loads(reply) if status == 200 else {}) | {"tp_size": self.size}).encode()
         return status, reply
 
 
