@@ -153,7 +153,8 @@ void spool_close(struct spool *spool, const struct session *session)
         sweep(spool, name);
     else if (name && !spool->existed && (!session->began || session_ended_as(session, "aborted")))
         visit_copy(spool, name, true);
-    rmdir(spool->home); /* if that left it empty */
+    rmdir(spool->home);             /* if that left it empty */
+    flock(spool->lock_fd, LOCK_UN); /* a child that the trainer has forked meanwhile would hold it */
     close(spool->lock_fd);
     free(spool->home);
     free(spool->copy);

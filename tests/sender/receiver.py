@@ -221,4 +221,5 @@ if __name__ == "__main__":
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.receiver = Receiver(**json.loads(sys.argv[1]))
     print(f"http://127.0.0.1:{server.server_address[1]}", flush=True)
+    os.dup2(2, 1)  # NCCL_DEBUG writes there, and nobody reads on
     server.serve_forever()
