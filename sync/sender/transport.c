@@ -155,9 +155,12 @@ static bool check_reachable(const struct delivery *delivery, struct error *error
 {
     for (struct str rest = json_elements(json_get(buf_str(&delivery->plan), "engines")), engine;
          json_next(&rest, NULL, &engine);) {
-        struct str url = json_get(engine, "url");
+        struct str url = json_get(engine, "url"), problem = json_get(engine, "problem");
         if (json_string_is(json_get(engine, "via"), "none"))
-            return FAIL(error, "the engine %.*s is of a kind that cannot receive weights by NCCL", STR_ARG(url));
+            return FAIL(error,
+                        "%.*s cannot receive weights by NCCL: %.*s. Under the transport auto, it gets files if "
+                        "TAILGATE_COLOCATED names it",
+                        STR_ARG(url), STR_ARG(problem));
     }
     return true;
 }

@@ -143,6 +143,9 @@ def test_what_cannot_work_is_refused_before_any_engine_is_touched(lab):
     assert engine.log == [] and daemon.traces(kind="sync") == []
     crowd = lab.daemon([Receiver(lab, "sglang", 128)], state_dir=lab.folder / "crowd")
     assert "129 ranks" in push(crowd, folder).stderr
+    staged = Receiver(lab, "sglang", stages=2)
+    result = push(lab.daemon([staged], state_dir=lab.folder / "staged"), folder)
+    assert f'"{staged.url}" cannot receive weights by NCCL: "its pipeline stages' in result.stderr
 
 
 @pytest.mark.parametrize("fault", ["die", "hang"])

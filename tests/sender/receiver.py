@@ -30,6 +30,7 @@ class Receiver:
     kind: str
     behind: str  # host:port of the simulated engine
     size: int = 1
+    stages: int = 1  # of SGLang's pipeline, which it only reports
     device: int = 0
     release: str = ""
     with_torch: bool = False
@@ -182,7 +183,8 @@ class Receiver:
             self.log.append("pause")
         status, reply = self.forward(method, target, body)
         if path == "/server_info" and self.kind == "sglang":
-            return 200, json.dumps((json.loads(reply) if status == 200 else {}) | {"tp_size": self.size}).encode()
+            info = json.loads(reply) if status == 200 else {}
+            return 200, json.dumps(info | {"tp_size": self.size, "pp_size": self.stages}).encode()
         return status, reply
 
 
