@@ -40,6 +40,7 @@ struct config {
 
     struct {
         struct replay_options options;
+        struct trainer trainer;
         struct buf fleet; /* struct hardware */
         unsigned rows;    /* a bit for each row of the table */
         uint32_t max_tokens, orders;
