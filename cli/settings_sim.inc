@@ -1,1 +1,12 @@
 /* Rows of the table in config.c. */
+    {"modes", NULL, &type_rows, AT(sim.trainer.modes), FOR_SIM, .flag_only = true, .choice = sync_mode_name,
+     .zero_word = "all",
+     .help = "Compare these sync modes, separated by commas, instead of policies. Each of the next four flags does that too, for all modes."},
+    {"train-time", NULL, &setting_duration, AT(sim.trainer.train_ns), FOR_SIM, .flag_only = true,
+     .min = MILLISECOND, .max = SECOND * 3600 * 24, .help = "How long the trainer takes over a wave. By default `60s`."},
+    {"transfer-time", NULL, &setting_duration, AT(sim.trainer.transfer_ns), FOR_SIM, .flag_only = true,
+     .min = MILLISECOND, .max = 3600 * SECOND, .help = "How long a replica is out of service for new weights. By default `5s`."},
+    {"look-ahead", NULL, &setting_count, AT(sim.trainer.look_ahead), FOR_SIM, .flag_only = true, .min = 1, .max = 16,
+     .help = "Waves that the trainer sends ahead of the one that it waits for. By default 1. The first row always has none."},
+    {"steps", NULL, &setting_count, AT(sim.trainer.steps), FOR_SIM, .flag_only = true, .min = 1, .max = 10000,
+     .help = "Training steps that are measured. By default each wave of the input equally often, and at least 12."},

@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "net/files.h"
 #include "sim/replay_fleet.h"
+#include "sim/replay_modes.h"
 #include "sim/replay_table.h"
 
 #include <errno.h>
@@ -45,12 +46,19 @@ static bool write_records(struct str records, const char *path, struct error *er
     return dump_to_file(&memory.reader, &query, path, error);
 }
 
+static bool first_policy(const struct config *config, const struct input *input, const char *purpose,
+                         struct policy *policy, struct error *error)
+{
+    int row = __builtin_ctz(config->sim.rows);
+    return table_row_policy(input, row, policy) ||
+           FAIL(error, "%s has no run to %s; name another in --policies", table_row_name(row), purpose);
+}
+
 static bool write_report(const struct config *config, const struct input *input, struct error *error)
 {
     struct policy policy;
-    int row = __builtin_ctz(config->sim.rows);
-    if (!table_row_policy(input, row, &policy))
-        return FAIL(error, "%s has no run to report; name another in --policies", table_row_name(row));
+    if (!first_policy(config, input, "report", &policy, error))
+        return false;
     struct buf records = {0};
     struct wave_outcome *outcomes = mem_zalloc(input->wave_count * sizeof *outcomes);
     replay_run(input, &config->sim.options, &policy, 0, outcomes, &records);
@@ -58,6 +66,22 @@ static bool write_report(const struct config *config, const struct input *input,
     free(outcomes);
     buf_free(&records);
     return written;
+}
+
+static bool compare(const struct config *config, const struct input *input, struct buf *table, struct error *error)
+{
+    const struct replay_options *options = &config->sim.options;
+    if (!modes_wanted(&config->sim.trainer)) {
+        table_write(input, options, config->sim.rows, config->sim.orders, config->sim.as_json, table);
+        return true;
+    }
+    if (config->sim.report)
+        return FAIL(error, "--report shows waves without a trainer; it cannot go with the table of sync modes");
+    struct policy policy;
+    if (!first_policy(config, input, "train on", &policy, error))
+        return false;
+    modes_write(input, options, &config->sim.trainer, &policy, config->sim.orders, config->sim.as_json, table);
+    return true;
 }
 
 static bool simulate(struct config *config, struct input *input, struct error *error)
@@ -75,9 +99,9 @@ static bool simulate(struct config *config, struct input *input, struct error *e
     config->sim.options.replica_count = fleet->len / sizeof(struct hardware);
     config->sim.options.shares_prompts = config->sim.prefix_sharing;
     struct buf table = {0};
-    table_write(input, &config->sim.options, config->sim.rows, config->sim.orders, config->sim.as_json, &table);
     bool written =
-        write_all(STDOUT_FILENO, buf_str(&table)) || FAIL(error, "cannot write the table: %s", strerror(errno));
+        compare(config, input, &table, error) &&
+        (write_all(STDOUT_FILENO, buf_str(&table)) || FAIL(error, "cannot write the table: %s", strerror(errno)));
     buf_free(&table);
     return written && (!config->sim.report || write_report(config, input, error));
 }
