@@ -10,6 +10,7 @@
 #define MAX_FIELDS 64
 #define MAX_STEPS 4096 /* of one report, which holds up the scheduler while it is read */
 #define MAX_IDS 16
+#define MAX_TRANSIT_SECONDS 60 /* past this, the offset is taken to be of another daemon's clock */
 #define TIME_FIELD MODEL_STEP_FIELDS
 
 struct rank_state *plugin_find_replica(const struct fleet *fleet, struct str name)
@@ -100,8 +101,18 @@ static bool read_layout(struct str names, struct layout *layout, struct error *e
     return true;
 }
 
-/* The plugin's clock is not ours, so a step is dated by its age when the report was sent. */
-static bool read_step(struct str row, const struct layout *layout, double sent, uint64_t now_ns,
+/*
+ * The plugin's clock is not ours. This is what it read when the report arrived: its time of sending, plus however much
+ * longer it took than the quickest of late, which gave the report's `offset`.
+ */
+static double plugin_time(struct str report, uint64_t now_ns)
+{
+    double sent = json_number_or(json_get(report, "time"), NAN);
+    double transit = ns_to_seconds(now_ns) - json_number_or(json_get(report, "offset"), NAN) - sent;
+    return transit > 0 && transit < MAX_TRANSIT_SECONDS ? sent + transit : sent;
+}
+
+static bool read_step(struct str row, const struct layout *layout, double arrived, uint64_t now_ns,
                       struct model_step_record *step)
 {
     struct str rest = json_elements(row), value;
@@ -112,7 +123,7 @@ static bool read_step(struct str row, const struct layout *layout, double sent, 
             return false;
         double number = json_number_or(value, NAN);
         if (field == TIME_FIELD)
-            age = sent - number;
+            age = arrived - number;
         else if (field >= 0 && number >= 0 && number < 1e15)
             step->values[field] = number;
         else if (field >= 0)
@@ -124,7 +135,7 @@ static bool read_step(struct str row, const struct layout *layout, double sent, 
     return true;
 }
 
-static bool read_steps(struct str report, struct buf *steps, struct error *error)
+static bool read_steps(struct str report, uint64_t now_ns, struct buf *steps, struct error *error)
 {
     struct layout layout;
     struct str rows = json_get(report, "steps"), rest = json_elements(rows);
@@ -132,14 +143,13 @@ static bool read_steps(struct str report, struct buf *steps, struct error *error
         return FAIL(error, "the field steps must be an array");
     if (!read_layout(json_get(report, "fields"), &layout, error))
         return false;
-    double sent = json_number_or(json_get(report, "time"), NAN);
-    uint64_t now_ns = clock_now();
+    double arrived = plugin_time(report, now_ns);
     for (struct str row; json_next(&rest, NULL, &row);) {
         struct model_step_record step = {0};
         size_t index = steps->len / sizeof step;
         if (index == MAX_STEPS)
             return FAIL(error, "a report holds at most %d steps", MAX_STEPS);
-        if (!read_step(row, &layout, sent, now_ns, &step))
+        if (!read_step(row, &layout, arrived, now_ns, &step))
             return FAIL(error, "steps[%zu] must have a number from 0 for each field, and no time after the report's",
                         index);
         buf_add(steps, &step, sizeof step);
@@ -147,7 +157,7 @@ static bool read_steps(struct str report, struct buf *steps, struct error *error
     return true;
 }
 
-static void accept_report(struct daemon *daemon, struct http_exchange *exchange, struct str report,
+static void accept_report(struct daemon *daemon, struct http_exchange *exchange, struct str report, uint64_t now_ns,
                           const struct rank_state *rank, const struct buf *steps)
 {
     struct model_step_record *step = (struct model_step_record *)steps->ptr;
@@ -158,6 +168,7 @@ static void accept_report(struct daemon *daemon, struct http_exchange *exchange,
     struct buf reply = {0};
     json_open_object(&reply, NULL);
     json_put_text(&reply, "replica", rank ? rank->name : NULL);
+    json_put_number(&reply, "time", ns_to_seconds(now_ns));
     profile_hear(daemon, rank, report, &reply);
     json_close_object(&reply);
     http_reply_json(exchange, 200, &reply);
@@ -169,6 +180,7 @@ void steps_route(void *arg, struct http_exchange *exchange)
     struct error error;
     struct buf steps = {0};
     struct rank_state *rank;
+    uint64_t now_ns = clock_now();
     if (daemon->stage == FLUSHING_TRACES && daemon_refuses_work(daemon, exchange))
         return;
     struct str report = json_parse(buf_str(&http_request_of(exchange)->body), &error);
@@ -177,11 +189,11 @@ void steps_route(void *arg, struct http_exchange *exchange)
     else if (json_count_or(json_get(report, "format"), 0) != PLUGIN_FORMAT)
         http_reply_error(exchange, 400, "invalid_report",
                          "the field format must be %d: use the plugin of tailgate " TAILGATE_RELEASE, PLUGIN_FORMAT);
-    else if (!read_steps(report, &steps, &error))
+    else if (!read_steps(report, now_ns, &steps, &error))
         http_reply_error(exchange, 400, "invalid_report", "%s", error.text);
     else if (!identify(daemon, report, &rank, &error))
         http_reply_error(exchange, 404, "unknown_replica", "%s", error.text);
     else
-        accept_report(daemon, exchange, report, rank, &steps);
+        accept_report(daemon, exchange, report, now_ns, rank, &steps);
     buf_free(&steps);
 }

@@ -13,7 +13,18 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from dumps import SAMPLE_V1, dump, make_trace, page_data, read_records, spoiled_records, write_records
+from dumps import (
+    SAMPLE_V1,
+    Record,
+    dump,
+    make_trace,
+    page_data,
+    read_records,
+    spoiled,
+    spoiled_records,
+    strict_json,
+    write_records,
+)
 from harness import program
 
 
@@ -33,7 +44,7 @@ class Page:
 
     @property
     def charts(self) -> list[str]:
-        return [name for name in re.findall(r'<figure id="(\w+)"', self.markup) if "<canvas" in self.inside(name)]
+        return [name for name in re.findall(r'<figure id="([\w-]+)"', self.markup) if "<canvas" in self.inside(name)]
 
 
 class Browser:
@@ -264,3 +275,41 @@ def test_at_any_other_path_the_page_asks_for_nothing(browser: Browser) -> None:
         page = browser.visit(f"{url}/tailgate/v1/traces?format=html", "--virtual-time-budget=20000")
     assert paths == ["/tailgate/v1/traces?format=html"]
     assert page["live"] == ""
+
+
+def exact_step(step: Record, time: float, **fields: float) -> Record:
+    named = {key: step[key] for key in ("kind", "instance", "replica", "waves")}
+    return named | {"exact": True, "time": time, "seconds": 0.02, "running": 5, "prefill_tokens": 0} | fields
+
+
+def test_exact_steps_are_drawn_though_they_come_late(browser: Browser, tmp_path: Path) -> None:
+    records = read_records(make_trace(tmp_path, "--waves 1"))
+    first = next(record for record in records if record["kind"] == "step" and record["waves"])
+    plain = page_data(dump(write_records(tmp_path, records), "html"))["waves"][0]["lanes"]
+    records += [exact_step(first, first["time"] + n / 50, prefill_tokens=700 * (n % 7 == 0)) for n in range(700)]
+    trace = write_records(tmp_path, records)
+    report = dump(trace, "html")
+    lanes = page_data(report)["waves"][0]["lanes"]
+    [points] = [lane["points"] for lane in lanes if lane.get("exact")]
+    assert 1 < len(points) < 700 and all(lane in lanes for lane in plain)
+    assert [sum(point[i] for point in points) for i in (7, 8, 9)] == [700, pytest.approx(14e6, rel=1e-4), 70000]
+
+    hover = b"""<script>
+        const canvas = document.querySelector("#step-time canvas"), {x, y} = canvas.getBoundingClientRect();
+        canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: x + 60, clientY: y + 30}));</script>"""
+    page = browser.show(report + hover)
+    assert page.charts == ["timeline", "batch", "kv", "waiting", "lengths", "step-time", "prefill", "trend"]
+    assert re.fullmatch(rf"{first['replica']} 20 ms at .*, exact", page["tip"])
+
+    events = strict_json(dump(trace, "perfetto"))["traceEvents"]
+    edges = [event["ts"] for event in events if event["name"] == "model step"]
+    assert len(edges) == 1400 and edges[1] - edges[0] == pytest.approx(20000, abs=1)
+    assert [event["args"] for event in events if event["name"] == "exact running"] == [{"requests": 5}]
+
+
+def test_spoiled_exact_steps_spoil_no_page(browser: Browser, tmp_path: Path) -> None:
+    records = read_records(SAMPLE_V1)
+    last = [record for record in records if record["kind"] == "step" and record["waves"]][-1]
+    trace = write_records(tmp_path, [*records, *spoiled(exact_step(last, last["time"]))])
+    assert "trend" in browser.show(dump(trace, "html")).charts
+    assert strict_json(dump(trace, "perfetto"))["traceEvents"]

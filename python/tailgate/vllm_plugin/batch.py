@@ -20,16 +20,14 @@ def read_batch(output: Any) -> Batch:
     all_context = context + sum(computed) + total
 
     # Chunked prefills are few and at the end, so look from there, and only until they are all accounted for.
-    surplus = total - tokens - len(computed) - sum(map(len, drafts.values()))
-    silent = 0 if all(outputs) else outputs.count(0)
     index = len(computed)
-    while (surplus or silent) and index:
+    surplus = total - tokens - index - (sum(map(len, drafts.values())) if drafts else 0)
+    while index and (surplus or not all(outputs[:index])):
         index -= 1
         request_id = cached.req_ids[index]
         extra = scheduled[request_id] - 1 - len(drafts.get(request_id, ()))
         if extra or not outputs[index]:
             surplus -= extra
-            silent -= not outputs[index]
             requests += 1
             tokens += scheduled[request_id]
             context += computed[index]

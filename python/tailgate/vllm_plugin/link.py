@@ -29,7 +29,7 @@ FIELDS = (
     "preempted",
     "finished",
 )
-INTERVAL, LONGEST_BACKOFF, TIMEOUT = 0.25, 5.0, 5.0
+INTERVAL, LONGEST_BACKOFF, TIMEOUT = 1.0, 5.0, 5.0
 STEPS_KEPT = 16384
 STEPS_PER_REPORT = 512  # encoding them holds the interpreter's lock, which the engine needs, for about a millisecond
 IDS_SHOWN = 4
@@ -37,6 +37,13 @@ IDS_SHOWN = 4
 
 class Rejected(Exception):
     pass
+
+
+def explain(reply: bytes) -> str:
+    try:
+        return str(json.loads(reply)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return "it may not be tailgate"
 
 
 class Link:
@@ -47,6 +54,7 @@ class Link:
         self.replica: str | None = None  # the daemon's name for this engine
         self.request_ids: list[str] = []
         self.expected = 0  # the number of the next step, unless some have been lost
+        self.offsets: deque[float] = deque(maxlen=32)  # of the daemon's clock, each too large by a report's transit
         self.problem: str | None = None
         self.closing = False
         self.wake = threading.Event()
@@ -80,7 +88,7 @@ class Link:
                 while self.replica and len(self.steps) > (0 if last else STEPS_PER_REPORT):
                     self.report()
                 self.note_problem(None)
-                pause = INTERVAL
+                pause = INTERVAL / 10 if self.profiler.order else INTERVAL
             except Exception as failure:
                 self.connection.close()
                 self.note_problem(str(failure) or type(failure).__name__)
@@ -100,20 +108,23 @@ class Link:
         headers = {"Content-Type": "application/json"}
         if self.settings.token:
             headers["Authorization"] = f"Bearer {self.settings.token}"
-        body = json.dumps(report | {"time": monotonic()}, separators=(",", ":")).encode()
+        body = json.dumps(report, separators=(",", ":")).encode()
         self.connection.request("POST", f"{self.settings.daemon.path.rstrip('/')}/tailgate/v1/steps", body, headers)
         response = self.connection.getresponse()
         text = response.read()
         if response.status != 200:
-            raise Rejected(f"status {response.status}: {text[:400].decode(errors='replace')}")
+            raise Rejected(f"status {response.status}: {explain(text)}")
         return json.loads(text)
 
     def report(self) -> None:
         """Steps wait while the daemon is away. Those of a failed report are dropped, so that none counts twice."""
         ready = self.replica and not self.problem
         steps = [self.steps.popleft() for _ in range(min(len(self.steps), STEPS_PER_REPORT) if ready else 0)]
+        sent = monotonic()
         report = {
             "format": FORMAT,
+            "time": sent,
+            "offset": min(self.offsets, default=None),
             "replica": self.replica,
             "engine": self.settings.engine,
             "rank": self.rank,
@@ -124,6 +135,7 @@ class Link:
             "steps": steps,
         }
         reply = self.post(report)
+        self.offsets.append(reply["time"] - sent)
         if reply["replica"] and not self.replica:
             log.info("tailgate knows this engine as %r", reply["replica"])
             self.wake.set()
