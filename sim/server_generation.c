@@ -243,7 +243,8 @@ static bool plan_choice(struct sim_generation *generation, uint32_t index, struc
     const struct facts facts = {.kind = generation->engine->options->dialect == SIM_VLLM ? &kind_vllm : &kind_sglang};
     uint32_t most = body_token_limit(body, &facts), least = json_count_or(body_get(body, BODY_MIN_TOKENS), 0);
     uint32_t room = SIM_CONTEXT_TOKENS - MIN(choice->prompt_tokens, SIM_CONTEXT_TOKENS);
-    most = most == NO_TOKEN_LIMIT ? room : most;
+    if (most == NO_TOKEN_LIMIT || body->route == ROUTE_VLLM_GENERATE) /* there vLLM stops at the context's end */
+        most = MIN(most, room);
     if (!most || most > room || least > most)
         return FAIL(error, "max_tokens must be at least 1 and min_tokens, and fit with the prompt in %d tokens",
                     SIM_CONTEXT_TOKENS);

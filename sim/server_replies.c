@@ -255,8 +255,10 @@ static void open_envelope(struct buf *out, const struct sim_generation *generati
                       route == ROUTE_COMPLETIONS  ? "text_completion"
                       : generation->body.streamed ? "chat.completion.chunk"
                                                   : "chat.completion");
-    json_put_int(out, "created", (int64_t)clock_to_unix(generation->engine->started_ns));
-    json_put_text(out, "model", SIM_MODEL);
+    if (route != ROUTE_VLLM_GENERATE || !generation->body.streamed) {
+        json_put_int(out, "created", (int64_t)clock_to_unix(generation->engine->started_ns));
+        json_put_text(out, "model", SIM_MODEL);
+    }
     json_open_array(out, "choices");
 }
 

@@ -25,6 +25,10 @@ STEPS, STEP_SECONDS, ROUNDS, TARGET_MICROSECONDS = 600, 0.005, 3, 50
 CASES = [(32, "decoding"), (256, "decoding"), (256, "prefilling"), (256, "speculating"), (1024, "decoding")]
 
 
+class Part(SimpleNamespace):
+    """Can be referred to weakly."""
+
+
 def make_output(batch, kind, rng):
     ids = [f"cmpl-{number:032x}-0" for number in range(batch)]
     computed = [rng.randrange(300, 9000) for _ in ids]
@@ -58,7 +62,7 @@ def measure(batch, kind, variables):
     )
     if variables:
         config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_index=0))
-        core = SimpleNamespace(scheduler=scheduler, model_executor=None, vllm_config=config)
+        core = Part(scheduler=scheduler, model_executor=Part(), vllm_config=config)
         watcher.Watcher(core, settings.read_settings(variables)).start()
     rng, spent = random.Random(0), 0
     others = time.process_time() - time.thread_time()

@@ -1,5 +1,6 @@
 """The plugin's steps and profiles against the real daemon, with vLLM's own SchedulerOutput and a stand-in for CUDA."""
 
+import gc
 import json
 import logging
 import random
@@ -133,8 +134,17 @@ def test_a_plugin_that_breaks_leaves_the_engine_running(core, caplog):
     assert caplog.text.count("the engine goes on without it") == 1 and engine.calls[0].count("sample") == 3
 
 
-def test_a_wrong_engine_url_is_explained_in_the_engines_log(lab, core, caplog):
-    core(lab.daemon([lab.engine()]), SimpleNamespace(url="http://127.0.0.1:1"))
+def test_a_discarded_engine_is_freed_and_its_thread_ends(lab, core):
+    thread = core(f"127.0.0.1:{free_port()}").watcher.link.thread
+    lab.cleanups.clear()
+    wait_for(lambda: gc.collect() is not None and not thread.is_alive(), "the thread to end")
+
+
+def test_an_engine_that_the_daemon_does_not_know_is_told_so(lab, core, caplog):
+    daemon = lab.daemon([lab.engine()])
+    core(daemon).step()
+    wait_for(lambda: "has not recognised this engine by its requests" in caplog.text)
+    core(daemon, SimpleNamespace(url="http://127.0.0.1:1"))
     wait_for(lambda: "TAILGATE_PLUGIN_ENGINE is http://127.0.0.1:1, which is none of the daemon's" in caplog.text)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from dumps import page_data
 from harness import CHAT, COMPLETIONS, VLLM_GENERATE, body_for, receive, run, wait_for
 from replies import outcome
 from servers import RELEASES, environment_of
-from tiny_checkpoint import EOS, VOCABULARY, greedy_tokens
+from tiny_checkpoint import EOS, VOCABULARY, greedy_run
 
 PROFILE = "/tailgate/v1/profile"
 
@@ -93,13 +94,13 @@ def test_forcing_touches_only_its_own_request_and_positions(lab, fleet, checkpoi
         return body_for(route, prompt, 8, top=dict(ids), **sampling, **{key: {"tailgate_tokens": tokens}})
 
     free = body_for(route, prompt, 8, top=dict(ids), temperature=0, ignore_eos=True)
-    bodies = [body([5, 6, EOS, 7], top_k=1), body([9] * 8, repetition_penalty=2), free]
+    bodies = [body([5, 6, EOS, 7], temperature=2), body([9] * 8, repetition_penalty=2), free]
     bodies.append(body([5, 6], temperature=0, ignore_eos=True))
     stopped, repeated, untouched, begun = (r.json["choices"][0]["token_ids"] for r in daemon.post_all(route, bodies))
     assert (stopped, repeated, begun[:2]) == ([5, 6, EOS], [9] * 8, [5, 6])
     if route != CHAT:
-        assert untouched == greedy_tokens(checkpoints[0], prompt, 8)
-        assert begun[2:] == greedy_tokens(checkpoints[0], [*prompt, 5, 6], 6)
+        assert greedy_run(checkpoints[0], prompt, untouched) == 8
+        assert greedy_run(checkpoints[0], [*prompt, 5, 6], begun[2:]) == 6
     for bad in ([], [-1], [2**40], ["a"], 5):
         reply = daemon.post(route, body(bad))
         assert reply.status == 400 and "tailgate_tokens must be" in reply.error
@@ -181,7 +182,8 @@ def test_an_unsupported_release_says_so_and_still_generates(tmp_path, checkpoint
     environment = environment_of(RELEASES[0], tmp_path, plugin="all") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     said = run_python(environment, OFFLINE, checkpoints[0], "0.99.0")
     assert "The tailgate plugin is off, and the engine runs without it: it supports vLLM 0.32" in said
-    assert "this is vLLM 0.99.0" in said and f"made {greedy_tokens(checkpoints[0], [40, 41], 4)}" in said
+    made = json.loads(re.search(r"^made (.*)", said, re.MULTILINE)[1])
+    assert "this is vLLM 0.99.0" in said and greedy_run(checkpoints[0], [40, 41], made) == 4
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -6,7 +6,7 @@ import random
 import pytest
 from harness import CHAT, COMPLETIONS, VLLM_GENERATE, body_for, receive, wait_for
 from replies import outcome
-from tiny_checkpoint import EOS, greedy_tokens
+from tiny_checkpoint import EOS, greedy_run
 
 STREAMED_OR_NOT = pytest.mark.parametrize("stream", [False, True])
 TOKEN_ROUTES = pytest.mark.parametrize("route", [VLLM_GENERATE, COMPLETIONS])
@@ -47,7 +47,7 @@ def test_detection(lab, fleet):
     daemon = fleet.daemon(lab)
     found = [(r["name"], r["kind"], r["slots"], r["kv_tokens"], r["state"]) for r in daemon.status["replicas"]]
     assert found == [
-        (fleet.roomy.url, "vllm", 8, 4096, "ready"),
+        (fleet.roomy.url, "vllm", 8, 8192, "ready"),
         (f"{fleet.tight.url}#0", "vllm", 8, 320, "ready"),
         (f"{fleet.tight.url}#1", "vllm", 8, 320, "ready"),
     ]
@@ -63,7 +63,13 @@ def test_each_route_gives_what_the_engine_gives(lab, fleet, route, stream):
     [record] = daemon.traces(kind="request")
     assert (record["output_tokens"], record["tokens_estimated"], record["finish_reason"]) == (6, False, "length")
     assert record["prompt_tokens"] == outcome(reply)["usage"]["prompt_tokens"]
-    assert daemon.post(route, greedy(route, [40], 9999, stream)).status == 400
+
+
+@pytest.mark.parametrize(("route", "status"), [(VLLM_GENERATE, 200), (COMPLETIONS, 400)])
+def test_a_limit_beyond_the_context_is_met_as_by_the_simulated_engine(lab, fleet, route, status):
+    for server, context in [(fleet.daemon(lab, [fleet.tight], cut_every=2), 256), (lab.engine(), 131072)]:
+        reply = server.post(route, greedy(route, [40] * (context - 7), 999, ignore_eos=True))
+        assert reply.status == status and (status == 400 or reply.json["usage"]["completion_tokens"] == 7)
 
 
 def wrong_members(simulated, real, path=""):
@@ -160,23 +166,27 @@ def synced(lab, fleet, checkpoints):
     """A daemon whose engines get their first weights and label back afterwards."""
     daemon = fleet.daemon(lab, policy="least_in_flight")
     yield daemon
-    assert daemon.sync("default", checkpoints[0]).status == 200
+    assert daemon.sync("restored", checkpoints[0]).status == 200
+    for engine in fleet.engines:
+        assert engine.post("/update_weight_version", {"new_version": "default"}).status == 200
+
+
+LONG_PROMPT = list(range(30, 70))  # more than a block, so that a stale prefix cache would show
 
 
 def test_a_disk_sync_drains_on_the_old_weights_and_serves_the_new(fleet, synced, checkpoints):
-    prompt = list(range(30, 70))  # longer than a block, so that a stale prefix cache would show
-    old, new = (greedy_tokens(folder, prompt, 24) for folder in checkpoints)
-    body = greedy(VLLM_GENERATE, prompt, 24, ignore_eos=True)
+    body = greedy(VLLM_GENERATE, LONG_PROMPT, 60, ignore_eos=True)
     earlier = [synced.send("POST", VLLM_GENERATE, body) for _ in range(3)]
     synced.await_status(in_flight=3)
     assert synced.sync("7", checkpoints[1]).json["outcome"] == "committed"
-    for replies, version, tokens in [
-        (map(receive, earlier), "0", old),
-        (synced.post_all(VLLM_GENERATE, [body] * 3), "7", new),
-    ]:
-        found = {(r.headers["X-Tailgate-Version"], r.headers["X-Tailgate-Replica"]): first_choice(r) for r in replies}
-        assert [(key[0], choice["token_ids"]) for key, choice in found.items()] == [(version, tokens)] * 3
-    assert old != new and [e.get("/weight_info").json["weight_version"] for e in fleet.engines] == ["7", "7"]
+    waves = {"0": list(map(receive, earlier)), "7": synced.post_all(VLLM_GENERATE, [body] * 3)}
+    for (version, replies), right, wrong in zip(waves.items(), checkpoints, checkpoints[::-1], strict=True):
+        assert len({reply.headers["X-Tailgate-Replica"] for reply in replies}) == 3
+        for reply in replies:
+            tokens = first_choice(reply)["token_ids"]
+            assert reply.headers["X-Tailgate-Version"] == version
+            assert greedy_run(right, LONG_PROMPT, tokens) == 60 and greedy_run(wrong, LONG_PROMPT, tokens) < 3
+    assert [engine.get("/weight_info").json["weight_version"] for engine in fleet.engines] == ["7", "7"]
 
 
 def test_a_wrong_path_fences_the_engines_until_a_good_sync(lab, synced, checkpoints):
@@ -184,4 +194,4 @@ def test_a_wrong_path_fences_the_engines_until_a_good_sync(lab, synced, checkpoi
     assert synced.states == ["fenced"] * 3
     assert synced.sync("9", checkpoints[1]).json["outcome"] == "committed"
     reply = synced.post(VLLM_GENERATE, greedy(VLLM_GENERATE, [40, 41], 5, ignore_eos=True))
-    assert first_choice(reply)["token_ids"] == greedy_tokens(checkpoints[1], [40, 41], 5)
+    assert greedy_run(checkpoints[1], [40, 41], first_choice(reply)["token_ids"]) == 5

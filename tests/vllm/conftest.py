@@ -40,7 +40,7 @@ def fleet(request, tmp_path_factory, checkpoints):
     lab, port = Lab(tmp_path_factory.mktemp("engines")), free_port()
     plugin = {"plugin": "all", "url": f"127.0.0.1:{port}", "token": "secret"}
     tight = ["--data-parallel-size", 2, "--num-gpu-blocks-override", 10]
-    tight += ["--max-num-batched-tokens", 48]
+    tight += ["--max-model-len", 256, "--max-num-batched-tokens", 48]
     try:
         engines = [Vllm(lab, request.param, checkpoints[0], flags, **plugin) for flags in ([], tight)]
         for engine in engines:

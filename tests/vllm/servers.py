@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 import time
-import tomllib
 from pathlib import Path
 
+import tomllib
 from harness import ROOT, Server, clean_environment, free_port
 
 RELEASES = ["0.35.0", "0.32.0"]
@@ -52,7 +52,7 @@ class Vllm(Server):
         super().__init__(f"http://127.0.0.1:{free_port()}")
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enforce-eager"]
         command += ["--served-model-name", "simulated", "--host", "127.0.0.1", "--port", self.address[1]]
-        command += ["--max-model-len", 256, "--max-num-seqs", 8, "--block-size", 32, "--kv-cache-memory-bytes", 2**22]
+        command += ["--max-num-seqs", 8, "--block-size", 32, "--kv-cache-memory-bytes", 2**22]
         # vLLM logs to standard output.
         command = ["sh", "-c", 'exec "$@" >&2', "sh", *command, "--disable-uvicorn-access-log", *flags]
         self.process = lab.spawn(command, environment_of(release, lab.folder, **settings), start_new_session=True)

@@ -64,10 +64,11 @@ def write_checkpoint(folder, seed):
     return folder
 
 
-def greedy_tokens(folder, prompt, count):
-    """The truth, from another implementation of the model."""
-    model, tokens = LlamaForCausalLM.from_pretrained(folder), list(prompt)
-    with torch.no_grad():
-        for _ in range(count):
-            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
-    return tokens[len(prompt) :]
+def greedy_run(folder, prompt, tokens):
+    """How many of `tokens`, from the first, another implementation of the model also finds the likeliest.
+
+    Kernels round differently, so nearly the likeliest counts. Logits have a deviation of 3, so few others are.
+    """
+    model = LlamaForCausalLM.from_pretrained(folder).requires_grad_(False)
+    logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 :]
+    return next((i for i, token in enumerate(tokens) if logits[i, token] < logits[i].max() - 0.6), len(tokens))

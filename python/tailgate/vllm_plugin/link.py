@@ -33,6 +33,7 @@ INTERVAL, LONGEST_BACKOFF, TIMEOUT = 1.0, 5.0, 5.0
 STEPS_KEPT = 16384
 STEPS_PER_REPORT = 512  # encoding them holds the interpreter's lock, which the engine needs, for about a millisecond
 IDS_SHOWN = 4
+PATIENCE = 30  # reports
 
 
 class Rejected(Exception):
@@ -55,6 +56,7 @@ class Link:
         self.request_ids: list[str] = []
         self.expected = 0  # the number of the next step, unless some have been lost
         self.offsets: deque[float] = deque(maxlen=32)  # of the daemon's clock, each too large by a report's transit
+        self.unrecognised = 0  # reports whose requests the daemon did not know
         self.problem: str | None = None
         self.closing = False
         self.wake = threading.Event()
@@ -139,6 +141,10 @@ class Link:
         if reply["replica"] and not self.replica:
             log.info("tailgate knows this engine as %r", reply["replica"])
             self.wake.set()
+        elif not reply["replica"] and self.request_ids:
+            self.unrecognised += 1
+            if self.unrecognised == PATIENCE:
+                log.warning("tailgate has not recognised this engine by its requests; set TAILGATE_PLUGIN_ENGINE")
         self.replica = reply["replica"]
         order = reply["profile"]
         self.profiler.take(order and Order(order["id"], order["start"], order["stop"], monotonic() + order["seconds"]))

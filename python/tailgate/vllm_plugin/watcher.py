@@ -1,5 +1,6 @@
 """Stands around a scheduler's two calls of each step. It changes nothing that they take or give."""
 
+import weakref
 from collections import deque
 from time import monotonic
 from typing import Any
@@ -16,8 +17,10 @@ class Watcher:
         self.scheduler = scheduler = core.scheduler
         self.schedule, self.update, self.shutdown = scheduler.schedule, scheduler.update_from_output, scheduler.shutdown
         self.every = settings.every if "steps" in settings.parts else 0
-        self.profiler = Profiler(core.model_executor)
+        # The link's thread must not keep a discarded engine, and so its model, alive.
+        self.profiler = Profiler(weakref.proxy(core.model_executor))
         self.link = Link(settings, core.vllm_config.parallel_config.data_parallel_index, self.profiler)
+        weakref.finalize(core, self.link.close, wait=False)
         self.flying: deque[tuple[Any, int, float, Batch | None, int]] = deque()  # scheduled, and not yet processed
         self.steps = self.preempted = self.finished = 0
         self.last_ended = 0.0
