@@ -172,8 +172,10 @@ static bool take_fit(struct scan *scan, struct watched *replica)
     struct hardware *known = at < count ? (struct hardware *)scan->input->fleet.ptr + at : NULL;
     struct hardware hardware = known ? *known : replica->hardware;
     step_fit((const struct exact_step *)replica->steps.ptr, steps, &hardware);
-    if (!hardware_is_sound(&hardware))
+    if (!hardware_is_sound(&hardware)) {
+        log_warn("a replica's exact steps are too slow for the simulator's model, or lack its slots, and are left out");
         return false;
+    }
     if (known)
         *known = hardware;
     else

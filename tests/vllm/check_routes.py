@@ -162,9 +162,10 @@ def test_requests_wait_through_someone_elses_pause(lab, fleet, mode):
 
 
 @pytest.fixture
-def synced(lab, fleet, checkpoints):
+def synced(request, lab, fleet, checkpoints):
     """A daemon whose engines get their first weights and label back afterwards."""
-    daemon = fleet.daemon(lab, policy="least_in_flight")
+    engines = [fleet.roomy] if getattr(request, "param", None) == "roomy" else None
+    daemon = fleet.daemon(lab, engines, policy="least_in_flight")
     yield daemon
     assert daemon.sync("restored", checkpoints[0]).status == 200
     for engine in fleet.engines:
@@ -187,6 +188,24 @@ def test_a_disk_sync_drains_on_the_old_weights_and_serves_the_new(fleet, synced,
             assert reply.headers["X-Tailgate-Version"] == version
             assert greedy_run(right, LONG_PROMPT, tokens) == 60 and greedy_run(wrong, LONG_PROMPT, tokens) < 3
     assert [engine.get("/weight_info").json["weight_version"] for engine in fleet.engines] == ["7", "7"]
+
+
+@pytest.mark.parametrize("synced", ["roomy"], indirect=True)  # the other's context is too short for a cut by abort
+@pytest.mark.parametrize("mode", ["carry", "keep"])
+@STREAMED_OR_NOT
+def test_a_running_sample_goes_on_with_the_new_weights_and_no_stale_cache(fleet, synced, checkpoints, mode, stream):
+    length = 60 if fleet.release == "0.35.0" else 1000  # some seconds' worth
+    prompt, before = LONG_PROMPT, fleet.roomy.metric("generation_tokens_total")
+    waiting = synced.send("POST", VLLM_GENERATE, greedy(VLLM_GENERATE, prompt, length, stream, ignore_eos=True))
+    wait_for(lambda: fleet.roomy.metric("generation_tokens_total") >= before + 3, "its first tokens")
+    assert synced.sync("7", checkpoints[1], mode=mode).json["outcome"] == "committed"
+    tokens = first_choice(receive(waiting))["token_ids"]
+    [record] = synced.traces(kind="request")
+    old, new = record["version_spans"]
+    assert (old["version"], new["version"], old["tokens"] + new["tokens"]) == ("0", "7", len(tokens))
+    seam = greedy_run(checkpoints[0], prompt, tokens) if old["estimated"] else old["tokens"]
+    assert len(tokens) == length and 3 <= seam < length and greedy_run(checkpoints[0], prompt, tokens[:seam]) == seam
+    assert greedy_run(checkpoints[1], prompt + tokens[:seam], tokens[seam:]) == length - seam
 
 
 def test_a_wrong_path_fences_the_engines_until_a_good_sync(lab, synced, checkpoints):
