@@ -263,8 +263,8 @@ def test_a_profile_names_each_replica_that_cannot_take_it(lab, core):
 
 
 def test_bad_orders_and_a_daemon_that_stops(lab, core):
-    simulated = lab.engine()
-    daemon = lab.daemon([simulated])
+    simulated = lab.engine(faults="stall")
+    daemon = lab.daemon([simulated], shutdown_timeout="1ms")
     for order, message in [
         ([], "must be an object"),
         ({"start": 2, "stop": 2}, "stop the greater"),
@@ -278,8 +278,10 @@ def test_bad_orders_and_a_daemon_that_stops(lab, core):
         reply = daemon.post(PROFILE, order)
         assert reply.status == 400 and message in reply.error, order
     waiting = arm(daemon, core(daemon, simulated), stop=1)
+    request = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS))
+    daemon.await_status(in_flight=1)
     daemon.process.stop()
-    assert receive(waiting).status == 503
+    assert receive(waiting).status == receive(request).status == 503
 
 
 @pytest.mark.parametrize(
