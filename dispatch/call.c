@@ -2,9 +2,11 @@
 
 #include "base/hash.h"
 #include "engines/llama_native.h"
+#include "engines/nvext.h"
 #include "engines/rewrite.h"
 #include "engines/versions.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* SGLang refuses a prompt within a few tokens of the context's end, so no cut is made near it. */
@@ -34,8 +36,9 @@ static bool may_cut_at(const struct call *call, uint64_t output_tokens)
         return false;
     if (!context)
         return most != NO_TOKEN_LIMIT;
-    /* These engines refuse a request that cannot fit, and the client should hear that. */
-    if (most != NO_TOKEN_LIMIT && prompt + most > context && !facts->kind->ids_only_natively)
+    /* A request that cannot fit is mostly refused, and the client should hear that. */
+    bool ends_with_context = facts->kind->ids_only_natively || sample->request->body.route == ROUTE_VLLM_GENERATE;
+    if (most != NO_TOKEN_LIMIT && prompt + most > context && !ends_with_context)
         return false;
     return prompt + output_tokens + CONTEXT_MARGIN_TOKENS < context;
 }
@@ -55,6 +58,8 @@ static uint32_t choose_limit(struct call *call, uint32_t chunk_tokens)
 static bool reply_carries_ids(const struct call *call)
 {
     const struct body *body = &call->sample->request->body;
+    if (facts_of(call)->kind->behind_dynamo)
+        return nvext_asks_for(body, "completion_token_ids");
     return body->route != ROUTE_COMPLETIONS ||
            (json_is_true(body_get(body, BODY_RETURN_IDS)) && !facts_of(call)->kind->ids_only_natively);
 }
@@ -131,7 +136,8 @@ static bool may_continue_here(const struct call *call)
         return true;
     bool same_weights = may_span_versions(sample) || sample->version_observed || engine->version_observed ||
                         strcmp(last->version, engine_version(engine)) == 0;
-    return same_weights && fleet_rank(engine->fleet, last->replica)->engine->facts.kind == engine->facts.kind;
+    return same_weights && engine_kinds_generate_alike(fleet_rank(engine->fleet, last->replica)->engine->facts.kind,
+                                                       engine->facts.kind);
 }
 
 static bool is_ours(struct str name)
@@ -141,20 +147,35 @@ static bool is_ours(struct str name)
            str_is_nocase(name, "x-data-parallel-rank");
 }
 
+/* These, with their older spellings, would choose a worker or a rank at Dynamo's frontend. */
+static bool is_ours_or_a_pin(struct str name)
+{
+    if (!str_starts_nocase(name, "x-") || is_ours(name))
+        return is_ours(name);
+    name = str_slice(name, strlen(str_starts_nocase(name, "x-dynamo-") ? "x-dynamo-" : "x-"), name.len);
+    return str_is_nocase(name, "worker-instance-id") || str_is_nocase(name, "prefill-instance-id") ||
+           str_is_nocase(name, "dp-rank") || str_is_nocase(name, "prefill-dp-rank");
+}
+
 static void add_headers(const struct call *call, struct buf *lines)
 {
     const struct request *request = call->sample->request;
     const struct daemon_options *options = &request->daemon->options;
     buf_add_str(lines, buf_str(&request->daemon->fleet->headers));
-    http_copy_headers(request->message, is_ours, lines);
+    const struct facts *facts = facts_of(call);
+    http_copy_headers(request->message, facts->kind->behind_dynamo ? is_ours_or_a_pin : is_ours, lines);
     struct str authorization = http_header(request->message, "authorization");
     if (authorization.ptr && !options->token && !options->fleet.engine_token)
         http_add_header(lines, STR("Authorization"), authorization);
-    if (facts_of(call)->kind->carries_id != ID_IN_HEADER)
+    if (facts->kind->behind_dynamo)
+        buf_printf(lines, "X-Dynamo-Worker-Instance-Id: %" PRIu64 "\r\n", call->worker_id);
+    if (facts->kind->behind_dynamo && (facts->ranks > 1 || facts->first_rank_label))
+        buf_printf(lines, "X-Dynamo-Dp-Rank: %u\r\n", facts->first_rank_label + call->rank->index);
+    if (facts->kind->carries_id != ID_IN_HEADER)
         return;
     if (call->own_id)
         http_add_header(lines, STR("X-Request-Id"), str_from(call->id));
-    if (facts_of(call)->ranks > 1)
+    if (facts->ranks > 1)
         buf_printf(lines, "X-data-parallel-rank: %u\r\n", call->rank->index);
 }
 
@@ -164,7 +185,10 @@ static void plan_identity(struct call *call, struct rewrite *rewrite)
     const struct request *request = sample->request;
     const struct body *body = &request->body;
     const struct facts *facts = facts_of(call);
-    if (facts->kind->carries_id == ID_IN_HEADER) {
+    if (facts->kind->behind_dynamo) {
+        call->worker_id = call->rank->engine->worker->id;
+        rewrite->name_worker = true;
+    } else if (facts->kind->carries_id == ID_IN_HEADER) {
         call->own_id = !request_has_client_id(request);
     } else if (facts->kind->carries_id == ID_IN_BODY) {
         /* SGLang gives the sequences of a batch ids of its own, and must never see the same one twice. */
@@ -197,7 +221,7 @@ static void send_call(struct call *call, struct rewrite *rewrite)
         .body = parts,
         .body_parts = splice_parts(&call->splice, request->body.text, parts, COUNT_OF(parts)),
     };
-    call->http = http_call_start(call->rank->engine->origin, &http, &call_handler, call);
+    call->http = http_call_start(engine_generation_origin(call->rank->engine), &http, &call_handler, call);
 }
 
 static void abort_by_id(const struct call *call)
@@ -267,6 +291,7 @@ void call_free(struct call *call)
 {
     http_call_cancel(&call->http);
     prober_cancel(&call->probe);
+    discovery_cancel(&call->listing);
     timer_stop(&call->timer);
     splice_free(&call->splice);
     buf_free(&call->headers);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dispatch/request.h"
+#include "engines/discovery.h"
 #include "engines/prober.h"
 
 struct call {
@@ -28,6 +29,12 @@ struct call {
     struct reply reply; /* the whole reply, or the latest frame */
     struct buf last;    /* the whole reply; or the frame that finishes or fails, and those after it */
     struct probe_waiter probe;
+
+    /* Through Dynamo's frontend. */
+    uint64_t worker_id;  /* that it is pinned to */
+    bool worker_named;   /* the reply has said that this one made it */
+    const char *strayed; /* why the rest of the reply is not to be used, or NULL */
+    struct discovery_waiter listing;
 };
 
 /* The sample's job has just been placed. `chunk_tokens` is where the scheduler wants it cut; 0 for nowhere. */
@@ -52,8 +59,12 @@ extern const struct http_call_handler call_handler;
 /* Passes on the whole frames at the front of `frames`, and drops them from it. Those that end the call go to `last`. */
 void relay_frames(struct call *call, struct buf *frames);
 
+/* False, with `strayed` set, if call->reply may hold another worker's tokens. */
+bool relay_is_from_pinned_worker(struct call *call);
+
 /* conclude.c: each ends the call, now or after asking the engine something. */
 void conclude_reply(struct call *call);
 void conclude_server_error(struct call *call);
+void conclude_frontend_error(struct call *call);
 void conclude_refusal(struct call *call, uint64_t retry_after_ns);
 void conclude_loss(struct call *call, enum http_outcome outcome, const char *problem);

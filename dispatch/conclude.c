@@ -113,6 +113,42 @@ void conclude_server_error(struct call *call)
     prober_await(&call->probe, call->rank->engine, on_probed, call);
 }
 
+/* This is all that the frontend says of a pin to a worker that it does not have. A fault of the body is spelled out. */
+static bool may_lack_the_worker(const struct call *call)
+{
+    return call->status == 400 &&
+           json_string_is(json_get(json_parse(buf_str(&call->last), NULL), "message"), "Invalid request");
+}
+
+static void on_listed(void *arg)
+{
+    struct call *call = arg;
+    struct sample *sample = call->sample;
+    const struct dynamo_worker *worker = call->rank->engine->worker;
+    bool gone = worker->standing != STANDING_LISTED || worker->id != call->worker_id;
+    bool refused = call->status == 400 || call->status == 404;
+    if (gone && !refused) {
+        conclude_loss(call, HTTP_BROKEN, "the worker has gone");
+    } else if (!refused) {
+        conclude_server_error(call);
+    } else if ((gone && worker->standing != STANDING_UNPROBED) ||
+               (may_lack_the_worker(call) && sample->faults++ < sample->request->daemon->options.retries)) {
+        rank_push_back(call->rank, 0); /* the router's view can lag behind the list */
+        sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
+    } else {
+        pass_as_it_is(call);
+    }
+}
+
+/* Dynamo's frontend answers for a worker that has gone with 400, 404 or 500. Only its list tells. */
+void conclude_frontend_error(struct call *call)
+{
+    if (call->status == 400 && !may_lack_the_worker(call))
+        pass_as_it_is(call);
+    else
+        discovery_await(&call->listing, call->rank->engine->fleet->discovery, on_listed, call);
+}
+
 static bool is_cut(const struct call *call)
 {
     enum finish finish = call->reply.finish;
@@ -293,6 +329,10 @@ void conclude_reply(struct call *call)
     if (call->status == 200 && call->llama_native && !translate_from_llama(call))
         return;
     bool readable = call->status == 200 && read_last_message(call);
+    if (readable && !call->streaming && !relay_is_from_pinned_worker(call)) {
+        conclude_loss(call, HTTP_BROKEN, call->strayed);
+        return;
+    }
     if (readable)
         sample_relabel(sample, reply_version(&call->reply));
     bool cut = readable && is_cut(call);

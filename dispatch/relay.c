@@ -1,6 +1,9 @@
 /* What an engine sends back: a whole reply is scanned as it comes, and a stream is passed on frame by frame. */
 #include "dispatch/call.h"
+#include "engines/nvext.h"
 #include "net/sse.h"
+
+#define DYNAMO_OVERLOADED 529
 
 static bool is_stamped_by_us(struct str name)
 {
@@ -29,12 +32,32 @@ static void pass_joined(struct call *call, struct str frame, struct str data)
     sample->request->frame(sample, buf_str(joined));
 }
 
+/* A frame that holds no output, such as a chat's role, need not name its maker. */
+bool relay_is_from_pinned_worker(struct call *call)
+{
+    const struct reply *reply = &call->reply;
+    if (!call->rank->engine->worker)
+        return true;
+    enum maker maker = nvext_maker(reply, call->worker_id);
+    bool has_output = !call->streaming || reply_get(reply, REPLY_TEXT).len > 2 ||
+                      reply_get(reply, REPLY_DELTA).len > 2 || reply->at[REPLY_NVEXT_IDS].count ||
+                      (reply->finish && reply->finish != FINISH_ERROR);
+    call->worker_named |= maker == MAKER_PINNED;
+    if (maker == MAKER_OTHER)
+        call->strayed = "Dynamo's frontend gave it to another worker than the one that it was pinned to";
+    else if (has_output && !call->worker_named)
+        call->strayed = "Dynamo's frontend does not say which worker answered; DYN_DISABLE_FRONTEND_NVEXT must be off";
+    return !call->strayed;
+}
+
 static void relay_frame(struct call *call, struct str frame)
 {
     struct sample *sample = call->sample;
     struct str data = sse_data(frame);
     bool done = str_is(data, "[DONE]");
     bool json = !done && data.len && reply_read(&call->reply, data, &call->tally, true);
+    if (call->strayed || (json && !relay_is_from_pinned_worker(call)))
+        return;
     int status = json ? reply_error_status(&call->reply) : 0;
     call->saw_done |= done;
     if (json && (!call->relayed || call->reply.finish))
@@ -74,6 +97,8 @@ static void on_data(void *arg, struct buf *body)
         return;
     }
     relay_frames(call, body);
+    if (call->strayed)
+        call_evict(call, call->strayed);
     if (!call->sample->request->flush(call->sample, buf_str(&call->headers)))
         http_call_set_paused(call->http, true);
 }
@@ -110,6 +135,10 @@ static void on_done(void *arg, const struct http_result *result)
     call->http = NULL;
     if (call->streaming)
         relay_frames(call, &reply->body);
+    if (call->strayed) {
+        conclude_loss(call, HTTP_BROKEN, call->strayed);
+        return;
+    }
     bool whole = result->outcome == HTTP_REPLIED && !was_cut_short(call, reply);
     bool finished =
         call->sample->job.spec.width == 1 && (call->tally.finish == FINISH_STOP || call->tally.finish == FINISH_LENGTH);
@@ -128,8 +157,11 @@ static void on_done(void *arg, const struct http_result *result)
     else
         call->last = buf_take(&reply->body);
     int status = effective_status(call);
-    if ((status == 429 || status == 503) && !call->relayed)
+    bool through_dynamo = call->rank->engine->worker;
+    if ((status == 429 || status == 503 || (through_dynamo && status == DYNAMO_OVERLOADED)) && !call->relayed)
         conclude_refusal(call, retry_after_ns(reply));
+    else if (through_dynamo && (status == 400 || status == 404 || status >= 500))
+        conclude_frontend_error(call);
     else if (status >= 500)
         conclude_server_error(call);
     else

@@ -34,13 +34,14 @@ static const struct json_path completions[] = {
     {"routed_dp_rank", BODY_RANK, NULL}, {"skip_special_tokens", BODY_SKIP_SPECIAL, NULL},
     {"no_stop_trim", BODY_KEEP_STOP, NULL}, {"include_stop_str_in_output", BODY_KEEP_STOP, NULL},
     {"return_routed_experts", BODY_RETURN_EXPERTS, NULL}, {"routed_experts_start_len", BODY_EXPERTS_START, NULL},
-    {"routed_experts_prompt_start", BODY_EXPERTS_PROMPT_START, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"routed_experts_prompt_start", BODY_EXPERTS_PROMPT_START, NULL}, {"nvext", BODY_NVEXT, NULL},
+    {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 static const struct json_path chat[] = {
     {"messages", BODY_PROMPT, NULL}, {"model", BODY_MODEL, NULL}, {"max_completion_tokens", BODY_MAX_TOKENS, NULL},
     {"max_tokens", BODY_MAX_TOKENS_ALIAS, NULL}, {"n", BODY_N, NULL}, {"stream", BODY_STREAM, NULL},
     {"seed", BODY_SEED, NULL}, {"rid", BODY_RID, NULL}, {"request_id", BODY_REQUEST_ID, NULL},
-    {"routed_dp_rank", BODY_RANK, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"routed_dp_rank", BODY_RANK, NULL}, {"nvext", BODY_NVEXT, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 /* clang-format on */
 
 #define ACCEPT(type) (1U << (type))

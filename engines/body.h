@@ -25,6 +25,7 @@ enum body_field {
     BODY_RETURN_IDS,
     BODY_RETURN_EXPERTS,
     BODY_EXPERTS_START, /* SGLang's */
+    BODY_NVEXT,         /* Dynamo's */
 
     BODY_N, /* from here on, members of BODY_PARAMS */
     BODY_MAX_TOKENS,

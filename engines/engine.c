@@ -1,7 +1,7 @@
 #include "engines/engine.h"
 
 #include "base/log.h"
-#include "engines/fleet.h"
+#include "engines/discovery.h"
 #include "engines/prober.h"
 
 #include <stdio.h>
@@ -41,6 +41,8 @@ void engine_configure(struct engine *engine, struct str entry)
     free(engine->entry);
     engine->entry = str_dup(entry);
     engine_url_parse(str_from(engine->entry), &engine->given, &checked_already);
+    if (engine->worker)
+        engine->given.kind = engine->worker->kind;
     decode_option(engine->given.model, &engine->model);
     decode_option(engine->given.deployment, &engine->deployment);
     engine->prober.described = false;
@@ -58,6 +60,11 @@ struct engine *engine_new(struct fleet *fleet, struct str entry)
     add_rank(engine);
     prober_start(engine);
     return engine;
+}
+
+struct http_origin *engine_generation_origin(const struct engine *engine)
+{
+    return engine->worker ? engine->fleet->discovery->frontend.origin : engine->origin;
 }
 
 uint32_t engine_in_flight(const struct engine *engine)
@@ -115,6 +122,8 @@ const char *rank_state_name(const struct rank_state *rank)
         return "fenced";
     if ((engine->draining || engine->retired) && engine->health == HEALTH_ALIVE)
         return "draining";
+    if (engine->health == HEALTH_ALIVE && discovery_obstacle(engine))
+        return "dead";
     if (engine->health == HEALTH_ALIVE && (engine->suspect || engine->prober.misses || rank->rest.due_ns))
         return "busy";
     return by_health[engine->health];
@@ -130,7 +139,9 @@ const char *engine_problem(const struct engine *engine)
         return engine->fence;
     if (engine->health != HEALTH_ALIVE)
         return engine->health == HEALTH_PAUSED ? engine->facts.kind->paused_text : "someone else put it to sleep";
-    return engine->retired ? "it is being removed" : engine->draining ? "an operator has drained it" : NULL;
+    if (engine->retired || engine->draining)
+        return engine->retired ? "it is being removed" : "an operator has drained it";
+    return discovery_obstacle(engine);
 }
 
 void engine_publish(struct engine *engine)
@@ -161,6 +172,7 @@ void engine_adopt_facts(struct engine *engine)
     facts->ranks = engine->given.ranks ? engine->given.ranks : facts->ranks;
     facts->kv_tokens = engine->given.kv_tokens ? engine->given.kv_tokens : facts->kv_tokens;
     facts->can_abort |= facts->kind->always_aborts;
+    discovery_complete_facts(engine);
     while (engine->rank_count < facts->ranks)
         add_rank(engine);
     for (uint32_t i = 0; i < facts->ranks; i++) {

@@ -64,7 +64,8 @@ struct engine {
     bool draining; /* an operator has taken it out of routing */
     bool retired;  /* it leaves the fleet once its calls have ended */
     struct http_origin *origin;
-    struct rank_state **ranks; /* at least facts.ranks */
+    struct dynamo_worker *worker; /* NULL unless it was discovered */
+    struct rank_state **ranks;    /* at least facts.ranks */
     uint32_t rank_count;
 
     struct facts facts, found; /* in force, and being gathered */
@@ -115,6 +116,9 @@ void engine_free(struct engine *engine);
 
 /* Takes new options for the same URL. They are in force from the next probe. */
 void engine_configure(struct engine *engine, struct str entry);
+
+/* Where its generations go. Admin calls go to `origin`. */
+struct http_origin *engine_generation_origin(const struct engine *engine);
 
 uint32_t engine_in_flight(const struct engine *engine);
 

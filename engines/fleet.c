@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "engines/allowlist.h"
+#include "engines/discovery.h"
 #include "engines/fleet_state.h"
 #include "engines/prober.h"
 #include "engines/versions.h"
@@ -21,7 +22,9 @@ static void add_engines(struct fleet *fleet)
 {
     for (struct str rest = str_from(fleet->options.urls), entry; engine_urls_next(&rest, &entry);)
         enlist(fleet, engine_new(fleet, entry));
-    if (!fleet->engine_count)
+    if (fleet->options.dynamo.url)
+        fleet->discovery = discovery_new(fleet);
+    else if (!fleet->engine_count)
         log_warn("there are no engines yet: set TAILGATE_ENGINES, or add them through a route");
 }
 
@@ -118,6 +121,7 @@ void fleet_drop(struct engine *engine)
 static void release(struct fleet *fleet)
 {
     worker_free(fleet->disk);
+    discovery_free(fleet->discovery);
     for (size_t i = 0; i < fleet->engine_count; i++)
         engine_free(fleet->engines[i]);
     for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
@@ -136,6 +140,8 @@ static void release(struct fleet *fleet)
 struct fleet *fleet_new(struct event_base *base, struct sched *sched, const struct fleet_options *options,
                         const char *state_dir, const struct fleet_events *events, void *arg, struct error *error)
 {
+    if (!dynamo_options_check(&options->dynamo, options->urls, error))
+        return NULL;
     struct fleet *fleet = mem_zalloc(sizeof *fleet);
     *fleet =
         (struct fleet){.base = base, .sched = sched, .options = *options, .events = events, .arg = arg, .lock_fd = -1};
@@ -168,10 +174,11 @@ static bool speaks(const struct engine *engine, enum route route)
 
 bool fleet_may_serve(const struct fleet *fleet, enum route route)
 {
+    bool dynamo_may = fleet->discovery && kind_dynamo.routes >> route & 1;
     for (size_t i = 0; i < fleet->engine_count; i++)
-        if (!fleet->engines[i]->facts.kind || speaks(fleet->engines[i], route))
+        if ((!fleet->engines[i]->facts.kind && !fleet->engines[i]->worker) || speaks(fleet->engines[i], route))
             return true;
-    return !fleet->engine_count;
+    return fleet->discovery ? dynamo_may : !fleet->engine_count;
 }
 
 void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
@@ -186,7 +193,11 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
     }
     if (count > ENGINES_EXPLAINED)
         buf_printf(out, "; and %zu more", count - ENGINES_EXPLAINED);
-    if (!count)
+    if (fleet->discovery && !fleet_may_serve(fleet, route))
+        buf_printf(out, "Dynamo's frontend cannot pin %s to a worker: use /v1/completions", route_path(route));
+    else if (discovery_problem(fleet))
+        buf_printf(out, "%s%s", count ? "; " : "", discovery_problem(fleet));
+    else if (!count)
         buf_printf(out, "no engine in TAILGATE_ENGINES serves %s", route_path(route));
 }
 
@@ -206,7 +217,7 @@ void fleet_survey(struct fleet *fleet)
             const struct facts *facts = &fleet->engines[i]->facts;
             if (!speaks(fleet->engines[i], (enum route)route))
                 continue;
-            support.kind = first || support.kind == facts->kind ? facts->kind : NULL;
+            support.kind = first || engine_kinds_generate_alike(support.kind, facts->kind) ? facts->kind : NULL;
             support.uncuttable = support.uncuttable ? support.uncuttable : facts->uncuttable;
             support.default_limit_unknown |= facts->default_limit_unknown;
             first = false;

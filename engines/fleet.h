@@ -1,11 +1,13 @@
 /* All engines, and the version of the weights that they should hold. */
 #pragma once
 
+#include "engines/dynamo_list.h"
 #include "engines/engine.h"
 #include "net/worker.h"
 
 struct fleet_options {
     const char *urls;
+    struct dynamo_options dynamo;
     const char *engine_token;
     const char *allowed_hosts;
     int require_sync; /* nothing is served until a sync has committed */
@@ -26,6 +28,7 @@ struct fleet {
     void *arg;
     struct buf headers; /* of every call to an engine */
 
+    struct discovery *discovery; /* NULL unless the engines come from Dynamo */
     struct engine **engines;
     size_t engine_count;
     struct buf departed; /* struct engine *. They stay in memory, since their replicas live as long as the scheduler */

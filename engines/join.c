@@ -13,6 +13,7 @@ static const struct list_rule {
 } lists[] = {
     {REPLY_TOKEN_IDS, REPLY_CHOICE, "token_ids"},
     {REPLY_OUTPUT_IDS, REPLY_ROOT, "output_ids"},
+    {REPLY_NVEXT_IDS, REPLY_NVEXT, "completion_token_ids"},
     {REPLY_SAMPLING_MASK, REPLY_CHOICE, "sampling_mask"},
     {REPLY_CONTENT_LOGPROBS, REPLY_LOGPROBS, "content"},
     {REPLY_TOKENS, REPLY_LOGPROBS, "tokens"},

@@ -35,6 +35,12 @@ static enum step_verdict read_models(const struct step_context *context)
     return STEP_NEXT;
 }
 
+static bool if_not_discovered(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return !context->engine->worker;
+}
+
 static bool if_unknown(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
@@ -64,7 +70,7 @@ static enum step_verdict read_vllm_sign(const struct step_context *context)
 }
 
 const struct step identify_steps[] = {
-    {.target = "/v1/models", .read = read_models, .any_status = true},
+    {.target = "/v1/models", .ask = if_not_discovered, .read = read_models, .any_status = true},
     {.target = "/model_info", .ask = if_unknown, .read = read_sglang_sign, .optional = true},
     {.target = "/props", .ask = if_unknown, .read = read_llama_sign, .optional = true},
     {.target = "/version", .ask = if_unknown, .read = read_vllm_sign, .optional = true},

@@ -28,6 +28,7 @@ struct engine_kind {
     const struct sync_scripts *sync; /* NULL if it takes no weights */
     bool stamp_is_label;             /* its stamp is a version that someone gave it, and not just a sign of a reload */
 
+    bool behind_dynamo; /* its URL takes only admin calls: generations go to the frontend, which is told who is meant */
     enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
     void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);
     const char *paused_text;
@@ -46,6 +47,15 @@ struct engine_kind {
 };
 
 extern const struct engine_kind kind_vllm, kind_sglang, kind_llama, kind_generic;
+
+/* These are discovered, and no URL can name them. */
+extern const struct engine_kind kind_dynamo, kind_dynamo_vllm;
+
+/* Whether they take the same generation requests, and answer them in the same way. */
+static inline bool engine_kinds_generate_alike(const struct engine_kind *a, const struct engine_kind *b)
+{
+    return a == b || (a && b && a->behind_dynamo && b->behind_dynamo);
+}
 
 /* The name of each kind, and NULL past the last. */
 const char *engine_kind_name(int index);

@@ -37,13 +37,16 @@ static const struct json_path meta[] = {
     {"input_token_ids_logprobs", REPLY_INPUT_IDS_LOGPROBS, NULL}, {"routed_experts", REPLY_EXPERTS, NULL},
     {"weight_versions", REPLY_VERSION_SPANS, NULL}, {"weight_version", REPLY_VERSION, NULL},
     {"prefill_weight_versions", REPLY_PREFILL_VERSIONS, NULL}, {"reasoning_tokens", REPLY_REASONING_TOKENS, NULL}, {0}};
+static const struct json_path nvext[] = {
+    {"completion_token_ids", REPLY_NVEXT_IDS, NULL}, {"worker_id", REPLY_WORKER, NULL}, {0}};
 static const struct json_path batch_item[] = {{"meta_info", REPLY_META, meta}, {0}};
 static const struct json_path members[] = {
     {"choices", REPLY_CHOICES, choices}, {"usage", REPLY_USAGE, usage}, {"id", REPLY_ID, NULL},
     {"request_id", REPLY_ID, NULL}, {"created", REPLY_CREATED, NULL}, {"error", REPLY_ERROR, NULL},
     {"text", REPLY_TEXT, NULL}, {"output_ids", REPLY_OUTPUT_IDS, NULL}, {"meta_info", REPLY_META, meta},
     {"prompt_token_ids", REPLY_PROMPT_IDS, NULL}, {"index", REPLY_INDEX, NULL}, {"metadata", 0, extension},
-    {"sglext", 0, extension}, {"system_fingerprint", REPLY_FINGERPRINT, NULL}, {JSON_EACH, 0, batch_item}, {0}};
+    {"sglext", 0, extension}, {"system_fingerprint", REPLY_FINGERPRINT, NULL}, {"nvext", REPLY_NVEXT, nvext},
+    {JSON_EACH, 0, batch_item}, {0}};
 static const struct json_path root = {"", REPLY_ROOT, members};
 /* clang-format on */
 
@@ -88,7 +91,7 @@ static void count(struct reply *reply, enum reply_field field, struct str text, 
         tally->by_usage = json_count_or(json_at(text, reply->at[REPLY_COMPLETION_TOKENS]), 0);
     } else if (field == REPLY_META) {
         count_meta(reply, text, span);
-    } else if (field == REPLY_TOKEN_IDS && json_type_of(value) == JSON_ARRAY) {
+    } else if ((field == REPLY_TOKEN_IDS || field == REPLY_NVEXT_IDS) && json_type_of(value) == JSON_ARRAY) {
         tally->has_ids = true;
         tally->by_ids += span.count;
     } else if ((field == REPLY_TEXT || field == REPLY_DELTA) && json_type_of(value) == JSON_STRING && value.len > 2) {

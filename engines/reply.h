@@ -15,6 +15,7 @@ enum reply_field {
     REPLY_LOGPROBS,
     REPLY_USAGE,
     REPLY_ERROR,
+    REPLY_NVEXT, /* Dynamo's */
 
     REPLY_ID,
     REPLY_CREATED,
@@ -25,6 +26,7 @@ enum reply_field {
     REPLY_FINISH_LENGTH,
     REPLY_TOKEN_IDS,
     REPLY_OUTPUT_IDS,
+    REPLY_NVEXT_IDS,
     REPLY_PROMPT_IDS,
     REPLY_SAMPLING_MASK,
     REPLY_CONTENT_LOGPROBS,
@@ -52,6 +54,7 @@ enum reply_field {
     REPLY_RETRACTIONS,
     REPLY_LATENCY,
     REPLY_FINGERPRINT,
+    REPLY_WORKER,
     REPLY_FIELDS,
 };
 
@@ -99,7 +102,9 @@ static inline struct str reply_get(const struct reply *reply, enum reply_field f
 /* Whichever of the dialects' fields holds the output's ids. */
 static inline enum reply_field reply_ids_field(const struct reply *reply)
 {
-    return reply->at[REPLY_OUTPUT_IDS].end ? REPLY_OUTPUT_IDS : REPLY_TOKEN_IDS;
+    return reply->at[REPLY_OUTPUT_IDS].end  ? REPLY_OUTPUT_IDS
+           : reply->at[REPLY_NVEXT_IDS].end ? REPLY_NVEXT_IDS
+                                            : REPLY_TOKEN_IDS;
 }
 
 /* The JSON string with which the engine labelled the weights of the last token; absent if it did not. */

@@ -1,5 +1,7 @@
 #include "engines/rewrite.h"
 
+#include "engines/nvext.h"
+
 #define MAX_CHOICES 131072
 #define NAME_BYTES_SHOWN 64
 
@@ -73,6 +75,8 @@ void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct
         buf_add_text(out, rewrite->rid);
         buf_add_char(out, '"');
     }
+    if (rewrite->name_worker)
+        nvext_ask_for_worker(body, splice);
     if (rewrite->has_rank)
         buf_add_u64(set(body, BODY_RANK, splice), rewrite->rank);
 }
@@ -126,6 +130,8 @@ bool body_can_split(const struct body *body, const struct route_support *support
         return because_of(why_not, body, body->obstacles.to_splitting);
     if (body->n > 1 && body_is_seeded(body) && !(kind->seeds_by_index && json_to_i64(body_get(body, BODY_SEED), &seed)))
         return because_of(why_not, body, body->at[BODY_SEED]);
+    if (!nvext_is_plain(body) || nvext_asks_for(body, "completion_token_ids")) /* it describes the whole reply */
+        return because_of(why_not, body, body->at[BODY_NVEXT]);
     const enum body_field tying[] = {BODY_RID, BODY_OTHER_INPUT};
     for (size_t i = 0; i < COUNT_OF(tying); i++)
         if (json_given(body_get(body, tying[i])))
@@ -151,6 +157,12 @@ bool body_can_cut(const struct body *body, const struct prompt *prompt, const st
         return because(why_not, "the prompt is not token ids");
     if (body->obstacles.to_cutting.end)
         return because_of(why_not, body, body->obstacles.to_cutting);
+    if (kind->behind_dynamo ? !nvext_is_plain(body) : json_members(body_get(body, BODY_NVEXT)).len > 0)
+        return because_of(why_not, body, body->at[BODY_NVEXT]);
+    if (kind->behind_dynamo && !nvext_asks_for(body, "completion_token_ids")) /* its text alone cannot be joined */
+        return because(why_not, "nvext.extra_fields lacks completion_token_ids");
+    if (kind->behind_dynamo && body->max_tokens == NO_TOKEN_LIMIT)
+        return because(why_not, "no max_tokens, and the engine's default is unknown");
     if (kind->penalises_output && body->obstacles.to_cutting_on_sglang.end)
         return because_of(why_not, body, body->obstacles.to_cutting_on_sglang);
     if (body_is_seeded(body))

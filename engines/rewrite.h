@@ -9,6 +9,7 @@ struct rewrite {
     const char *rid;
     bool has_rank;
     uint32_t rank;
+    bool name_worker; /* Dynamo's frontend is to say who answered */
 
     /* For one choice of a request that was split. */
     bool single;

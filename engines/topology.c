@@ -1,6 +1,6 @@
 #include "engines/topology.h"
 
-#include "engines/engine.h"
+#include "engines/discovery.h"
 
 struct topology engine_topology(const struct engine *engine)
 {
@@ -11,6 +11,8 @@ struct topology engine_topology(const struct engine *engine)
                                 .deployment = *told->deployment ? told->deployment : NULL,
                                 .lockstep = told->lockstep};
     topology.gpus = given->gpus ? given->gpus : told->ranks ? told->ranks * told->gpus_per_rank : told->gpus;
+    if (!topology.gpus && engine->worker)
+        topology.gpus = engine->worker->world_size;
     topology.first_gpu = (given->has_dp_rank ? given->dp_rank : told->first_rank) * (topology.gpus / topology.ranks);
     if (engine->deployment) {
         topology.deployment = engine->deployment;

@@ -137,35 +137,34 @@ static void abort_call(const struct engine *engine, enum route route, const char
     buf_printf(&call->body, "{\"request_ids\":[\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
 }
 
+const struct step vllm_describe_steps[] = {
+    {.target = "/metrics", .read = read_capacity, .optional = true},
+    {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
+    {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
+    {.target = "/v1/completions/render", .body = "{\"prompt\":[0]}", .read = read_default_penalties, .optional = true},
+    {.target = "/v1/chat/completions/render",
+     .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
+     .read = read_default_limit,
+     .any_status = true,
+     .optional = true},
+    {0},
+};
+
+const struct step vllm_poll_steps[] = {
+    {.target = "/health"},
+    {.target = "/is_paused", .read = read_paused, .optional = true},
+    {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
+    {.target = "/weight_info", .read = vllm_read_label, .optional = true},
+    {.target = "/metrics", .read = read_metrics, .optional = true},
+    {0},
+};
+
 const struct engine_kind kind_vllm = {
     .name = "vllm",
     .owned_by = "vllm",
     .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
-    .describe =
-        (const struct step[]){
-            {.target = "/metrics", .read = read_capacity, .optional = true},
-            {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
-            {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
-            {.target = "/v1/completions/render",
-             .body = "{\"prompt\":[0]}",
-             .read = read_default_penalties,
-             .optional = true},
-            {.target = "/v1/chat/completions/render",
-             .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
-             .read = read_default_limit,
-             .any_status = true,
-             .optional = true},
-            {0},
-        },
-    .poll =
-        (const struct step[]){
-            {.target = "/health"},
-            {.target = "/is_paused", .read = read_paused, .optional = true},
-            {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
-            {.target = "/weight_info", .read = vllm_read_label, .optional = true},
-            {.target = "/metrics", .read = read_metrics, .optional = true},
-            {0},
-        },
+    .describe = vllm_describe_steps,
+    .poll = vllm_poll_steps,
     .sync = &vllm_sync,
     .stamp_is_label = true,
     .paused_text = "someone else paused it",
