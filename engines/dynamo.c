@@ -3,6 +3,9 @@
  *
  * The system port answers a failure with 200 too. It takes an update only while it is paused, and a new process is
  * not. So a version is given by an update call, never by set_weight_version: a worker that has restarted refuses it.
+ *
+ * No method is called on the chance that it works: vLLM 0.31, which Dynamo 1.6 runs, stops reading its ranks' answers
+ * at the first failure, and takes the rest for answers to the next call. It has no method that leaves a group.
  */
 #include "base/json_write.h"
 #include "engines/engine.h"
@@ -12,8 +15,11 @@
 #define JOIN_GROUP "/engine/init_weights_update_group"
 #define UPDATE "/engine/update_weights_from_distributed"
 #define LEAVE_GROUP "/engine/destroy_weights_update_group"
-#define UNFINISHED "unfinished" /* its version from the first update call until the last */
-#define WHILE_UPDATING "\"weight_version\":\"" UNFINISHED "\",\"reset_prefix_cache\":false"
+
+/* Its version while vLLM's update is open, and at any other time between its first update call and its last. */
+#define OPEN "update-open"
+#define UNFINISHED "unfinished"
+#define LABELLED(version) "\"weight_version\":\"" version "\",\"reset_prefix_cache\":false"
 
 static enum step_verdict read_status(const struct step_context *context)
 {
@@ -35,6 +41,11 @@ static bool if_perhaps_left_paused(const struct step_context *context, struct ad
     (void)call;
     const struct engine *engine = context->engine;
     return !engine->weights.in_doubt && (engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns);
+}
+
+static bool if_left_open(const struct step_context *context, struct admin_call *call)
+{
+    return step_if_was_in_doubt(context, call) && strcmp(context->engine->last_stamp, OPEN) == 0;
 }
 
 static bool is_the_routes_own(struct str key)
@@ -121,9 +132,8 @@ static bool ask_extension(const struct step_context *context, struct admin_call 
 #define SCRIPT(...) (const struct step[]){__VA_ARGS__, {0}}
 #define EXTENSION(call, route, opening) \
     [call] = SCRIPT(ONCE(route, .body = (opening), .ask = ask_extension, .tag = (call)))
-#define FINISH "{\"engine_rpc\":\"finish_weight_update\"," WHILE_UPDATING "}"
-#define SHUT_DOWN "{\"engine_rpc\":\"shutdown_weight_transfer_engine\"}"
-#define CLOSE_OLD_UPDATE {.target = UPDATE, .body = FINISH, .ask = step_if_was_in_doubt, .optional = true}
+#define FINISH "{\"engine_rpc\":\"finish_weight_update\"," LABELLED(UNFINISHED) "}"
+#define CLOSE_OLD_UPDATE {.target = UPDATE, .body = FINISH, .ask = if_left_open, .optional = true}
 #define GET_VERSION {.target = "/engine/get_weight_version", .body = "{}", .read = read_version}
 
 static const struct sync_scripts system_sync = {
@@ -135,19 +145,17 @@ static const struct sync_scripts system_sync = {
     .native = (const struct step *const[COLLECTIVE_CALLS]){
         [COLLECTIVE_JOIN] = SCRIPT(
             CLOSE_OLD_UPDATE,
-            {.target = LEAVE_GROUP, .body = SHUT_DOWN, .ask = step_if_in_a_group, .optional = true},
             ONCE(JOIN_GROUP, .body = "{\"engine_rpc\":\"init_weight_transfer_engine\"", .ask = ask_init)),
-        [COLLECTIVE_START] = SCRIPT(ONCE(UPDATE, .body = "{\"engine_rpc\":\"start_weight_update\"," WHILE_UPDATING "}")),
+        [COLLECTIVE_START] = SCRIPT(ONCE(UPDATE, .body = "{\"engine_rpc\":\"start_weight_update\"," LABELLED(OPEN) "}")),
         [COLLECTIVE_BUCKET] = SCRIPT(
-            ONCE(UPDATE, .body = "{\"engine_rpc\":\"update_weights\"," WHILE_UPDATING, .ask = ask_update)),
+            ONCE(UPDATE, .body = "{\"engine_rpc\":\"update_weights\"," LABELLED(OPEN), .ask = ask_update)),
         [COLLECTIVE_FINISH] = SCRIPT(ONCE(UPDATE, .body = FINISH)),
-        [COLLECTIVE_LEAVE] = SCRIPT({.target = LEAVE_GROUP, .body = SHUT_DOWN, .optional = true}),
     },
     .extension = (const struct step *const[COLLECTIVE_CALLS]){
         EXTENSION(COLLECTIVE_JOIN, JOIN_GROUP, "{"),
-        EXTENSION(COLLECTIVE_START, UPDATE, "{" WHILE_UPDATING),
-        EXTENSION(COLLECTIVE_BUCKET, UPDATE, "{" WHILE_UPDATING),
-        EXTENSION(COLLECTIVE_FINISH, UPDATE, "{" WHILE_UPDATING),
+        EXTENSION(COLLECTIVE_START, UPDATE, "{" LABELLED(UNFINISHED)),
+        EXTENSION(COLLECTIVE_BUCKET, UPDATE, "{" LABELLED(UNFINISHED)),
+        EXTENSION(COLLECTIVE_FINISH, UPDATE, "{" LABELLED(UNFINISHED)),
         EXTENSION(COLLECTIVE_LEAVE, LEAVE_GROUP, "{"),
     },
     .flush = SCRIPT({.target = "/engine/flush_cache", .body = "{}", .read = read_status}),

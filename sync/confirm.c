@@ -1,5 +1,6 @@
 #include "sync/confirm.h"
 
+#include "base/log.h"
 #include "sync/driver.h"
 
 #define RETRY_NS (250 * MILLISECOND)
@@ -127,6 +128,15 @@ static void leave_out_the_doubted(struct sync *sync)
     }
 }
 
+static void explain_lost_joins(const struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (member_of(participant)->result == MEMBER_UNKNOWN && participant->engine->facts.kind == &kind_dynamo)
+            log_warn("%s: Dynamo ends a worker that has not joined its group in DYN_RL_INIT_WEIGHTS_TIMEOUT_S, by "
+                     "default 30 s",
+                     participant->engine->url);
+}
+
 bool confirm_members(struct confirmation *confirmation, struct sync *sync)
 {
     enum sync_phase phase = sync->machine.phase;
@@ -134,6 +144,8 @@ bool confirm_members(struct confirmation *confirmation, struct sync *sync)
         return confirmation->waiting;
     if (phase == PHASE_CHECK)
         leave_out_the_doubted(sync);
+    else if (phase == PHASE_JOIN && sync->machine.aborted)
+        explain_lost_joins(sync);
     bool mutation_follows = phase >= PHASE_JOURNAL && phase < PHASE_RESUME && !sync->machine.aborted, any = false;
     FOR_EACH_PARTICIPANT (participant, sync)
         any |= is_checked(participant);
