@@ -75,7 +75,7 @@ static struct engine *act(struct daemon *daemon, struct http_exchange *exchange,
     if (action == ACTION_REMOVE)
         fleet_retire(engine);
     engine_publish(engine);
-    for (uint32_t rank = 0; action != ACTION_UNFENCE && rank < engine->rank_count; rank++)
+    for (uint32_t rank = 0; action != ACTION_UNFENCE && !engine->updating && rank < engine->rank_count; rank++)
         gate_recall(daemon->sched, engine->ranks[rank]->replica, true, "its replica is being drained");
     fleet_save(daemon->fleet);
     return engine;

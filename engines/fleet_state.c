@@ -2,6 +2,7 @@
 
 #include "base/json_write.h"
 #include "base/log.h"
+#include "engines/discovery.h"
 #include "engines/versions.h"
 #include "net/files.h"
 
@@ -40,11 +41,15 @@ static void recall_added(struct fleet *fleet, struct str saved, bool stopped_cle
     char *entry = json_string_dup(json_get(saved, "added_as"));
     struct engine_url url;
     struct error error;
-    if (entry && !fleet_find(fleet, str_from(entry))) {
-        if (engine_url_parse(str_from(entry), &url, &error) && fleet_allows(fleet, url.http.endpoint.host, &error))
-            fleet_add(fleet, str_from(entry))->source = stopped_cleanly ? ENGINE_RECALLED : ENGINE_ADDED;
-        else
+    bool removed = json_is_true(json_get(saved, "removed"));
+    if (entry && !fleet_find(fleet, str_from(entry)) && !(removed && stopped_cleanly)) {
+        if (engine_url_parse(str_from(entry), &url, &error) && fleet_allows(fleet, url.http.endpoint.host, &error)) {
+            struct engine *engine = fleet_add(fleet, str_from(entry));
+            engine->source = stopped_cleanly ? ENGINE_RECALLED : ENGINE_ADDED;
+            engine->retired = removed;
+        } else {
             log_warn("%s, which was added before the restart, is left out: %s", entry, error.text);
+        }
     }
     free(entry);
 }
@@ -53,6 +58,7 @@ static void recall_added(struct fleet *fleet, struct str saved, bool stopped_cle
 static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_cleanly)
 {
     recall_added(fleet, saved, stopped_cleanly);
+    discovery_recall(fleet, saved);
     for (size_t i = 0; i < fleet->engine_count; i++) {
         struct weights *weights = &fleet->engines[i]->weights;
         if (!json_string_is(json_get(saved, "url"), fleet->engines[i]->url) || weights->version || weights->stamp)
@@ -61,6 +67,8 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
         weights->stamp = json_string_dup(json_get(saved, "stamp"));
         weights->in_doubt = json_is_true(json_get(saved, "in_doubt"));
         weights->paused_by_us = json_is_true(json_get(saved, "paused_by_us"));
+        uint32_t stray_seconds = json_count_or(json_get(saved, "stray_pause_seconds"), 0);
+        fleet->engines[i]->stray_pause_ns = stray_seconds ? clock_now() + stray_seconds * SECOND : 0;
         fleet->engines[i]->draining = !stopped_cleanly && json_is_true(json_get(saved, "draining"));
         return true;
     }
@@ -108,21 +116,41 @@ bool fleet_state_open(struct fleet *fleet, const char *state_dir, struct error *
     bool opened = lock_folder(fleet, state_dir, error) && read_file(fleet->state_path, &text, error) &&
                   (!text.len || restore(fleet, buf_str(&text), error));
     buf_free(&text);
-    for (size_t i = 0; opened && i < fleet->engine_count; i++) {
-        struct weights *weights = &fleet->engines[i]->weights;
-        if (is_outdated(fleet->lock_fd))
-            weights->in_doubt = weights->paused_by_us = true;
+    if (opened && is_outdated(fleet->lock_fd))
+        versions_lose(fleet);
+    for (size_t i = 0; opened && i < fleet->engine_count; i++)
         versions_judge(fleet->engines[i]);
-    }
     return opened;
 }
 
 struct save {
     struct fleet *fleet;
     struct buf text;
-    bool for_sync, saved;
+    bool for_sync, knows_version, saved;
     struct error error;
 };
+
+/* Doubt outlasts removal, since the engine may be added again, or be configured. */
+static void describe_engine(const struct engine *engine, struct buf *out)
+{
+    json_open_object(out, NULL);
+    json_put_text(out, "url", engine->url);
+    discovery_save(engine, out);
+    if ((engine->source == ENGINE_ADDED || engine->source == ENGINE_RECALLED) &&
+        (!engine->retired || engine->weights.in_doubt)) {
+        json_put_text(out, "added_as", engine->entry);
+        json_put_bool(out, "removed", engine->retired);
+    }
+    json_put_bool(out, "draining", engine->draining);
+    json_put_text(out, "version", engine->weights.version);
+    json_put_text(out, "stamp", engine->weights.stamp);
+    json_put_bool(out, "in_doubt", engine->weights.in_doubt);
+    json_put_bool(out, "paused_by_us", engine->weights.paused_by_us);
+    uint64_t now = clock_now();
+    if (engine->stray_pause_ns && !engine->fleet->stopped_cleanly)
+        json_put_int(out, "stray_pause_seconds", (int64_t)((MAX(engine->stray_pause_ns, now) - now) / SECOND) + 1);
+    json_close_object(out);
+}
 
 static void describe(const struct fleet *fleet, struct buf *out)
 {
@@ -135,19 +163,12 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     json_open_array(out, "engines");
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
-        json_open_object(out, NULL);
-        json_put_text(out, "url", engine->url);
-        if (!engine->retired && (engine->source == ENGINE_ADDED || engine->source == ENGINE_RECALLED))
-            json_put_text(out, "added_as", engine->entry);
-        json_put_bool(out, "draining", engine->draining);
-        json_put_text(out, "version", engine->weights.version);
-        json_put_text(out, "stamp", engine->weights.stamp);
-        json_put_bool(out, "in_doubt", engine->weights.in_doubt);
-        json_put_bool(out, "paused_by_us", engine->weights.paused_by_us);
-        json_close_object(out);
-    }
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        describe_engine(fleet->engines[i], out);
+    struct engine *const *departed = (struct engine *const *)fleet->departed.ptr;
+    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
+        if (departed[i]->weights.in_doubt && departed[i]->source != ENGINE_DISCOVERED)
+            describe_engine(departed[i], out);
     buf_add_text(out, "]}\n");
 }
 
@@ -156,7 +177,8 @@ static void write_state(void *arg)
     struct save *save = arg;
     int lock_fd = save->fleet->lock_fd;
     save->saved = replace_file(save->fleet->state_path, buf_str(&save->text), &save->error);
-    if ((save->saved || save->for_sync) && is_outdated(lock_fd) == save->saved && ftruncate(lock_fd, !save->saved) == 0)
+    bool tells = save->saved ? save->knows_version : save->for_sync;
+    if (tells && is_outdated(lock_fd) == save->saved && ftruncate(lock_fd, !save->saved) == 0)
         fsync(lock_fd);
 }
 
@@ -184,6 +206,7 @@ static void queue_save(struct fleet *fleet, bool for_sync)
 {
     struct save *save = mem_zalloc(sizeof *save);
     *save = (struct save){.fleet = fleet, .for_sync = for_sync};
+    save->knows_version = !versions_are_lost(fleet);
     describe(fleet, &save->text);
     fleet->saving.again = false;
     fleet->saving.queued++;

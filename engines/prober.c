@@ -14,7 +14,8 @@
 #define MISSES_TO_DIE 3
 #define PROMPT_CLOSE_NS (5 * MILLISECOND)
 #define PROMPT_CLOSES_HEEDED 8
-#define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info lists the installed packages the first time */
+#define PARTLY_DESCRIBED (1U << 31) /* among the missing routes */
+#define DESCRIBE_TIMEOUTS 6         /* vLLM's /server_info lists the installed packages the first time */
 
 static const struct fleet_options *options_of(const struct engine *engine)
 {
@@ -59,7 +60,9 @@ static void missed(struct engine *engine, enum script_outcome outcome, const cha
 /* A pause of ours can outlive its sync: its reply was lost and it landed after the resume, or the resume failed. */
 static void end_stray_pause(struct engine *engine)
 {
-    bool ours = engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns;
+    if (!engine->seen.paused && clock_now() >= engine->stray_pause_ns)
+        engine->stray_pause_ns = 0;
+    bool ours = engine->weights.paused_by_us || engine->stray_pause_ns;
     const struct sync_scripts *scripts = engine->facts.kind->sync;
     if (!ours || engine->weights.in_doubt || engine->seen.asleep || !scripts || !scripts->resume)
         return;
@@ -91,6 +94,7 @@ static void conclude(void *arg, enum script_outcome outcome, const char *problem
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
+    bool broke = prober->script.broke;
     prober->answered = outcome == SCRIPT_DONE;
     if (outcome == SCRIPT_DONE)
         answered(engine);
@@ -107,6 +111,8 @@ static void conclude(void *arg, enum script_outcome outcome, const char *problem
         prober_cancel(first);
         first->done(first->arg);
     }
+    if (outcome == SCRIPT_LOST && broke && engine->fleet->managed)
+        prober_suspect(engine);
     if (prober->waiters.count)
         prober_refresh(engine);
 }
@@ -129,7 +135,7 @@ static void on_described(void *arg, enum script_outcome outcome, const char *pro
     }
     engine_adopt_facts(engine);
     engine->prober.described = true;
-    engine->prober.missing_routes = 0;
+    engine->prober.missing_routes = engine->prober.script.passed_over ? PARTLY_DESCRIBED : 0;
     poll_engine(engine);
 }
 
@@ -192,7 +198,8 @@ static void on_deadline(void *arg)
 void prober_suspect(struct engine *engine)
 {
     engine->lost_contact = true;
-    if (engine->suspect || !engine->prober.described || !engine->prober.timer.due_ns)
+    if (engine->suspect || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING ||
+        !engine->prober.timer.due_ns)
         return;
     engine->suspect = true;
     engine_publish(engine);
@@ -237,6 +244,14 @@ void prober_await(struct probe_waiter *waiter, struct engine *engine, void (*don
     *waiter = (struct probe_waiter){.engine = engine, .since_ns = clock_now(), .done = done, .arg = arg};
     list_append(&engine->prober.waiters, &waiter->link);
     prober_refresh(engine);
+}
+
+void prober_fill_gaps(struct engine *engine)
+{
+    if (!(engine->prober.missing_routes & PARTLY_DESCRIBED) || engine->updating)
+        return;
+    engine->prober.described = false;
+    probe(engine, 0);
 }
 
 void prober_cancel(struct probe_waiter *waiter)

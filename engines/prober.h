@@ -12,6 +12,9 @@ void prober_suspect(struct engine *engine);
 /* Probes now, unless a probe is under way. */
 void prober_refresh(struct engine *engine);
 
+/* Describes it anew, if one of the routes that tell what it is failed last time. */
+void prober_fill_gaps(struct engine *engine);
+
 /* The caller owns it. All zeros is not waiting. */
 struct probe_waiter {
     struct link link;

@@ -70,7 +70,9 @@ bool step_if_paused_by_us(const struct step_context *context, struct admin_call 
 
 bool step_if_to_pause(const struct step_context *context, struct admin_call *call)
 {
-    return step_if_paused_by_us(context, call) && context->engine->health != HEALTH_PAUSED;
+    /* A stray pause of ours may be just about to end, so only that of a failed update is relied on. */
+    return step_if_paused_by_us(context, call) &&
+           !(context->task->was_in_doubt && context->engine->health == HEALTH_PAUSED);
 }
 
 bool step_if_was_in_doubt(const struct step_context *context, struct admin_call *call)
@@ -113,6 +115,7 @@ static enum step_verdict judge(struct script *script, const struct http_message 
             *script->missing |= step_bit(script);
         return STEP_NEXT;
     }
+    script->passed_over |= step->optional && (reply->status >= 500 || reply->status == 429);
     if (reply->status / 100 != 2 && !step->any_status)
         return step->optional ? STEP_NEXT : step_refused(&context);
     return step->read ? step->read(&context) : STEP_NEXT;
@@ -124,6 +127,7 @@ static void on_reply(void *arg, const struct http_result *result)
     script->call = NULL;
     script->unanswered |=
         result->outcome == HTTP_STALE || result->outcome == HTTP_BROKEN || result->outcome == HTTP_TIMED_OUT;
+    script->broke |= result->outcome == HTTP_BROKEN;
     if (result->outcome == HTTP_STALE && !script->retried) {
         script->retried = true;
         advance(script);
@@ -219,7 +223,7 @@ void script_run(struct script *script, const struct step *steps, const struct sy
     script->deadline_ns = clock_now() + timeout_ns;
     script->done = done;
     script->arg = arg;
-    script->retried = script->unanswered = false;
+    script->retried = script->unanswered = script->broke = script->passed_over = false;
     script->resent = 0;
     timer_soon(&script->timer);
 }

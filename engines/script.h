@@ -70,7 +70,9 @@ struct script {
     struct timer timer;
     uint32_t resent;
     bool retried, worked;
-    bool unanswered; /* a call has gone out, and may yet take effect */
+    bool unanswered;  /* a call has gone out, and may yet take effect */
+    bool broke;       /* a connection did, as when the engine dies */
+    bool passed_over; /* an optional step failed in a way that may not last */
     struct error error;
 };
 

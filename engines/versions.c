@@ -4,6 +4,7 @@
 #include "engines/fleet.h"
 
 #define REMEDY "; POST /tailgate/v1/sync brings it back"
+#define REQUIRED_BY_LOSS 2 /* a value of the option require_sync, after off and on */
 
 static bool same(const char *a, const char *b)
 {
@@ -19,6 +20,21 @@ static const char *own_label(const struct engine *engine)
     return labelled ? stamp : NULL;
 }
 
+void versions_lose(struct fleet *fleet)
+{
+    fleet->options.require_sync = REQUIRED_BY_LOSS;
+    fleet->managed = fleet->may_be_new_run = false;
+    mem_replace(&fleet->version, FIRST_VERSION);
+    mem_replace(&fleet->path, NULL);
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        fleet->engines[i]->weights.in_doubt = fleet->engines[i]->weights.paused_by_us = true;
+}
+
+bool versions_are_lost(const struct fleet *fleet)
+{
+    return !fleet->managed && fleet->options.require_sync == REQUIRED_BY_LOSS;
+}
+
 void versions_judge(struct engine *engine)
 {
     const struct fleet *fleet = engine->fleet;
@@ -26,6 +42,8 @@ void versions_judge(struct engine *engine)
     engine->fence = NULL;
     if (engine->weights.in_doubt)
         engine->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
+    else if (versions_are_lost(fleet))
+        engine->fence = "a sync could not be saved before the restart, so the fleet's version is not known" REMEDY;
     else if (!fleet->managed && fleet->options.require_sync)
         engine->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
     else if (fleet->managed && !engine->version_observed && !engine->outgoing &&
@@ -53,7 +71,8 @@ static void set_version(struct engine *engine, const char *version, bool observe
 static void judge_stamp(struct engine *engine)
 {
     const char *label = own_label(engine), *stamp = engine->seen.stamp;
-    if (*stamp ? same(stamp, engine->weights.stamp) : !engine->was_dead)
+    bool had_stamp = engine->weights.stamp && *engine->weights.stamp;
+    if (*stamp ? same(stamp, engine->weights.stamp) : !engine->was_dead && !(had_stamp && engine->lost_contact))
         return;
     if (engine->lost_contact || !label)
         engine->group.layout = 0;
@@ -139,11 +158,16 @@ void versions_keep_serving(struct engine *engine)
     engine->outgoing = true;
 }
 
-void versions_leave_behind(struct engine *engine)
+void versions_forget(struct engine *engine)
 {
     mem_replace(&engine->weights.version, NULL); /* its name may be given to other weights later */
     mem_replace(&engine->weights.stamp, engine->last_stamp);
     engine->version_observed = engine->outgoing = false;
+}
+
+void versions_leave_behind(struct engine *engine)
+{
+    versions_forget(engine);
     versions_judge(engine);
 }
 

@@ -10,6 +10,10 @@
 
 #define FIRST_VERSION "0"
 
+/* The saved state has missed a sync. Until the next commits, not even an engine that has restarted may serve. */
+void versions_lose(struct fleet *fleet);
+bool versions_are_lost(const struct fleet *fleet);
+
 /* After a probe has succeeded. */
 void versions_on_sighting(struct engine *engine);
 
@@ -28,6 +32,9 @@ void versions_vouch(struct engine *engine);
 /* The fleet is about to move on. It serves the weights that it has until a rolling sync reaches it, or not at all. */
 void versions_keep_serving(struct engine *engine);
 void versions_leave_behind(struct engine *engine);
+
+/* Likewise, for one that is out of the fleet. It is judged if it returns. */
+void versions_forget(struct engine *engine);
 
 /* What its replies are labelled with; NULL if it is fenced. */
 const char *engine_version(const struct engine *engine);

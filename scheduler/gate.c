@@ -11,6 +11,11 @@ uint32_t gate_staleness(const struct gate *gate, const struct job *job)
     return job->first_sent_ns && weights > job->first_weights ? weights - job->first_weights : 0;
 }
 
+bool gate_may_span(const struct gate *gate, const struct job *job)
+{
+    return job->serial <= gate->deferred_until && gate_staleness(gate, job) <= gate->carried_staleness;
+}
+
 static bool must_finish(const struct gate *gate, const struct job *job)
 {
     bool has_tokens = job->held_tokens || job->state == JOB_RUNNING;
@@ -85,8 +90,10 @@ void gate_defer(struct sched *s, uint64_t now_ns, enum earlier earlier, uint32_t
 {
     s->gate.earlier = earlier;
     s->gate.max_staleness = max_staleness;
-    if (max_staleness)
+    if (max_staleness) {
         s->gate.deferred_until = s->last_serial;
+        s->gate.carried_staleness = max_staleness;
+    }
     for (size_t i = 0; i < LANE_COUNT; i++)
         sort_lane(s, now_ns, &s->lanes[i]);
     for (size_t i = 0; earlier == EARLIER_CUT && i < s->replica_count; i++)
@@ -118,8 +125,10 @@ void gate_mark_updated(struct sched *s, uint64_t now_ns, struct replica *replica
 void gate_open(struct sched *s, uint64_t now_ns, bool weights_changed)
 {
     struct gate *gate = &s->gate;
-    *gate = (struct gate){
-        .cohort = gate->cohort + 1, .weights = gate->weights + weights_changed, .deferred_until = gate->deferred_until};
+    *gate = (struct gate){.cohort = gate->cohort + 1,
+                          .weights = gate->weights + weights_changed,
+                          .carried_staleness = gate->carried_staleness,
+                          .deferred_until = gate->deferred_until};
     for (size_t i = 0; i < s->replica_count; i++) {
         s->replicas[i]->updated = s->replicas[i]->leaving = false;
         sched_refresh_lanes(s, now_ns, s->replicas[i]);

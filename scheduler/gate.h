@@ -26,9 +26,10 @@ struct gate {
     bool released; /* arrivals queue for the updated replicas, instead of being held */
     enum earlier earlier;
     uint32_t max_staleness;
-    uint32_t cohort;         /* a job of a higher one is later */
-    uint32_t weights;        /* times that they have changed */
-    uint64_t deferred_until; /* jobs up to this serial may go on under other weights than they began with */
+    uint32_t carried_staleness; /* the limit under which jobs were last deferred */
+    uint32_t cohort;            /* a job of a higher one is later */
+    uint32_t weights;           /* times that they have changed */
+    uint64_t deferred_until;    /* jobs up to this serial may go on under other weights than they began with */
 };
 
 void gate_close(struct sched *s);
@@ -48,6 +49,9 @@ bool gate_is_later(const struct gate *gate, const struct job *job);
 
 /* The changes of weights since the job's first token. */
 uint32_t gate_staleness(const struct gate *gate, const struct job *job);
+
+/* Whether it may go on from its tokens under other weights than made them. */
+bool gate_may_span(const struct gate *gate, const struct job *job);
 
 /* Whether calls on it must end before its weights change. With `for_long`, not counting those that are being cut. */
 bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_long);

@@ -95,10 +95,12 @@ static void ask_engines(struct sync *sync)
     if (!sync->machine.awaited)
         sync_end_phase(sync);
     FOR_EACH_PARTICIPANT (participant, sync) {
-        if (sync->machine.aborted)
+        if (sync->machine.aborted) {
             sync_report(participant, REPORT_OK, NULL);
-        else
+        } else {
             prober_await(&participant->probe, participant->engine, on_refreshed, participant);
+            prober_fill_gaps(participant->engine); /* it may step together with others, and not have said so */
+        }
     }
 }
 
@@ -174,7 +176,7 @@ static void settle_unit(struct sync *sync, struct participant *first)
         member_of(participant)->unit = (size_t)(first - sync->participants);
         all_there &= member_of(participant)->result == MEMBER_UNTOUCHED;
         present += member_of(participant)->result == MEMBER_UNTOUCHED ? participant->ranks.topology.ranks : 0;
-        all_current &= holds_version(participant);
+        all_current &= holds_version(participant) && member_of(participant)->result != MEMBER_ABSENT;
     }
     all_there &= present >= expected;
     struct error problem;
@@ -284,7 +286,8 @@ static void check_order(struct sync *sync)
                   order->world_size, total, order->counts_sender ? "with" : "without");
     if (sync->purpose == PURPOSE_PLAN)
         return;
-    if (order->topology && strcmp(order->topology, sync->topology) != 0)
+    bool moves = sync_machine_count(&sync->machine, MEMBER_UNTOUCHED) > 0; /* not if it repeats one that committed */
+    if (moves && order->topology && strcmp(order->topology, sync->topology) != 0)
         sync_fail(sync, "the fleet has changed since the plan was made: ask for another");
     bool same_model = false;
     FOR_EACH_PARTICIPANT (participant, sync) {
@@ -310,8 +313,14 @@ void check_end(struct sync *sync)
     }
     if (sync->machine.aborted)
         return;
-    FOR_EACH_PARTICIPANT (participant, sync)
+    FOR_EACH_PARTICIPANT (participant, sync) {
         participant->ranks = (struct rank_holder){participant->engine->url, engine_topology(participant->engine), 0};
+        /* It has shown the right label since it was asked, and is serving. A catch-up is no reason to drain. */
+        if (sync->purpose == PURPOSE_CATCH_UP && is_due(participant) && !participant->ranks.topology.lockstep &&
+            holds_version(participant))
+            member_of(participant)->result = MEMBER_CURRENT;
+    }
+    sync->machine.publishes = sync->order.publish != NULL;
     FOR_EACH_PARTICIPANT (participant, sync)
         if (participant->ranks.topology.lockstep &&
             member_of(participant)->unit == (size_t)(participant - sync->participants))

@@ -7,10 +7,16 @@
 #include "sync/driver.h"
 
 #define DISK_TIMEOUT_NS (30 * SECOND)
+#define UNWATCHED_NS SECOND
 
 static uint64_t disk_timeout(const struct sync *sync)
 {
     return MIN(sync->coordinator->options.phase_timeout_ns, DISK_TIMEOUT_NS);
+}
+
+static bool publishes(const struct sync *sync)
+{
+    return sync->order.publish && sync_machine_outcome(&sync->machine) == SYNC_COMMITTED;
 }
 
 static void on_saved(void *arg)
@@ -25,12 +31,31 @@ static void on_disk_timeout(struct sync *sync)
         sync_fail(sync, "the state folder's disk did not answer in time");
         if (!sync->machine.aborted)
             sync_machine_distrust_round(&sync->machine);
-    } else if (sync->look) {
-        mem_replace(&sync->marker_error, "the checkpoint's disk did not answer in time");
+    } else if (publishes(sync)) {
+        mem_replace(&sync->marker_error, sync->look ? "the checkpoint's disk did not answer in time"
+                                                    : "the state folder's disk did not answer in time");
     }
     fleet_journal(sync->fleet, NULL, NULL);
     source_cancel(&sync->look);
     sync_end_phase(sync);
+}
+
+static void put_in_doubt(struct participant *participant)
+{
+    struct engine *engine = participant->engine;
+    struct weights *weights = &engine->weights;
+    const struct sync_scripts *scripts = engine->facts.kind->sync;
+    bool seems_paused = engine->health == HEALTH_PAUSED, forgotten = versions_are_lost(engine->fleet);
+    weights->in_doubt |= forgotten;
+    weights->paused_by_us |= seems_paused && (engine->stray_pause_ns || forgotten);
+    participant->before = *weights;
+    member_of(participant)->was_fenced = engine->fence;
+    participant->task.was_in_doubt = weights->in_doubt;
+    bool freezes = participant->task.freezes = participant->sync->order.mode == MODE_KEEP && !engine->fence;
+    weights->in_doubt = true;
+    /* Someone else's pause is left to them, unless calls of ours are there: it may not be one that stops them. */
+    weights->paused_by_us |= scripts->pause && (freezes || !scripts->pauses_only_to_freeze) &&
+                             (!seems_paused || (freezes && engine_in_flight(engine)));
 }
 
 void commit_journal(struct sync *sync)
@@ -39,19 +64,10 @@ void commit_journal(struct sync *sync)
         struct engine *engine = participant->engine;
         if (!member_of(participant)->in_round)
             continue;
-        const struct sync_scripts *scripts = engine->facts.kind->sync;
         prober_interrupt(engine);
         engine->updating = true;
-        engine->stray_pause_ns = 0;
         engine_publish(engine);
-        participant->before = engine->weights;
-        member_of(participant)->was_fenced = engine->fence;
-        participant->task.was_in_doubt = engine->weights.in_doubt;
-        participant->task.freezes = sync->order.mode == MODE_KEEP && !engine->fence;
-        engine->weights.in_doubt = true;
-        engine->weights.paused_by_us |= scripts->pause &&
-                                        (participant->task.freezes || !scripts->pauses_only_to_freeze) &&
-                                        engine->health != HEALTH_PAUSED;
+        put_in_doubt(participant);
     }
     waves_hurry(&sync->fleet->sched->waves); /* so that they are recorded under the version that they ran on */
     sync_set_timeout(sync, disk_timeout(sync), on_disk_timeout);
@@ -64,6 +80,13 @@ static struct participant *participant_of(const struct sync *sync, const struct 
         if (participant->engine == engine)
             return participant;
     return NULL;
+}
+
+/* They may be added again. */
+static void leave_the_departed_behind(const struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
+        versions_forget(((struct engine **)fleet->departed.ptr)[i]);
 }
 
 /* An engine that has joined the fleet since the sync began is left behind too. */
@@ -81,6 +104,8 @@ static void advance_version(struct sync *sync)
     mem_replace(&fleet->version, order->version);
     fleet->managed = fleet->borne_out = true;
     fleet->may_be_new_run = false;
+    if (sync->advanced)
+        leave_the_departed_behind(fleet);
     if (order->buckets.len) {
         manifest_free(&sync->coordinator->manifest);
         sync->coordinator->manifest = sync->manifest;
@@ -111,6 +136,10 @@ static void return_to_routing(struct participant *participant)
         engine->group.layout = 0;
     }
     versions_judge(engine);
+    /* No probe has watched it, nor for long any connection. It may have restarted while others kept the round waiting.
+     */
+    if (participant->error || clock_now() > engine->heard_ns + UNWATCHED_NS)
+        prober_suspect(engine);
     engine->updating = false;
     if (participant->before.paused_by_us && !engine->weights.paused_by_us)
         engine->health = HEALTH_ALIVE;
@@ -140,6 +169,8 @@ void commit_release(struct sync *sync)
             engine_publish(fleet->engines[i]);
         }
     }
+    if (sync->advanced)
+        leave_the_departed_behind(fleet);
     gate_open(fleet->sched, clock_now(), sync->advanced);
     note_reopening(sync);
     fleet_changed(fleet);
@@ -175,7 +206,6 @@ void commit_round(struct sync *sync)
         commit_release(sync);
     else if (updated)
         note_reopening(sync);
-    bool publishes = sync->order.publish && sync_machine_outcome(machine) == SYNC_COMMITTED;
     sync_set_timeout(sync, disk_timeout(sync), on_disk_timeout);
-    fleet_journal(sync->fleet, publishes ? publish : on_saved, sync);
+    fleet_journal(sync->fleet, publishes(sync) ? publish : on_saved, sync);
 }

@@ -25,7 +25,9 @@ void sync_announce(const struct sync *sync, const char *event, struct buf *json)
 
 void sync_explain(const struct sync *sync, struct buf *out)
 {
-    if (!sync->begun)
+    if (sync->confirmation.waiting)
+        buf_add_text(out, "Dynamo's discovery has yet to confirm the workers");
+    else if (!sync->begun)
         buf_add_text(out, "an engine is being brought to the last version first");
     else if (sync->machine.phase == PHASE_DRAIN)
         sync->coordinator->events->name_holdouts(sync->coordinator->arg, out);
@@ -281,7 +283,7 @@ static bool checks_source_again(struct sync *sync)
 void sync_next_phase(struct sync *sync)
 {
     sync_set_timeout(sync, 0, NULL);
-    if (checks_source_again(sync))
+    if (confirm_members(&sync->confirmation, sync) || checks_source_again(sync))
         return;
     struct sync_phase_record record = {sync_phase_name(sync->machine.phase), sync->phase_began_ns, clock_now()};
     buf_add(&sync->phases, &record, sizeof record);
@@ -324,12 +326,10 @@ bool sync_would_catch_up(const struct engine *engine)
            engine->facts.kind->sync;
 }
 
-void sync_begin(struct sync *sync)
+static void enrol(struct sync *sync)
 {
     const struct fleet *fleet = sync->fleet;
     size_t count = 0;
-    sync->begun = true;
-    sync->previous_version = mem_strdup(fleet->version);
     sync->participants = mem_zalloc(fleet->engine_count * sizeof *sync->participants);
     for (size_t i = 0; i < fleet->engine_count; i++) {
         struct engine *engine = fleet->engines[i];
@@ -349,6 +349,14 @@ void sync_begin(struct sync *sync)
     sync_machine_start(&sync->machine, mem_zalloc(count * sizeof(struct sync_member)), count);
     sync->machine.aborted = given_up;
     sync_set_timeout(sync, 0, begin_phase);
+}
+
+void sync_begin(struct sync *sync)
+{
+    sync->begun = true;
+    sync->previous_version = mem_strdup(sync->fleet->version);
+    if (!confirm_topology(&sync->confirmation, sync, enrol))
+        enrol(sync);
 }
 
 void sync_give_up(struct sync *sync, const char *kind, const char *why)
@@ -371,6 +379,7 @@ void sync_abandon(struct sync *sync)
     if (sync->begun && sync->purpose != PURPOSE_PLAN && !sync->abandoned)
         fleet_journal(sync->fleet, NULL, NULL);
     sync->abandoned = true;
+    confirm_cancel(&sync->confirmation);
     source_cancel(&sync->look);
     timer_stop(&sync->timer);
     timer_stop(&sync->heartbeat);

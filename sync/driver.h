@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engines/prober.h"
+#include "sync/confirm.h"
 #include "sync/coordinator.h"
 #include "sync/ranks.h"
 #include "sync/source.h"
@@ -60,6 +61,7 @@ struct sync {
     bool wants_bucket;
     struct timer grace;
 
+    struct confirmation confirmation;
     struct source_look *look;
     uint64_t path_mark;
 

@@ -138,7 +138,9 @@ static enum sync_phase next_phase(struct sync_machine *machine)
     switch (machine->phase) {
     case PHASE_CHECK:
         machine->aborted |= !untouched && !sync_machine_count(machine, MEMBER_CURRENT);
-        return machine->aborted || !untouched ? PHASE_DONE : PHASE_DRAIN;
+        if (machine->aborted)
+            return PHASE_DONE;
+        return untouched ? PHASE_DRAIN : machine->publishes ? PHASE_COMMIT : PHASE_DONE;
     case PHASE_DRAIN:
         return machine->aborted ? PHASE_DONE : PHASE_JOURNAL;
     case PHASE_JOURNAL:

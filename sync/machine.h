@@ -62,8 +62,9 @@ struct sync_machine {
     enum sync_phase phase;
     struct sync_member *members;
     size_t count, awaited;
-    bool aborted; /* before any weights were touched */
-    bool moved;   /* a round has updated some: there is no way back */
+    bool aborted;   /* before any weights were touched */
+    bool publishes; /* its commit has work to do even if every member is current. The driver sets this */
+    bool moved;     /* a round has updated some: there is no way back */
 };
 
 const char *sync_phase_name(enum sync_phase phase);
