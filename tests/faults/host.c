@@ -1,0 +1,298 @@
+/* Stands in for net/loop.c, net/worker.c and net/files.c, and for what else the daemon asks of its host. */
+#include "net/files.h"
+#include "tests/faults/world.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <sys/types.h>
+
+/* Lies where a timer keeps libevent's part. */
+struct __attribute__((may_alias)) booking {
+    struct heap_node node;
+    uint64_t at_ns, serial; /* `serial` is 0 unless it is booked */
+    bool of_daemon;
+};
+
+static_assert(sizeof(struct booking) <= sizeof(struct event) && offsetof(struct timer, event) == 0, "no room");
+
+static bool comes_first(const struct heap_node *left, const struct heap_node *right)
+{
+    const struct booking *a = (const struct booking *)left, *b = (const struct booking *)right;
+    return a->at_ns != b->at_ns ? a->at_ns < b->at_ns : a->serial < b->serial;
+}
+
+static struct heap agenda = {.before = comes_first};
+static uint64_t last_serial;
+
+struct event_base *loop_new(bool precise)
+{
+    (void)precise;
+    return (struct event_base *)&agenda;
+}
+
+uint64_t clock_now(void)
+{
+    return ++world.now_ns;
+}
+
+double clock_to_unix(uint64_t now_ns)
+{
+    return ns_to_seconds(now_ns);
+}
+
+void timer_init(struct timer *timer, struct event_base *base, void (*fire)(void *arg), void *arg)
+{
+    *timer = (struct timer){.fire = fire, .arg = arg};
+    ((struct booking *)timer)->of_daemon = base != NULL;
+}
+
+void timer_stop(struct timer *timer)
+{
+    struct booking *booking = (struct booking *)timer;
+    if (booking->serial)
+        heap_remove(&agenda, &booking->node);
+    booking->serial = timer->due_ns = 0;
+}
+
+void timer_at(struct timer *timer, uint64_t due_ns)
+{
+    struct booking *booking = (struct booking *)timer;
+    timer_stop(timer);
+    booking->at_ns = timer->due_ns = MAX(due_ns, world.now_ns);
+    booking->serial = ++last_serial;
+    heap_push(&agenda, &booking->node);
+}
+
+void timer_after(struct timer *timer, uint64_t delay_ns)
+{
+    timer_at(timer, world.now_ns + delay_ns);
+}
+
+void timer_soon(struct timer *timer)
+{
+    if (timer->due_ns || !((struct booking *)timer)->serial)
+        timer_after(timer, 0);
+    timer->due_ns = 0;
+}
+
+struct errand {
+    struct timer timer;
+    void (*act)(void *arg), *arg;
+};
+
+static void run_errand(void *arg)
+{
+    struct errand errand = *(struct errand *)arg;
+    free(arg);
+    errand.act(errand.arg);
+}
+
+void later(uint64_t delay_ns, void (*act)(void *arg), void *arg)
+{
+    struct errand *errand = mem_zalloc(sizeof *errand);
+    *errand = (struct errand){.act = act, .arg = arg};
+    timer_init(&errand->timer, NULL, run_errand, errand);
+    timer_after(&errand->timer, delay_ns);
+}
+
+void host_step(void)
+{
+    struct timer *timer = (struct timer *)heap_top(&agenda);
+    if (!timer) {
+        violation("nothing is left to happen");
+        return;
+    }
+    world.now_ns = MAX(world.now_ns + 1, ((struct booking *)timer)->at_ns);
+    timer_stop(timer);
+    timer->fire(timer->arg);
+    watch();
+}
+
+static void wake_up(void *unused)
+{
+    (void)unused;
+}
+
+void host_kill_daemon(void)
+{
+    if (!world.daemon)
+        return;
+    note("kill -9");
+    if (world.disk_stuck_until_ns > world.now_ns) /* no one can know what never reached the disk */
+        world.committed = 0;
+    world.killed = true;
+    world.daemon = NULL;
+    world.daemon_due_ns = world.now_ns + random_between(MILLISECOND, one_in(2) ? 50 * MILLISECOND : 2 * SECOND);
+    later(world.daemon_due_ns - world.now_ns, wake_up, NULL);
+    front_sever();
+}
+
+void host_check_no_timers(void)
+{
+    for (size_t i = 0; i < agenda.count; i++)
+        if (((struct booking *)agenda.nodes[i])->of_daemon)
+            violation("the daemon left a timer behind");
+}
+
+void host_reset(void)
+{
+    for (struct timer *timer; (timer = (struct timer *)heap_top(&agenda));) {
+        timer_stop(timer);
+        if (timer->fire == run_errand)
+            free(timer->arg);
+    }
+    buf_free(&world.state_file);
+}
+
+int run_loop(struct event_base *base) IN_PLACE_OF(event_base_dispatch);
+
+int run_loop(struct event_base *base)
+{
+    (void)base;
+    while (!world.killed && !world.over)
+        host_step();
+    world.killed = true;
+    world.daemon = NULL;
+    return 0;
+}
+
+/* Signals, the alarm at exit, and flushes of the lock file. */
+#define DO_NOTHING(name)                     \
+    int skip_##name(void) IN_PLACE_OF(name); \
+    int skip_##name(void)                    \
+    {                                        \
+        return 0;                            \
+    }
+
+DO_NOTHING(alarm)
+DO_NOTHING(event_add)
+DO_NOTHING(event_assign)
+DO_NOTHING(event_base_free)
+DO_NOTHING(event_del)
+DO_NOTHING(fsync)
+
+ssize_t seeded_bytes(char *bytes, size_t count) IN_PLACE_OF(getrandom);
+
+ssize_t seeded_bytes(char *bytes, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        bytes[i] = (char)random_below(128);
+    return (ssize_t)count;
+}
+
+static void drop_record(struct store *store, enum record_kind kind, struct str record)
+{
+    (void)store, (void)kind, (void)record;
+}
+
+static void close_store(struct store *store)
+{
+    (void)store;
+}
+
+struct store *open_no_store(void) IN_PLACE_OF(store_open);
+
+struct store *open_no_store(void)
+{
+    static const struct store_ops ops = {.append = drop_record, .close = close_store};
+    static struct store store = {.ops = &ops};
+    return &store;
+}
+
+struct task {
+    struct link link;
+    void (*work)(void *arg), (*done)(void *arg), *arg;
+};
+
+struct worker {
+    struct list tasks;
+    struct timer timer;
+};
+
+static void finish_task(struct worker *worker)
+{
+    struct task *task = LIST_FIRST_OF(&worker->tasks, struct task, link);
+    list_remove(&worker->tasks, &task->link);
+    if (task->done)
+        task->done(task->arg);
+    free(task);
+}
+
+/* The work and its report are two moments, so that a kill can come between them. */
+static void on_worker_due(void *arg)
+{
+    struct worker *worker = arg;
+    struct task *task = LIST_FIRST_OF(&worker->tasks, struct task, link);
+    if (world.now_ns < world.disk_stuck_until_ns) {
+        timer_at(&worker->timer, world.disk_stuck_until_ns);
+        return;
+    }
+    if (task->work) {
+        task->work(task->arg);
+        task->work = NULL;
+    } else {
+        finish_task(worker);
+    }
+    if (worker->tasks.count)
+        timer_after(&worker->timer, random_below(3 * MILLISECOND));
+}
+
+struct worker *worker_new(struct event_base *base)
+{
+    struct worker *worker = mem_zalloc(sizeof *worker);
+    timer_init(&worker->timer, base, on_worker_due, worker);
+    return worker;
+}
+
+/* Only a daemon that was killed gets here, so no more work is done. */
+void worker_free(struct worker *worker)
+{
+    if (!worker)
+        return;
+    while (worker->tasks.count)
+        finish_task(worker);
+    timer_stop(&worker->timer);
+    free(worker);
+}
+
+void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
+{
+    struct task *task = mem_zalloc(sizeof *task);
+    *task = (struct task){.work = work, .done = done, .arg = arg};
+    list_append(&worker->tasks, &task->link);
+    if (worker->tasks.count == 1)
+        timer_after(&worker->timer, random_below(3 * MILLISECOND));
+}
+
+bool make_folder(const char *path, struct error *error)
+{
+    (void)path, (void)error;
+    return true;
+}
+
+bool write_all(int fd, struct str data)
+{
+    violation("%zu bytes were written to descriptor %d", data.len, fd);
+    return false;
+}
+
+bool read_file(const char *path, struct buf *out, struct error *error)
+{
+    (void)error;
+    if (strstr(path, "/state.json"))
+        buf_add_str(out, buf_str(&world.state_file));
+    return true;
+}
+
+bool replace_file(const char *path, struct str contents, struct error *error)
+{
+    if (world.now_ns < world.disk_full_until_ns)
+        return FAIL(error, "cannot write %s: the disk is full", path);
+    if (strstr(path, "/state.json")) {
+        world.state_file.len = 0;
+        buf_add_str(&world.state_file, contents);
+    } else {
+        world.published = *contents.ptr - '0';
+    }
+    return true;
+}

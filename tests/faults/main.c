@@ -1,0 +1,137 @@
+/*
+ * Weight syncs under injected faults.
+ *
+ *   sync_faults RUNS [FIRST_SEED]    and, from seed 0, checks that every fault was really injected
+ *   sync_faults replay SEED          one run, with a log
+ */
+#include "cli/config.h"
+#include "tests/faults/node.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define CHECKPOINTS 10
+#define FAILURES_SHOWN 30
+
+static struct config defaults;
+static char folder[] = "/tmp/tailgate-faults-XXXXXX";
+static char last_words[128];
+
+static void on_crash(int number)
+{
+    if (write(STDERR_FILENO, last_words, strlen(last_words)) < 0)
+        _Exit(EXIT_FAILURE);
+    _Exit(128 + number);
+}
+
+/* The lock and the checkpoints are real files. Makes them empty, or removes them. */
+static void reset_file(const char *name, bool keep)
+{
+    char path[sizeof folder + 16];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    if (keep)
+        close(open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+    else
+        unlink(path);
+}
+
+static void reset_files(bool keep)
+{
+    reset_file("lock", keep);
+    for (int i = 0; i < CHECKPOINTS; i++)
+        reset_file((char[]){(char)('0' + i), '\0'}, keep);
+}
+
+static struct daemon_options choose_options(const char *urls)
+{
+    struct daemon_options options = defaults.serve;
+    options.retries = 1000;
+    options.fleet.urls = urls;
+    options.fleet.require_sync = world.setup.require_sync;
+    options.fleet.poll_interval_ns = POLL_NS;
+    options.fleet.probe_timeout_ns = PROBE_TIMEOUT_NS;
+    options.fleet.engine_timeout_ns = 4 * SECOND;
+    options.sync.phase_timeout_ns = PHASE_TIMEOUT_NS;
+    options.sync.drain_timeout_ns = DRAIN_TIMEOUT_NS;
+    options.sync.escalation = (int)world.setup.escalation;
+    options.sync.max_staleness = world.setup.max_staleness;
+    options.tracer.level = one_in(16) ? TRACE_ALL : TRACE_OFF;
+    return options;
+}
+
+static bool run(uint64_t seed, bool verbose)
+{
+    world = (struct world){.seed = seed, .random = seed << 32, .now_ns = 1, .verbose = verbose, .folder = folder};
+    snprintf(last_words, sizeof last_words, "to see it happen: sync_faults replay %llu\n", (unsigned long long)seed);
+    reset_file("lock", true);
+    faults_plan();
+    nodes_create();
+    trainer_start();
+    struct buf urls = {0};
+    for (const struct node *node = nodes; !node->spare; node++)
+        buf_add_listed(&urls, node->url);
+    struct daemon_options options = choose_options(buf_text(&urls));
+    while (!world.over) {
+        struct error error;
+        world.killed = false;
+        if (world.now_ns < world.daemon_due_ns)
+            host_step();
+        else if (!daemon_run(&options, &defaults.store, &error))
+            violation("the daemon did not start: %s", error.text);
+        else
+            host_check_no_timers();
+    }
+    host_reset();
+    wire_reset();
+    front_reset();
+    clients_reset();
+    watch_reset();
+    buf_free(&urls);
+    return !world.failed;
+}
+
+static bool saw_everything(void)
+{
+    bool all = faults_all_were_hit();
+    for (int sight = 0; sight < SIGHTS; sight++) {
+        if (!sightings[sight])
+            fprintf(stderr, "never seen: number %d of enum sight\n", sight);
+        all &= sightings[sight] > 0;
+    }
+    return all;
+}
+
+int main(int argc, char **argv)
+{
+    bool replays = argc == 3 && strcmp(argv[1], "replay") == 0;
+    uint64_t runs = 1, first = 0, failures = 0, done = 0;
+    if (argc < 2 || (!replays && !str_to_u64(str_from(argv[1]), &runs)) ||
+        (argc > 2 && !str_to_u64(str_from(argv[2]), &first))) {
+        fputs("usage: sync_faults RUNS [FIRST_SEED], or sync_faults replay SEED\n", stderr);
+        return 2;
+    }
+    struct error error = {"cannot make a folder, or open /dev/null"};
+    if (!settings_load(config_settings, FOR_SERVE, (char *[]){NULL}, (char *[]){NULL}, &defaults, &error) ||
+        !freopen("/dev/null", "w", stdout) || !mkdtemp(folder)) { /* each start announces itself there */
+        fprintf(stderr, "%s\n", error.text);
+        return EXIT_FAILURE;
+    }
+    defaults.store.state_dir = folder;
+    reset_files(true);
+    struct sigaction crash = {.sa_handler = on_crash};
+    sigaction(SIGABRT, &crash, NULL);
+#ifndef __SANITIZE_ADDRESS__
+    sigaction(SIGSEGV, &crash, NULL);
+#endif
+    for (; done < runs && failures < FAILURES_SHOWN; done++)
+        failures += !run(first + done, replays);
+    reset_files(false);
+    rmdir(folder);
+    fprintf(stderr, "%llu of %llu runs failed%s\n", (unsigned long long)failures, (unsigned long long)done,
+            failures && !replays ? "; to see one happen: sync_faults replay SEED" : "");
+    bool covered = failures || first || runs < 2 * faults_cell_count() || saw_everything();
+    return !failures && covered ? EXIT_SUCCESS : EXIT_FAILURE;
+}
