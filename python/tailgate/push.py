@@ -154,18 +154,18 @@ class _Feed:
             try:
                 wrapped[number](number, frame)
             except BaseException as raised:
-                self.raised = self.raised or raised
                 if self._in_users_code:
                     raise
+                self.raised = self.raised or raised
 
         for number in wrapped:
-            signal.signal(number, handle)
+            _swap_handler(number, handle)
         try:
             yield
         finally:
             for number, handler in wrapped.items():
                 if signal.getsignal(number) is handle:
-                    signal.signal(number, handler)
+                    _swap_handler(number, handler)
 
     def _guard(self, callback: Callable[..., int], *arguments: object) -> int:
         try:
@@ -201,6 +201,14 @@ class _Feed:
             self._held = _ready(tensor)
             out.data, out.device = self._held.data_ptr(), self._held.get_device()
         return 1
+
+
+def _swap_handler(number: int, handler: Callable[[int, Any], object]) -> None:
+    """Changes only the function that Python calls. What the kernel calls, which may be faulthandler's, stays."""
+    libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(512)  # room for any struct sigaction
+    libc.sigaction(number, None, action)
+    signal.signal(number, handler)
+    libc.sigaction(number, action, None)
 
 
 def _check(name: str, tensor: Tensor) -> None:

@@ -5,54 +5,50 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-struct symbol {
-    const char *name;
-    size_t offset;
+struct library {
+    const char *title, *setting;
+    const char *path;           /* if the user gave one */
+    const char *usual_names[3]; /* otherwise */
+    void *handle;
+    struct error *error;
 };
 
-#define SYMBOL(name) {#name, offsetof(struct gpu, name)},
-
-static const struct symbol cuda_symbols[] = {CUDA_CALLS(SYMBOL){0}}, nccl_symbols[] = {NCCL_CALLS(SYMBOL){0}};
-
-static const struct library {
-    const char *title, *setting;
-    const char *usual_names[3];
-    const struct symbol *symbols;
-} cuda = {"the CUDA runtime", "TAILGATE_CUDA_LIBRARY", {"libcudart.so.13", "libcudart.so.12"}, cuda_symbols},
-  nccl = {"NCCL", "TAILGATE_NCCL_LIBRARY", {"libnccl.so.2"}, nccl_symbols};
-
 /* One that the process already has comes first: it is the trainer's own. */
-static void *open_usual(const struct library *library)
+static bool open_library(struct library *library)
 {
-    void *handle = NULL;
-    for (const char *const *name = library->usual_names; *name && !handle; name++)
-        handle = dlopen(*name, RTLD_NOW | RTLD_NOLOAD);
-    for (const char *const *name = library->usual_names; *name && !handle; name++)
-        handle = dlopen(*name, RTLD_NOW);
-    return handle;
+    library->handle = library->path ? dlopen(library->path, RTLD_NOW) : NULL;
+    for (int only_loaded = 1; only_loaded >= 0 && !library->path; only_loaded--)
+        for (const char *const *name = library->usual_names; *name && !library->handle; name++)
+            library->handle = dlopen(*name, RTLD_NOW | (only_loaded ? RTLD_NOLOAD : 0));
+    return library->handle ||
+           FAIL(library->error, "cannot load %s: %s; %s says where it is", library->title, dlerror(), library->setting);
 }
 
-static bool load(struct gpu *gpu, const struct library *library, const char *path, struct error *error)
+static void *find_symbol(const struct library *library, const char *name)
 {
-    void *handle = path ? dlopen(path, RTLD_NOW) : open_usual(library);
-    if (!handle)
-        return FAIL(error, "cannot load %s: %s; %s says where it is", library->title, dlerror(), library->setting);
-    for (const struct symbol *symbol = library->symbols; symbol->name; symbol++) {
-        void *address = dlsym(handle, symbol->name);
-        if (!address)
-            return FAIL(error, "%s has no %s, so it is too old or is not %s; %s says where that is",
-                        path ? path : library->usual_names[0], symbol->name, library->title, library->setting);
-        memcpy((char *)gpu + symbol->offset, &address, sizeof address);
-    }
-    return true;
+    void *address = dlsym(library->handle, name);
+    if (!address)
+        error_set(library->error, "%s has no %s, so it is too old or is not %s; %s says where that is",
+                  library->path ? library->path : library->usual_names[0], name, library->title, library->setting);
+    return address;
+}
+
+#define AND_RESOLVE(name) &&(gpu->name = find_symbol(&library, #name)) != NULL
+
+static bool load_cuda(struct gpu *gpu, const char *path, struct error *error)
+{
+    struct library library = {
+        "the CUDA runtime", "TAILGATE_CUDA_LIBRARY", path, {"libcudart.so.13", "libcudart.so.12"}, NULL, error};
+    return open_library(&library) CUDA_CALLS(AND_RESOLVE);
 }
 
 static bool load_nccl(struct gpu *gpu, const char *path, struct error *error)
 {
-    if (!load(gpu, &nccl, path, error))
+    struct library library = {"NCCL", "TAILGATE_NCCL_LIBRARY", path, {"libnccl.so.2"}, NULL, error};
+    if (!(open_library(&library) NCCL_CALLS(AND_RESOLVE)))
         return false;
     Dl_info found;
-    gpu->nccl_path = dladdr((void *)gpu->ncclGetVersion, &found) ? found.dli_fname : nccl.usual_names[0];
+    gpu->nccl_path = dladdr((void *)gpu->ncclGetVersion, &found) ? found.dli_fname : library.usual_names[0];
     gpu->ncclGetVersion(&gpu->nccl_version);
     return true;
 }
@@ -92,7 +88,7 @@ static bool pick_device(struct gpu *gpu, int wanted, struct error *error)
 struct gpu *gpu_open_runtime(const struct sender_settings *settings, struct error *error)
 {
     struct gpu *gpu = mem_zalloc(sizeof *gpu);
-    if (load(gpu, &cuda, settings->cuda_library, error))
+    if (load_cuda(gpu, settings->cuda_library, error))
         return gpu;
     gpu_close(gpu);
     return NULL;
@@ -123,7 +119,7 @@ int tailgate_gpu_probe(const char *nccl_library, const char *cuda_library, struc
     struct gpu gpu = {0};
     struct error cuda_error = {""}, nccl_error = {""};
     struct tailgate_gpu_report found = {.size = report->size};
-    if (load(&gpu, &cuda, cuda_library, &cuda_error)) {
+    if (load_cuda(&gpu, cuda_library, &cuda_error)) {
         gpu.cudaRuntimeGetVersion(&found.cuda_runtime_version);
         gpu.cudaDriverGetVersion(&found.cuda_driver_version);
         count_gpus(&gpu, &found.gpu_count, &cuda_error);

@@ -13,6 +13,9 @@
 #define ORDERLY_NS (5 * SECOND) /* then the communicator is aborted */
 #define ABORT_NS (10 * SECOND)  /* then the thread is left behind */
 
+/* A launch blocks once CUDA's queue is full, and the thread could then not abort a group that hangs. */
+#define MAX_QUEUED 64
+
 enum closing { STAYING, CLOSING_ORDERLY, CLOSING_ABORT };
 
 struct nccl_group {
@@ -99,7 +102,7 @@ static bool send_spans(struct nccl_group *group, struct error *error)
     for (size_t i = 0; i < count; i++) {
         ncclResult_t result = group->gpu.ncclBroadcast(spans[i].memory, spans[i].memory, spans[i].bytes, ncclUint8, 0,
                                                        group->comm, group->stream);
-        if (!complete(group, result, i == count - 1, error))
+        if (!complete(group, result, i == count - 1 || (i + 1) % MAX_QUEUED == 0, error))
             return false;
     }
     return true;

@@ -27,12 +27,12 @@
 #define ROOM_CHECK_BYTES (64 * MIB) /* between looks at the free space */
 
 struct writer {
+    XXH3_state_t hash;
     const char *folder;
     const struct sender_settings *settings;
     struct caller *caller;
     struct gpu *gpu;
     char *piece;
-    XXH3_state_t hash;
     uint64_t unchecked_bytes;
     struct buf index, header, entry;
 

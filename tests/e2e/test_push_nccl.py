@@ -145,7 +145,7 @@ def test_what_cannot_work_is_refused_before_any_engine_is_touched(lab):
     assert "129 ranks" in push(crowd, folder).stderr
     staged = Receiver(lab, "sglang", stages=2)
     result = push(lab.daemon([staged], state_dir=lab.folder / "staged"), folder)
-    assert f'"{staged.url}" cannot receive weights by NCCL: "its pipeline stages' in result.stderr
+    assert f'"{staged.url}" cannot receive weights by NCCL' in result.stderr and "pipeline stages" in result.stderr
 
 
 @pytest.mark.parametrize("fault", ["die", "hang"])

@@ -8,10 +8,13 @@ import sys
 import weakref
 
 import pytest
-from harness import BUILD, ROOT, clean_environment
+from harness import BUILD, ROOT, clean_environment, wait_for
 from pushing import Receiver, environment, hashes, model, save
 
 from tailgate import Sender, SyncFailed, TailgateError, push
+
+PACKAGE = {"PYTHONPATH": str(ROOT / "python")}
+PRELUDE = f"import pathlib, sys, tailgate._native\ntailgate._native.folders[:] = [pathlib.Path({str(BUILD)!r})]"
 
 
 @pytest.fixture
@@ -107,6 +110,19 @@ def test_an_exception_in_the_transfer_is_raised_again_and_the_next_push_mends_th
         assert sender.push(layers(torch), 1)["outcome"] == "committed" and engines[0].holds(hashes_of(layers(torch)))
 
 
+def test_a_signal_between_callbacks_cancels_the_push(lab):
+    engine = Receiver(lab, "vllm", 2, fault="wait", fault_at="bucket 0")
+    daemon = lab.daemon([engine])
+    script = f"{PRELUDE}\ntry: tailgate.push(sys.argv[1], 1)\nexcept KeyboardInterrupt as stop: print(stop.__cause__)"
+    trainer = lab.spawn([sys.executable, "-c", script, save(lab.folder / "a", model())], environment(daemon) | PACKAGE)
+    wait_for(lambda: "wait" in engine.log)
+    trainer.popen.send_signal(signal.SIGINT)
+    wait_for(lambda: "a rank failed" in engine.log, "the abort")
+    engine.get("/go")
+    assert "the push was cancelled" in trainer.first_line() and trainer.wait() == 0 and trainer.log == ""
+    assert daemon.states == ["fenced"]
+
+
 def test_bad_input_is_refused_before_any_engine_is_touched(fleet, torch):
     good = torch.zeros(4)
     for weights, settings, said in [
@@ -129,10 +145,7 @@ def test_bad_input_is_refused_before_any_engine_is_touched(fleet, torch):
 
 def test_a_path_needs_no_torch(lab):
     engine = Receiver(lab, "vllm")
-    script = f"""import pathlib, sys, tailgate._native
-tailgate._native.folders[:] = [pathlib.Path({str(BUILD)!r})]
-tailgate.push(sys.argv[1], 1)
-assert "torch" not in sys.modules"""
-    variables = clean_environment(url=lab.daemon([engine]).url) | {"PYTHONPATH": str(ROOT / "python")}
+    script = f"{PRELUDE}\ntailgate.push(sys.argv[1], 1)\nassert 'torch' not in sys.modules"
+    variables = clean_environment(url=lab.daemon([engine]).url) | PACKAGE
     subprocess.run([sys.executable, "-c", script, save(lab.folder / "a", model())], env=variables, check=True)
     assert engine.holds(hashes(model()))
