@@ -24,6 +24,13 @@ def table(path, *flags):
     return {row["policy"]: row for row in map(json.loads, done.stdout.splitlines())}
 
 
+def modes(path, *flags):
+    """The rows by mode, with drain without look-ahead as `baseline`."""
+    done = sim(path, "--table", "jsonl", "--orders", "1", *flags)
+    assert done.returncode == 0, done.stderr
+    return {row["mode"] if row["look_ahead"] else "baseline": row for row in map(json.loads, done.stdout.splitlines())}
+
+
 def save(folder, content, name="lengths.csv"):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -96,6 +103,63 @@ def test_the_report_is_html(waves, tmp_path):
     assert (tmp_path / "report.html").read_text().lower().startswith("<!doctype html")
 
 
+def test_each_mode_takes_what_the_constants_say(tmp_path):
+    """A lone sample takes 1 s to prefill and 100 s to generate."""
+    path = save(tmp_path, "prompt_tokens,output_tokens\n1000,10000\n")
+    fleet = "qwen3-8b:step_ms=10:sequence_us=0:context_ns=0:prefill_us=1000"
+    flags = ("--train-time", "30s", "--transfer-time", "4s", "--round-trip", "0s")
+    rows = modes(path, "--fleet", fleet, "--modes", "drain,rolling", *flags)
+    periods = {mode: 3600 / row["waves_per_hour"] for mode, row in rows.items()}
+    assert periods == pytest.approx({"baseline": 101 + 30 + 4, "drain": 101 + 4, "rolling": 101 + 4})
+    assert rows["baseline"]["idle_share"] == pytest.approx(34 / 135, abs=1e-4)
+    assert rows["drain"]["vs_no_look_ahead"] == pytest.approx(135 / 105, abs=1e-4)
+    assert [row["mean_staleness"] for row in rows.values()] == [0, 1, 1]
+
+    # With a second replica two waves run side by side, and each is followed by a transfer and a training step.
+    rolling = modes(path, "--fleet", f"2x{fleet}", "--modes", "rolling", *flags)["rolling"]
+    assert 3600 / rolling["waves_per_hour"] == pytest.approx((4 + 101 + 4 + 30) / 2)
+
+
+@pytest.mark.parametrize("flags", [[], ["--cutting", "chunk"], ["--cutting", "off"], ["--policies", "fcfs"]])
+def test_rolling_gains_on_drain_and_mixes_no_versions(waves, flags):
+    rows = modes(waves, "--fleet", "4xqwen3-8b", "--train-time", "10s", "--steps", "4", *flags)
+    assert list(rows) == ["baseline", "drain", "rolling", "carry", "keep"]
+    assert rows["rolling"]["vs_no_look_ahead"] > rows["drain"]["vs_no_look_ahead"] > 1
+    for mode in ("drain", "rolling"):
+        assert (rows[mode]["mixed_share"], rows[mode]["mean_staleness"], rows[mode]["worst_staleness"]) == (0, 1, 1)
+    assert rows["keep"]["mixed_share"] > 0
+
+
+def test_carry_and_keep_mix_versions_and_pay_for_their_context(waves):
+    rows = modes(waves, "--train-time", "10s", "--steps", "4", "--policies", "fcfs")
+    for mode in ("carry", "keep"):
+        assert 0 < rows[mode]["mixed_share"] < 1
+        assert 0 < rows[mode]["mean_staleness"] < rows[mode]["worst_staleness"] == 1
+        assert rows[mode]["prefilled_tokens_per_sample"] > 2 * rows["drain"]["prefilled_tokens_per_sample"]
+
+
+def test_staleness_follows_the_look_ahead(tmp_path):
+    rows = modes(save(tmp_path, PLAIN), "--look-ahead", "3")
+    assert [(row["look_ahead"], row["worst_staleness"]) for row in rows.values()] == [(0, 0)] + [(3, 3)] * 4
+
+
+def test_a_conversation_spans_versions_even_under_drain(tmp_path):
+    path = save(tmp_path, f"{HEADER},turn\n0,0,0,300,5000,0\n0,0,0,6000,5000,1\n")
+    rows = modes(path, "--modes", "drain", "--train-time", "1s")
+    assert rows["drain"]["mixed_share"] > rows["baseline"]["mixed_share"] == 0
+
+
+def test_the_table_of_modes_states_its_trainer(tmp_path):
+    path = save(tmp_path, PLAIN)
+    lines = sim(path, "--modes", "rolling").stdout.splitlines()
+    assert lines[0] == "Simulated: 12 steps on 8 replicas under auto. Training takes 60 s, and a transfer 5 s."
+    assert [line.split()[:2] for line in lines[2:6]] == [["mode", "ahead"], ["drain", "0"], ["rolling", "1"], []]
+    for flags, cause in (["--report", tmp_path / "r.html"], "--report"), (["--policies", "lower_bound"], "has no run"):
+        done = sim(path, "--steps", "2", *flags)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert cause in done.stderr
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -144,6 +208,8 @@ def test_input_that_cannot_be_trusted_is_refused_with_its_cause(tmp_path, conten
         (["x.csv", "--fleet", "2xh100"], "is none of qwen3-8b"),
         (["x.csv", "--fleet", "qwen3-8b:slots=0"], "needs slots"),
         (["x.csv", "--policies", "auto,best"], "pinned_groups"),
+        (["x.csv", "--modes", "drain,roll"], "rolling"),
+        (["x.csv", "--look-ahead", "17"], "at most 16"),
     ],
 )
 def test_bad_usage_says_what_is_accepted(flags, cause):
