@@ -8,6 +8,12 @@
 
 #define GROWTH 1.25 /* of the context that is there now, which must fit at least */
 
+/*
+ * How many times more crowded than the earlier jobs the later ones must be, to get more than their first unit. The
+ * trainer waits for the earlier wave. If that is squeezed until both end together, the fleet idles through a step.
+ */
+#define LATER_CROWDING 8
+
 struct load {
     double sequences, tokens;
 };
@@ -66,6 +72,7 @@ static bool can_do_without(const struct sched *s, uint64_t now_ns, uint32_t unit
     struct room rest = {0};
     double later_sequences = (double)s->held.count + s->queued, later_replicas = 0;
     uint32_t lanes = 0, to_move = 0;
+    bool first = true;
     for (size_t i = 0; i < s->replica_count; i++) {
         const struct replica *replica = s->replicas[i];
         if (replica->updated) {
@@ -76,6 +83,7 @@ static bool can_do_without(const struct sched *s, uint64_t now_ns, uint32_t unit
             lanes |= replica->spec.lanes;
             to_move += replica->unit == unit ? replica->in_flight : 0;
         }
+        first &= is_staying(replica);
         if (!is_staying(replica) || replica->unit == unit) {
             later_replicas++;
         } else if (replica->lanes) {
@@ -90,7 +98,8 @@ static bool can_do_without(const struct sched *s, uint64_t now_ns, uint32_t unit
     if (lanes & ~rest.lanes || earlier.sequences > rest.slots || earlier.tokens > rest.tokens)
         return false;
     /* Gathering slows the earlier wave, which pays only if the later one needs the replica more. */
-    return !to_move || earlier.sequences / rest.replicas <= later_sequences / later_replicas;
+    return !to_move ||
+           (first ? 1 : LATER_CROWDING) * earlier.sequences / rest.replicas <= later_sequences / later_replicas;
 }
 
 bool gate_free_one(struct sched *s, uint64_t now_ns)
