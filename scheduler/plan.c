@@ -20,6 +20,9 @@
 #define CONTEXT_POWER_UNCUT 0.4
 #define CONTEXT_GRAIN 512
 
+/* The urgency of a job behind the oldest wave, which is the one that a trainer waits for. It counts as half as long. */
+#define LATER_WAVE_SHARE (1.0 / (1 << URGENCY_POWER))
+
 #define USUAL_LIMIT 32768        /* without a limit near the lengths, a high moment would weigh only the absurd */
 #define SIBLINGS_PER_REVISION 16 /* a large group is revised after every so many endings, which keeps the cost flat */
 #define SUM_PRECISION 1e-8       /* of its peak, below which a sum of urgencies is mostly rounding errors */
@@ -125,6 +128,12 @@ static double chance_of_lasting(const struct job *job, double made, double more)
     return forecast_survival(job->group->forecast, made + more) / forecast_survival(job->group->forecast, made);
 }
 
+/* A rolling sync keeps waves on different replicas, and weighs them itself. */
+static bool is_behind(const struct sched *s, const struct job *job)
+{
+    return !s->gate.rolling && &job->group->wave->link != s->waves.lists[WAVE_ACTIVE].first;
+}
+
 void plan_appraise(struct sched *s, uint64_t now_ns, struct job *job)
 {
     struct plan *plan = &s->plan;
@@ -135,11 +144,12 @@ void plan_appraise(struct sched *s, uint64_t now_ns, struct job *job)
     job->plan.context_tokens = width * context;
     job->plan.slot_tokens = plan->slot_tokens;
     double stored = context - job->shared_tokens;
+    double weight = is_behind(s, job) ? LATER_WAVE_SHARE * width : width;
     set_stake(plan, job,
               (struct stake){
                   .jobs = 1,
-                  .urgency = width * outlook.moment,
-                  .urgent_tokens = width * outlook.next_moment,
+                  .urgency = weight * outlook.moment,
+                  .urgent_tokens = weight * outlook.next_moment,
                   .remaining_tokens = outlook.remaining,
                   .remaining_area = width * (context * outlook.remaining + outlook.squares / 2),
                   .sequences = width * outlook.steps / span,

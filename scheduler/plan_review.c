@@ -51,9 +51,12 @@ void plan_cut(struct plan *plan, struct job *job, struct replica *bound_for, con
     list_append(&plan->cuts, &job->plan.cut_link);
 }
 
+/* The reverse of the queue's order, in which older waves go first. */
 static int least_urgent_first(const void *left, const void *right)
 {
     const struct member *a = left, *b = right;
+    if (a->job->group->wave != b->job->group->wave)
+        return a->job->group->wave->serial > b->job->group->wave->serial ? -1 : 1;
     if (a->tokens != b->tokens)
         return a->tokens < b->tokens ? -1 : 1;
     return a->job->serial > b->job->serial ? -1 : 1;
