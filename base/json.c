@@ -29,6 +29,8 @@ struct str json_key_at(struct str text, struct json_span span)
 
 enum json_type json_type_of(struct str value)
 {
+    if (value.len == 1 && strchr("\"[{", value.ptr[0])) /* a piece of a skimmed array may be anything */
+        return JSON_ABSENT;
     switch (value.len ? value.ptr[0] : 0) {
     case 0:
         return JSON_ABSENT;
@@ -52,12 +54,15 @@ enum json_type json_type_of(struct str value)
 static struct str take_until(struct str *rest, char separator)
 {
     size_t at = 0;
-    for (int depth = 0; at < rest->len && (depth || rest->ptr[at] != separator); at++) {
-        char c = rest->ptr[at];
-        if (c == '"')
-            for (at++; rest->ptr[at] != '"'; at++)
-                at += rest->ptr[at] == '\\';
-        depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    while (at < rest->len && rest->ptr[at] != separator) {
+        char c = rest->ptr[at++];
+        if (c == '[' || c == '{') {
+            at = json_skim(&(struct json_skim){.depth = 1}, *rest, at);
+        } else if (c == '"') {
+            while (at < rest->len && rest->ptr[at] != '"')
+                at += rest->ptr[at] == '\\' ? 2 : 1;
+            at = MIN(at + 1, rest->len);
+        }
     }
     struct str taken = str_trim(str_slice(*rest, 0, at));
     *rest = str_slice(*rest, MIN(at + 1, rest->len), rest->len);
@@ -155,7 +160,7 @@ static uint32_t hex4(const char *digits)
 {
     uint32_t value = 0;
     for (int i = 0; i < 4; i++)
-        value = value << 4 | (uint32_t)hex_value(digits[i]);
+        value = value << 4 | ((uint32_t)hex_value(digits[i]) & 15);
     return value;
 }
 
@@ -172,6 +177,8 @@ static void add_utf8(struct buf *out, uint32_t code)
 static size_t decode_escape(struct str rest, struct buf *out)
 {
     static const char letters[] = "bfnrt", meanings[] = "\b\f\n\r\t";
+    if (rest.len < 2 || (rest.ptr[1] == 'u' && rest.len < 6))
+        return rest.len;
     if (rest.ptr[1] != 'u') {
         const char *letter = strchr(letters, rest.ptr[1]);
         buf_add_char(out, letter ? meanings[letter - letters] : rest.ptr[1]);

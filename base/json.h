@@ -1,6 +1,7 @@
 /*
  * Reads values out of JSON text that the scanner has accepted. A value is the `struct str` of its own text, and an
- * absent or wrongly typed value reads as absent, so lookups can be chained.
+ * absent or wrongly typed value reads as absent, so lookups can be chained. Inside an array that was only skimmed, text
+ * that is not JSON gives meaningless values, and no read out of bounds.
  */
 #pragma once
 

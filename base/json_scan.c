@@ -9,7 +9,7 @@
 const char JSON_EACH[] = "[]";
 const char JSON_OTHERS[] = "*";
 
-enum state { VALUE, FIRST_ELEMENT, KEY, FIRST_KEY, COLON, AFTER_VALUE, IN_KEY, IN_STRING };
+enum state { VALUE, FIRST_ELEMENT, KEY, FIRST_KEY, COLON, AFTER_VALUE, IN_KEY, IN_STRING, IN_SKIMMED };
 
 /* What reading one token came to. */
 enum step { GO_ON, STOP };
@@ -230,6 +230,10 @@ static void skip_numbers(struct cursor *c)
     struct str text = c->text;
     size_t at = c->at, count = 0;
     while (at < text.len && (is_digit(text.ptr[at]) || text.ptr[at] == '-')) {
+        if (count == 1) /* the first was a number, so the rest may be ids */
+            at = json_skip_ids(text, at, &count);
+        if (at == text.len)
+            break;
         bool whole;
         size_t end = number_end(text, at, &whole);
         if (!whole || end + 2 >= text.len || text.ptr[end] != ',' || end - at > JSON_MAX_NUMBER_BYTES)
@@ -241,8 +245,27 @@ static void skip_numbers(struct cursor *c)
     level(c->scanner)->count += count;
 }
 
+static enum step skim_array(struct cursor *c)
+{
+    struct json_scanner *s = c->scanner;
+    c->at = json_skim(&s->skim, c->text, c->at);
+    if (s->skim.depth)
+        return STOP;
+    if (c->text.ptr[c->at - 1] != ']')
+        return refuse(c, c->at - 1, "expected ',' or ']'");
+    bool empty = !s->skim.commas && !str_trim(str_slice(c->text, s->token_start + 1, c->at - 1)).len;
+    return end_value(c, s->wanted, s->token_start, empty ? 0 : s->skim.commas + 1);
+}
+
 static enum step read_value(struct cursor *c, char first)
 {
+    struct json_scanner *s = c->scanner;
+    if (first == '[' && s->skims && !(s->wanted && s->wanted->inner)) {
+        s->skim = (struct json_skim){.depth = 1};
+        s->token_start = c->at++;
+        s->state = IN_SKIMMED;
+        return skim_array(c);
+    }
     if (first == '"')
         return begin_string(c, IN_STRING);
     if (first == '{' || first == '[')
@@ -273,7 +296,7 @@ static enum step read_token(struct cursor *c)
 {
     struct json_scanner *s = c->scanner;
     if (s->state >= IN_KEY)
-        return read_string(c);
+        return s->state == IN_SKIMMED ? skim_array(c) : read_string(c);
     char first = c->text.ptr[c->at];
     if (first == ' ' || first == '\n' || first == '\r' || first == '\t') {
         c->at++;

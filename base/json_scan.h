@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/str.h"
+#include "base/json_vector.h"
 
 #define JSON_MAX_DEPTH 128
 #define JSON_MAX_NUMBER_BYTES 8192
@@ -46,6 +46,13 @@ struct json_scanner {
     } levels[JSON_PATH_DEPTH + 2]; /* the last is shared by all deeper ones */
     uint8_t in_object[JSON_MAX_DEPTH / 8 + 1];
     uint8_t state, depth;
+
+    /*
+     * The caller may set this, for text that it only passes on. An array with nothing wanted inside is then passed over
+     * by its brackets and strings alone, so it may hold what is not JSON.
+     */
+    bool skims;
+    struct json_skim skim;
 };
 
 /* `root` describes the whole document. It may be NULL, to check only. */

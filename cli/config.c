@@ -144,6 +144,17 @@ static const struct setting rows[] = {
     {"max-body", "512MiB", &setting_size, AT(serve.max_body), FOR_SERVE, .min = KIB,
      .help = "The largest request body."},
 
+    {"max-memory", "auto", &setting_size, AT(limits.max_memory), FOR_SERVE, .zero_word = "auto", .min = 256 * KIB,
+     .help = "Beyond this much in requests and unsent replies, new generation requests wait unread. `auto` is half of the machine's or cgroup's memory."},
+    {"read-timeout", "1m", &setting_duration, AT(limits.read_timeout_ns), FOR_SERVE, .zero_word = "none", .min = 10 * MILLISECOND,
+     .help = "A request that has begun gets a 408 if it stops for this long, or after this long averages under 4 KiB a second."},
+    {"idle-timeout", "1h", &setting_duration, AT(limits.idle_timeout_ns), FOR_SERVE, .zero_word = "none", .min = 10 * MILLISECOND,
+     .help = "A client's connection is closed after this long between requests."},
+    {"allow-no-token", "off", &setting_choice, AT(allow_no_token), FOR_SERVE, .choice = toggle_name,
+     .help = "Whether it may listen beyond loopback with no token. Anyone who reaches the port can then replace the weights."},
+    {"exit-with-parent", "off", &setting_choice, AT(exit_with_parent), FOR_SERVE, .choice = toggle_name,
+     .help = "Whether it stops, as on SIGTERM, when the thread that started it ends."},
+
     {"policy", "auto", &setting_choice, AT(serve.sched.policy), FOR_SERVE, .choice = policy_name,
      .help = "How requests are ordered and placed."},
     {"max-inflight", "auto", &setting_count, AT(serve.sched.max_inflight), FOR_SERVE, .zero_word = "auto", .min = 1,

@@ -5,6 +5,7 @@
 #include "cli/push.h"
 #include "cli/replay.h"
 #include "dispatch/daemon.h"
+#include "net/limits.h"
 #include "sim/replay.h"
 #include "sim/server.h"
 #include "trace/dump.h"
@@ -26,6 +27,8 @@ struct config {
     int log_level, log_format;
     struct store_options store;
     struct daemon_options serve;
+    struct limits limits;
+    int allow_no_token, exit_with_parent; /* enum toggle */
     struct sim_server_options engine;
     const char *url; /* NULL unless it was given */
     uint64_t refresh_ns;

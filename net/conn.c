@@ -1,5 +1,7 @@
 #include "net/conn.h"
 
+#include "net/limits.h"
+
 #include <assert.h>
 #include <errno.h>
 #include <event2/buffer.h>
@@ -41,6 +43,7 @@ void conn_init(struct conn *conn, const struct conn_events *events)
 
 void conn_attach(struct conn *conn, struct event_base *base, int fd, bool connecting)
 {
+    usage.sockets++;
     conn->fd = fd;
     conn->failure = 0;
     conn->connecting = connecting;
@@ -56,6 +59,7 @@ void conn_detach(struct conn *conn)
     event_del(&conn->read_event);
     event_del(&conn->write_event);
     close(conn->fd);
+    usage.sockets--;
     conn->fd = -1;
 }
 

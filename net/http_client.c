@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "net/conn.h"
 #include "net/http_reader.h"
+#include "net/limits.h"
 #include "net/worker.h"
 
 #include <errno.h>
@@ -191,6 +192,11 @@ static void on_looked_up(void *arg)
 static void open_connection(struct http_call *call)
 {
     struct http_origin *origin = call->origin;
+    if (!call->deadline_ns && usage.sockets >= usage.most_bulk_sockets) {
+        call->connect_errno = EMFILE;
+        timer_soon(&call->timer);
+        return;
+    }
     if (origin->addresses.count) {
         connect_next(call);
         return;

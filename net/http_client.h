@@ -21,9 +21,10 @@ struct http_request {
     struct str headers;     /* whole lines, without Host and the framing headers */
     const struct str *body; /* the bytes are borrowed until the call ends */
     size_t body_parts;
-    uint64_t timeout_ns; /* for the whole call; 0 for none */
-    uint64_t max_body;   /* of the reply; 0 for no limit */
-    bool fresh;          /* on a new connection, which cannot have gone stale in the pool */
+    uint64_t
+        timeout_ns;    /* for the whole call. 0 for none: it is then bulk work, and leaves the reserve of descriptors */
+    uint64_t max_body; /* of the reply; 0 for no limit */
+    bool fresh;        /* on a new connection, which cannot have gone stale in the pool */
 };
 
 enum http_outcome {

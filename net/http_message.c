@@ -4,9 +4,18 @@
 
 void http_message_free(struct http_message *message)
 {
+    if (message->budget)
+        *message->budget -= message->charge;
     buf_free(&message->head);
     buf_free(&message->body);
     *message = (struct http_message){0};
+}
+
+void http_message_charge(struct http_message *message, uint64_t *budget, uint64_t bytes)
+{
+    message->budget = budget;
+    message->charge += bytes;
+    *budget += bytes;
 }
 
 struct str http_target(const struct http_message *request)

@@ -11,9 +11,13 @@ struct http_message {
     bool keep_alive, http_1_0;
     struct buf head; /* the request target, then each header's name and value; a NUL ends each */
     struct buf body;
+    uint64_t *budget, charge; /* what it counts there, until it is freed */
 };
 
 void http_message_free(struct http_message *message);
+
+/* Counts so many more bytes in `budget`, which is the same at each call. */
+void http_message_charge(struct http_message *message, uint64_t *budget, uint64_t bytes);
 
 struct str http_target(const struct http_message *request);
 struct str http_path(const struct http_message *request);

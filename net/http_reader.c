@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <sys/socket.h>
 
-#define READ_BYTES (64 * KIB)
 #define MAX_READ_BYTES MIB /* keeps one peer's turn of the loop short */
 
 static_assert(sizeof(http_parser) <= sizeof(((struct http_reader *)0)->parser), "no room for the parser");
@@ -136,7 +135,7 @@ void http_reader_reset(struct http_reader *reader, bool requests)
 
 ssize_t http_reader_receive(struct http_reader *reader, int fd, struct str *input)
 {
-    static char scratch[READ_BYTES];
+    static char scratch[HTTP_READ_BYTES];
     size_t room = reader->body_left ? MIN(reader->body_left, MAX_READ_BYTES) : sizeof scratch;
     char *into = reader->body_left ? buf_reserve(&reader->message.body, room) : scratch;
     ssize_t count = recv(fd, into, room, 0);

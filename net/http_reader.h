@@ -5,6 +5,8 @@
 
 #include <sys/types.h>
 
+#define HTTP_READ_BYTES (64 * KIB) /* at a time, unless the length of a body is known */
+
 enum http_progress {
     HTTP_NEED_MORE, /* the input is used up; the body may have grown */
     HTTP_HEAD_DONE,

@@ -5,10 +5,8 @@
 #include "net/http_server.h"
 
 #include "base/json_write.h"
-#include "base/list.h"
-#include "net/conn.h"
-#include "net/http_reader.h"
-#include "net/listener.h"
+#include "net/http_exchange.h"
+#include "net/limits.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -19,35 +17,6 @@
 #define PIPELINE_BYTES (256 * KIB)
 #define LINGER_NS (10 * SECOND)
 
-enum state {
-    READING,   /* a request is arriving */
-    ANSWERING, /* it is whole, and its reply is not; what arrives is kept for later */
-    FLUSHING,  /* the reply is whole, and not all sent */
-    LINGERING, /* our side is shut. Closing with unread input would reset, and the client could lose the reply */
-};
-
-struct http_server {
-    struct event_base *base;
-    struct http_server_options options;
-    struct listener *listener;
-    struct list exchanges;
-    struct buf head; /* scratch */
-};
-
-struct http_exchange {
-    struct conn conn;
-    struct http_server *server;
-    struct link link;
-    struct timer later;
-    struct http_reader reader;
-    struct buf pipelined;
-    struct buf stream_head; /* goes out with the first data */
-    const struct http_handler *handler;
-    void *arg;
-    enum state state;
-    bool closing, head_only, chunked, stalled, paused;
-};
-
 static void drop_handler(struct http_exchange *exchange)
 {
     const struct http_handler *handler = exchange->handler;
@@ -56,9 +25,11 @@ static void drop_handler(struct http_exchange *exchange)
         handler->gone(exchange->arg);
 }
 
-static void exchange_free(struct http_exchange *exchange)
+void exchange_free(struct http_exchange *exchange)
 {
     conn_close(&exchange->conn);
+    intake_forget(exchange);
+    intake_count_reply(exchange);
     drop_handler(exchange);
     timer_stop(&exchange->later);
     list_remove(&exchange->server->exchanges, &exchange->link);
@@ -80,20 +51,27 @@ static void start_reading(struct http_exchange *exchange)
     http_reader_reset(&exchange->reader, true);
     exchange->state = READING;
     exchange->head_only = exchange->stalled = false;
+    exchange->began_ns = exchange->heard_ns = exchange->server->swept_ns;
+}
+
+void exchange_refuse(struct http_exchange *exchange, int status, const char *code, const char *message)
+{
+    drop_handler(exchange);
+    exchange->closing = true;
+    http_reply_error(exchange, status, code, "%s", message);
 }
 
 static void refuse_message(struct http_exchange *exchange)
 {
     const struct http_server_options *options = &exchange->server->options;
-    drop_handler(exchange);
-    exchange->closing = true;
-    if (exchange->reader.problem_status == 413)
-        http_reply_error(exchange, 413, "body_too_large", "the body exceeds the limit of %llu bytes%s",
-                         (unsigned long long)options->max_body,
-                         options->max_body_remedy ? options->max_body_remedy : "");
+    int status = exchange->reader.problem_status;
+    struct error error;
+    if (status == 413)
+        error_set(&error, "the body exceeds the limit of %llu bytes%s", (unsigned long long)options->max_body,
+                  options->max_body_remedy ? options->max_body_remedy : "");
     else
-        http_reply_error(exchange, exchange->reader.problem_status, "bad_http", "malformed HTTP request: %s",
-                         exchange->reader.problem);
+        error_set(&error, "malformed HTTP request: %s", exchange->reader.problem);
+    exchange_refuse(exchange, status, status == 413 ? "body_too_large" : "bad_http", error.text);
 }
 
 static void route(struct http_exchange *exchange)
@@ -101,6 +79,7 @@ static void route(struct http_exchange *exchange)
     const struct http_message *request = &exchange->reader.message;
     exchange->closing = !request->keep_alive;
     exchange->chunked = !request->http_1_0;
+    exchange->bulk = usage.limits.is_bulk && usage.limits.is_bulk(http_path(request));
     exchange->head_only = strcmp(request->method, "HEAD") == 0;
     exchange->server->options.route(exchange->server->options.arg, exchange);
     if (exchange->handler && exchange->reader.has_body && exchange->chunked &&
@@ -126,25 +105,34 @@ static void consume(struct http_exchange *exchange, struct str input)
         }
         if (progress == HTTP_MESSAGE_DONE && exchange->handler) {
             exchange->state = ANSWERING;
+            intake_count_request(exchange);
             exchange->handler->complete(exchange->arg, exchange);
         }
     }
+    if (exchange->state == READING)
+        intake_count_request(exchange);
     if (!exchange->closing)
         buf_add_str(&exchange->pipelined, input);
     set_paused(exchange, exchange->pipelined.len >= PIPELINE_BYTES);
 }
 
-static void on_readable(struct conn *conn)
+void exchange_read(struct http_exchange *exchange)
 {
-    struct http_exchange *exchange = CONTAINER_OF(conn, struct http_exchange, conn);
     struct str input;
-    ssize_t count = http_reader_receive(&exchange->reader, conn->fd, &input);
+    ssize_t count = http_reader_receive(&exchange->reader, exchange->conn.fd, &input);
     if (count > 0)
         consume(exchange, input);
     else if (count == 0 && exchange->state == FLUSHING)
         set_paused(exchange, true); /* it may still be reading */
     else if (count == 0 || (errno != EAGAIN && errno != EINTR))
         exchange_free(exchange);
+}
+
+static void on_readable(struct conn *conn)
+{
+    struct http_exchange *exchange = CONTAINER_OF(conn, struct http_exchange, conn);
+    if (!intake_holds_back(exchange))
+        exchange_read(exchange);
 }
 
 /* Moves on from a reply that has been sent. */
@@ -169,6 +157,7 @@ static void on_later(void *arg)
 static void on_writable(struct conn *conn)
 {
     struct http_exchange *exchange = CONTAINER_OF(conn, struct http_exchange, conn);
+    intake_count_reply(exchange);
     if (conn->failure) {
         exchange_free(exchange);
     } else if (exchange->state == FLUSHING) {
@@ -180,17 +169,18 @@ static void on_writable(struct conn *conn)
     }
 }
 
-static void on_accepted(void *arg, int fd)
+struct http_exchange *exchange_new(struct http_server *server, int fd)
 {
     static const struct conn_events events = {on_readable, on_writable};
     struct http_exchange *exchange = mem_zalloc(sizeof *exchange);
-    exchange->server = arg;
-    exchange->reader.max_body = exchange->server->options.max_body;
-    list_append(&exchange->server->exchanges, &exchange->link);
-    timer_init(&exchange->later, exchange->server->base, on_later, exchange);
-    start_reading(exchange);
+    exchange->server = server;
+    exchange->reader.max_body = server->options.max_body;
+    list_append(&server->exchanges, &exchange->link);
+    timer_init(&exchange->later, server->base, on_later, exchange);
     conn_init(&exchange->conn, &events);
-    conn_attach(&exchange->conn, exchange->server->base, fd, false);
+    start_reading(exchange);
+    conn_attach(&exchange->conn, server->base, fd, false);
+    return exchange;
 }
 
 struct http_server *http_server_new(struct event_base *base, struct endpoint *endpoint,
@@ -198,8 +188,7 @@ struct http_server *http_server_new(struct event_base *base, struct endpoint *en
 {
     struct http_server *server = mem_zalloc(sizeof *server);
     *server = (struct http_server){.base = base, .options = *options};
-    server->listener = listener_new(base, endpoint, on_accepted, server, error);
-    if (server->listener)
+    if (intake_start(server, endpoint, error))
         return server;
     free(server);
     return NULL;
@@ -209,9 +198,7 @@ void http_server_free(struct http_server *server)
 {
     if (!server)
         return;
-    listener_free(server->listener);
-    LIST_FOR_EACH (exchange, &server->exchanges, struct http_exchange, link)
-        exchange_free(exchange);
+    intake_stop(server);
     buf_free(&server->head);
     free(server);
 }
@@ -246,6 +233,7 @@ void http_accept(struct http_exchange *exchange, const struct http_handler *hand
 static void format_head(struct http_exchange *exchange, int status, struct str headers, struct buf *head)
 {
     exchange->closing |= exchange->state == READING; /* the rest of the request will not be read */
+    exchange->closing |= intake_is_crowded(exchange->server);
     buf_add_text(head, "HTTP/1.1 ");
     buf_add_u64(head, (uint64_t)status);
     buf_add_char(head, ' ');
@@ -262,6 +250,8 @@ static void finish(struct http_exchange *exchange)
 {
     exchange->handler = NULL;
     exchange->state = FLUSHING;
+    intake_forget(exchange);
+    intake_count_reply(exchange);
     http_reader_reset(&exchange->reader, true);
     if (conn_queued(&exchange->conn) || exchange->conn.failure)
         return;
@@ -341,6 +331,7 @@ static void write_chunk(struct http_exchange *exchange, struct str data, bool la
 bool http_stream_write(struct http_exchange *exchange, struct str data)
 {
     write_chunk(exchange, data, false);
+    intake_count_reply(exchange);
     exchange->stalled |= conn_queued(&exchange->conn) >= STREAM_QUEUE_BYTES;
     return !exchange->stalled;
 }

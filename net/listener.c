@@ -13,7 +13,7 @@
 #define RETRY_NS (100 * MILLISECOND)
 
 struct listener {
-    void (*accepted)(void *arg, int fd);
+    bool (*accepted)(void *arg, int fd);
     void *arg;
     struct event sockets[MAX_ADDRESSES];
     size_t count;
@@ -28,14 +28,25 @@ static void start_accepting(void *arg)
         event_add(&listener->sockets[i], NULL);
 }
 
+void listener_resume(struct listener *listener)
+{
+    if (!listener->retry.due_ns)
+        start_accepting(listener);
+}
+
+static void stop_accepting(struct listener *listener)
+{
+    for (size_t i = 0; i < listener->count; i++)
+        event_del(&listener->sockets[i]);
+}
+
 /* Out of descriptors or memory: connections wait in the backlog until some are free. */
 static void back_off(struct listener *listener)
 {
     if (!listener->starved)
         log_warn("cannot accept connections for now: %s", strerror(errno));
     listener->starved = true;
-    for (size_t i = 0; i < listener->count; i++)
-        event_del(&listener->sockets[i]);
+    stop_accepting(listener);
     timer_after(&listener->retry, RETRY_NS);
 }
 
@@ -46,11 +57,16 @@ static void on_connection(evutil_socket_t fd, short what, void *arg)
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
         int client = accept4(fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (client >= 0) {
-            listener->accepted(listener->arg, client);
-        } else if (errno == EAGAIN) {
+            if (listener->accepted(listener->arg, client))
+                continue;
+            stop_accepting(listener);
+            return;
+        }
+        if (errno == EAGAIN) {
             listener->starved = false;
             return;
-        } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
+        }
+        if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
             back_off(listener);
             return;
         }
@@ -79,7 +95,7 @@ static int open_socket(struct address *address, uint16_t *port)
     return fd;
 }
 
-struct listener *listener_new(struct event_base *base, struct endpoint *endpoint, void (*accepted)(void *arg, int fd),
+struct listener *listener_new(struct event_base *base, struct endpoint *endpoint, bool (*accepted)(void *arg, int fd),
                               void *arg, struct error *error)
 {
     struct addresses addresses;

@@ -7,6 +7,9 @@
 struct listener;
 
 /* If endpoint->port is 0, it becomes the port that was picked. `accepted` takes over a non-blocking socket. */
-struct listener *listener_new(struct event_base *base, struct endpoint *endpoint, void (*accepted)(void *arg, int fd),
+struct listener *listener_new(struct event_base *base, struct endpoint *endpoint, bool (*accepted)(void *arg, int fd),
                               void *arg, struct error *error);
 void listener_free(struct listener *listener);
+
+/* After `accepted` has returned false, which leaves further connections in the backlog. */
+void listener_resume(struct listener *listener);

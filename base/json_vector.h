@@ -1,0 +1,23 @@
+/* The JSON scanner's two inner loops, 64 bytes at a time: with AVX2 where the CPU has it, and otherwise in plain C. */
+#pragma once
+
+#include "base/str.h"
+
+/* Inside an array that is passed over unchecked. It begins just after the bracket, with a depth of 1. */
+struct json_skim {
+    size_t depth;  /* 0 once its end has been passed */
+    size_t commas; /* between its own elements */
+    bool in_string, escaped;
+};
+
+/* Goes on from `at`, and returns where it stopped: after the closing bracket, or at the end of the text. */
+size_t json_skim(struct json_skim *skim, struct str text, size_t at);
+
+/*
+ * Passes over whole numbers with no sign, each followed by a comma and at most one space, and counts them. It may stop
+ * after any of them, or at once.
+ */
+size_t json_skip_ids(struct str text, size_t at, size_t *count);
+
+/* For tests and benchmarks. Returns whether vectors are in use. */
+bool json_use_vectors(bool wanted);

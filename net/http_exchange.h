@@ -1,0 +1,73 @@
+/* Inside the HTTP server: http_server.c reads and answers, and http_intake.c decides who is read, and for how long. */
+#pragma once
+
+#include "base/list.h"
+#include "net/conn.h"
+#include "net/http_reader.h"
+#include "net/http_server.h"
+
+enum exchange_state {
+    READING,   /* a request is arriving */
+    ANSWERING, /* it is whole, and its reply is not; what arrives is kept for later */
+    FLUSHING,  /* the reply is whole, and not all sent */
+    LINGERING, /* our side is shut. Closing with unread input would reset, and the client could lose the reply */
+};
+
+struct http_server {
+    struct event_base *base;
+    struct http_server_options options;
+    struct list exchanges;
+    struct buf head; /* scratch */
+
+    struct listener *listener;
+    struct overflow *overflow;
+    struct list waiting; /* for memory */
+    struct timer sweep, retry;
+    uint64_t swept_ns; /* a coarse clock */
+    uint64_t warned_ns;
+};
+
+struct http_exchange {
+    struct conn conn;
+    struct http_server *server;
+    struct link link, waiting_link;
+    struct timer later;
+    struct http_reader reader;
+    struct buf pipelined;
+    struct buf stream_head; /* goes out with the first data */
+    const struct http_handler *handler;
+    void *arg;
+    uint64_t began_ns, heard_ns; /* of the request, by the coarse clock */
+    uint64_t queued_charge;      /* what its unsent reply counts in the budget */
+    enum exchange_state state;
+    bool closing, head_only, chunked, stalled, paused;
+    bool bulk, waits;
+    bool let_in; /* its request is read, whatever the budget says */
+};
+
+/* http_server.c */
+struct http_exchange *exchange_new(struct http_server *server, int fd);
+void exchange_free(struct http_exchange *exchange);
+
+/* Takes what has arrived. It may free the exchange. */
+void exchange_read(struct http_exchange *exchange);
+
+/* Answers a request that will not be read to its end. */
+void exchange_refuse(struct http_exchange *exchange, int status, const char *code, const char *message);
+
+/* http_intake.c */
+bool intake_start(struct http_server *server, struct endpoint *endpoint, struct error *error);
+void intake_stop(struct http_server *server);
+
+/* Before a read. True if it must not be made yet: the exchange is then paused until there is memory. */
+bool intake_holds_back(struct http_exchange *exchange);
+
+/* After a read, or a write: brings the budget up to date. */
+void intake_count_request(struct http_exchange *exchange);
+void intake_count_reply(struct http_exchange *exchange);
+
+/* Its request is over, or it is about to be freed. */
+void intake_forget(struct http_exchange *exchange);
+
+/* Others are waiting for a descriptor, so no connection is kept alive. */
+bool intake_is_crowded(const struct http_server *server);

@@ -1,0 +1,177 @@
+#include "net/overflow.h"
+
+#include "base/list.h"
+#include "net/limits.h"
+
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define MOST_NEWCOMERS 8
+#define MOST_LOTS 256
+#define PATIENCE_MICROS 250000 /* for a newcomer's first bytes */
+
+/* Accepted, and not yet parked: it has not spoken, or there was no room. */
+struct newcomer {
+    struct link link;
+    struct overflow *overflow;
+    struct event readable;
+};
+
+/* A socket's buffer holds a few hundred. The sending end is closed once it is full. */
+struct lot {
+    struct link link;
+    int in, out;
+    size_t count;
+};
+
+struct overflow {
+    struct event_base *base;
+    const struct overflow_events *events;
+    void *arg;
+    struct list newcomers, lots;
+    size_t parked;
+};
+
+struct envelope {
+    char byte;
+    struct iovec vector;
+    struct msghdr message;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+};
+
+static struct cmsghdr *envelope_init(struct envelope *envelope)
+{
+    *envelope = (struct envelope){.vector = {&envelope->byte, 1}};
+    envelope->message = (struct msghdr){.msg_iov = &envelope->vector,
+                                        .msg_iovlen = 1,
+                                        .msg_control = envelope->control,
+                                        .msg_controllen = sizeof envelope->control};
+    return (struct cmsghdr *)envelope->control;
+}
+
+static bool send_to(struct lot *lot, int fd)
+{
+    struct envelope envelope;
+    struct cmsghdr *header = envelope_init(&envelope);
+    *header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    bool sent = lot && lot->in >= 0 && sendmsg(lot->in, &envelope.message, MSG_NOSIGNAL) == 1;
+    if (sent)
+        lot->count++;
+    return sent;
+}
+
+static void seal(struct lot *lot)
+{
+    if (lot && lot->in >= 0) {
+        close(lot->in);
+        lot->in = -1;
+    }
+}
+
+static void lot_free(struct overflow *overflow, struct lot *lot)
+{
+    seal(lot);
+    close(lot->out);
+    list_remove(&overflow->lots, &lot->link);
+    free(lot);
+}
+
+/* The kernel parks no more for a user than the descriptor limit. */
+static bool park(struct overflow *overflow, int fd)
+{
+    struct lot *lot = LIST_LAST_OF(&overflow->lots, struct lot, link);
+    int ends[2];
+    if (!send_to(lot, fd)) {
+        seal(lot);
+        if (overflow->lots.count == MOST_LOTS ||
+            socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
+            return false;
+        lot = mem_zalloc(sizeof *lot);
+        *lot = (struct lot){.in = ends[0], .out = ends[1]};
+        list_append(&overflow->lots, &lot->link);
+        if (!send_to(lot, fd)) {
+            lot_free(overflow, lot);
+            return false;
+        }
+    }
+    overflow->parked++;
+    close(fd);
+    return true;
+}
+
+/* Returns its socket. */
+static int dismiss(struct newcomer *newcomer)
+{
+    struct overflow *overflow = newcomer->overflow;
+    int fd = event_get_fd(&newcomer->readable);
+    event_del(&newcomer->readable);
+    list_remove(&overflow->newcomers, &newcomer->link);
+    free(newcomer);
+    overflow->events->has_room(overflow->arg);
+    return fd;
+}
+
+static void on_newcomer(evutil_socket_t fd, short what, void *arg)
+{
+    (void)what;
+    struct newcomer *newcomer = arg;
+    struct overflow *overflow = newcomer->overflow;
+    if (peek_arrival(fd) == ARRIVAL_OTHER)
+        overflow->events->urgent(overflow->arg, dismiss(newcomer));
+    else if (park(overflow, fd))
+        dismiss(newcomer);
+}
+
+bool overflow_add(struct overflow *overflow, int fd)
+{
+    struct newcomer *newcomer = mem_zalloc(sizeof *newcomer);
+    newcomer->overflow = overflow;
+    list_append(&overflow->newcomers, &newcomer->link);
+    event_assign(&newcomer->readable, overflow->base, fd, EV_READ, on_newcomer, newcomer);
+    event_add(&newcomer->readable, &(struct timeval){0, PATIENCE_MICROS});
+    return overflow->newcomers.count < MOST_NEWCOMERS;
+}
+
+int overflow_take(struct overflow *overflow)
+{
+    struct lot *lot = LIST_FIRST_OF(&overflow->lots, struct lot, link);
+    struct newcomer *newcomer = LIST_FIRST_OF(&overflow->newcomers, struct newcomer, link);
+    if (!lot)
+        return newcomer ? dismiss(newcomer) : -1;
+    /* With no descriptor free, the kernel would close the socket instead of handing it over. So look first. */
+    struct envelope envelope;
+    struct cmsghdr *header = envelope_init(&envelope);
+    int fd;
+    if (recvmsg(lot->out, &envelope.message, MSG_PEEK | MSG_CMSG_CLOEXEC) != 1 ||
+        envelope.message.msg_flags & MSG_CTRUNC)
+        return -1;
+    memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    recv(lot->out, &envelope.byte, 1, 0);
+    overflow->parked--;
+    if (--lot->count == 0)
+        lot_free(overflow, lot);
+    return fd;
+}
+
+size_t overflow_count(const struct overflow *overflow)
+{
+    return overflow->parked + overflow->newcomers.count;
+}
+
+struct overflow *overflow_new(struct event_base *base, const struct overflow_events *events, void *arg)
+{
+    struct overflow *overflow = mem_zalloc(sizeof *overflow);
+    *overflow = (struct overflow){.base = base, .events = events, .arg = arg};
+    return overflow;
+}
+
+void overflow_free(struct overflow *overflow)
+{
+    LIST_FOR_EACH (newcomer, &overflow->newcomers, struct newcomer, link)
+        close(dismiss(newcomer));
+    LIST_FOR_EACH (lot, &overflow->lots, struct lot, link)
+        lot_free(overflow, lot);
+    free(overflow);
+}

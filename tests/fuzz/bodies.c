@@ -1,0 +1,68 @@
+/* Generation requests and replies, through all that reads, rewrites, joins or merges them. */
+#include "engines/fleet.h"
+#include "engines/join.h"
+#include "engines/merge.h"
+#include "engines/rewrite.h"
+#include "tests/fuzz/fuzz.h"
+
+static void try_request(enum route route, struct str text)
+{
+    struct body body;
+    struct error error;
+    body_start(&body, route);
+    if (!body_finish(&body, text, &error))
+        return;
+    struct buf scratch = {0}, why_not = {0}, sent = {0};
+    struct route_support support = {.kind = route == ROUTE_SGLANG_GENERATE ? &kind_sglang : &kind_vllm};
+    struct prompt prompt = prompt_read(body_get(&body, body_prompt_field(&body)), &scratch);
+    struct rewrite rewrite = {.rid = "id", .has_rank = true};
+    if (!body.batched && body.n == 1 && body_can_cut(&body, &prompt, &support, &why_not)) {
+        rewrite.held_ids = STR("1,2");
+        rewrite.held_tokens = rewrite.max_tokens = 2;
+    }
+    struct splice splice = {0};
+    struct str parts[HTTP_MAX_BODY_PARTS];
+    rewrite_body(&body, &rewrite, &splice);
+    for (size_t i = 0, count = splice_parts(&splice, text, parts, COUNT_OF(parts)); i < count; i++)
+        buf_add_str(&sent, parts[i]);
+    assert(json_parse(buf_str(&sent), NULL).ptr);
+    splice_free(&splice);
+    buf_free(&scratch);
+    buf_free(&why_not);
+    buf_free(&sent);
+}
+
+static void try_reply(struct str text, bool cumulative)
+{
+    struct reply reply;
+    struct tally tally = {0};
+    if (!reply_read(&reply, text, &tally, !cumulative))
+        return;
+    reply_version(&reply);
+    reply_error_status(&reply);
+    struct buf out = {0}, replies[2] = {{0}};
+    struct joiner *joiner = joiner_new(3);
+    joiner->style.cumulative = cumulative;
+    joiner_window(joiner, &reply, false, &out);
+    joiner_close(joiner, &reply, true, STR_NONE, cumulative ? NULL : &out);
+    joiner_end_call(joiner);
+    joiner_close(joiner, &reply, false, STR_NONE, &out);
+    joiner_free(joiner);
+
+    struct merger merger = {0};
+    buf_add_str(&replies[0], text);
+    replies[1] = replies[0];
+    merge_replies(&merger, replies, 2, 2, &out);
+    merger_free(&merger);
+    buf_free(&replies[0]);
+    buf_free(&out);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct str text;
+    unsigned choice = take_choice(data, size, &text);
+    try_request((enum route)(choice % LANE_COUNT), text);
+    try_reply(text, choice & 4);
+    return 0;
+}

@@ -1,0 +1,27 @@
+/* Stored traces, dumped in each format; and the same bytes as stored history. */
+#include "base/log.h"
+#include "tests/fuzz/fuzz.h"
+#include "trace/dump.h"
+#include "trace/history_codec.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct str bytes;
+    struct dump_query query = {0};
+    for (unsigned choice = take_choice(data, size, &bytes) % 8; choice && dump_format_name(query.format + 1); choice--)
+        query.format++;
+    struct error error;
+    struct buf out = {0};
+    log_configure(LOG_ERROR, LOG_TEXT);
+    struct reader *reader = reader_open_file(as_file(bytes), &error);
+    struct dump *dump = reader ? dump_new(reader, &query) : NULL;
+    while (dump && dump_next(dump, &out, &error) == DUMP_MORE)
+        out.len = 0;
+    if (dump)
+        dump_free(dump);
+    reader_close(reader);
+    out.len = 0;
+    history_decode(bytes, "history", &out, NULL, &error);
+    buf_free(&out);
+    return 0;
+}
