@@ -1,6 +1,7 @@
 #include "dispatch/daemon.h"
 
 #include "base/log.h"
+#include "dispatch/aborts.h"
 #include "dispatch/call.h"
 #include "dispatch/routes.h"
 
@@ -72,6 +73,8 @@ static void stop_loop(void *arg)
 
 static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t most_ns)
 {
+    profile_route_abandon(daemon);
+    trainer_abandon(daemon);
     daemon->stage = FLUSHING_REPLIES;
     daemon->stage_deadline_ns = clock_now() + most_ns;
     waves_hurry(&daemon->sched->waves);
@@ -81,7 +84,8 @@ static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t mo
 
 static void continue_stopping(struct daemon *daemon)
 {
-    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->syncs.sync && !daemon->syncs.catch_up)
+    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->syncs.sync && !daemon->syncs.catch_up &&
+        !trainer_is_calling(&daemon->trainer))
         begin_flushing(daemon, 0, FLUSH_NS);
 }
 
@@ -89,6 +93,8 @@ static void pump(void *arg)
 {
     struct daemon *daemon = arg;
     struct decision decision;
+    if (daemon->aborts_due)
+        aborts_sweep(daemon);
     while (sched_next(daemon->sched, clock_now(), &decision))
         carry_out(daemon, &decision);
     tracer_changes(&daemon->tracer);
@@ -106,7 +112,6 @@ static void stop_waiting(struct daemon *daemon)
         sample_fail(request_first_live(request), 503, "shutting_down",
                     "tailgate shut down before this request finished");
     sync_route_abandon(daemon);
-    profile_route_abandon(daemon);
     begin_flushing(daemon, FLUSH_POLL_NS, SECOND);
 }
 
@@ -149,6 +154,8 @@ static void on_fleet_changed(void *arg)
 static void on_polled(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls)
 {
     tracer_poll(&((struct daemon *)arg)->tracer, rank, late_ns, missed_polls);
+    if (!rank->index)
+        watch_versions(arg);
 }
 
 static void on_evict(void *arg, const struct engine *engine, const char *why)
@@ -210,7 +217,9 @@ static void release(struct daemon *daemon, bool served)
 {
     alarm(EXIT_ALARM_SECONDS);
     sync_route_abandon(daemon);
+    trainer_abandon(daemon);
     http_server_free(daemon->server);
+    watch_free(&daemon->watch);
     tracer_free(&daemon->tracer);
     worker_free(daemon->dump_worker);
     fleet_free(daemon->fleet, served);
@@ -221,6 +230,7 @@ static void release(struct daemon *daemon, bool served)
     timer_stop(&daemon->pump);
     timer_stop(&daemon->wake);
     timer_stop(&daemon->stop_timer);
+    timer_stop(&daemon->abort_timer);
     buf_free(&daemon->last_sync);
     buf_free(&daemon->scratch);
     buf_free(&daemon->headers);
@@ -236,6 +246,9 @@ bool daemon_run(const struct daemon_options *options, const struct store_options
     timer_init(&daemon->pump, daemon->base, pump, daemon);
     timer_init(&daemon->wake, daemon->base, pump, daemon);
     timer_init(&daemon->stop_timer, daemon->base, on_stop_timer, daemon);
+    timer_init(&daemon->abort_timer, daemon->base, aborts_repeat, daemon);
+    trainer_init(daemon);
+    watch_init(daemon);
     bool started = start(daemon, error);
     if (started) {
         const int signals[] = {SIGTERM, SIGINT};

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "dispatch/tracer.h"
+#include "dispatch/trainer.h"
+#include "dispatch/watch.h"
 #include "net/http_server.h"
 #include "sync/coordinator.h"
 
@@ -20,13 +22,14 @@ struct daemon_options {
     struct fleet_options fleet;
     struct sync_options sync;
     struct tracer_options tracer;
+    struct trainer_options trainer;
 };
 
 #define HISTOGRAM_BUCKETS 12
 
 /* Totals since start-up, for /metrics. */
 struct counters {
-    uint64_t samples[FINISH_KINDS], rejected;
+    uint64_t samples[FINISH_KINDS], rejected, queue_timeouts;
     uint64_t prompt_tokens, output_tokens, redraws, refusals, cuts;
     uint64_t waves, syncs[SYNC_OUTCOMES];
     struct histogram {
@@ -56,10 +59,13 @@ struct daemon {
     struct buf last_sync;   /* its reply */
     struct buf sync_events; /* of the one that is running, as lines */
     struct list profiles;   /* profile_route.c's */
+    struct trainer_state trainer;
+    struct watch watch;
+    bool aborts_due; /* a sample that a trainer has aborted may be waiting */
     struct worker *dump_worker;
     uint32_t dumps;
 
-    struct timer pump, wake, stop_timer;
+    struct timer pump, wake, stop_timer, abort_timer;
     struct event signals[2];
     enum { SERVING, DRAINING, FLUSHING_REPLIES, FLUSHING_TRACES } stage;
     uint64_t stage_deadline_ns;

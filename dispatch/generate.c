@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #define KEPT_FRAME_BYTES (16 * KIB)
+#define MAX_REPETITIONS 1024 /* a larger number is some other kind of id */
 
 struct client {
     struct request request;
@@ -60,7 +61,7 @@ static struct str stamped(const struct sample *sample, struct str headers)
 /* One reply has one version, so the other choices are held to this one's. */
 static void note_version(struct sample *sample)
 {
-    if (sample->request->split && !sample->request->version && !sample->version_observed)
+    if (sample->request->split && !sample->request->version && !sample->version_observed && !sample->aborted)
         sample->request->version = mem_strdup(sample_placement(sample)->version);
 }
 
@@ -119,7 +120,8 @@ static void reply_merged(struct client *client, const struct sample *last, struc
 {
     struct request *request = &client->request;
     const struct sample *first = &request->samples[0];
-    bool mixed = strcmp(sample_placement(first)->version, sample_placement(last)->version) != 0;
+    bool mixed = !sample_placement(first) || (sample_placement(last) && strcmp(sample_placement(first)->version,
+                                                                               sample_placement(last)->version) != 0);
     struct buf body = {0};
     if (merge_replies(&client->merger, client->replies, request->sample_count, request->choices_per_prompt, &body))
         http_reply(client->exchange, 200, stamped(mixed ? last : first, headers), buf_str(&body));
@@ -187,9 +189,38 @@ bool hints_from_headers(const struct http_message *message, struct hints *hints,
            read_tokens(message, "X-Tailgate-Apparent-Limit", &hints->apparent_limit, error);
 }
 
+/* SkyRL calls a trajectory ROW_REPETITION, where the row of the data set is the same in every epoch. */
+static void group_by_session(const struct http_message *message, struct hints *hints)
+{
+    struct str id = http_header(message, "x-session-id");
+    const char *last = id.len ? memrchr(id.ptr, '_', id.len) : NULL;
+    if (hints->group || !last)
+        return;
+    struct str row = str_slice(id, 0, (size_t)(last - id.ptr));
+    uint64_t repetition;
+    hints->group_recurs = str_to_u64(str_slice(id, row.len + 1, id.len), &repetition) && repetition < MAX_REPETITIONS &&
+                          request_check_name(row);
+    hints->group = hints->group_recurs ? str_dup(row) : NULL;
+}
+
 static void on_body(void *arg, struct str so_far)
 {
     body_scan(&((struct client *)arg)->request.body, so_far);
+}
+
+static void submit(struct request *request, struct hints *hints)
+{
+    group_by_session(request->message, hints);
+    request_submit(request, hints, 0);
+    watch_arrival(request);
+}
+
+static void on_gone(void *arg)
+{
+    struct client *client = arg;
+    if (client->request.live)
+        watch_departure(&client->request);
+    client_free(client);
 }
 
 static void on_complete(void *arg, struct http_exchange *exchange)
@@ -211,7 +242,7 @@ static void on_complete(void *arg, struct http_exchange *exchange)
         http_reply_error(exchange, 404, "route_not_served", "no engine in TAILGATE_ENGINES serves %s",
                          route_path((int)request->body.route));
     else if (!daemon_refuses_work(daemon, exchange))
-        request_submit(request, &hints, 0);
+        submit(request, &hints);
     free(hints.wave);
     free(hints.group);
     if (!request->samples) {
@@ -230,7 +261,7 @@ static void on_drained(void *arg)
 
 void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route)
 {
-    static const struct http_handler handler = {on_body, on_complete, client_free, on_drained};
+    static const struct http_handler handler = {on_body, on_complete, on_gone, on_drained};
     struct client *client = mem_zalloc(sizeof *client);
     struct request *request = &client->request;
     client->exchange = exchange;

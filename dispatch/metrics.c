@@ -61,7 +61,8 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
     } figures[] = {
         {"queued_requests", "Samples that wait in tailgate.", (double)sched->queued + (double)sched->held.count},
         {"in_flight_requests", "Samples on the engines.", sched->running},
-        {"admission_open", "0 while a sync holds new requests.", !sched->gate.closed || sched->gate.released},
+        {"admission_open", "0 while a sync or a trainer holds new requests.",
+         !sched->gate.closed || sched->gate.released},
         {"history_prompts", "Prompts in the length history.", (double)daemon->history.by_age.count},
         {"last_wave_seconds", "Wall time of the last wave.", counters->last_wave.seconds},
         {"last_wave_idle_replica_seconds", "Replica time that the last wave left unused.",
@@ -69,6 +70,7 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
         {"trace_buffered_bytes", "Records that wait to be stored.", (double)store->buffered_bytes},
         {"trace_store_up", "0 while records cannot be stored.", !store->problem},
         {"rejected_requests_total", "Generation requests refused before they were queued.", (double)counters->rejected},
+        {"queue_timeouts_total", "Requests turned away by TAILGATE_QUEUE_TIMEOUT.", (double)counters->queue_timeouts},
         {"prompt_tokens_total", "Prompt tokens of ended samples.", (double)counters->prompt_tokens},
         {"output_tokens_total", "Output tokens of ended samples.", (double)counters->output_tokens},
         {"redraws_total", "Engine calls that were lost, and made again.", (double)counters->redraws},
@@ -129,6 +131,5 @@ void metrics_route(void *arg, struct http_exchange *exchange)
         1);
     put_totals(daemon, &out);
     put_replicas(daemon, &out);
-    http_reply(exchange, 200, STR("Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"), buf_str(&out));
-    buf_free(&out);
+    metrics_reply(arg, exchange, out);
 }

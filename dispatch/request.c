@@ -75,6 +75,7 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
     struct str exact_list = json_elements(hints->exact_list), exact;
     struct job_spec spec = {.wave = hints->wave,
                             .group = hints->group,
+                            .group_recurs = hints->group_recurs,
                             .lane = body->route,
                             .width = request->split ? 1 : body->prompts * body->n,
                             .max_tokens = hints->apparent_limit ? hints->apparent_limit : body->max_tokens,

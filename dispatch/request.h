@@ -27,6 +27,7 @@ struct sample {
     uint32_t bridge_tokens;              /* the length of the last call across an open seam */
     uint32_t repeat_seed, repeat_tokens; /* llama-server: the call to make again, and longer */
     bool had_stale_connection, version_observed;
+    bool aborted; /* by a trainer: it gets no further call */
 };
 
 /* How a sample ended, for its client. */
@@ -38,6 +39,7 @@ struct delivery {
 
 struct hints {
     char *wave, *group;
+    bool group_recurs; /* in later epochs, under the same name */
     uint32_t predicted_tokens, exact_tokens;
     uint32_t apparent_limit; /* what the scheduler takes for the limit, where the body's own gives the length away */
     struct str exact_list;   /* a JSON array with an entry for each sample, instead */
@@ -54,7 +56,7 @@ struct request {
     struct sample *samples;
     uint32_t sample_count, live;
     uint32_t choices_per_prompt;
-    bool split, length_is_forced;
+    bool split, length_is_forced, has_queue_timeout;
     char *version; /* of the first tokens that a sample of a split request gave */
 
     void (*deliver)(struct sample *sample, const struct delivery *delivery);

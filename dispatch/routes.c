@@ -2,9 +2,11 @@
 
 #include "base/base64.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "base/settings.h"
 #include "trace/transcode.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 bool route_is_msgpack(const struct http_message *request)
@@ -40,26 +42,65 @@ static void report_redirect(void *daemon, struct http_exchange *exchange)
     http_reply(exchange, 308, STR("Location: /tailgate/\r\n"), STR(""));
 }
 
+/* The gate and the engines' groups have one master at a time. False if it has answered. */
+static bool trainer_lets(const struct daemon *daemon, struct http_exchange *exchange)
+{
+    struct buf why = {0};
+    bool busy = hold_explain(daemon, &why) || trainer_is_calling(&daemon->trainer);
+    if (busy)
+        http_reply_error(exchange, 409, "trainer_busy", "%s",
+                         why.len ? buf_text(&why) : "a trainer's call to the engines is still running");
+    buf_free(&why);
+    return !busy;
+}
+
+/* A sync that is running may be joined, since a trainer's call is then refused. */
+static void sync_unless_held(void *daemon, struct http_exchange *exchange)
+{
+    if (((struct daemon *)daemon)->syncs.sync || trainer_lets(daemon, exchange))
+        sync_route(daemon, exchange);
+}
+
+static void teardown_unless_held(void *daemon, struct http_exchange *exchange)
+{
+    if (trainer_lets(daemon, exchange))
+        sync_teardown_route(daemon, exchange);
+}
+
 static const struct entry {
     const char *method, *path;
     struct http_handler handler;
-} entries[] = {
-    {"GET", "/health", {.complete = health_route}},
-    {"GET", "/v1/models", {.complete = models_route}},
-    {"GET", "/metrics", {.complete = metrics_route}},
-    {"GET", "/tailgate", {.complete = report_redirect}},
-    {"GET", "/tailgate/", {.complete = report_route}},
-    {"GET", "/tailgate/v1/status", {.complete = status_route}},
-    {"GET", "/tailgate/v1/traces", {.complete = traces_route}},
-    {"POST", "/tailgate/v1/sync", {.complete = sync_route}},
-    {"POST", "/tailgate/v1/sync/plan", {.complete = sync_plan_route}},
-    {"POST", "/tailgate/v1/sync/bucket", {.complete = sync_bucket_route}},
-    {"POST", "/tailgate/v1/sync/abort", {.complete = sync_abort_route}},
-    {"POST", "/tailgate/v1/sync/teardown", {.complete = sync_teardown_route}},
-    {"POST", "/tailgate/v1/replicas", {.complete = replicas_route}},
-    {"POST", "/tailgate/v1/waves", {.complete = waves_route}},
-    {"POST", "/tailgate/v1/steps", {.complete = steps_route}},
-    {"POST", "/tailgate/v1/profile", {.complete = profile_route}},
+} entries[] =
+    {
+        {"GET", "/health", {.complete = health_route}},
+        {"GET", "/v1/models", {.complete = models_route}},
+        {"GET", "/metrics", {.complete = metrics_route}},
+        {"GET", "/tailgate", {.complete = report_redirect}},
+        {"GET", "/tailgate/", {.complete = report_route}},
+        {"GET", "/tailgate/v1/status", {.complete = status_route}},
+        {"GET", "/tailgate/v1/traces", {.complete = traces_route}},
+        {"POST", "/tailgate/v1/sync", {.complete = sync_unless_held}},
+        {"POST", "/tailgate/v1/sync/plan", {.complete = sync_plan_route}},
+        {"POST", "/tailgate/v1/sync/bucket", {.complete = sync_bucket_route}},
+        {"POST", "/tailgate/v1/sync/abort", {.complete = sync_abort_route}},
+        {"POST", "/tailgate/v1/sync/teardown", {.complete = teardown_unless_held}},
+        {"POST", "/tailgate/v1/replicas", {.complete = replicas_route}},
+        {"POST", "/tailgate/v1/waves", {.complete = waves_route}},
+        {"POST", "/tailgate/v1/steps", {.complete = steps_route}},
+        {"POST", "/tailgate/v1/profile", {.complete = profile_route}},
+},
+  borrowed_entries[] = {
+      {"GET", "/workers", {.complete = workers_list_route}},
+      {"POST", "/workers", {.complete = workers_add_route}},
+      {"DELETE", "/workers/", {.complete = workers_remove_route}},
+      {"GET", "/list_workers", {.complete = workers_list_route}},
+      {"POST", "/add_worker", {.complete = workers_add_route}},
+      {"POST", "/remove_worker", {.complete = workers_remove_route}},
+      {"GET", "/v1/loads", {.complete = loads_route}},
+      {"GET", "/is_paused", {.complete = is_stopped_route}},
+      {"GET", "/is_sleeping", {.complete = is_stopped_route}},
+      {"GET", "/weight_info", {.complete = weight_info_route}},
+      {"POST", "/finish_session", {.complete = finish_session_route}},
 };
 
 /* The time depends on the length of `given` alone. */
@@ -102,32 +143,50 @@ static void refuse(struct http_exchange *exchange, int status, const char *code,
 static void not_found(struct http_exchange *exchange, struct str path)
 {
     struct buf paths = {0};
+    if (strcmp(http_request_of(exchange)->method, "POST") == 0) /* some trainers do not look at the status */
+        log_warn("POST %.*s is no route of tailgate's, and has reached no engine", STR_ARG(path));
     choice_list(route_path, &paths);
     for (size_t i = 0; i < COUNT_OF(entries); i++)
         buf_add_listed(&paths, entries[i].path);
-    http_reply_error(exchange, 404, "unknown_route", "tailgate has no route %.*s; its routes are %s", STR_ARG(path),
-                     buf_text(&paths));
+    http_reply_error(
+        exchange, 404, "unknown_route",
+        "tailgate has no route %.*s, and has sent it to no engine; its routes are %s, and those in docs/trainers.md",
+        STR_ARG(path), buf_text(&paths));
     buf_free(&paths);
 }
 
 /* False if it has answered. */
-static bool admit(const struct daemon *daemon, struct http_exchange *exchange, const char *method, bool ours)
+static bool admit(const struct daemon *daemon, struct http_exchange *exchange, const char *method, bool guarded)
 {
     const struct http_message *request = http_request_of(exchange);
     bool get = strcmp(method, "GET") == 0;
     struct str encoding = http_header(request, "content-encoding");
-    if (strcmp(request->method, method) != 0 && !(get && strcmp(request->method, "HEAD") == 0))
-        refuse(exchange, 405, "wrong_method", get ? "Allow: GET, HEAD" : "Allow: POST",
-               get ? "this route takes GET" : "this route takes POST");
-    else if (encoding.ptr && !str_is_nocase(encoding, "identity"))
+    char allow[32], takes[32];
+    if (strcmp(request->method, method) != 0 && !(get && strcmp(request->method, "HEAD") == 0)) {
+        snprintf(allow, sizeof allow, "Allow: %s%s", method, get ? ", HEAD" : "");
+        snprintf(takes, sizeof takes, "this route takes %s", method);
+        refuse(exchange, 405, "wrong_method", allow, takes);
+        return false;
+    }
+    if (encoding.ptr && !str_is_nocase(encoding, "identity"))
         http_reply_error(exchange, 415, "compressed_body",
                          "the header Content-Encoding is not supported: send the body as it is");
-    else if (!get && ours && !daemon->options.token && http_header(request, "origin").ptr)
+    else if (guarded && !daemon->options.token && http_header(request, "origin").ptr)
         http_reply_error(exchange, 403, "from_browser",
                          "a web page may not call this route, and the header Origin says that one did");
     else
         return true;
     return false;
+}
+
+/* Of the entries for a path, that of the method if there is one. */
+static const struct entry *find_entry(const struct entry *table, size_t count, struct str path, const char *method)
+{
+    const struct entry *found = NULL;
+    for (const struct entry *entry = table; entry < table + count; entry++)
+        if (str_is(path, entry->path) && (!found || strcmp(entry->method, method) == 0))
+            found = entry;
+    return found;
 }
 
 void routes_dispatch(void *arg, struct http_exchange *exchange)
@@ -148,12 +207,19 @@ void routes_dispatch(void *arg, struct http_exchange *exchange)
             generate_route(daemon, exchange, (enum route)route);
         return;
     }
-    for (const struct entry *entry = entries; entry < entries + COUNT_OF(entries); entry++) {
-        if (str_is(path, entry->path)) {
-            if (admit(daemon, exchange, entry->method, true))
-                http_accept(exchange, &entry->handler, daemon);
-            return;
-        }
-    }
-    not_found(exchange, path);
+    static const struct http_handler admin_handler = {.complete = admin_route};
+    const struct admin_route *admin = admin_route_find(path);
+    bool post = strcmp(request->method, "POST") == 0;
+    const struct entry *entry = find_entry(entries, COUNT_OF(entries), path, request->method);
+    if (!entry)
+        entry = find_entry(borrowed_entries, COUNT_OF(borrowed_entries),
+                           str_starts(path, "/workers/") ? STR("/workers/") : path, request->method);
+    if (entry && admit(daemon, exchange, entry->method, strcmp(entry->method, "GET") != 0))
+        http_accept(exchange, &entry->handler, daemon);
+    else if (admin &&
+             admit(daemon, exchange,
+                   admin->traits & TRAIT_POST && (post || !(admin->traits & TRAIT_GET)) ? "POST" : "GET", true))
+        http_accept(exchange, &admin_handler, daemon);
+    else if (!entry && !admin)
+        not_found(exchange, path);
 }

@@ -22,6 +22,16 @@ void report_route(void *arg, struct http_exchange *exchange);
 void steps_route(void *arg, struct http_exchange *exchange);
 void profile_route(void *arg, struct http_exchange *exchange);
 
+/* Those that trainers expect of an engine or a router. The first is for each that admin_route_find() knows. */
+void admin_route(void *arg, struct http_exchange *exchange);
+void workers_list_route(void *arg, struct http_exchange *exchange);
+void workers_add_route(void *daemon, struct http_exchange *exchange);
+void workers_remove_route(void *arg, struct http_exchange *exchange);
+void loads_route(void *arg, struct http_exchange *exchange);
+void is_stopped_route(void *arg, struct http_exchange *exchange);
+void weight_info_route(void *arg, struct http_exchange *exchange);
+void finish_session_route(void *daemon, struct http_exchange *exchange);
+
 bool route_is_msgpack(const struct http_message *request);
 
 /* Adds the request's body to `text`, as JSON even if its Content-Type says msgpack. It is not checked. */

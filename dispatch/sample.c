@@ -34,8 +34,8 @@ void sample_call_began(struct sample *sample, struct rank_state *rank)
 void sample_relabel(struct sample *sample, struct str label)
 {
     struct placement *placement = last_placement(sample);
-    if (sample->call->thaws || json_type_of(label) != JSON_STRING || json_string_is(label, placement->version) ||
-        json_string_is(label, ENGINE_FIRST_LABEL))
+    if (sample->call->thaws || sample->call->rank->engine->updating || json_type_of(label) != JSON_STRING ||
+        json_string_is(label, placement->version) || json_string_is(label, ENGINE_FIRST_LABEL))
         return;
     char stamp[STAMP_BYTES];
     stamp_from_json(label, stamp);
@@ -103,6 +103,7 @@ void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_to
     close_call(sample, outcome, made_tokens, now);
     fold_refusals(sample);
     sched_requeue(daemon->sched, now, &sample->job, made_tokens, cause);
+    daemon->aborts_due |= sample->aborted;
     daemon_poke(daemon);
 }
 

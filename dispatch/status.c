@@ -72,7 +72,7 @@ static void put_explanation(const struct daemon *daemon, struct buf *json)
                    daemon->sched->held.count);
     if (sync)
         sync_explain(sync, &text);
-    else
+    else if (!hold_explain(daemon, &text))
         status_explain(daemon, &text);
     json_put_str(json, "waiting_for", buf_str(&text));
     buf_free(&text);
@@ -223,6 +223,9 @@ void status_route(void *arg, struct http_exchange *exchange)
     put_waves(daemon, &json);
     put_oldest(daemon, &json);
     put_sync(daemon, &json);
+    hold_describe(daemon, &json);
+    json_put_number(&json, "clients_leave_after_seconds",
+                    daemon->watch.steady_age_ns ? ns_to_seconds(daemon->watch.steady_age_ns) : NAN);
     put_stores(daemon, &json);
     json_close_object(&json);
     http_reply_json(exchange, 200, &json);

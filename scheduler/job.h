@@ -19,6 +19,7 @@ extern const double calibration_shares[CALIBRATION_POINTS];
 struct job_spec {
     struct str prompt;        /* in a form where a later turn begins with the first turn's bytes */
     const char *wave, *group; /* the caller's names, or NULL to infer */
+    bool group_recurs;        /* its name means the same task in later waves, whatever the prompt is then */
     uint32_t lane;
     uint32_t width;         /* sequences that it runs at once, each taking a slot; at least 1 */
     uint32_t prompt_tokens; /* of one sequence, as are the rest */

@@ -48,6 +48,8 @@ static void save_lengths(struct waves *waves, struct wave *wave)
 {
     LIST_FOR_EACH (group, &wave->groups, struct group, link) {
         history_add(waves->history, group->mark.hash, &group->unsaved, group->saved_before);
+        if (group->recurring_key)
+            history_add(waves->history, group->recurring_key, &group->unsaved, group->saved_before);
         group->saved_before |= lengths_weight(&group->unsaved) > 0;
         group->unsaved = (struct lengths){0};
     }
@@ -105,13 +107,16 @@ static struct wave *choose_wave(struct waves *waves, const char *name, const str
 void waves_recall(const struct waves *waves, struct group *group)
 {
     const struct lengths *known = history_find(waves->history, group->mark.hash);
+    if (!known && group->recurring_key)
+        known = history_find(waves->history, group->recurring_key);
     if (known && !group->running.count && lengths_weight(&group->evidence.siblings) == 0)
         group->evidence.history = *known;
 }
 
-static struct group *choose_group(struct waves *waves, struct wave *wave, const char *name,
+static struct group *choose_group(struct waves *waves, struct wave *wave, const struct job_spec *spec,
                                   const struct prompt_mark *mark)
 {
+    const char *name = spec->group;
     uint64_t key = name ? name_key(name) : mark->hash;
     struct group *group = map_get(&wave->groups_by_key, key);
     if (group)
@@ -119,6 +124,7 @@ static struct group *choose_group(struct waves *waves, struct wave *wave, const 
     group = mem_zalloc(sizeof *group);
     *group = (struct group){.wave = wave, .mark = *mark, .shortest_tokens = UINT32_MAX};
     group->name = name ? mem_strdup(name) : mem_printf("%016" PRIx64, key);
+    group->recurring_key = spec->group_recurs ? key : 0;
     waves_recall(waves, group);
     map_put(&wave->groups_by_key, key, group);
     list_append(&wave->groups, &group->link);
@@ -133,7 +139,7 @@ void waves_join(struct waves *waves, struct job *job, const struct job_spec *spe
     if (continued && continued->wave == wave && !spec->group)
         job->group = continued;
     else
-        job->group = choose_group(waves, wave, spec->group, continued ? &continued->mark : &job->mark);
+        job->group = choose_group(waves, wave, spec, continued ? &continued->mark : &job->mark);
     job->sibling_index = job->group->arrived++;
     if (!job->sibling_index)
         job->group->prompt_tokens = spec->prompt_tokens;

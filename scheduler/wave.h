@@ -18,6 +18,7 @@ struct group {
     struct link link;
     char *name;
     struct prompt_mark mark; /* of its first prompt, which is the key of its history */
+    uint64_t recurring_key;  /* a second key of its history, if its name recurs; otherwise 0 */
     struct evidence evidence;
     struct lengths unsaved; /* finished, and not yet in the history */
     bool saved_before;
