@@ -14,8 +14,12 @@
 #define MISSES_TO_DIE 3
 #define PROMPT_CLOSE_NS (5 * MILLISECOND)
 #define PROMPT_CLOSES_HEEDED 8
-#define PARTLY_DESCRIBED (1U << 31) /* among the missing routes */
-#define DESCRIBE_TIMEOUTS 6         /* vLLM's /server_info lists the installed packages the first time */
+#define UNWATCHED_NS SECOND /* well before an idle connection, whose end would show a restart, is closed */
+#define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info lists the installed packages the first time */
+
+/* Two more bits of the missing routes, for a description in which a route failed. */
+#define DESCRIBING_AGAIN (1U << 30)
+#define PARTLY_DESCRIBED (1U << 31)
 
 static const struct fleet_options *options_of(const struct engine *engine)
 {
@@ -126,11 +130,18 @@ static void poll_engine(struct engine *engine)
                options_of(engine)->probe_timeout_ns, conclude, engine);
 }
 
+static void on_identified(void *arg, enum script_outcome outcome, const char *problem);
+
 static void on_described(void *arg, enum script_outcome outcome, const char *problem)
 {
     struct engine *engine = arg;
     if (outcome != SCRIPT_DONE) {
         conclude(engine, outcome, problem);
+        return;
+    }
+    if (engine->prober.script.passed_over && !(engine->prober.missing_routes & DESCRIBING_AGAIN)) {
+        engine->prober.missing_routes |= DESCRIBING_AGAIN;
+        on_identified(engine, SCRIPT_DONE, NULL);
         return;
     }
     engine_adopt_facts(engine);
@@ -161,6 +172,7 @@ static void probe(struct engine *engine, uint64_t for_deadline_ns)
         poll_engine(engine);
         return;
     }
+    prober->missing_routes &= ~DESCRIBING_AGAIN;
     engine->found = (struct facts){.kind = engine->given.kind, .ranks = 1};
     script_run(&prober->script, identify_steps, NULL, NULL, options_of(engine)->probe_timeout_ns, on_identified,
                engine);
@@ -205,6 +217,12 @@ void prober_suspect(struct engine *engine)
     engine_publish(engine);
     if (!engine->updating)
         probe(engine, 0); /* one that began earlier proves nothing */
+}
+
+void prober_suspect_if_unwatched(struct engine *engine)
+{
+    if (engine->updating && clock_now() > engine->heard_ns + UNWATCHED_NS)
+        prober_suspect(engine);
 }
 
 /* Only once there is a version to lose is this worth a probe. A server that closes after every reply is no news. */

@@ -9,6 +9,10 @@ void prober_stop(struct engine *engine);
 /* A connection to the engine has failed. It takes nothing new until a probe, made at once, succeeds. */
 void prober_suspect(struct engine *engine);
 
+/* Likewise, if it is updating and has not been heard from just now: it may have restarted while it waited for others.
+ */
+void prober_suspect_if_unwatched(struct engine *engine);
+
 /* Probes now, unless a probe is under way. */
 void prober_refresh(struct engine *engine);
 

@@ -68,11 +68,21 @@ static void set_version(struct engine *engine, const char *version, bool observe
     }
 }
 
+static bool is_unchanged(const struct engine *engine)
+{
+    const char *stamp = engine->seen.stamp, *known = engine->weights.stamp;
+    if (!*stamp) /* it has none, or the call that shows it failed */
+        return !engine->was_dead && !(engine->lost_contact && known && *known);
+    /* An operator may have vouched for one with no label, and a new process has none either. */
+    bool proves_nothing =
+        same(stamp, ENGINE_FIRST_LABEL) && engine->weights.version && !same(engine->weights.version, FIRST_VERSION);
+    return same(stamp, known) && !(proves_nothing && engine->lost_contact);
+}
+
 static void judge_stamp(struct engine *engine)
 {
-    const char *label = own_label(engine), *stamp = engine->seen.stamp;
-    bool had_stamp = engine->weights.stamp && *engine->weights.stamp;
-    if (*stamp ? same(stamp, engine->weights.stamp) : !engine->was_dead && !(had_stamp && engine->lost_contact))
+    const char *label = own_label(engine);
+    if (is_unchanged(engine))
         return;
     if (engine->lost_contact || !label)
         engine->group.layout = 0;
@@ -144,9 +154,12 @@ void versions_commit(struct engine *engine, const char *version)
 
 void versions_vouch(struct engine *engine)
 {
-    mem_replace(&engine->weights.version, engine->fleet->managed ? engine->fleet->version : NULL);
-    mem_replace(&engine->weights.stamp, engine->last_stamp);
-    engine->weights.in_doubt = engine->version_observed = false;
+    if (engine->fleet->managed) { /* or else its version is the one that it reports */
+        mem_replace(&engine->weights.version, engine->fleet->version);
+        mem_replace(&engine->weights.stamp, engine->last_stamp);
+        engine->version_observed = false;
+    }
+    engine->weights.in_doubt = false;
     versions_judge(engine);
 }
 

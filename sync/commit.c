@@ -7,7 +7,6 @@
 #include "sync/driver.h"
 
 #define DISK_TIMEOUT_NS (30 * SECOND)
-#define UNWATCHED_NS SECOND
 
 static uint64_t disk_timeout(const struct sync *sync)
 {
@@ -136,9 +135,8 @@ static void return_to_routing(struct participant *participant)
         engine->group.layout = 0;
     }
     versions_judge(engine);
-    /* No probe has watched it, nor for long any connection. It may have restarted while others kept the round waiting.
-     */
-    if (participant->error || clock_now() > engine->heard_ns + UNWATCHED_NS)
+    prober_suspect_if_unwatched(engine);
+    if (participant->error)
         prober_suspect(engine);
     engine->updating = false;
     if (participant->before.paused_by_us && !engine->weights.paused_by_us)

@@ -130,6 +130,7 @@ static void on_script_done(void *arg, enum script_outcome outcome, const char *p
 
 void sync_run(struct participant *participant, const struct step *steps, script_done_fn *done)
 {
+    prober_suspect_if_unwatched(participant->engine);
     script_run(&participant->script, steps, &participant->task, NULL,
                participant->sync->coordinator->options.phase_timeout_ns, done, participant);
 }

@@ -173,7 +173,7 @@ static struct {
     size_t from_sync;
     uint64_t passes; /* chances that it lets go by */
     uint64_t rarity; /* of random faults; 0 for none */
-    bool hid_topology;
+    bool hid_topology, hides_twin;
 } plan;
 
 static void add_cells(enum sync_mode mode, enum means means)
@@ -216,6 +216,7 @@ void faults_plan(void)
     struct cell *cell = plan.cell = &cells[world.seed % faults_cell_count()];
     bool alone = world.seed < cell_count;
     plan.hid_topology = false;
+    plan.hides_twin = !alone && one_in(8);
     plan.from_sync = random_between(1, 2);
     plan.passes = alone ? 0 : random_below(3);
     plan.rarity = alone ? 0 : UINT64_C(10) << random_below(4);
@@ -252,7 +253,8 @@ static bool is_step(const struct sync_step *step, const struct http_call *call, 
 static void check_listed(const struct http_call *call, enum sync_phase phase)
 {
     const struct engine *engine = fleet_find(world.daemon->fleet, str_from(call->node->url));
-    bool listed = !engine || !engine->updating || (call->route && call->route->serve == node_abort);
+    bool listed = !engine || !engine->updating || (call->route && call->route->serve == node_abort) ||
+                  (phase == PHASE_PAUSE && engine->errands.count); /* one that ends a stray pause */
     for (size_t i = 0; !listed && i < COUNT_OF(steps); i++)
         listed = is_step(&steps[i], call, phase);
     if (!listed)
@@ -270,9 +272,12 @@ static enum call_fault pick_fault(const struct http_call *call)
     if (sync && sync->purpose == PURPOSE_SYNC && cell && cell->step && is_step(cell->step, call, sync->machine.phase) &&
         hits_cell())
         return cell->fault;
+    bool describes = strcmp(call->name, "/server_info") == 0;
+    if (describes && plan.hides_twin && call->node->twin && !world.sync_count && !world.daemon->syncs.plans.count)
+        return CALL_FAILURE;
     if (!plan.rarity || !one_in(call->body.len ? plan.rarity : 8 * plan.rarity))
         return NO_FAULT;
-    if (strcmp(call->name, "/server_info") == 0) { /* one that fails again is taken to be without this route */
+    if (describes) { /* one that fails again is taken to be without this route */
         if (plan.hid_topology)
             return NO_FAULT;
         plan.hid_topology = true;
