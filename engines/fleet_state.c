@@ -12,6 +12,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#define STRAY_PAUSE_SECONDS 30 /* for which a pause that went out before a crash may be under way */
 #define START_AFRESH "remove it only if every engine holds the weights that it should"
 
 /* The lock file is empty unless state.json has missed a sync. Giving it a length needs no free space. */
@@ -67,7 +68,8 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
         weights->stamp = json_string_dup(json_get(saved, "stamp"));
         weights->in_doubt = json_is_true(json_get(saved, "in_doubt"));
         weights->paused_by_us = json_is_true(json_get(saved, "paused_by_us"));
-        uint32_t stray_seconds = json_count_or(json_get(saved, "stray_pause_seconds"), 0);
+        uint32_t stray_seconds = json_count_or(json_get(saved, "stray_pause_seconds"),
+                                               weights->paused_by_us && !stopped_cleanly ? STRAY_PAUSE_SECONDS : 0);
         fleet->engines[i]->stray_pause_ns = stray_seconds ? clock_now() + stray_seconds * SECOND : 0;
         fleet->engines[i]->draining = !stopped_cleanly && json_is_true(json_get(saved, "draining"));
         return true;

@@ -26,6 +26,11 @@ static const struct fleet_options *options_of(const struct engine *engine)
     return &engine->fleet->options;
 }
 
+static bool has_version_to_lose(const struct engine *engine)
+{
+    return engine->fleet->managed || engine->updating || engine->version_observed;
+}
+
 static void set_health(struct engine *engine, enum health health, const char *problem)
 {
     mem_replace(&engine->problem, problem);
@@ -115,7 +120,7 @@ static void conclude(void *arg, enum script_outcome outcome, const char *problem
         prober_cancel(first);
         first->done(first->arg);
     }
-    if (outcome == SCRIPT_LOST && broke && engine->fleet->managed)
+    if (outcome == SCRIPT_LOST && broke && has_version_to_lose(engine))
         prober_suspect(engine);
     if (prober->waiters.count)
         prober_refresh(engine);
@@ -231,7 +236,7 @@ static void on_connection_dropped(void *arg)
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
     prober->prompt_closes = clock_now() < engine->heard_ns + PROMPT_CLOSE_NS ? prober->prompt_closes + 1 : 0;
-    if ((engine->fleet->managed || engine->updating) && prober->prompt_closes <= PROMPT_CLOSES_HEEDED)
+    if (has_version_to_lose(engine) && prober->prompt_closes <= PROMPT_CLOSES_HEEDED)
         prober_suspect(engine);
 }
 

@@ -254,7 +254,7 @@ static void check_listed(const struct http_call *call, enum sync_phase phase)
 {
     const struct engine *engine = fleet_find(world.daemon->fleet, str_from(call->node->url));
     bool listed = !engine || !engine->updating || (call->route && call->route->serve == node_abort) ||
-                  (phase == PHASE_PAUSE && engine->errands.count); /* one that ends a stray pause */
+                  (phase <= PHASE_PAUSE && engine->errands.count); /* one that ends a stray pause */
     for (size_t i = 0; !listed && i < COUNT_OF(steps); i++)
         listed = is_step(&steps[i], call, phase);
     if (!listed)

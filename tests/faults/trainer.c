@@ -366,13 +366,14 @@ void trainer_repeat(void)
     front_post(SYNC_ROUTE, "{\"version\":77,\"path\":\"/other\"}", on_rival_news, NULL);
 }
 
-/* The communicators of a sync that failed while it was away cannot be used again. */
+/* The communicators of a sync that has ended cannot be used again, so its order is repeated only if that moves nothing.
+ */
 static void come_back(void *unused)
 {
     (void)unused;
     const struct past_sync *sync = &world.syncs[trainer.syncs_before];
     bool running = world.daemon && world.daemon->syncs.sync;
-    bool committed = sync->ended && sync->outcome == SYNC_COMMITTED;
+    bool committed = sync->ended && sync->outcome == SYNC_COMMITTED && world.disturbed == 1;
     trainer.must_commit = committed;
     if (running || world.setup.means == BY_DISK || committed)
         post_order();
