@@ -1,5 +1,5 @@
 #include "cli/commands.h"
-#include "cli/doctor_findings.h"
+#include "cli/doctor_dynamo.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -12,7 +12,9 @@ int command_doctor(struct config *config)
     struct fleet_nccl nccl = {0};
     struct error error;
 
-    if (config->serve.fleet.urls)
+    if (config->serve.fleet.dynamo.url || config->serve.fleet.dynamo.frontend)
+        nccl = doctor_check_dynamo(&findings, &config->serve.fleet);
+    else if (config->serve.fleet.urls)
         nccl = doctor_check_engines(&findings, config->serve.fleet.urls, &config->serve.fleet);
     else
         findings_add(&findings, FINDING_WARN, "set TAILGATE_ENGINES, as for `tailgate serve`", "none was given");

@@ -123,7 +123,7 @@ static void plan_piece(struct call *call, struct rewrite *rewrite)
 
 static bool may_span_versions(const struct sample *sample)
 {
-    return sample->job.serial <= sample->request->daemon->sched->gate.deferred_until;
+    return gate_may_span(&sample->request->daemon->sched->gate, &sample->job);
 }
 
 /* Held tokens cannot be continued in another dialect; nor on other weights, unless a sync has carried them. */

@@ -23,7 +23,9 @@ const char *discovery_obstacle(const struct engine *engine)
     const struct discovery *discovery = engine->fleet->discovery;
     if (engine->worker->standing > STANDING_UNPROBED)
         return discovery_doubt(engine);
-    return discovery->frontend.problem ? discovery->frontend.problem : frontend_model_problem(&discovery->model);
+    if (discovery->frontend.problem || discovery->model.served)
+        return discovery->frontend.problem;
+    return "the frontend does not serve its model; TAILGATE_DYNAMO_FRONTEND says where the frontend is";
 }
 
 static bool workers_are_alike(const struct worker_list *list)
@@ -58,12 +60,8 @@ void discovery_complete_facts(struct engine *engine)
 
 static void publish_all(struct discovery *discovery)
 {
-    for (size_t i = 0; i < discovery->list.count; i++) {
-        if (discovery->list.workers[i].model) {
-            discovery->model = frontend_model(buf_str(&discovery->frontend.metrics), discovery->list.workers[i].model);
-            break;
-        }
-    }
+    if (discovery->list.model)
+        discovery->model = frontend_model(buf_str(&discovery->frontend.metrics), discovery->list.model);
     LIST_FOR_EACH (worker, &discovery->workers, struct dynamo_worker, link) {
         if (worker->engine->facts.kind)
             discovery_complete_facts(worker->engine);
@@ -137,6 +135,7 @@ static void take_listed(struct discovery *discovery, const struct listed_worker 
     if (!same || worker->retired_by_us) {
         worker = admit(discovery, listed);
         log_info("%s is Dynamo's worker %" PRIu64, listed->url, listed->id);
+        prober_refresh(worker->engine);
         fleet_save(discovery->fleet);
     }
     worker->standing = STANDING_LISTED;

@@ -7,13 +7,13 @@
 
 #define MISSES_TO_DIE 3
 
-enum figure { CONTEXT, SLOTS, BLOCKS, BLOCK_TOKENS, MIGRATION_LIMIT, FIGURES };
+enum figure { CONTEXT, SLOTS, BLOCKS, BLOCK_TOKENS, FIGURES };
 
 /* By the end of the name, since --metrics-prefix changes its beginning. FIGURES if it is none of ours. */
 static enum figure figure_of(struct str name)
 {
     static const char *const endings[] = {"_model_context_length", "_model_max_num_seqs", "_model_total_kv_blocks",
-                                          "_model_kv_cache_block_size", "_model_migration_limit"};
+                                          "_model_kv_cache_block_size"};
     enum figure figure = CONTEXT;
     while (figure < FIGURES &&
            !str_is(str_slice(name, name.len - MIN(name.len, strlen(endings[figure])), name.len), endings[figure]))
@@ -33,18 +33,8 @@ struct frontend_model frontend_model(struct str metrics, const char *model)
         figures[figure_of(series.name)] = value >= 0 && value <= INT32_MAX ? (uint32_t)value : 0;
         served = true;
     }
-    return (struct frontend_model){served, figures[CONTEXT], figures[SLOTS], figures[MIGRATION_LIMIT],
+    return (struct frontend_model){served, figures[CONTEXT], figures[SLOTS],
                                    (uint64_t)figures[BLOCKS] * figures[BLOCK_TOKENS]};
-}
-
-const char *frontend_model_problem(const struct frontend_model *model)
-{
-    if (!model->served)
-        return "the frontend does not serve its model; TAILGATE_DYNAMO_FRONTEND says where the frontend is";
-    if (model->migration_limit)
-        return "the frontend may move a running request to a worker with other weights: start it with "
-               "--migration-limit 0";
-    return NULL;
 }
 
 /* False if nothing has changed. */
@@ -64,6 +54,16 @@ static bool keep_metrics(struct frontend *frontend, struct str all)
     return changed;
 }
 
+/* The workers' own probes go on succeeding, so nothing else would end the calls that wait on a silent frontend. */
+static void evict_if_silent(const struct frontend *frontend)
+{
+    const struct fleet *fleet = frontend->fleet;
+    uint64_t timeout_ns = fleet->options.engine_timeout_ns;
+    for (size_t i = 0; timeout_ns && clock_now() >= frontend->heard_ns + timeout_ns && i < fleet->engine_count; i++)
+        if (fleet->engines[i]->worker && engine_in_flight(fleet->engines[i]))
+            fleet_evict(fleet->engines[i], "Dynamo's frontend stopped answering");
+}
+
 static void on_reply(void *arg, const struct http_result *result)
 {
     struct frontend *frontend = arg;
@@ -79,6 +79,10 @@ static void on_reply(void *arg, const struct http_result *result)
         error_set(&error, "the frontend, %s, answers /metrics with status %d", frontend->url, result->reply->status);
     else
         error_set(&error, "the frontend, %s, does not answer: %s", frontend->url, result->problem);
+    if (result->outcome == HTTP_REPLIED)
+        frontend->heard_ns = clock_now();
+    else
+        evict_if_silent(frontend);
     bool changed = !frontend->asked || sound != !frontend->problem;
     if (changed && !sound)
         log_warn("%s", error.text);

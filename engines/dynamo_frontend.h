@@ -11,6 +11,7 @@ struct frontend {
     char *problem;      /* why it cannot be reached, or NULL */
     bool asked;         /* a poll has ended */
     uint32_t misses;
+    uint64_t heard_ns; /* when it last answered */
     struct http_call *call;
     struct timer timer;
     void (*changed)(void *arg), *arg;
@@ -19,7 +20,7 @@ struct frontend {
 /* Counts are 0 where it does not say. They are those of one worker, whichever registered. */
 struct frontend_model {
     bool served;
-    uint32_t context_tokens, slots, migration_limit;
+    uint32_t context_tokens, slots;
     uint64_t kv_tokens;
 };
 
@@ -28,6 +29,3 @@ void frontend_start(struct frontend *frontend, struct fleet *fleet, void (*chang
 void frontend_stop(struct frontend *frontend);
 
 struct frontend_model frontend_model(struct str metrics, const char *model);
-
-/* Why no request can go through it to a worker of that model; NULL if one can. */
-const char *frontend_model_problem(const struct frontend_model *model);

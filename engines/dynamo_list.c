@@ -124,7 +124,6 @@ static void refuse_shared_urls(struct worker_list *list)
 static bool read_workers(struct str workers, const struct engine_url *discovery, const char *allowed_hosts,
                          struct str wanted, struct worker_list *list, struct error *error)
 {
-    const char *model = NULL;
     for (struct str rest = json_elements(workers), json; json_next(&rest, NULL, &json);) {
         struct listed_worker worker = {0};
         if (!str_to_u64(json_get(json, "instance_id"), &worker.id))
@@ -144,10 +143,10 @@ static bool read_workers(struct str workers, const struct engine_url *discovery,
             worker.problem = mem_strdup(problem.text);
         list->workers = mem_resize(list->workers, (list->count + 1) * sizeof worker);
         list->workers[list->count++] = worker;
-        if (model && worker.model && strcmp(model, worker.model) != 0)
-            return FAIL(error, "its workers serve both %s and %s: add ?model=NAME to TAILGATE_DYNAMO_URL", model,
+        if (list->model && worker.model && strcmp(list->model, worker.model) != 0)
+            return FAIL(error, "its workers serve both %s and %s: add ?model=NAME to TAILGATE_DYNAMO_URL", list->model,
                         worker.model);
-        model = model ? model : worker.model;
+        list->model = list->model ? list->model : worker.model;
     }
     return true;
 }

@@ -24,7 +24,8 @@ struct listed_worker {
 struct worker_list {
     struct listed_worker *workers;
     size_t count;
-    uint64_t digest; /* of all of the above, in whatever order */
+    const char *model; /* that they serve; NULL if none says */
+    uint64_t digest;   /* of all of the above, in whatever order */
 };
 
 /* TAILGATE_DYNAMO_URL. Its query holds options for every worker. */

@@ -137,6 +137,13 @@ static void release(struct fleet *fleet)
     free(fleet);
 }
 
+void fleet_put_headers(const struct fleet_options *options, struct buf *lines)
+{
+    buf_add_text(lines, "Content-Type: application/json\r\n");
+    if (options->engine_token)
+        buf_printf(lines, "Authorization: Bearer %s\r\n", options->engine_token);
+}
+
 struct fleet *fleet_new(struct event_base *base, struct sched *sched, const struct fleet_options *options,
                         const char *state_dir, const struct fleet_events *events, void *arg, struct error *error)
 {
@@ -147,9 +154,7 @@ struct fleet *fleet_new(struct event_base *base, struct sched *sched, const stru
         (struct fleet){.base = base, .sched = sched, .options = *options, .events = events, .arg = arg, .lock_fd = -1};
     fleet->version = mem_strdup(FIRST_VERSION);
     fleet->disk = worker_new(base);
-    buf_add_text(&fleet->headers, "Content-Type: application/json\r\n");
-    if (options->engine_token)
-        buf_printf(&fleet->headers, "Authorization: Bearer %s\r\n", options->engine_token);
+    fleet_put_headers(options, &fleet->headers);
     add_engines(fleet);
     fleet_survey(fleet);
     if (fleet_state_open(fleet, state_dir, error))

@@ -65,6 +65,9 @@ struct fleet {
 struct fleet *fleet_new(struct event_base *base, struct sched *sched, const struct fleet_options *options,
                         const char *state_dir, const struct fleet_events *events, void *arg, struct error *error);
 
+/* The header lines of every call to an engine. */
+void fleet_put_headers(const struct fleet_options *options, struct buf *lines);
+
 /* With `save`, it first saves the state as that of a clean stop. */
 void fleet_free(struct fleet *fleet, bool save);
 
