@@ -205,8 +205,8 @@ TRAINERS = {
             "input_ids": PROMPT,
         },
     ),
-    # Dynamo answers this nvext with a list of the output ids, which is not joined.
-    "NeMo RL on Dynamo": Trainer(
+    # Through Dynamo it is cut: see tests/dynamo. Another engine gives nvext no meaning that tailgate knows.
+    "NeMo RL's body for Dynamo, sent to vLLM": Trainer(
         "vllm",
         COMPLETIONS,
         {
