@@ -40,15 +40,16 @@ def write_checkpoint(folder, gibibytes):
 
 
 def measure(command):
-    """Seconds, and the peak of resident memory without the stand-in GPU's, which is shared memory."""
+    """Seconds, and the peak of resident memory without the stand-in GPU's, which staging_speed prints."""
     began, peak = time.monotonic(), 0
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max(peak, sum(int(kib) for kib in re.findall(r"Rss(?:Anon|File):\s*(\d+)", status)) * 1024)
+            peak = max([peak, *(int(kib) * 1024 for kib in re.findall(r"VmHWM:\s*(\d+)", status))])
             time.sleep(0.01)
+        printed = process.stdout.read().strip()
     assert process.returncode == 0, command
-    return time.monotonic() - began, peak
+    return time.monotonic() - began, peak - (int(printed) if printed.isdigit() else 0)
 
 
 def compare(contenders, size, rounds, between=lambda: None):

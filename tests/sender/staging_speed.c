@@ -1,12 +1,13 @@
 /*
  * staging_speed stage|copy|read CHECKPOINT [FLAG...]
  *
- * For tests/bench/push_speed.py. Moves a checkpoint's bytes:
+ * For tests/bench/push_speed.py. Moves a checkpoint's bytes, and prints how much of the stand-in GPU's memory it took.
  *   stage  through the sender's pipeline onto the GPU; each bucket is released as soon as it is there
- *   copy   with one thread: read a piece, and memcpy() it into two buckets' worth of memory
+ *   copy   with one thread: read a piece, and memcpy() it into two buckets' worth of that memory
  *   read   with one thread: only read the pieces
  */
 #include "sync/sender/stager.h"
+#include "tests/sender/stand_in.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,7 +34,9 @@ static bool stage(struct source *source, const struct sender_settings *settings,
 
 static bool copy(struct source *source, uint64_t room, struct error *error)
 {
-    char *piece = mem_zalloc(PIECE_BYTES), *buckets = mem_zalloc(room);
+    void *device;
+    cudaMalloc(&device, MAX(room, 1));
+    char *piece = mem_zalloc(PIECE_BYTES), *buckets = stand_in_device_bytes(device, room);
     bool good = true;
     for (uint64_t place = 0; good && (good = source_next(source, error)) && source->weight;) {
         for (uint64_t at = 0; good && at < source->weight->bytes; at += PIECE_BYTES) {
@@ -42,11 +45,10 @@ static bool copy(struct source *source, uint64_t room, struct error *error)
             place = place + count > room ? 0 : place;
             memcpy(buckets + place, piece, MIN(count, room));
             place += count;
-            __asm__ volatile("" : : "r"(buckets) : "memory"); /* or the compiler drops the copy */
         }
     }
     free(piece);
-    free(buckets);
+    cudaFree(device);
     return good;
 }
 
@@ -63,6 +65,7 @@ int main(int argc, char **argv)
                      : copy(&source, strcmp(argv[1], "copy") == 0 ? STAGER_SLOTS * settings.bucket_bytes : 0, &error));
     if (!good)
         fprintf(stderr, "%s\n", error.text);
+    printf("%zu\n", stand_in_device_peak());
     source_close(&source);
     return !good;
 }

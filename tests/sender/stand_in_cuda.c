@@ -3,8 +3,7 @@
  * from the host is a segmentation fault, a copy out of bounds fails, work on a stream happens later on another thread,
  * and cudaFree() waits for every stream.
  *
- * Device memory is shared memory, so /proc counts it apart from the host's. The variables STAND_IN_GPUS,
- * STAND_IN_GPU_BYTES and STAND_IN_COPY_DELAY_US say what the machine is like.
+ * The variables STAND_IN_GPUS, STAND_IN_GPU_BYTES and STAND_IN_COPY_DELAY_US say what the machine is like.
  */
 #include "tests/sender/stand_in.h"
 
@@ -44,7 +43,7 @@ struct copy {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct allocation *allocations;
-static size_t device_bytes, streams, unfinished_tasks;
+static size_t device_bytes, device_peak, streams, unfinished_tasks;
 static _Thread_local int current_device;
 
 long long stand_in_setting(const char *name, long long otherwise)
@@ -105,12 +104,15 @@ static cudaError_t allocate(void **pointer, size_t size, bool on_device)
     bool fits = size && (!on_device || device_bytes + size <= (size_t)stand_in_setting("GPU_BYTES", 1LL << 34));
     struct allocation *fresh = fits ? malloc(sizeof *fresh) : NULL;
     if (fresh) {
-        int sharing = on_device ? MAP_SHARED : MAP_PRIVATE;
-        char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+        char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        madvise(bytes, size, MADV_HUGEPAGE); /* a GPU's memory costs no page faults */
+        for (size_t at = 0; at < size; at += 4096)
+            bytes[at] = 1;
         *pointer = on_device ? mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : bytes;
         *fresh = (struct allocation){allocations, *pointer, bytes, size};
         allocations = fresh;
         device_bytes += on_device ? size : 0;
+        device_peak = device_bytes > device_peak ? device_bytes : device_peak;
     }
     pthread_mutex_unlock(&lock);
     return fresh ? cudaSuccess : cudaErrorMemoryAllocation;
@@ -176,6 +178,11 @@ char *stand_in_device_bytes(const void *pointer, size_t count)
 {
     char *bytes = translate(pointer, count);
     return bytes == pointer ? NULL : bytes;
+}
+
+size_t stand_in_device_peak(void)
+{
+    return device_peak;
 }
 
 static void *run_stream(void *arg)
