@@ -7,7 +7,6 @@
 #include "base/settings.h"
 #include "dispatch/plugin.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #define DEFAULT_TIMEOUT_NS (600 * SECOND)
@@ -18,7 +17,7 @@ struct target {
     char *name, *error;
     bool heard, done;
     uint64_t silent_ns; /* with requests, before it was first heard */
-    double first_step;  /* NaN until it has stepped */
+    int64_t first_step; /* -1 until it has stepped */
     uint32_t steps, workers;
 };
 
@@ -73,7 +72,10 @@ static void describe_target(const struct target *target, struct buf *json)
     json_open_object(json, NULL);
     json_put_text(json, "name", target->name);
     json_put_text(json, "result", target->error ? "incomplete" : "complete");
-    json_put_number(json, "first_step", target->first_step);
+    if (target->first_step < 0)
+        json_put_text(json, "first_step", NULL);
+    else
+        json_put_int(json, "first_step", target->first_step);
     json_put_int(json, "steps", target->steps);
     json_put_int(json, "workers", target->workers);
     json_put_text(json, "error", target->error);
@@ -151,7 +153,7 @@ static void check(void *arg)
 
 static void take_progress(const struct profile *profile, struct target *target, struct str progress)
 {
-    target->first_step = json_number_or(json_get(progress, "first_step"), NAN);
+    json_to_i64(json_get(progress, "first_step"), &target->first_step);
     target->steps = json_count_or(json_get(progress, "steps"), 0);
     target->workers = json_count_or(json_get(progress, "workers"), 0);
     if (!json_is_true(json_get(progress, "done")))
@@ -228,7 +230,7 @@ static int add_targets(struct profile *profile, const char *name, struct error *
                 continue;
             found = true;
             if (!find_target(profile->daemon, own, &owner)) {
-                buf_add(&profile->targets, &(struct target){.name = mem_strdup(own), .first_step = NAN},
+                buf_add(&profile->targets, &(struct target){.name = mem_strdup(own), .first_step = -1},
                         sizeof(struct target));
             } else if (owner != profile) {
                 error_set(error, "another profile of %s is still running", own);
