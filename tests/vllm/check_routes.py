@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 from harness import CHAT, COMPLETIONS, VLLM_GENERATE, body_for, receive, wait_for
@@ -113,14 +114,15 @@ def test_cut_and_moved_generations_equal_uncut_ones(lab, fleet, route, stream):
 @TOKEN_ROUTES
 def test_cuts_by_abort_change_nothing(lab, fleet, route):
     body = greedy(route, prompts(1)[0], 100, ignore_eos=True, logprobs=1, allowed_token_ids=list(range(90)))
-    direct = fleet.daemon(lab, [fleet.roomy], cut="off")
-    uncut = direct.post(route, body)
-    [record] = direct.traces(kind="request")
-    direct.process.stop()
-    quarter = (record["ended"] - record["admitted"]) / 4
-    daemon = fleet.daemon(lab, [fleet.roomy], cut_after=f"{quarter * 1000:.0f}ms")
-    assert_same(daemon.post(route, body), uncut)
-    assert daemon.metric("tailgate_cuts_total") > 0
+    began, uncut = time.monotonic(), fleet.roomy.post(route, body)
+    seconds = time.monotonic() - began
+    for share in (4, 16, 64):  # in case the machine was much busier a moment ago
+        daemon = fleet.daemon(lab, [fleet.roomy], cut_after=f"{max(seconds / share, 0.001):.3f}s")
+        assert_same(daemon.post(route, body), uncut)
+        if daemon.metric("tailgate_cuts_total"):
+            return
+        daemon.process.stop()
+    pytest.fail("nothing was cut")
 
 
 @TOKEN_ROUTES

@@ -54,7 +54,16 @@ class Vllm(Server):
         command += ["--served-model-name", "simulated", "--host", "127.0.0.1", "--port", self.address[1]]
         command += ["--max-num-seqs", 8, "--block-size", 32, "--kv-cache-memory-bytes", 2**22]
         # vLLM logs to standard output.
-        command = ["sh", "-c", 'exec "$@" >&2', "sh", *command, "--disable-uvicorn-access-log", *flags]
+        command = [
+            "sh",
+            "-c",
+            'exec "$@" >&2',
+            "sh",
+            *command,
+            "--disable-uvicorn-access-log",
+            "--enable-scale-out",
+            *flags,
+        ]
         self.process = lab.spawn(command, environment_of(release, lab.folder, **settings), start_new_session=True)
         lab.cleanups.append(self.kill)
 

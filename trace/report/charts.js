@@ -166,8 +166,9 @@ function drawSteps(wave, detail) {
   });
   if (!hasExactSteps) return;
   const source = `Exact, from inside the engine. Each point is the mean over ${duration(wave.bucket_seconds)}.`;
+  const stepTime = ms => ms < 1000 ? `${+ms.toPrecision(3)} ms` : duration(ms / 1000);
   drawSeries("step-time", wave, perReplica("stepTime"),
-             {label: ms => `${+ms.toPrecision(3)} ms`, least: 0.5, legend, note: `The time of a model step. ${source}`});
+             {label: stepTime, least: 0.5, legend, note: `The time of a model step. ${source}`});
   drawSeries("prefill", wave, perReplica("prefill"),
              {label: brief, least: 5, legend, note: `Tokens prefilled in a model step. ${source}`});
 }
