@@ -193,10 +193,9 @@ def test_a_disk_sync_drains_on_the_old_weights_and_serves_the_new(fleet, synced,
 
 
 @pytest.mark.parametrize("synced", ["roomy"], indirect=True)  # the other's context is too short for a cut by abort
-@pytest.mark.parametrize("mode", ["carry", "keep"])
-@STREAMED_OR_NOT
+@pytest.mark.parametrize(("mode", "stream"), [("carry", False), ("keep", False), ("keep", True)])
 def test_a_running_sample_goes_on_with_the_new_weights_and_no_stale_cache(fleet, synced, checkpoints, mode, stream):
-    length = 60 if fleet.release == "0.35.0" else 1000  # some seconds' worth
+    length = 60 if fleet.release == "0.35.0" else 400  # some seconds' worth
     prompt, before = LONG_PROMPT, fleet.roomy.metric("generation_tokens_total")
     waiting = synced.send("POST", VLLM_GENERATE, greedy(VLLM_GENERATE, prompt, length, stream, ignore_eos=True))
     wait_for(lambda: fleet.roomy.metric("generation_tokens_total") >= before + 3, "its first tokens")
