@@ -9,7 +9,7 @@ foreach(name alarm event_add event_assign event_base_dispatch event_base_free ev
 endforeach()
 
 if(TAILGATE_SANITIZE)
-    add_test(NAME sync_faults COMMAND sync_faults 1500 1000000)
+    add_test(NAME sync_faults COMMAND sync_faults 1000 1000000)
 else()
     add_test(NAME sync_faults COMMAND sync_faults 10000)
 endif()

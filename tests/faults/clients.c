@@ -109,7 +109,7 @@ static void check_tokens(struct client *client)
     bool whole = setup->mode == MODE_DRAIN || setup->mode == MODE_ROLLING;
     if (changes && whole && setup->escalation != ESCALATE_CARRY)
         violation("client %td got several versions", client - clients);
-    if (setup->max_staleness && changes > setup->max_staleness && !world.disturbed)
+    if (setup->max_staleness && changes > setup->max_staleness)
         violation("client %td was carried across %u syncs", client - clients, changes);
     if (changes)
         sightings[whole ? SIGHT_CARRIED_BY_ESCALATION : claim.estimated ? SIGHT_ESTIMATED_SPANS : SIGHT_EXACT_SPANS]++;

@@ -173,7 +173,7 @@ static struct {
     size_t from_sync;
     uint64_t passes; /* chances that it lets go by */
     uint64_t rarity; /* of random faults; 0 for none */
-    bool hid_topology, hides_twin;
+    bool hid_topology, hides_twin, crowded;
 } plan;
 
 static void add_cells(enum sync_mode mode, enum means means)
@@ -217,6 +217,7 @@ void faults_plan(void)
     bool alone = world.seed < cell_count;
     plan.hid_topology = false;
     plan.hides_twin = !alone && one_in(8);
+    plan.crowded = one_in(6);
     plan.from_sync = random_between(1, 2);
     plan.passes = alone ? 0 : random_below(3);
     plan.rarity = alone ? 0 : UINT64_C(10) << random_below(4);
@@ -272,6 +273,8 @@ static enum call_fault pick_fault(const struct http_call *call)
     if (sync && sync->purpose == PURPOSE_SYNC && cell && cell->step && is_step(cell->step, call, sync->machine.phase) &&
         hits_cell())
         return cell->fault;
+    if (plan.crowded && call->route && call->route->serve == node_generate && one_in(4))
+        return CALL_BUSY;
     bool describes = strcmp(call->name, "/server_info") == 0;
     if (describes && plan.hides_twin && call->node->twin && !world.sync_count && !world.daemon->syncs.plans.count)
         return CALL_FAILURE;
@@ -292,7 +295,8 @@ static enum call_fault pick_fault(const struct http_call *call)
 enum call_fault faults_for_call(const struct http_call *call)
 {
     enum call_fault fault = pick_fault(call);
-    world.disturbed += fault != NO_FAULT;
+    bool pushes_back = fault == CALL_BUSY && call->route && call->route->serve == node_generate;
+    world.disturbed += fault != NO_FAULT && !pushes_back;
     return fault;
 }
 

@@ -60,12 +60,12 @@ static void die(struct node *node, uint64_t down_ns)
 
 static bool is_unwatched(const struct node *node)
 {
-    return node && node->timed_out_ns && world.now_ns < node->timed_out_ns + POLL_NS;
+    return node && node->unwatched_ns && world.now_ns < node->unwatched_ns + POLL_NS;
 }
 
 /*
- * Some restarts fit between two polls, unlike any real one; but not after a probe that timed out, which leaves no
- * connection to drop. A deployment goes down as a whole.
+ * Some restarts fit between two polls, unlike any real one; but not after a probe that timed out or a call that was
+ * cancelled, which may leave no connection to drop. A deployment goes down as a whole.
  */
 void node_restart(void *arg)
 {
@@ -156,7 +156,7 @@ static bool advance(struct node *node)
         }
     }
     if (node->generations.count && !node->step.due_ns && node->pause != FREEZES)
-        timer_after(&node->step, random_between(5, world.setup.slow_tokens && !world.calm ? 900 : 40) * MILLISECOND);
+        timer_after(&node->step, random_between(5, world.calm ? 8 : world.setup.slow_tokens ? 900 : 40) * MILLISECOND);
     return moved;
 }
 
@@ -191,6 +191,8 @@ void node_receive(struct http_call *call)
     if (call->body.len || call->fault)
         note("node %zu gets %s %.*s%s%s", node->index, buf_text(&call->target), STR_ARG(call->json),
              call->fault ? " FAULT: " : "", call->fault ? fault_name(call->fault) : "");
+    if (call->route && call->route->serve == node_abort)
+        node->unwatched_ns = world.now_ns;
     if (call->fault == CALL_RESTART) {
         node_restart(node);
     } else if (call->fault == CALL_BUSY) {

@@ -53,7 +53,7 @@ struct node {
     uint32_t process; /* counts its starts */
     bool up;
     uint64_t died_ns, frozen_until_ns;
-    uint64_t timed_out_ns; /* when the daemon last gave up on a probe */
+    uint64_t unwatched_ns; /* when the daemon last lost a connection without suspecting anything */
 
     int parts[BUCKETS]; /* the weights that it holds */
     int cached;         /* those that filled its prefix cache */

@@ -20,7 +20,7 @@ static struct trainer {
     struct http_exchange *exchange; /* NULL between syncs */
     size_t read, syncs_before;
     size_t buckets_heard, buckets_named;
-    bool stalled, wants_events, must_commit;
+    bool stalled, names_no_more, wants_events, must_commit;
 
     struct collective groups[MAX_GROUPS_MADE], *in_use[SGLANG + 1];
     size_t group_count;
@@ -116,6 +116,7 @@ static void end_attempt(bool committed)
         bool tries_catch_up = setup->means == BY_DISK && one_in(3);
         if (!committed)
             violation("a sync did not commit, long after the last fault");
+        world.disturbed += tries_catch_up;
         if (tries_catch_up)
             node_restart(&nodes[random_below(node_count)]);
         later(tries_catch_up ? 10 * SECOND : 0, send_last_wave, NULL);
@@ -172,7 +173,7 @@ static void broadcast(size_t bucket)
         }
     }
     nodes_poke(NULL);
-    if (world.setup.streams_buckets)
+    if (world.setup.streams_buckets && !trainer.names_no_more)
         name_next_bucket();
 }
 
@@ -329,7 +330,7 @@ static void begin_attempt(void *unused)
         later(POLL_NS / 2, begin_attempt, NULL);
         return;
     }
-    trainer.stalled = trainer.must_commit = false;
+    trainer.stalled = trainer.names_no_more = trainer.must_commit = false;
     trainer.wants_events = world.setup.means != BY_DISK || one_in(2);
     trainer.buckets_heard = 0;
     trainer.buckets_named = world.setup.streams_buckets ? 1 : BUCKETS;
@@ -399,5 +400,5 @@ void trainer_give_up(void)
 
 void trainer_stall(void)
 {
-    trainer.stalled = true;
+    *(world.setup.streams_buckets ? &trainer.names_no_more : &trainer.stalled) = true;
 }

@@ -101,7 +101,7 @@ static void on_deadline(void *arg)
 {
     struct http_call *call = arg;
     if (!call->body.len)
-        call->node->timed_out_ns = world.now_ns;
+        call->node->unwatched_ns = world.now_ns;
     end(call, HTTP_TIMED_OUT, "timed out");
 }
 
