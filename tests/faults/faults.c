@@ -333,11 +333,7 @@ void faults_between_syncs(void)
     maybe_a_mishap(plan.rarity ? 2 : 0, POLL_NS);
 }
 
-bool faults_all_were_hit(void)
+const char *faults_missed(size_t cell)
 {
-    size_t missed = 0;
-    for (const struct cell *cell = cells; cell < cells + cell_count; cell++)
-        if (!cell->hits && missed++ < 20)
-            fprintf(stderr, "never hit: %s\n", describe(cell));
-    return !missed;
+    return cells[cell].hits ? NULL : describe(&cells[cell]);
 }

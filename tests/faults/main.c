@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #define CHECKPOINTS 10
+#define EXTRA_PASSES 50
 #define FAILURES_SHOWN 30
 
 static struct config defaults;
@@ -93,9 +94,18 @@ static bool run(uint64_t seed, bool verbose)
     return !world.failed;
 }
 
-static bool saw_everything(void)
+/* Some calls are made only by chance, so a cell that was missed gets further seeds. */
+static bool saw_everything(uint64_t runs)
 {
-    bool all = faults_all_were_hit();
+    bool all = true;
+    size_t cells = faults_cell_count();
+    for (size_t cell = 0; all && cell < cells; cell++) {
+        for (uint64_t pass = runs / cells + 1; faults_missed(cell) && pass < runs / cells + EXTRA_PASSES; pass++)
+            all &= run(pass * cells + cell, false);
+        if (faults_missed(cell))
+            fprintf(stderr, "never hit: %s\n", faults_missed(cell));
+        all &= !faults_missed(cell);
+    }
     for (int sight = 0; sight < SIGHTS; sight++) {
         if (!sightings[sight])
             fprintf(stderr, "never seen: number %d of enum sight\n", sight);
@@ -128,10 +138,11 @@ int main(int argc, char **argv)
 #endif
     for (; done < runs && failures < FAILURES_SHOWN; done++)
         failures += !run(first + done, replays);
+    bool covered = failures || first || runs < 2 * faults_cell_count() || saw_everything(runs);
     reset_files(false);
     rmdir(folder);
-    fprintf(stderr, "%llu of %llu runs failed%s\n", (unsigned long long)failures, (unsigned long long)done,
+    fprintf(stderr, "%llu of %llu runs failed, over %zu cells%s\n", (unsigned long long)failures,
+            (unsigned long long)done, faults_cell_count(),
             failures && !replays ? "; to see one happen: sync_faults replay SEED" : "");
-    bool covered = failures || first || runs < 2 * faults_cell_count() || saw_everything();
     return !failures && covered ? EXIT_SUCCESS : EXIT_FAILURE;
 }

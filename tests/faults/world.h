@@ -162,7 +162,9 @@ void faults_plan(void);
 void faults_on_phase(enum sync_phase phase);
 void faults_between_syncs(void);
 void faults_operate(const char *action, size_t node);
-bool faults_all_were_hit(void);
+
+/* NULL if some run has hit it. */
+const char *faults_missed(size_t cell);
 
 /* watch.c: the checks that hold at every moment, and at the end. */
 void watch(void);
