@@ -140,7 +140,7 @@ static const struct setting rows[] = {
     {"engine-token", NULL, &type_token, AT(serve.fleet.engine_token), FOR_FLEET, .secret = true,
      .help = "The engines' own API key."},
     {"allowed-hosts", NULL, &type_hosts, AT(serve.fleet.allowed_hosts), FOR_FLEET,
-     .help = "Where an engine that is added, registered or discovered may be, besides loopback and the configured hosts."},
+     .help = "Where an engine that is added or registered may be, besides loopback and the configured hosts; and where Dynamo's workers may be, besides the host of `TAILGATE_DYNAMO_URL`."},
     {"max-body", "512MiB", &setting_size, AT(serve.max_body), FOR_SERVE, .min = KIB,
      .help = "The largest request body."},
 

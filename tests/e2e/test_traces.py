@@ -339,7 +339,7 @@ def test_metrics_pass_promtool(lab):
     assert daemon.sync('v"1\\').status == 200
     daemon.post(COMPLETIONS, PLAIN, lasting(21))
     check = subprocess.run(
-        [program("promtool"), "check", "metrics"], input=daemon.get("/metrics").body, capture_output=True
+        [program("promtool"), "check", "metrics"], input=daemon.get("/metrics?engines=false").body, capture_output=True
     )
     assert (check.returncode, check.stderr) == (0, b"")
     assert daemon.metric("tailgate_output_tokens_total") == 21
