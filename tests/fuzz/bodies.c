@@ -15,7 +15,8 @@ static void try_request(enum route route, struct str text)
     struct buf scratch = {0}, why_not = {0}, sent = {0};
     struct route_support support = {.kind = route == ROUTE_SGLANG_GENERATE ? &kind_sglang : &kind_vllm};
     struct prompt prompt = prompt_read(body_get(&body, body_prompt_field(&body)), &scratch);
-    struct rewrite rewrite = {.rid = "id", .has_rank = true};
+    struct rewrite rewrite = {.rid = route == ROUTE_VLLM_GENERATE ? NULL : "id",
+                              .has_rank = route != ROUTE_VLLM_GENERATE};
     if (!body.batched && body.n == 1 && body_can_cut(&body, &prompt, &support, &why_not)) {
         rewrite.held_ids = STR("1,2");
         rewrite.held_tokens = rewrite.max_tokens = 2;

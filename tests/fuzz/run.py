@@ -51,6 +51,7 @@ TENSOR = {"name": "w", "dtype": "BF16", "shape": [4, 2]}
 GROUP = {"kind": "vllm", "name": "g", "master_address": "h", "master_port": 1}
 HEADER = {"__metadata__": {"a": "b"}, "layers.1.w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}
 TRACES, HISTORY = (FIXTURES / "traces-v1.msgpack").read_bytes(), (FIXTURES / "state-v1/history.msgpack").read_bytes()
+PIECES = [TRACES[at : at + 2000] for at in range(0, len(TRACES), 1500)]  # the reader finds the next whole record
 STORE_CALLS = [
     b"\x0d1234\x04" + blob(b"init/") + struct.pack("<q", 1),
     b"\x06" + struct.pack("<Q", 1) + blob(b"/k") + b"\x0c\x01" + blob(b"/k") + blob(b"v") + b"\x03" + blob(b"/k"),
@@ -86,12 +87,12 @@ SEEDS = {
     "metrics": [b'# HELP a\nvllm:a{m="x\\"y",engine="1"} 1.5e3 7\nvllm:b NaN\n'],
     "tcpstore": chosen([b"\x00\xce\xf7\x85\x3c" + calls for calls in STORE_CALLS], [3, 200]),
     "safetensors": [blob(json.dumps(HEADER).encode()) + bytes(8), *texts({"weight_map": {"w": "a/b.safetensors"}})],
-    "traces": [*chosen([TRACES], range(5)), b"\x00" + HISTORY],
+    "traces": [*chosen(PIECES, range(5)), b"\x00" + HISTORY],
     "lengths": [
         b'\xef\xbb\xbfwave,group,sample,turn,prompt_tokens,output_tokens\r\n1,"a,b",0,0,10,20\r\n1,c,1,1,5,7.0\r\n',
         b"group;output_tokens\na;3\n",
         *texts({"kind": "request", "wave": "1", "group": "g", "prompt_tokens": 3, "output_tokens": 4}),
-        TRACES,
+        PIECES[0],
     ],
     "settings": chosen(SETTINGS, range(120)),
     "orders": texts(
