@@ -129,6 +129,7 @@ void reply_start(struct reply *reply, struct tally *tally, bool is_frame)
 {
     *reply = (struct reply){.tally = tally, .is_frame = is_frame};
     json_scan_start(&reply->scanner, &root, on_found, reply);
+    reply->scanner.skims = true;
 }
 
 void reply_scan(struct reply *reply, struct str so_far)
