@@ -18,6 +18,7 @@ struct admin {
     struct fanout aside; /* one of our own */
     struct script *measures;
     size_t measure_count, measures_awaited;
+    uint32_t retries;
     bool journaling, settles;
 
     int status; /* not 0 if the answer is tailgate's own */
@@ -80,6 +81,9 @@ enum stage_result update_label_last(struct admin *admin);
 /* These two end the update if `admin->settles`. */
 enum stage_result update_verify(struct admin *admin);
 enum stage_result update_settle(struct admin *admin);
+
+/* The update that is open, if there is one, lacks a part that tailgate could not pass on. */
+void update_spoil(struct update *update);
 
 /* Whether the engine must stay paused. */
 bool update_withholds_resume(const struct trainer_state *trainer, const struct engine *engine);

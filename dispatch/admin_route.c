@@ -64,6 +64,10 @@ static enum stage_result await_turn(struct admin *admin)
 {
     struct daemon *daemon = admin->daemon;
     struct admin_order *order = &admin->order;
+    if (daemon->fleet->discovery && order->op != OP_ABORT)
+        return admin_refuse(admin, 501, "route_not_served",
+                            "Dynamo's workers have no route %.*s; /tailgate/v1/sync updates them",
+                            STR_ARG(http_path(&admin->message)));
     size_t detecting = 0, there = 0;
     for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
         detecting += daemon->fleet->engines[i]->health == HEALTH_DETECTING;
@@ -136,7 +140,7 @@ static size_t choose_all(struct admin *admin)
             withheld++;
         } else if (op == OP_RESUME && !engine_is_there(engine)) {
             engine->weights.paused_by_us |= trainer->hold.paused;
-        } else if (engine_is_there(engine) && !(op == OP_UNLOAD_ADAPTER && engine->fence) &&
+        } else if (engine_is_there(engine) && !fleet->discovery && !(op == OP_UNLOAD_ADAPTER && engine->fence) &&
                    !(op == OP_LEAVE && trainer->group.len && !engines_have(&trainer->group, engine))) {
             fanout_add(&admin->relay, engine);
         }
@@ -178,15 +182,45 @@ static enum stage_result forward(struct admin *admin)
     return STAGE_STARTED;
 }
 
+/* An engine that is dying must not fail a call that any other could answer. */
+static enum stage_result ask_another(struct admin *admin)
+{
+    const struct leg *failed = fanout_failure(&admin->relay);
+    if (admin->order.op != OP_ASK_ONE || !failed || failed->outcome == HTTP_REPLIED ||
+        admin->retries++ >= admin->daemon->options.retries)
+        return STAGE_NEXT;
+    prober_suspect(failed->engine);
+    fanout_clear(&admin->relay);
+    enum stage_result result = forward(admin);
+    admin->stage -= result == STAGE_STARTED; /* so that this judges the next answer too */
+    return result;
+}
+
 static const struct stage {
     enum stage_result (*run)(struct admin *admin);
     bool even_if_refused;
 } stages[] = {
-    {await_turn, false},         {group_measure, false},  {group_lay_out, false},    {hold_begin, false},
-    {hold_drain, false},         {update_journal, false}, {update_choose, false},    {update_close_old, false},
-    {update_label_first, false}, {settle_before, false},  {update_settle, false},    {forward, false},
-    {update_note, true},         {hold_note, true},       {update_label_last, true}, {settle_after, true},
-    {update_settle, true},       {hold_release, true},
+    /* clang-format off */
+    {await_turn, false},
+    {group_measure, false},
+    {group_lay_out, false},
+    {hold_begin, false},
+    {hold_drain, false},
+    {update_journal, false},
+    {update_choose, false},
+    {update_close_old, false},
+    {update_label_first, false},
+    {settle_before, false},
+    {update_settle, false},
+    {forward, false},
+    {ask_another, false},
+    {update_note, true},
+    {hold_note, true},
+    {update_label_last, true},
+    {settle_after, true},
+    {update_settle, true},
+    {hold_release, true},
+    /* clang-format on */
 };
 
 static void admin_free(struct admin *admin)
@@ -276,6 +310,8 @@ void admin_route(void *arg, struct http_exchange *exchange)
     if (!admin_order_read(admin_route_find(http_path(&admin->message)), &admin->message, &admin->order, &error)) {
         log_warn("a trainer's %.*s is refused: %s", STR_ARG(http_path(&admin->message)), error.text);
         http_reply_error(exchange, 400, "invalid_field", "%s", error.text);
+        if (admin->order.op == OP_LOAD)
+            update_spoil(&daemon->trainer.update);
         admin_free(admin);
         return;
     }

@@ -84,8 +84,8 @@ static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t mo
 
 static void continue_stopping(struct daemon *daemon)
 {
-    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->syncs.sync && !daemon->syncs.catch_up &&
-        !trainer_is_calling(&daemon->trainer))
+    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->submitting && !daemon->syncs.sync &&
+        !daemon->syncs.catch_up && !trainer_is_calling(&daemon->trainer))
         begin_flushing(daemon, 0, FLUSH_NS);
 }
 
@@ -93,10 +93,15 @@ static void pump(void *arg)
 {
     struct daemon *daemon = arg;
     struct decision decision;
+    if (daemon->submitting)
+        return;
     if (daemon->aborts_due)
         aborts_sweep(daemon);
-    while (sched_next(daemon->sched, clock_now(), &decision))
+    uint64_t began_ns = clock_now(), now = began_ns;
+    for (; now < began_ns + SLICE_NS && sched_next(daemon->sched, now, &decision); now = clock_now())
         carry_out(daemon, &decision);
+    if (now >= began_ns + SLICE_NS)
+        timer_after(&daemon->pump, 0); /* after the loop has polled */
     tracer_changes(&daemon->tracer);
     uint64_t wake_ns = sched_wake_ns(daemon->sched);
     if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
@@ -148,14 +153,14 @@ static void on_signal(evutil_socket_t number, short what, void *arg)
 
 static void on_fleet_changed(void *arg)
 {
+    if (((struct daemon *)arg)->server)
+        watch_versions(arg);
     daemon_poke(arg);
 }
 
 static void on_polled(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls)
 {
     tracer_poll(&((struct daemon *)arg)->tracer, rank, late_ns, missed_polls);
-    if (!rank->index)
-        watch_versions(arg);
 }
 
 static void on_evict(void *arg, const struct engine *engine, const char *why)
@@ -178,12 +183,6 @@ static void announce(const struct daemon *daemon)
     printf("listening on http://%s\n", buf_text(&address));
     fflush(stdout);
     buf_free(&address);
-
-    struct addresses addresses;
-    struct error unused;
-    if (!daemon->options.token && endpoint_resolve(&daemon->options.listen, false, &addresses, &unused) &&
-        !address_is_loopback(&addresses.items[0]))
-        log_warn("anyone who can reach this port can generate and replace weights; set TAILGATE_TOKEN");
 }
 
 static bool start(struct daemon *daemon, struct error *error)

@@ -26,6 +26,7 @@ struct daemon_options {
 };
 
 #define HISTOGRAM_BUCKETS 12
+#define SLICE_NS (2 * MILLISECOND) /* of long work, before the loop gets a turn */
 
 /* Totals since start-up, for /metrics. */
 struct counters {
@@ -54,6 +55,7 @@ struct daemon {
     struct counters counters;
 
     struct list requests; /* that have been submitted, oldest first */
+    uint32_t submitting;  /* waves that are entering or leaving the scheduler in slices; nothing is placed meanwhile */
     struct coordinator syncs;
     struct list sync_callers;
     struct buf last_sync;   /* its reply */
@@ -78,7 +80,8 @@ bool daemon_run(const struct daemon_options *options, const struct store_options
 /* Has the scheduler decide, once the events that are due have all been heard. */
 static inline void daemon_poke(struct daemon *daemon)
 {
-    timer_soon(&daemon->pump);
+    if (!daemon->pump.due_ns) /* if it is, it is letting the loop poll first */
+        timer_soon(&daemon->pump);
 }
 
 /* Unique over all processes and their restarts. */

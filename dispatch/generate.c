@@ -208,6 +208,14 @@ static void on_body(void *arg, struct str so_far)
     body_scan(&((struct client *)arg)->request.body, so_far);
 }
 
+static void refuse_route(const struct fleet *fleet, enum route route, struct http_exchange *exchange)
+{
+    struct buf why = {0};
+    fleet_explain(fleet, route, &why);
+    http_reply_error(exchange, 404, "route_not_served", "%s", buf_text(&why));
+    buf_free(&why);
+}
+
 static void submit(struct request *request, struct hints *hints)
 {
     group_by_session(request->message, hints);
@@ -239,8 +247,7 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     else if (!hints_from_headers(&client->message, &hints, &error) || !request_check_hints(daemon, &hints, &error))
         http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
     else if (!fleet_may_serve(daemon->fleet, request->body.route))
-        http_reply_error(exchange, 404, "route_not_served", "no engine in TAILGATE_ENGINES serves %s",
-                         route_path((int)request->body.route));
+        refuse_route(daemon->fleet, request->body.route, exchange);
     else if (!daemon_refuses_work(daemon, exchange))
         submit(request, &hints);
     free(hints.wave);

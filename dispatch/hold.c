@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #define MAX_CLIENT_BYTES 100
+#define ABORT_WAIT_NS (10 * SECOND)
 
 static const char *state_of(const struct trainer_state *trainer)
 {
@@ -132,16 +133,20 @@ enum stage_result hold_drain(struct admin *admin)
     uint64_t timeout_ns = daemon->options.sync.drain_timeout_ns;
     if (admin->order.op < OP_PAUSE || hold->quiet)
         return STAGE_NEXT;
-    if (has_earlier_work(daemon->sched)) {
-        if (!timeout_ns || clock_now() < hold->began_ns + timeout_ns)
-            return STAGE_AGAIN;
+    bool waits = has_earlier_work(daemon->sched);
+    if (waits && !hold->aborted_ns && timeout_ns && clock_now() >= hold->began_ns + timeout_ns) {
         struct buf holdouts = {0};
         status_explain(daemon, &holdouts);
         log_warn("%s has waited for TAILGATE_DRAIN_TIMEOUT, so earlier requests are aborted: %s", hold->route,
                  buf_text(&holdouts));
         buf_free(&holdouts);
         aborts_mark_until(daemon, hold->last_earlier_serial);
+        hold->aborted_ns = clock_now();
     }
+    if (waits && (!hold->aborted_ns || clock_now() < hold->aborted_ns + ABORT_WAIT_NS))
+        return STAGE_AGAIN;
+    for (size_t i = 0; waits && i < daemon->fleet->engine_count; i++)
+        fleet_evict(daemon->fleet->engines[i], "it could not be aborted, and the weights are about to change");
     stop_waiting(daemon);
     return STAGE_NEXT;
 }

@@ -2,6 +2,7 @@
 #include "base/hash.h"
 #include "base/json_write.h"
 #include "dispatch/routes.h"
+#include "engines/discovery.h"
 
 #include <stdlib.h>
 
@@ -50,7 +51,7 @@ static void caller_free(void *arg)
 static void try_again(void *arg)
 {
     struct early_caller *caller = arg;
-    bool detecting = false;
+    bool detecting = caller->fleet->discovery && !caller->fleet->discovery->lists;
     for (size_t i = 0; i < caller->fleet->engine_count; i++)
         detecting |= caller->fleet->engines[i]->health == HEALTH_DETECTING;
     if (!reply_with_models(caller->fleet, caller->exchange)) {

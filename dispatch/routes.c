@@ -155,6 +155,13 @@ static void not_found(struct http_exchange *exchange, struct str path)
     buf_free(&paths);
 }
 
+/* A browser sends no Origin with a GET. */
+static bool is_from_browser(const struct http_message *request)
+{
+    return http_header(request, "origin").ptr || http_header(request, "sec-fetch-site").ptr ||
+           (strcmp(request->method, "POST") != 0 && str_starts(http_header(request, "user-agent"), "Mozilla/"));
+}
+
 /* False if it has answered. */
 static bool admit(const struct daemon *daemon, struct http_exchange *exchange, const char *method, bool guarded)
 {
@@ -171,9 +178,9 @@ static bool admit(const struct daemon *daemon, struct http_exchange *exchange, c
     if (encoding.ptr && !str_is_nocase(encoding, "identity"))
         http_reply_error(exchange, 415, "compressed_body",
                          "the header Content-Encoding is not supported: send the body as it is");
-    else if (guarded && !daemon->options.token && http_header(request, "origin").ptr)
+    else if (guarded && !daemon->options.token && is_from_browser(request))
         http_reply_error(exchange, 403, "from_browser",
-                         "a web page may not call this route, and the header Origin says that one did");
+                         "a web page may not call this route, and the header Origin, or the like, says that one did");
     else
         return true;
     return false;

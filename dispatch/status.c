@@ -2,6 +2,7 @@
 #include "base/json_write.h"
 #include "dispatch/call.h"
 #include "dispatch/routes.h"
+#include "engines/discovery.h"
 #include "engines/versions.h"
 #include "sync/driver.h"
 
@@ -198,6 +199,7 @@ static void put_stores(const struct daemon *daemon, struct buf *json)
     json_close_object(json);
     json_put_int(json, "history_prompts", (int64_t)daemon->history.by_age.count);
     json_put_text(json, "state_problem", daemon->fleet->saving.problem);
+    json_put_text(json, "discovery_problem", discovery_problem(daemon->fleet));
 }
 
 void status_route(void *arg, struct http_exchange *exchange)

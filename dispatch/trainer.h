@@ -19,6 +19,7 @@ struct trainer_options {
 struct hold {
     uint64_t began_ns; /* 0 if there is none */
     uint64_t last_earlier_serial;
+    uint64_t aborted_ns;  /* when its drain was cut short */
     char *route, *client; /* that began it */
     enum quiesce quiesce;
     bool quiet; /* nothing is waited for any more */

@@ -26,6 +26,13 @@ void member_fail(struct member *member, const char *problem)
         member->error = mem_strdup(problem);
 }
 
+void update_spoil(struct update *update)
+{
+    FOR_EACH_MEMBER (member, update)
+        if (member->reached)
+            member_fail(member, "one of the update's calls was malformed");
+}
+
 void update_free(struct update *update)
 {
     FOR_EACH_MEMBER (member, update) {

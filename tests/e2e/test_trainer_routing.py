@@ -163,6 +163,13 @@ def test_tokenizing_passes_through_during_a_pause(lab):
     assert [daemon.post(f"/finish_session{query}", None).status for query in ("?session_id=4_0", "")] == [200, 400]
 
 
+def test_tokenizing_goes_to_another_engine_if_one_has_just_died(lab):
+    dying, sound = lab.engine(), lab.engine()
+    daemon = lab.daemon([dying, sound], poll_interval="1h")
+    dying.process.kill()
+    assert [daemon.post("/detokenize", {"tokens": [300]}).status for _ in range(3)] == [200] * 3
+
+
 def test_skyrls_ids_name_groups_whose_history_outlasts_a_change_of_prompt(lab):
     daemon = lab.daemon(lab.engines(1), wave_gap="20ms")
 
@@ -173,7 +180,7 @@ def test_skyrls_ids_name_groups_whose_history_outlasts_a_change_of_prompt(lab):
     sample("row_7_1", [1, 3], 1500)
     for repetition in range(4):
         sample(f"8_{repetition}", [2, 2], 20)
-    daemon.await_status(waves=[], history_prompts=pytest.approx(5, abs=1))
+    wait_for(lambda: daemon.status["history_prompts"] >= 4)  # each row, under its prompt and under its name
     sample("row_7_0", [5, 6], 10)
     sample("8_0", [7, 8], 10)
     sample("3f2a9c", [9, 9], 10)

@@ -174,11 +174,11 @@ def test_a_trainer_is_refused_while_a_sync_runs(lab, fabric):
     receive(sync)
 
 
-@pytest.mark.parametrize(("path", "fault"), [("/collective_rpc", "fail"), ("/collective_rpc", "restart")])
-def test_an_engine_that_missed_an_update_is_neither_resumed_nor_used(lab, fabric, path, fault):
+@pytest.mark.parametrize("fault", ["fail", "drop", "restart"])
+def test_an_engine_that_missed_an_update_is_neither_resumed_nor_used(lab, fabric, fault):
     good, bad = Vllm(lab, fabric), Vllm(lab, fabric)
     daemon = lab.daemon([good, bad])
-    bad.faults[path] = fault
+    bad.faults["/collective_rpc"] = fault
     succeed(daemon, KEEP)
     daemon.post("/collective_rpc", RELOAD)
     succeed(daemon, "/resume")
@@ -209,7 +209,7 @@ def test_a_trainer_that_ignores_a_failed_collective_gets_no_tokens_until_it_send
 @pytest.mark.parametrize("ending", ["/resume", "silence", "crash"])
 def test_an_update_that_is_left_open_fences_its_engines(lab, fabric, ending):
     engine = Vllm(lab, fabric)
-    daemon = lab.daemon([engine], sync_timeout="1s" if ending == "silence" else "1m")
+    daemon = lab.daemon([engine], sync_timeout="2s" if ending == "silence" else "1m")
     succeed(daemon, *[KEEP] * (ending == "/resume"), "/start_weight_update")
     if ending == "/resume":
         assert daemon.post("/resume").status == 502
@@ -221,6 +221,27 @@ def test_an_update_that_is_left_open_fences_its_engines(lab, fabric, ending):
     assert daemon.post("/finish_weight_update").status == 409 and daemon.states == ["fenced"]
     assert send(daemon, form_group(daemon, fabric), "w") == [200] * 3
     assert {text for _, text in weights(daemon)} == {"w"}
+
+
+def test_a_bucket_that_is_refused_spoils_its_update(lab, fabric):
+    daemon = lab.daemon([Vllm(lab, fabric)])
+    rank0 = form_group(daemon, fabric)
+    succeed(daemon, "/start_weight_update")
+    assert rank0.broadcast("a", lambda: daemon.post("/update_weights", BUCKET)).status == 200
+    assert daemon.post("/update_weights", b'{"update_info":').status == 400
+    daemon.post("/finish_weight_update")
+    assert daemon.states == ["fenced"] and "malformed" in daemon.status["last_sync"]["error"]["message"]
+
+
+def test_a_drain_that_lasts_too_long_aborts_its_holdouts(lab):
+    engine = lab.engine(speed=1)
+    daemon = lab.daemon([engine], drain_timeout="100ms", policy="fcfs")
+    holdout = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS, max_tokens=30000), lasting(30000))
+    wait_for(lambda: engine.state["generations"])
+    succeed(daemon, ("/collective_rpc", RELOAD))
+    reply = receive(holdout)
+    assert (reply.json["choices"][0]["finish_reason"], reply.headers["X-Tailgate-Version"]) == ("abort", "0")
+    assert "X-Tailgate-Version-Spans" not in reply.headers and daemon.status["version"] == "1"
 
 
 def test_engines_that_join_late_or_restart_are_fenced(lab, fabric):
@@ -289,6 +310,7 @@ def test_other_calls_reach_every_engine_or_none(lab, fabric):
         ("/workers", {"url": engines[0].url}, {"Origin": "http://localhost"}, 403),
     ]
     assert [daemon.post(*call[:3]).status for call in refused] == [call[3] for call in refused]
+    assert daemon.get("/flush_cache", {"Sec-Fetch-Site": "cross-site"}).status == 403
     assert daemon.get("/pause").status == 405 and not any(engine.calls for engine in engines)
     assert "/update_weights_from_tensor" in wait_for(lambda: "reached no engine" in (log := daemon.process.log) and log)
     assert daemon.post("/collective_rpc", {"method": "count_workers"}).json == {"results": [2, 4]}
