@@ -122,8 +122,9 @@ static void begin_anew_if_all_are_new(struct fleet *fleet)
 void versions_on_sighting(struct engine *engine)
 {
     memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    const char *label = engine->weights.in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
     if (!engine->fleet->managed)
-        set_version(engine, own_label(engine), own_label(engine) != NULL);
+        set_version(engine, label, label != NULL);
     else
         judge_stamp(engine);
     engine->lost_contact = engine->was_dead = false;

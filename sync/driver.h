@@ -107,9 +107,10 @@ static inline bool is_due(const struct participant *participant)
     return member_of(participant)->result == MEMBER_UNTOUCHED;
 }
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): `item` is declared here. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared here. */
 #define FOR_EACH_PARTICIPANT(item, sync) \
     for (struct participant *item = (sync)->participants; item < (sync)->participants + (sync)->machine.count; item++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The phase ends now, which may free the sync; or in the next turn of the loop. */
 void sync_next_phase(struct sync *sync);

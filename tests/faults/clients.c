@@ -19,16 +19,12 @@ struct claim {
 
 static struct client {
     struct http_exchange *exchange;
-    uint32_t wanted;
-    bool streamed, judged, undisturbed;
-    int committed;      /* when it was sent */
-    size_t syncs_begun; /* that had closed admission by then */
-    bool during_sync;
+    size_t syncs_begun;  /* that had closed admission when it was sent */
     struct claim traced; /* a stream's spans are only in its trace record */
-
+    int committed;       /* when it was sent */
+    uint32_t wanted, count;
     int weights[MAX_TOKENS];
-    uint32_t count;
-    bool finished;
+    bool streamed, during_sync, judged, undisturbed, finished;
 } clients[MAX_CLIENTS];
 static size_t client_count;
 

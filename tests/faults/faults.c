@@ -65,7 +65,7 @@ static const struct sync_step {
     {SGLANG, PHASE_RESUME, "/continue_generation", DISK | NCCL, IF_KEPT},
 };
 
-const char *fault_name(enum call_fault fault)
+const char *call_fault_name(enum call_fault fault)
 {
     static const char *const names[] = {"none", "failure",    "busy",    "swallowed", "hang",
                                         "late", "reply lost", "silence", "restart",   "restart after"};
@@ -158,12 +158,12 @@ static const struct mishap {
 };
 
 static struct cell {
+    const struct sync_step *step; /* with `fault`; or else `mishap` */
+    const struct mishap *mishap;
     enum sync_mode mode;
     enum means means;
     enum sync_phase phase;
-    const struct sync_step *step; /* with `fault`; or else `mishap` */
     enum call_fault fault;
-    const struct mishap *mishap;
     uint32_t hits;
 } cells[MAX_CELLS];
 static size_t cell_count;
@@ -182,12 +182,12 @@ static void add_cells(enum sync_mode mode, enum means means)
         bool occurs = step->means >> means & 1 && (step->needs != IF_KEPT || mode == MODE_KEEP) &&
                       (step->needs != IF_CARRIED || mode == MODE_CARRY);
         for (enum call_fault fault = CALL_FAILURE; occurs && fault < CALL_FAULTS; fault++)
-            cells[cell_count++] = (struct cell){mode, means, step->phase, step, fault, NULL, 0};
+            cells[cell_count++] = (struct cell){step, NULL, mode, means, step->phase, fault, 0};
     }
     for (enum sync_phase phase = PHASE_CHECK; phase < PHASE_DONE; phase++)
         for (size_t i = 0; i < COUNT_OF(mishaps) && (means != BY_DISK || (phase != PHASE_JOIN && phase != PHASE_LEAVE));
              i++)
-            cells[cell_count++] = (struct cell){mode, means, phase, NULL, NO_FAULT, &mishaps[i], 0};
+            cells[cell_count++] = (struct cell){NULL, &mishaps[i], mode, means, phase, NO_FAULT, 0};
 }
 
 size_t faults_cell_count(void)
@@ -204,7 +204,7 @@ static const char *describe(const struct cell *cell)
     static char text[256];
     snprintf(text, sizeof text, "%s by %s, in the phase %s: %s %s%s", sync_mode_name((int)cell->mode),
              (const char *const[]){"disk", "nccl", "extension"}[cell->means], sync_phase_name(cell->phase),
-             cell->step ? fault_name(cell->fault) : cell->mishap->name, cell->step ? cell->step->name : "",
+             cell->step ? call_fault_name(cell->fault) : cell->mishap->name, cell->step ? cell->step->name : "",
              !cell->step                     ? ""
              : cell->step->dialect == SGLANG ? " of SGLang"
                                              : " of vLLM");

@@ -136,11 +136,12 @@ void host_check_no_timers(void)
 
 void host_reset(void)
 {
-    for (struct timer *timer; (timer = (struct timer *)heap_top(&agenda));) {
-        timer_stop(timer);
+    for (size_t i = 0; i < agenda.count; i++) {
+        struct timer *timer = (struct timer *)agenda.nodes[i];
         if (timer->fire == run_errand)
             free(timer->arg);
     }
+    agenda.count = 0;
     buf_free(&world.state_file);
 }
 

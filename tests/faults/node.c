@@ -190,7 +190,7 @@ void node_receive(struct http_call *call)
     }
     if (call->body.len || call->fault)
         note("node %zu gets %s %.*s%s%s", node->index, buf_text(&call->target), STR_ARG(call->json),
-             call->fault ? " FAULT: " : "", call->fault ? fault_name(call->fault) : "");
+             call->fault ? " FAULT: " : "", call->fault ? call_fault_name(call->fault) : "");
     if (call->route && call->route->serve == node_abort)
         node->unwatched_ns = world.now_ns;
     if (call->fault == CALL_RESTART) {

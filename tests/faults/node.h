@@ -50,8 +50,8 @@ struct node {
     struct node *twin; /* the other data-parallel rank of a mixture of experts, which steps with it */
     bool spare;        /* it is not in the fleet at first */
 
+    bool up, update_open;
     uint32_t process; /* counts its starts */
-    bool up;
     uint64_t died_ns, frozen_until_ns;
     uint64_t unwatched_ns; /* when the daemon last lost a connection without suspecting anything */
 
@@ -59,7 +59,6 @@ struct node {
     int cached;         /* those that filled its prefix cache */
     char label[16];
     enum { RUNS, FINISHES, FREEZES } pause;
-    bool update_open;
     struct collective *group;
 
     struct list work;    /* calls that its core takes one at a time, in order */
@@ -88,7 +87,7 @@ void wire_reset(void);
 void nodes_create(void);
 void nodes_poke(void *unused);
 void node_receive(struct http_call *call);
-void node_restart(void *node);
+void node_restart(void *arg);
 bool node_is_stuck(const struct node *node);
 
 /* What its next token would show. */
@@ -107,4 +106,4 @@ struct collective *trainer_group_at(uint32_t port);
 
 /* faults.c */
 enum call_fault faults_for_call(const struct http_call *call);
-const char *fault_name(enum call_fault fault);
+const char *call_fault_name(enum call_fault fault);
