@@ -14,4 +14,4 @@ void aborts_mark(struct daemon *daemon, struct str json, bool sglang);
 void aborts_sweep(struct daemon *daemon);
 
 /* For `daemon->abort_timer`: an abort can overtake the call that it is meant for, so it is sent again. */
-void aborts_repeat(void *daemon);
+void aborts_repeat(void *arg);

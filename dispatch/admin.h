@@ -31,7 +31,8 @@ enum stage_result {
     STAGE_STARTED, /* the next stage runs when a fan-out is done, or on admin_continue() */
 };
 
-void admin_continue(void *admin);
+/* `arg` is the call. */
+void admin_continue(void *arg);
 
 /* The call goes to no engine. */
 enum stage_result admin_refuse(struct admin *admin, int status, const char *code, const char *format, ...)
@@ -67,7 +68,7 @@ enum stage_result hold_begin(struct admin *admin);
 enum stage_result hold_drain(struct admin *admin);
 enum stage_result hold_note(struct admin *admin);
 enum stage_result hold_release(struct admin *admin);
-void hold_warn(void *daemon);
+void hold_warn(void *arg); /* of the daemon */
 void hold_free(struct hold *hold);
 
 /* update.c, in the order in which they run. */
