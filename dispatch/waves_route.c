@@ -1,45 +1,46 @@
-/* POST /tailgate/v1/waves: a whole wave in one call. Every item is checked before any is submitted. */
+/*
+ * POST /tailgate/v1/waves: a whole wave in one call. Every item is checked before any is submitted, and all are
+ * submitted before any is placed. A large wave enters the scheduler in slices, and leaves it so if its client does.
+ */
 #include "base/json_write.h"
-#include "base/settings.h"
 #include "dispatch/routes.h"
 #include "dispatch/spans.h"
+#include "dispatch/wave_order.h"
+#include "net/limits.h"
 #include "trace/transcode.h"
 
 #include <stdlib.h>
 
-#define MAX_SAMPLES (1U << 20)
-
-struct item {
-    struct request request;
-    struct batch_call *call;
-    struct hints hints; /* its wave's name belongs to the call */
-    uint32_t samples;
-};
+#define LARGE_BODY_BYTES (256 * KIB)
 
 struct batch_call {
     struct daemon *daemon;
-    struct http_exchange *exchange;
-    struct http_message message;
-    bool msgpack;
-    char *wave;
-    struct item *items;
-    size_t item_count;
-    uint64_t samples, delivered, failed;
+    struct http_exchange *exchange; /* NULL once the client has left */
+    struct wave_order order;
+    bool reading, sound;
+    struct error error;
+
+    struct timer slice;
+    size_t submitted, released; /* items */
+    bool holds_placing;
+    uint64_t delivered, failed;
     struct buf line, packed;
 };
 
-static void batch_free(void *arg)
+static void hold_placing(struct batch_call *call, bool hold)
 {
-    struct batch_call *call = arg;
-    for (size_t i = 0; i < call->item_count; i++) {
-        request_release(&call->items[i].request);
-        free(call->items[i].hints.group);
-    }
-    http_message_free(&call->message);
+    call->daemon->submitting += (uint32_t)hold - call->holds_placing;
+    call->holds_placing = hold;
+    daemon_poke(call->daemon);
+}
+
+static void batch_free(struct batch_call *call)
+{
+    hold_placing(call, false);
+    timer_stop(&call->slice);
+    wave_order_free(&call->order);
     buf_free(&call->line);
     buf_free(&call->packed);
-    free(call->items);
-    free(call->wave);
     free(call);
 }
 
@@ -47,7 +48,7 @@ static void batch_free(void *arg)
 static void send_line(struct batch_call *call, bool last)
 {
     struct buf *out = &call->line;
-    if (call->msgpack) {
+    if (call->order.msgpack) {
         out = &call->packed;
         json_to_msgpack(buf_str(&call->line), out);
     } else {
@@ -70,19 +71,22 @@ static void put_body(struct buf *line, struct str body)
     }
     size_t start = line->len;
     json_put_raw(line, "body", json);
-    for (size_t i = start; i < line->len; i++)
+    bool one_line = !memchr(json.ptr, '\n', json.len) && !memchr(json.ptr, '\r', json.len);
+    for (size_t i = start; !one_line && i < line->len; i++)
         line->ptr[i] = line->ptr[i] == '\n' || line->ptr[i] == '\r' ? ' ' : line->ptr[i];
 }
 
 static void deliver(struct sample *sample, const struct delivery *delivery)
 {
-    struct item *item = CONTAINER_OF(sample->request, struct item, request);
-    struct batch_call *call = item->call;
+    struct wave_item *item = CONTAINER_OF(sample->request, struct wave_item, request);
+    struct batch_call *call = CONTAINER_OF(item->order, struct batch_call, order);
+    if (!call->exchange)
+        return;
     const struct placement *placement = sample_placement(sample);
     int status = delivery->body.ptr ? delivery->status : 502; /* a stream that nobody asked for */
     struct buf *line = &call->line;
     json_open_object(line, NULL);
-    json_put_int(line, "index", item - call->items);
+    json_put_int(line, "index", item - call->order.items);
     json_put_int(line, "sample", sample->index);
     json_put_int(line, "status", status);
     json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
@@ -96,12 +100,14 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     json_close_object(line);
     send_line(call, false);
     call->failed += status != 200;
-    if (++call->delivered < call->samples)
+    if (!item->request.live)
+        request_release(&item->request);
+    if (++call->delivered < call->order.samples)
         return;
     json_open_object(line, NULL);
     json_put_bool(line, "done", true);
-    json_put_text(line, "wave", call->wave);
-    json_put_int(line, "samples", (int64_t)call->samples);
+    json_put_text(line, "wave", call->order.wave);
+    json_put_int(line, "samples", (int64_t)call->order.samples);
     json_put_int(line, "failed", (int64_t)call->failed);
     json_close_object(line);
     send_line(call, true);
@@ -119,187 +125,94 @@ static bool ignore_flush(struct sample *sample, struct str headers)
     return true;
 }
 
-/* Finds the members called `keys` in one pass, and refuses any other. */
-static bool read_members(struct str object, const char *const *keys, struct str *values, struct error *error)
+/* A daemon that is stopping may have no further turn of its loop. */
+static bool has_time(const struct batch_call *call, uint64_t began_ns)
 {
-    if (json_type_of(object) != JSON_OBJECT)
-        return FAIL(error, "it must be an object");
-    for (struct str rest = json_members(object), key, value; json_next(&rest, &key, &value);) {
-        size_t i = 0;
-        while (keys[i] && !json_string_is(key, keys[i]))
-            i++;
-        if (keys[i]) {
-            values[i] = json_given(value) ? value : STR_NONE;
-            continue;
-        }
-        struct buf known = {0};
-        for (i = 0; keys[i]; i++)
-            buf_add_listed(&known, keys[i]);
-        error_set(error, "unknown field %.*s; the fields are %s", STR_ARG(key), buf_text(&known));
-        buf_free(&known);
-        return false;
+    return call->daemon->stage != SERVING || clock_now() < began_ns + SLICE_NS;
+}
+
+static void submit(struct batch_call *call, struct wave_item *item)
+{
+    struct request *request = &item->request;
+    request->daemon = call->daemon;
+    request->message = &call->order.message;
+    request->target = str_from(route_path((int)request->body.route));
+    request->deliver = deliver;
+    request->frame = ignore_frame;
+    request->flush = ignore_flush;
+    item->hints.wave = call->order.wave;
+    request_submit(request, &item->hints, item->samples);
+}
+
+static void take_slice(void *arg)
+{
+    struct batch_call *call = arg;
+    struct wave_order *order = &call->order;
+    uint64_t began_ns = clock_now();
+    while (call->exchange && call->submitted < order->item_count && has_time(call, began_ns))
+        submit(call, &order->items[call->submitted++]);
+    while (!call->exchange && call->released < call->submitted && has_time(call, began_ns))
+        request_release(&order->items[call->released++].request);
+    bool more = call->exchange ? call->submitted < order->item_count : call->released < call->submitted;
+    hold_placing(call, more);
+    if (more)
+        timer_after(&call->slice, 0);
+    else if (call->exchange)
+        http_stream_write(call->exchange, STR(""));
+    else
+        batch_free(call);
+}
+
+static void on_gone(void *arg)
+{
+    struct batch_call *call = arg;
+    call->exchange = NULL;
+    if (!call->reading)
+        take_slice(call);
+}
+
+static void read_order(void *arg)
+{
+    struct batch_call *call = arg;
+    call->sound = wave_order_read(&call->order, &call->error);
+}
+
+static void on_read(void *arg)
+{
+    struct batch_call *call = arg;
+    struct wave_order *order = &call->order;
+    call->reading = false;
+    if (call->exchange && !call->sound)
+        http_reply_error(call->exchange, 400, "invalid_wave", "%s", call->error.text);
+    if (!call->exchange || !call->sound || daemon_refuses_work(call->daemon, call->exchange)) {
+        batch_free(call);
+        return;
     }
-    return true;
-}
-
-static bool read_name(struct str value, const char *field, char **name, struct error *error)
-{
-    if (!value.ptr)
-        return true;
-    free(*name);
-    *name = json_type_of(value) == JSON_NUMBER ? str_dup(value) : json_string_dup(value);
-    return request_check_name(str_from(*name)) ||
-           FAIL(error, "the field %s must be a number, or a string of 1 to 256 bytes", field);
-}
-
-static bool read_count(struct str value, const char *field, uint32_t most, uint32_t *count, struct error *error)
-{
-    if (!value.ptr)
-        return true;
-    *count = json_count_or(value, 0);
-    return (*count >= 1 && *count <= most) ||
-           FAIL(error, "the field %s must be a whole number from 1 to %u", field, most);
-}
-
-static bool read_route(struct str value, int *route, struct error *error)
-{
-    char *path = json_string_dup(value);
-    *route = value.ptr ? choice_find(route_path, str_from(path)) : *route;
-    free(path);
-    if (*route >= 0)
-        return true;
-    struct buf paths = {0};
-    choice_list(route_path, &paths);
-    error_set(error, "the field route must be one of %s", buf_text(&paths));
-    buf_free(&paths);
-    return false;
-}
-
-static bool read_exact(struct str value, struct item *item, struct error *error)
-{
-    if (json_type_of(value) != JSON_ARRAY)
-        return read_count(value, "exact_tokens", INT32_MAX, &item->hints.exact_tokens, error);
-    uint32_t count = 0, tokens;
-    for (struct str rest = json_elements(value), entry; json_next(&rest, NULL, &entry); count++)
-        if (!read_count(entry, "exact_tokens", INT32_MAX, &tokens, error))
-            return false;
-    item->hints.exact_list = value;
-    return count == item->samples ||
-           FAIL(error, "the field exact_tokens has %u entries for %u samples", count, item->samples);
-}
-
-static bool read_body(struct str value, int route, struct item *item, struct error *error)
-{
-    struct body *body = &item->request.body;
-    if (!value.ptr)
-        return FAIL(error, "the field body is missing");
-    body_start(body, (enum route)route);
-    if (!body_finish(body, value, error))
-        return FAIL(error, "in its body, %s", error->text);
-    if (body->streamed || body->batched || body->n > 1)
-        return FAIL(error,
-                    "its body must be one prompt, with no stream and no n: the field samples sets the group's size");
-    if (!fleet_may_serve(item->call->daemon->fleet, body->route))
-        return FAIL(error, "no engine in TAILGATE_ENGINES serves %s", route_path(route));
-    return true;
-}
-
-static bool read_item(struct batch_call *call, struct str json, int route, struct item *item, struct error *error)
-{
-    static const char *const keys[] = {"body", "samples", "group", "predicted_tokens", "exact_tokens", "route", NULL};
-    struct str values[COUNT_OF(keys)] = {0};
-    *item = (struct item){.call = call, .samples = 1};
-    if (!read_members(json, keys, values, error) ||
-        !read_count(values[1], "samples", MAX_SAMPLES, &item->samples, error) ||
-        !read_name(values[2], "group", &item->hints.group, error) ||
-        !read_count(values[3], "predicted_tokens", INT32_MAX, &item->hints.predicted_tokens, error) ||
-        !read_exact(values[4], item, error) || !read_route(values[5], &route, error) ||
-        !read_body(values[0], route, item, error))
-        return false;
-    if (!request_check_hints(call->daemon, &item->hints, error))
-        return FAIL(error, "%s, which here is the field %s", error->text,
-                    call->daemon->sched->policy->needs == HINT_EXACT_TOKENS ? "exact_tokens" : "predicted_tokens");
-    return (call->samples += item->samples) <= MAX_SAMPLES ||
-           FAIL(error, "a wave holds at most %u samples", MAX_SAMPLES);
-}
-
-static bool read_wave(struct batch_call *call, struct error *error)
-{
-    static const char *const keys[] = {"requests", "wave", "route", NULL};
-    struct str values[COUNT_OF(keys)] = {0}, root = json_parse(buf_str(&call->message.body), error);
-    if (!root.ptr)
-        return false;
-    if (!read_members(root, keys, values, error))
-        return FAIL(error, "the body: %s", error->text);
-    struct hints headers = {0};
-    bool named = hints_from_headers(&call->message, &headers, error);
-    call->wave = headers.wave;
-    free(headers.group);
-    int route = -1;
-    if (!named || !read_name(values[1], "wave", &call->wave, error) ||
-        (values[2].ptr && !read_route(values[2], &route, error)))
-        return false;
-
-    size_t count = 0;
-    struct str json;
-    for (struct str rest = json_elements(values[0]); json_next(&rest, NULL, &json);)
-        count++;
-    if (!count || count > MAX_SAMPLES)
-        return FAIL(error, "the field requests must be an array of 1 to %u items", MAX_SAMPLES);
-    call->items = mem_zalloc(count * sizeof *call->items);
-    for (struct str rest = json_elements(values[0]); json_next(&rest, NULL, &json);)
-        if (!read_item(call, json, route, &call->items[call->item_count++], error))
-            return FAIL(error, "requests[%zu]: %s", call->item_count - 1, error->text);
-    return true;
-}
-
-static bool decode(struct batch_call *call, struct error *error)
-{
-    call->msgpack = route_is_msgpack(&call->message);
-    if (!call->msgpack)
-        return true;
-    struct buf packed = buf_take(&call->message.body);
-    bool decoded = msgpack_to_json(buf_str(&packed), &call->message.body, error);
-    buf_free(&packed);
-    return decoded;
-}
-
-static void submit(struct batch_call *call)
-{
-    struct waves *waves = &call->daemon->sched->waves;
-    if (!call->wave) /* one call is one wave, whatever else is running */
-        call->wave = mem_printf("%llu", (unsigned long long)waves->last_serial + 1);
-    for (struct item *item = call->items; item < call->items + call->item_count; item++) {
-        struct request *request = &item->request;
-        request->daemon = call->daemon;
-        request->message = &call->message;
-        request->target = str_from(route_path((int)request->body.route));
-        request->deliver = deliver;
-        request->frame = ignore_frame;
-        request->flush = ignore_flush;
-        item->hints.wave = call->wave;
-        request_submit(request, &item->hints, item->samples);
-    }
+    if (!order->wave) /* one call is one wave, whatever else is running */
+        order->wave = mem_printf("%llu", (unsigned long long)call->daemon->sched->waves.last_serial + 1);
+    http_message_charge(&order->message, &usage.memory,
+                        order->item_count * sizeof *order->items + order->samples * sizeof(struct sample));
+    http_stream_begin(call->exchange, 200,
+                      order->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
+                                     : STR("Content-Type: application/x-ndjson\r\n"));
+    take_slice(call);
 }
 
 void waves_route(void *arg, struct http_exchange *exchange)
 {
-    static const struct http_handler handler = {.gone = batch_free};
+    static const struct http_handler handler = {.gone = on_gone};
     struct daemon *daemon = arg;
-    if (daemon_refuses_work(daemon, exchange))
-        return;
     struct batch_call *call = mem_zalloc(sizeof *call);
-    *call = (struct batch_call){.daemon = daemon, .exchange = exchange, .message = http_take_request(exchange)};
-    struct error error;
-    if (!decode(call, &error) || !read_wave(call, &error)) {
-        http_reply_error(exchange, 400, "invalid_wave", "%s", error.text);
-        batch_free(call);
+    *call = (struct batch_call){.daemon = daemon, .exchange = exchange, .reading = true};
+    call->order = (struct wave_order){.daemon = daemon, .message = http_take_request(exchange)};
+    for (int route = 0; route < LANE_COUNT; route++)
+        call->order.served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
+    timer_init(&call->slice, daemon->base, take_slice, call);
+    http_accept(exchange, &handler, call);
+    if (call->order.message.body.len > LARGE_BODY_BYTES) {
+        worker_run(daemon->dump_worker, read_order, on_read, call);
         return;
     }
-    http_accept(exchange, &handler, call);
-    http_stream_begin(exchange, 200,
-                      call->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
-                                    : STR("Content-Type: application/x-ndjson\r\n"));
-    http_stream_write(exchange, STR(""));
-    submit(call);
+    read_order(call);
+    on_read(call);
 }

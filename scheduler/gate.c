@@ -1,5 +1,7 @@
 #include "scheduler/sched.h"
 
+#define RELEASED_AT_ONCE 256
+
 bool gate_is_later(const struct gate *gate, const struct job *job)
 {
     return job->cohort > gate->cohort;
@@ -77,6 +79,8 @@ static void sort_lane(struct sched *s, uint64_t now_ns, struct lane *lane)
 
 void gate_close(struct sched *s)
 {
+    while (gate_is_releasing(s)) /* they are earlier than this sync */
+        gate_release_some(s, s->gate_released_ns);
     s->gate.closed = true;
     waves_boundary(&s->waves);
 }
@@ -101,15 +105,27 @@ void gate_defer(struct sched *s, uint64_t now_ns, enum earlier earlier, uint32_t
             gate_recall(s, s->replicas[i], false, "it is carried across a sync");
 }
 
-static void release_held(struct sched *s, uint64_t now_ns)
+bool gate_is_releasing(const struct sched *s)
 {
-    waves_hurry(&s->waves);
-    LIST_FOR_EACH (job, &s->held, struct job, queue_link) {
+    return s->held.count && (!s->gate.closed || s->gate.released);
+}
+
+void gate_release_some(struct sched *s, uint64_t now_ns)
+{
+    s->gate_released_ns = now_ns;
+    struct job *job;
+    for (int i = 0; i < RELEASED_AT_ONCE && (job = LIST_FIRST_OF(&s->held, struct job, queue_link)); i++) {
         list_remove(&s->held, &job->queue_link);
         waves_recall(&s->waves, job->group); /* the drained wave has joined the history since */
         wave_stats_release(&job->group->wave->stats, now_ns);
         sched_enqueue(s, now_ns, job);
     }
+}
+
+static void release_held(struct sched *s, uint64_t now_ns)
+{
+    waves_hurry(&s->waves);
+    gate_release_some(s, now_ns);
 }
 
 void gate_mark_updated(struct sched *s, uint64_t now_ns, struct replica *replica)

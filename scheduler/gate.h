@@ -64,6 +64,10 @@ void gate_recall(struct sched *s, struct replica *replica, bool all, const char 
 
 /* The rest is for the core. */
 
+/* Held jobs join the queue a few at a time, so that no call takes long. None is placed until all have. */
+bool gate_is_releasing(const struct sched *s);
+void gate_release_some(struct sched *s, uint64_t now_ns);
+
 /* Makes a job that is about to be queued later, if that is due. */
 void gate_sort(struct gate *gate, struct job *job);
 

@@ -385,6 +385,10 @@ static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
     survey_if_due(s);
+    if (gate_is_releasing(s))
+        gate_release_some(s, now_ns);
+    if (gate_is_releasing(s))
+        return false;
     while (s->gate.rolling && !s->plan.cuts.count && gate_free_one(s, now_ns))
         continue;
     struct job *cut = plan_next_cut(s, now_ns);
@@ -407,7 +411,7 @@ bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 
 uint64_t sched_wake_ns(const struct sched *s)
 {
-    uint64_t wake = waves_wake_ns(&s->waves);
+    uint64_t wake = gate_is_releasing(s) ? 1 : waves_wake_ns(&s->waves);
     if (s->running)
         keep_earlier(&wake, s->plan.review_ns);
     for (size_t i = 0; i < LANE_COUNT; i++)

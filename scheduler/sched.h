@@ -41,9 +41,10 @@ struct sched {
     } lanes[2 * LANE_COUNT]; /* the second half is for later jobs, while the gate is closed */
 
     struct gate gate;
-    struct list held;         /* jobs that arrived while it was closed */
-    uint32_t queued, running; /* jobs; `queued` leaves out the held */
-    uint64_t in_flight;       /* sequences */
+    uint64_t gate_released_ns; /* when it last let held jobs into the queue */
+    struct list held;          /* jobs that arrived while it was closed */
+    uint32_t queued, running;  /* jobs; `queued` leaves out the held */
+    uint64_t in_flight;        /* sequences */
     uint64_t last_serial, admissions;
 };
 
