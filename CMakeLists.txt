@@ -50,6 +50,10 @@ file(GLOB REPORT_FILES CONFIGURE_DEPENDS trace/report/*.html trace/report/*.css 
 set_source_files_properties(trace/report/page.c PROPERTIES OBJECT_DEPENDS "${REPORT_FILES}"
                             COMPILE_DEFINITIONS REPORT_FOLDER="${PROJECT_SOURCE_DIR}/trace/report")
 
+if(NOT TAILGATE_SANITIZE) # short loops over arrays, which every request runs
+    set_source_files_properties(predictors/forecast.c scheduler/cost.c PROPERTIES COMPILE_OPTIONS -O3)
+endif()
+
 add_library(core STATIC ${SOURCES})
 target_include_directories(core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(core PUBLIC PkgConfig::EVENT PkgConfig::HIREDIS PkgConfig::XXHASH PkgConfig::MSGPACK

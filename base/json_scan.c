@@ -107,15 +107,6 @@ static enum step close_container(struct cursor *c)
     return end_value(c, closed.wanted, closed.start, closed.count);
 }
 
-/* True if any of the eight bytes is a quote, a backslash, a control character or beyond ASCII. */
-static bool any_special(const char *bytes)
-{
-    const uint64_t ones = UINT64_C(0x0101010101010101);
-    uint64_t word;
-    memcpy(&word, bytes, sizeof word);
-    return (word | (word - ones * 0x20) | ((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones)) & ones * 0x80;
-}
-
 /* The length of the escape at the front of `rest`, or 0 if it is bad or unfinished. */
 static size_t escape_length(struct str rest)
 {
@@ -135,11 +126,7 @@ static enum step read_string(struct cursor *c)
     const char *text = c->text.ptr;
     size_t at = c->at, end = c->text.len;
     for (;;) {
-        while (at + 8 <= end && !any_special(text + at))
-            at += 8;
-        while (at < end && (signed char)text[at] >= 0x20 && text[at] != '"' && text[at] != '\\')
-            at++;
-        c->at = at;
+        c->at = at = json_skip_plain(c->text, at);
         if (at == end)
             return STOP;
         if (text[at] == '"')

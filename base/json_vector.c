@@ -26,7 +26,7 @@ static size_t skim_bytes(struct json_skim *skim, const char *text, size_t at, si
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define VECTORISED __attribute__((target("avx2,bmi,popcnt,pclmul")))
+#define VECTORISED __attribute__((target("avx2,bmi,bmi2,popcnt,pclmul")))
 
 static bool use_vectors;
 
@@ -34,12 +34,28 @@ bool json_use_vectors(bool wanted)
 {
     __builtin_cpu_init();
     use_vectors =
-        wanted && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("pclmul");
+        wanted && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul");
     return use_vectors;
 }
 
-__attribute__((constructor)) static void detect_cpu(void)
+/*
+ * For a depth and the next eight brackets (a bit for each that opens): those which cross between the array's own level
+ * and a deeper one, and above them, those by which the array has ended.
+ */
+#define TABLED_DEPTHS 11
+static uint16_t crossings[TABLED_DEPTHS][256];
+
+__attribute__((constructor)) static void prepare(void)
 {
+    for (int start = 1; start < TABLED_DEPTHS; start++) {
+        for (int opens = 0; opens < 256; opens++) {
+            for (int i = 0, depth = start; i < 8; i++) {
+                int before = depth;
+                depth += opens >> i & 1 ? 1 : -1;
+                crossings[start][opens] |= (uint16_t)((before + depth == 3) << i | (depth <= 0) << (8 + i));
+            }
+        }
+    }
     json_use_vectors(true);
 }
 
@@ -82,6 +98,13 @@ VECTORISED static inline uint64_t find_escaped(uint64_t backslashes, bool *carry
     return escaped;
 }
 
+/* Each bit becomes the parity of those up to it. */
+VECTORISED static inline uint64_t prefix_xor(uint64_t mask)
+{
+    return (uint64_t)_mm_cvtsi128_si64(_mm_clmulepi64_si128(_mm_cvtsi64_si128((long long)mask), _mm_set1_epi8(-1), 0));
+}
+
+/* It stops before the block in which the array ends. */
 VECTORISED static size_t skim_blocks(struct json_skim *skim, struct str text, size_t at)
 {
     struct json_skim s = *skim;
@@ -89,24 +112,56 @@ VECTORISED static size_t skim_blocks(struct json_skim *skim, struct str text, si
         struct block block = load(text.ptr + at), folded = block; /* in which '[' is '{', and ']' is '}' */
         folded.low |= _mm256_set1_epi8(0x20);
         folded.high |= _mm256_set1_epi8(0x20);
-        uint64_t quotes = equal(block, '"') & ~find_escaped(equal(block, '\\'), &s.escaped);
-        __m128i parity = _mm_clmulepi64_si128(_mm_cvtsi64_si128((long long)quotes), _mm_set1_epi8(-1), 0);
-        uint64_t outside = ~((uint64_t)_mm_cvtsi128_si64(parity) ^ -(uint64_t)s.in_string);
-        s.in_string = !(outside >> 63);
+        bool escaped = s.escaped;
+        uint64_t quotes = equal(block, '"'), backslashes = equal(block, '\\'), outside = (uint64_t)s.in_string - 1;
+        if (quotes | backslashes | escaped)
+            outside ^= prefix_xor(quotes & ~find_escaped(backslashes, &escaped));
         uint64_t opens = equal(folded, '{') & outside, brackets = opens | (equal(folded, '}') & outside);
-        uint64_t commas = equal(block, ',') & outside, own = -(uint64_t)(s.depth == 1);
-        for (; brackets; brackets &= brackets - 1) {
-            uint64_t bracket = brackets & -brackets, before = s.depth;
-            s.depth += opens & bracket ? 1 : SIZE_MAX;
-            own ^= -bracket & -(uint64_t)(before == 1 || s.depth == 1);
-            if (!s.depth) {
-                *skim = (struct json_skim){.commas = s.commas + (size_t)__builtin_popcountll(commas & own)};
-                return at + (size_t)__builtin_ctzll(bracket) + 1;
+        uint64_t turns = _pext_u64(opens, brackets), crossed = 0;
+        size_t depth = s.depth;
+        unsigned count = (unsigned)__builtin_popcountll(brackets), done = 0;
+        do {
+            unsigned some = MIN(count - done, 8), mask = (1U << some) - 1, these = (unsigned)(turns >> done) & mask;
+            unsigned found = crossings[MIN(depth, TABLED_DEPTHS - 1)][these];
+            if (found >> 8 & mask) {
+                *skim = s;
+                return at;
             }
-        }
-        s.commas += (size_t)__builtin_popcountll(commas & own);
+            crossed |= (uint64_t)(found & mask) << done;
+            depth += 2 * (size_t)__builtin_popcount(these) - some;
+        } while ((done += 8) < count);
+        uint64_t own = prefix_xor(_pdep_u64(crossed, brackets)) ^ -(uint64_t)(s.depth == 1);
+        s.commas += (size_t)__builtin_popcountll(equal(block, ',') & outside & own);
+        s = (struct json_skim){depth, s.commas, !(outside >> 63), escaped};
     }
     *skim = s;
+    return at;
+}
+
+VECTORISED static size_t skip_plain_blocks(struct str text, size_t at)
+{
+    for (; at + BLOCK <= text.len; at += BLOCK) {
+        struct block block = load(text.ptr + at);
+        uint64_t special = ~above(block, 0x1f) | equal(block, '"') | equal(block, '\\');
+        if (special)
+            return at + (size_t)__builtin_ctzll(special);
+    }
+    return at;
+}
+
+/* Eight bytes at a time. Returns how much of the text it has taken. */
+VECTORISED static size_t squeeze_words(struct str text, char *out, struct json_squeezed *done)
+{
+    size_t at = 0, length = 0, commas = 0;
+    for (; at + 8 <= text.len; at += 8) {
+        __m128i word = _mm_loadl_epi64((const __m128i *)(text.ptr + at));
+        uint64_t kept = (uint64_t)_mm_cvtsi128_si64(_mm_cmpgt_epi8(word, _mm_set1_epi8(' ')));
+        uint64_t packed = _pext_u64((uint64_t)_mm_cvtsi128_si64(word), kept);
+        memcpy(out + length, &packed, sizeof packed);
+        length += (size_t)__builtin_popcountll(kept) / 8;
+        commas += (size_t)__builtin_popcount((unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(word, _mm_set1_epi8(','))));
+    }
+    *done = (struct json_squeezed){length, commas};
     return at;
 }
 
@@ -128,17 +183,11 @@ VECTORISED static size_t skip_id_blocks(struct str text, size_t at, size_t *coun
 }
 /* NOLINTEND(portability-simd-intrinsics) */
 
-size_t json_skim(struct json_skim *skim, struct str text, size_t at)
-{
-    return skim_bytes(skim, text.ptr, use_vectors ? skim_blocks(skim, text, at) : at, text.len);
-}
-
-size_t json_skip_ids(struct str text, size_t at, size_t *count)
-{
-    return use_vectors ? skip_id_blocks(text, at, count) : at;
-}
+#define WITH_VECTORS(call, otherwise) (use_vectors ? (call) : (otherwise))
 
 #else
+
+#define WITH_VECTORS(call, otherwise) (otherwise)
 
 bool json_use_vectors(bool wanted)
 {
@@ -146,15 +195,45 @@ bool json_use_vectors(bool wanted)
     return false;
 }
 
+#endif
+
 size_t json_skim(struct json_skim *skim, struct str text, size_t at)
 {
-    return skim_bytes(skim, text.ptr, at, text.len);
+    return skim_bytes(skim, text.ptr, WITH_VECTORS(skim_blocks(skim, text, at), at), text.len);
 }
 
 size_t json_skip_ids(struct str text, size_t at, size_t *count)
 {
     (void)text, (void)count;
+    return WITH_VECTORS(skip_id_blocks(text, at, count), at);
+}
+
+/* True if any of the eight bytes is a quote, a backslash, a control character or beyond ASCII. */
+static bool any_special(const char *bytes)
+{
+    const uint64_t ones = UINT64_C(0x0101010101010101);
+    uint64_t word;
+    memcpy(&word, bytes, sizeof word);
+    return (word | (word - ones * 0x20) | ((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones)) & ones * 0x80;
+}
+
+size_t json_skip_plain(struct str text, size_t at)
+{
+    size_t far = at + BLOCK; /* most strings are short */
+    while (at + 8 <= text.len && !any_special(text.ptr + at))
+        at = at < far ? at + 8 : WITH_VECTORS(skip_plain_blocks(text, at + 8), at + 8);
+    while (at < text.len && (signed char)text.ptr[at] >= 0x20 && text.ptr[at] != '"' && text.ptr[at] != '\\')
+        at++;
     return at;
 }
 
-#endif
+struct json_squeezed json_squeeze(struct str text, char *out)
+{
+    struct json_squeezed done = {0};
+    for (size_t at = WITH_VECTORS(squeeze_words(text, out, &done), 0); at < text.len; at++) {
+        out[done.length] = text.ptr[at];
+        done.length += (signed char)text.ptr[at] > ' ';
+        done.commas += text.ptr[at] == ',';
+    }
+    return done;
+}

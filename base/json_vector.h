@@ -1,4 +1,4 @@
-/* The JSON scanner's two inner loops, 64 bytes at a time: with AVX2 where the CPU has it, and otherwise in plain C. */
+/* The JSON scanner's inner loops, 64 bytes at a time: with AVX2 where the CPU has it, and otherwise in plain C. */
 #pragma once
 
 #include "base/str.h"
@@ -18,6 +18,16 @@ size_t json_skim(struct json_skim *skim, struct str text, size_t at);
  * after any of them, or at once.
  */
 size_t json_skip_ids(struct str text, size_t at, size_t *count);
+
+/* Inside a string: the first quote, backslash, control character or byte beyond ASCII, or the end of the text. */
+size_t json_skip_plain(struct str text, size_t at);
+
+struct json_squeezed {
+    size_t length, commas;
+};
+
+/* Copies a list of numbers without its spaces. `out` has room for all of `text`. */
+struct json_squeezed json_squeeze(struct str text, char *out);
 
 /* For tests and benchmarks. Returns whether vectors are in use. */
 bool json_use_vectors(bool wanted);

@@ -179,14 +179,9 @@ static struct prompt read_ids(struct str value, struct str inside, struct buf *s
 {
     scratch->len = 0;
     char *out = buf_reserve(scratch, inside.len + 1);
-    size_t length = 0, commas = 0;
-    for (size_t i = 0; i < inside.len; i++) {
-        out[length] = inside.ptr[i];
-        length += inside.ptr[i] > ' ';
-        commas += inside.ptr[i] == ',';
-    }
-    out[length] = ',';
-    return (struct prompt){value, {out, length + 1}, (uint32_t)MIN(commas + 1, INT32_MAX), true};
+    struct json_squeezed ids = json_squeeze(inside, out);
+    out[ids.length] = ',';
+    return (struct prompt){value, {out, ids.length + 1}, (uint32_t)MIN(ids.commas + 1, INT32_MAX), true};
 }
 
 struct prompt prompt_read(struct str value, struct buf *scratch)

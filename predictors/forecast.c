@@ -34,21 +34,23 @@ static double to_tokens(double bins)
 
 static void shape_noise(struct population *population)
 {
-    double counts[NOISE_BINS], total = 0, tail = 0;
+    double tail = 0, tails[NOISE_BINS];
+    for (int i = NOISE_BINS; i-- > 0;)
+        tails[i] = tail += population->noise_counts[i] + population->noise_prior[i];
+    double scale = 1 / tail;
     for (int i = 0; i < NOISE_BINS; i++) {
-        double z = (i - NO_OFFSET) / FIRST_NOISE, base = 1 + z * z / 4;
-        counts[i] = population->noise_counts[i] + PRIOR_SAMPLES * 0.375 / FIRST_NOISE / (base * base * sqrt(base));
-        total += counts[i];
-    }
-    for (int i = NOISE_BINS; i-- > 0;) {
-        population->noise[i] = (float)(counts[i] / total);
-        population->noise_tail[i] = (float)(tail += counts[i] / total);
+        population->noise[i] = (float)((population->noise_counts[i] + population->noise_prior[i]) * scale);
+        population->noise_tail[i] = (float)(tails[i] * scale);
     }
 }
 
 void population_init(struct population *population)
 {
     *population = (struct population){0};
+    for (int i = 0; i < NOISE_BINS; i++) {
+        double z = (i - NO_OFFSET) / FIRST_NOISE, base = 1 + z * z / 4;
+        population->noise_prior[i] = PRIOR_SAMPLES * 0.375 / FIRST_NOISE / (base * base * sqrt(base));
+    }
     shape_noise(population);
 }
 
@@ -109,10 +111,12 @@ static enum clue find_clue(const struct evidence *evidence, double *x)
 
 static void normalise(float *levels)
 {
-    float sums[4] = {0}; /* four at a time, which the compiler may not do by itself for floats */
-    for (int i = 0; i < LENGTH_BINS; i += 4)
-        for (int j = 0; j < 4; j++)
+    float sums[16] = {0}; /* several at a time, which the compiler may not do by itself for floats */
+    for (int i = 0; i < LENGTH_BINS; i += 16)
+        for (int j = 0; j < 16; j++)
             sums[j] += levels[i + j];
+    for (int j = 0; j < 4; j++)
+        sums[j] += sums[j + 4] + (sums[j + 8] + sums[j + 12]);
     float scale = 1 / (sums[0] + sums[1] + sums[2] + sums[3]);
     for (int i = 0; i < LENGTH_BINS; i++)
         levels[i] = levels[i] * scale + 1e-20F; /* never 0, and never a slow subnormal */
@@ -156,7 +160,7 @@ static void spread_levels(struct forecast *restrict forecast, const struct popul
 }
 
 static void infer(struct forecast *forecast, struct population *population, const struct evidence *evidence,
-                  const struct sightings *sightings, float *levels)
+                  const struct sightings *sightings, float *levels, bool for_siblings)
 {
     double x;
     enum clue clue = find_clue(evidence, &x);
@@ -168,7 +172,8 @@ static void infer(struct forecast *forecast, struct population *population, cons
     for (int i = 0; i < SIGHTED_SIBLINGS; i++)
         if (sightings->tokens[i] && i != left_out)
             weigh_sibling(levels, population, sightings, i);
-    spread_levels(forecast, population, levels);
+    if (for_siblings)
+        spread_levels(forecast, population, levels);
     if (left_out >= 0)
         weigh_sibling(levels, population, sightings, left_out);
 
@@ -196,30 +201,32 @@ void forecast_update(struct forecast *forecast, struct population *population, c
 {
     float levels[LENGTH_BINS] = {0};
     cast_vote(population->live, forecast, -1);
-    infer(forecast, population, evidence, sightings, levels);
+    infer(forecast, population, evidence, sightings, levels, true);
     cast_vote(population->live, forecast, 1);
 }
 
 /* A sample that was stopped is spread over the offsets that it might have reached. */
 static void learn_noise(struct population *population, const struct sightings *sightings, const float *levels)
 {
+    float drawn[NOISE_BINS] = {0}, reversed[LENGTH_BINS];
     double stopped[NOISE_BINS] = {0}, reaching = 0;
+    for (int i = 0; i < LENGTH_BINS; i++)
+        reversed[i] = levels[LENGTH_BINS - 1 - i];
     for (int i = 0; i < NOISE_BINS; i++)
         population->noise_counts[i] *= 1 - 1 / GROUPS_REMEMBERED;
     for (int sibling = 0; sibling < SIGHTED_SIBLINGS; sibling++) {
         if (!sightings->tokens[sibling])
             continue;
         int at = (int)to_bins(sightings->tokens[sibling]) + NO_OFFSET;
-        for (int i = 0; i < LENGTH_BINS; i++) {
-            if (sightings->finished >> sibling & 1)
-                population->noise_counts[at - i] += levels[i];
-            else
-                stopped[at - i] += levels[i] / population->noise_tail[at - i];
-        }
+        bool finished = sightings->finished >> sibling & 1;
+        for (int i = 0; finished && i < LENGTH_BINS; i++)
+            drawn[at - (LENGTH_BINS - 1) + i] += reversed[i];
+        for (int i = 0; !finished && i < LENGTH_BINS; i++)
+            stopped[at - i] += levels[i] / population->noise_tail[at - i];
     }
     for (int i = 0; i < NOISE_BINS; i++) {
         reaching += stopped[i];
-        population->noise_counts[i] += reaching * population->noise[i];
+        population->noise_counts[i] += drawn[i] + reaching * population->noise[i];
     }
     shape_noise(population);
 }
@@ -231,7 +238,7 @@ void forecast_retire(struct forecast *forecast, struct population *population, c
     cast_vote(population->live, forecast, -1);
     if (!sightings->finished && furthest_unfinished(sightings) < 0)
         return;
-    infer(forecast, population, evidence, sightings, levels);
+    infer(forecast, population, evidence, sightings, levels, false);
     for (int clue = 0; clue < CLUES; clue++)
         regression_add(&population->past[clue], &population->past[clue], -1 / GROUPS_REMEMBERED);
     cast_vote(population->past, forecast, 1);

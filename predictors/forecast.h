@@ -27,7 +27,7 @@ struct regression {
 /* What has been learned of groups in general. */
 struct population {
     struct regression live[CLUES], past[CLUES];
-    double noise_counts[NOISE_BINS];
+    double noise_prior[NOISE_BINS], noise_counts[NOISE_BINS];
     float noise[NOISE_BINS], noise_tail[NOISE_BINS + 1]; /* the chance of each offset, and of it or a larger one */
 };
 

@@ -50,12 +50,16 @@ static void solve(struct cost_fit *fit)
     double scale = all_xy / all_xx;
     for (int i = 0; i < COST_TERMS; i++)
         sizes[i] = sizes[i] > 0 ? sizes[i] : scale;
-    for (int sweep = 0; sweep < SWEEPS * COST_TERMS; sweep++) {
-        int i = sweep % COST_TERMS;
-        double rest = fit->xy[i] + PRIOR_WEIGHT * scale;
-        for (int j = 0; j < COST_TERMS; j++)
-            rest -= j == i ? 0 : fit->xx[i][j] * sizes[j];
-        sizes[i] = fmax(rest / (fit->xx[i][i] + PRIOR_WEIGHT), LEAST_SHARE * scale);
+    double inverse[COST_TERMS], least = LEAST_SHARE * scale;
+    for (int i = 0; i < COST_TERMS; i++)
+        inverse[i] = 1 / (fit->xx[i][i] + PRIOR_WEIGHT);
+    for (int sweep = 0; sweep < SWEEPS; sweep++) {
+        for (int i = 0; i < COST_TERMS; i++) {
+            double rest = fit->xy[i] + PRIOR_WEIGHT * scale;
+            for (int later = 1; later < COST_TERMS; later++) /* the newest value last, since it is waited for */
+                rest -= fit->xx[i][(i + later) % COST_TERMS] * sizes[(i + later) % COST_TERMS];
+            sizes[i] = MAX(rest * inverse[i], least);
+        }
     }
     fit->fitted = (struct step_cost){sizes[0], sizes[1] * unit->sequence, sizes[2] * unit->context_token,
                                      sizes[3] * unit->prefill_token};

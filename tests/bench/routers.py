@@ -116,7 +116,7 @@ def command_of(name, port, backends, folder, arguments):
         "--policy",
         "round_robin",
         "--log-level",
-        "warn",
+        "error",
         "--worker-urls",
         *backends,
     ]

@@ -50,6 +50,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     assert(scan(text, piece, true, false) == plain && scan(text, piece, true, true) == skimmed);
     assert(!plain || skimmed == plain);
     walk(str_trim(text), 8);
+    struct buf squeezed[2] = {{0}};
+    size_t commas[2];
+    for (int vectors = 0; vectors < 2; vectors++) {
+        json_use_vectors(vectors);
+        struct json_squeezed done = json_squeeze(text, buf_reserve(&squeezed[vectors], text.len));
+        squeezed[vectors].len = done.length;
+        commas[vectors] = done.commas;
+    }
+    assert(commas[0] == commas[1] && str_equal(buf_str(&squeezed[0]), buf_str(&squeezed[1])));
+    buf_free(&squeezed[0]);
+    buf_free(&squeezed[1]);
     if (plain) {
         struct buf packed = {0};
         json_to_msgpack(str_trim(text), &packed);

@@ -47,6 +47,7 @@ REQUESTS = texts(
     {"prompt": [[1], [2]], "n": 2, "seed": 1, "stream": True},
     {"messages": [{"role": "user", "content": "hello"}], "max_completion_tokens": 5},
 )
+NESTED = b'{"b":[%s%s,[],{},"]\\"",[1,[2]]]}' % (b"[" * 40 + b"1,2" + b"]" * 40, b",[[],[]]" * 20)
 TENSOR = {"name": "w", "dtype": "BF16", "shape": [4, 2]}
 GROUP = {"kind": "vllm", "name": "g", "master_address": "h", "master_port": 1}
 HEADER = {"__metadata__": {"a": "b"}, "layers.1.w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}
@@ -76,7 +77,7 @@ SETTINGS = [
     b"2026-01-02T03:04:05Z",
 ]
 SEEDS = {
-    "json": chosen([*REPLIES, *REQUESTS, b'{"a":[[NaN,-Infinity,0,1e5],{"a":"\\ud83d\\ude00"}]}'], [0, 70]),
+    "json": chosen([*REPLIES, *REQUESTS, b'{"a":[[NaN,-Infinity,0,1e5],{"a":"\\ud83d\\ude00"}]}', NESTED], [0, 70]),
     "bodies": chosen(REQUESTS, range(4)) + chosen(REPLIES, [0, 4]),
     "http": [
         b"\x05POST /a?b=%20 HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
