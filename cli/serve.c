@@ -8,8 +8,7 @@
 
 static bool is_bulk(struct str path)
 {
-    return choice_find(route_path, path) >= 0 || str_is(path, "/tailgate/v1/waves") ||
-           str_is(path, "/skyrl/v1/generate");
+    return choice_find(route_path, path) >= 0 || str_is(path, "/tailgate/v1/waves");
 }
 
 /* A host that cannot be resolved is left for the listener to report. */

@@ -65,11 +65,16 @@ enum stage_result update_save(struct admin *admin)
     return STAGE_STARTED;
 }
 
-static void enrol(struct trainer_state *trainer, struct engine *engine)
+static void enrol(struct trainer_state *trainer, struct engine *engine, bool starts)
 {
     if (update_member(&trainer->update, engine))
         return;
-    struct member member = {engine, NULL, engine->fence, engine->weights.in_doubt, !engine->fence, false};
+    struct member member = {.engine = engine,
+                            .was_fenced = engine->fence,
+                            .was_in_doubt = engine->weights.in_doubt,
+                            .complete = !engine->fence};
+    member.was_left_open = engine->weights.left_open;
+    engine->weights.left_open |= starts;
     buf_add(&trainer->update.members, &member, sizeof member);
     engine->borrowers++;
     prober_interrupt(engine);
@@ -89,9 +94,9 @@ enum stage_result update_journal(struct admin *admin)
     trainer->update.began_ns = clock_now();
     for (size_t i = 0; i < daemon->fleet->engine_count; i++)
         if (engine_is_there(daemon->fleet->engines[i]) && !daemon->fleet->engines[i]->retired)
-            enrol(trainer, daemon->fleet->engines[i]);
+            enrol(trainer, daemon->fleet->engines[i], admin->order.op == OP_START);
     for (size_t i = 0; i < engines_count(&trainer->group); i++)
-        enrol(trainer, engines_at(&trainer->group, i));
+        enrol(trainer, engines_at(&trainer->group, i), admin->order.op == OP_START);
     waves_hurry(&daemon->sched->waves); /* so that they are recorded under the version that they ran on */
     return update_save(admin);
 }
@@ -174,7 +179,7 @@ enum stage_result update_close_old(struct admin *admin)
     if (admin->order.op != OP_START || update->label)
         return STAGE_NEXT;
     FOR_EACH_LEG (leg, &admin->relay) {
-        if (!update_member(update, leg->engine)->was_in_doubt)
+        if (!update_member(update, leg->engine)->was_left_open)
             continue;
         struct leg *closing = fanout_add(&admin->aside, leg->engine);
         buf_add_text(&closing->target,
@@ -249,6 +254,8 @@ static void note_leg(struct admin *admin, const struct leg *leg, bool collective
     struct member *member = update_member(&trainer->update, leg->engine);
     enum admin_op op = admin->order.op;
     member->reached |= leg->outcome == HTTP_REPLIED || leg_may_have_acted(leg);
+    if (op == OP_START || (op == OP_FINISH && !leg->problem))
+        leg->engine->weights.left_open = op == OP_START;
     if (leg->problem || collective_failed) {
         struct error error;
         error_set(&error, "%.*s: %s", STR_ARG(http_path(&admin->message)),

@@ -6,7 +6,7 @@
 struct member {
     struct engine *engine;
     char *error;
-    bool was_fenced, was_in_doubt;
+    bool was_fenced, was_in_doubt, was_left_open;
     bool complete; /* it has the base weights and every adapter, unless there is an error */
     bool reached;  /* a call may have changed its weights, or its label */
 };

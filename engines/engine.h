@@ -43,9 +43,10 @@ struct rank_state {
 
 /* This part is kept across restarts. */
 struct weights {
-    char *version; /* NULL if it is not known */
-    char *stamp;   /* as it was when `version` was committed */
-    bool in_doubt; /* an update began, and did not end well */
+    char *version;  /* NULL if it is not known */
+    char *stamp;    /* as it was when `version` was committed */
+    bool in_doubt;  /* an update began, and did not end well */
+    bool left_open; /* an update may have been started, and not finished */
     bool paused_by_us;
 };
 

@@ -67,6 +67,7 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
         weights->version = json_string_dup(json_get(saved, "version"));
         weights->stamp = json_string_dup(json_get(saved, "stamp"));
         weights->in_doubt = json_is_true(json_get(saved, "in_doubt"));
+        weights->left_open = json_is_true(json_get(saved, "left_open"));
         weights->paused_by_us = json_is_true(json_get(saved, "paused_by_us"));
         uint32_t stray_seconds = json_count_or(json_get(saved, "stray_pause_seconds"),
                                                weights->paused_by_us && !stopped_cleanly ? STRAY_PAUSE_SECONDS : 0);
@@ -147,6 +148,7 @@ static void describe_engine(const struct engine *engine, struct buf *out)
     json_put_text(out, "version", engine->weights.version);
     json_put_text(out, "stamp", engine->weights.stamp);
     json_put_bool(out, "in_doubt", engine->weights.in_doubt);
+    json_put_bool(out, "left_open", engine->weights.left_open);
     json_put_bool(out, "paused_by_us", engine->weights.paused_by_us);
     uint64_t now = clock_now();
     if (engine->stray_pause_ns && !engine->fleet->stopped_cleanly)

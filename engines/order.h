@@ -51,8 +51,8 @@ struct sync_order {
 /* One engine's part. */
 struct sync_task {
     const struct sync_order *order;
-    bool freezes;      /* its requests stay, and wait */
-    bool was_in_doubt; /* an earlier update may still be open */
+    bool freezes;                     /* its requests stay, and wait */
+    bool was_in_doubt, was_left_open; /* by an earlier update */
 
     const struct rendezvous *group; /* NULL if it reloads from disk */
     int64_t rank_offset;

@@ -27,7 +27,8 @@ void versions_lose(struct fleet *fleet)
     mem_replace(&fleet->version, FIRST_VERSION);
     mem_replace(&fleet->path, NULL);
     for (size_t i = 0; i < fleet->engine_count; i++)
-        fleet->engines[i]->weights.in_doubt = fleet->engines[i]->weights.paused_by_us = true;
+        fleet->engines[i]->weights.in_doubt = fleet->engines[i]->weights.left_open =
+            fleet->engines[i]->weights.paused_by_us = true;
 }
 
 bool versions_are_lost(const struct fleet *fleet)
@@ -139,7 +140,7 @@ void versions_on_death(struct engine *engine, bool process_gone)
     engine->lost_contact = engine->was_dead = true;
     engine->group.layout = 0;
     if (process_gone && engine->weights.in_doubt) {
-        engine->weights.in_doubt = engine->weights.paused_by_us = false;
+        engine->weights.in_doubt = engine->weights.left_open = engine->weights.paused_by_us = false;
         set_version(engine, NULL, false);
         fleet_save(engine->fleet);
     }
@@ -149,7 +150,7 @@ void versions_commit(struct engine *engine, const char *version)
 {
     set_version(engine, version, false);
     memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
-    engine->weights.in_doubt = engine->was_dead = false;
+    engine->weights.in_doubt = engine->weights.left_open = engine->was_dead = false;
     engine->lost_contact = engine->suspect;
 }
 

@@ -186,9 +186,16 @@ static enum step_verdict read_still_paused(const struct step_context *context)
     return STEP_FAILED;
 }
 
-#define CLOSE_OLD_UPDATE                                                                               \
-    {                                                                                                  \
-        .target = "/finish_weight_update", .body = "{}", .ask = step_if_was_in_doubt, .optional = true \
+/* With no update open it would raise, and after that a vLLM of several workers may misread their next answers. */
+static bool if_left_open(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return context->task->was_left_open;
+}
+
+#define CLOSE_OLD_UPDATE                                                                       \
+    {                                                                                          \
+        .target = "/finish_weight_update", .body = "{}", .ask = if_left_open, .optional = true \
     }
 
 const struct sync_scripts vllm_sync = {

@@ -46,11 +46,14 @@ static void put_in_doubt(struct participant *participant)
     const struct sync_scripts *scripts = engine->facts.kind->sync;
     bool seems_paused = engine->health == HEALTH_PAUSED, forgotten = versions_are_lost(engine->fleet);
     weights->in_doubt |= forgotten;
+    weights->left_open |= forgotten;
     weights->paused_by_us |= seems_paused && (engine->stray_pause_ns || forgotten);
     participant->before = *weights;
     member_of(participant)->was_fenced = engine->fence;
     participant->task.was_in_doubt = weights->in_doubt;
     bool freezes = participant->task.freezes = participant->sync->order.mode == MODE_KEEP && !engine->fence;
+    participant->task.was_left_open = weights->left_open;
+    weights->left_open |= participant->group && !participant->sync->order.has_extension;
     weights->in_doubt = true;
     /* Someone else's pause is left to them, unless calls of ours are there: it may not be one that stops them. */
     weights->paused_by_us |= scripts->pause && (freezes || !scripts->pauses_only_to_freeze) &&
@@ -128,6 +131,7 @@ static void return_to_routing(struct participant *participant)
     enum member_result result = member_of(participant)->result;
     if (result == MEMBER_UNTOUCHED) {
         engine->weights.in_doubt = participant->before.in_doubt;
+        engine->weights.left_open = participant->before.left_open;
         engine->weights.paused_by_us &= participant->before.paused_by_us || participant->was_paused;
     } else if (result == MEMBER_UPDATED) {
         versions_commit(engine, sync->order.version);

@@ -35,6 +35,7 @@ static void end_call(struct participant *participant, enum member_report what, c
             if (joining || group == participant->group)
                 transfer_fail_group(sync, group, cause.text);
     } else if (joining || sync->step == COLLECTIVE_FINISH) {
+        participant->engine->weights.left_open &= joining;
         sync_report(participant, REPORT_OK, NULL);
     } else if (participant->group->failed) {
         sync_report(participant, REPORT_FAILED, NULL);

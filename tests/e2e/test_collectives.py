@@ -279,6 +279,7 @@ def test_ranks_that_step_together_fail_together(lab, fabric):
     moe[1].faults["/collective_rpc"] = "fail"
     assert results(daemon.sync(1).json) == ["failed", "failed", "updated"] and "/resume" not in moe[0].calls
     assert results(daemon.sync(1).json) == ["updated", "updated", "current"]
+    assert "/finish_weight_update" not in moe[0].calls  # no update was open
 
 
 @pytest.mark.parametrize(
