@@ -1,125 +1,13 @@
 #include "cli/config.h"
 
 #include "base/log.h"
-#include "engines/allowlist.h"
+#include "cli/config_types.h"
 #include "sim/replay_fleet.h"
 #include "sim/replay_table.h"
 
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-static bool parse_redis(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    (void)setting;
-    return redis_url_parse(str_from(text), field, error);
-}
-
-static bool parse_run(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.");
-    return length <= 128 && !text[length] && setting_text.parse(setting, text, field, error);
-}
-
-static bool parse_filter(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    return dump_query_set(field, str_from(setting->flag), str_from(text), error);
-}
-
-static bool parse_endpoint(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    (void)setting;
-    uint64_t port;
-    if (str_to_u64(str_from(text), &port))
-        return endpoint_parse(STR("127.0.0.1"), (int)MIN(port, INT_MAX), field, error) && port <= UINT16_MAX;
-    return endpoint_parse(str_from(text), -1, field, error);
-}
-
-static bool parse_engines(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    return engine_urls_check(text, error) && setting_text.parse(setting, text, field, error);
-}
-
-static bool parse_hosts(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    return allowlist_check(text, error) && setting_text.parse(setting, text, field, error);
-}
-
-static bool parse_url(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    struct http_url url;
-    return http_url_parse(str_from(text), &url, error) && setting_text.parse(setting, text, field, error);
-}
-
-static bool parse_token(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    for (const char *c = text; *c; c++)
-        if (*c <= ' ' || *c > '~')
-            return false;
-    return setting_text.parse(setting, text, field, error);
-}
-
-static bool parse_faults(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    (void)setting;
-    return faults_parse(str_from(text), field, error);
-}
-
-static const char *toggle_name(int toggle)
-{
-    static const char *const names[] = {"off", "on", NULL};
-    return names[toggle];
-}
-
-static const struct setting_type
-    type_endpoint = {parse_endpoint, "`host:port`, `[::1]:port`, or a port on 127.0.0.1"},
-    type_engines = {parse_engines, "`http://host:port` URLs, separated by commas"},
-    type_hosts = {parse_hosts, "names, `*.suffix`, addresses or ranges such as `10.0.0.0/8`, separated by commas"},
-    type_url = {parse_url, "an `http://host:port` URL"}, type_token = {parse_token, "printable ASCII with no spaces"},
-    type_faults = {parse_faults, "`fault` or `fault:count`, separated by commas"};
-static const struct setting_type type_redis = {parse_redis,
-                                               "`redis://user:password@host:port/database`, or `unix:///path?db=N`"},
-                                 type_run = {parse_run, "up to 128 letters, digits, dots, dashes and underscores"},
-                                 type_name_filter = {parse_filter, "a name"},
-                                 type_time_filter = {
-                                     parse_filter,
-                                     "Unix seconds, a timestamp with its zone, or how long ago, as in 10m"};
-
-static bool parse_fleet(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    (void)setting;
-    return fleet_parse(str_from(text), field, error);
-}
-
-static bool parse_rows(const struct setting *setting, const char *text, void *field, struct error *error)
-{
-    (void)error;
-    for (struct str rest = str_from(text), name; str_next(&rest, ',', &name);) {
-        int row = choice_find(setting->choice, str_trim(name));
-        if (row < 0 && !str_is(name, setting->zero_word))
-            return false;
-        *(unsigned *)field |= row < 0 ? ~0U : 1U << row;
-    }
-    return true;
-}
-
-static const struct setting_type type_rows = {parse_rows, NULL};
-static const struct setting_type type_fleet = {parse_fleet, "`COUNTxPRESET:CONSTANT=VALUE:...`, separated by commas"};
-
-static const char *sim_cutting_name(int index)
-{
-    return (const char *const[]){"abort", "chunk", "off", NULL}[index];
-}
-
-static const char *sim_sharing_name(int index)
-{
-    return (const char *const[]){"off", "on", NULL}[index];
-}
-
-static const char *sim_format_name(int index)
-{
-    return (const char *const[]){"text", "jsonl", NULL}[index];
-}
 
 #define AT(field) offsetof(struct config, field)
 #define FOR_ALL (~(unsigned)FOR_PLUGIN)
@@ -292,12 +180,54 @@ static const struct setting rows[] = {
     {"report", NULL, &setting_text, AT(sim.report), FOR_SIM, .flag_only = true,
      .help = "Write the HTML report of the table's first row to this file, or its trace to a `.jsonl` or `.msgpack` file."},
 
-    #include "cli/settings_dynamo.inc"
-#include "cli/settings_trainers.inc"
-#include "cli/settings_sim.inc"
-#include "cli/settings_push.inc"
-#include "cli/settings_replay.inc"
-#include "cli/settings_plugin.inc"
+        {"dynamo-url", NULL, &type_url, AT(serve.fleet.dynamo.url), FOR_FLEET, .secret = true,
+     .help = "Where a Dynamo frontend lists its workers, as in `http://host:8001`. It takes the place of `TAILGATE_ENGINES`."},
+    {"dynamo-frontend", NULL, &type_url, AT(serve.fleet.dynamo.frontend), FOR_FLEET, .secret = true,
+     .help = "Where that frontend takes generations. By default, on the port before."},
+    {"dynamo-timeout", "40s", &setting_duration, AT(serve.fleet.dynamo.timeout_ns), FOR_FLEET, .min = MILLISECOND,
+     .help = "How long discovery may take to answer, a sync waits for it to confirm the workers, and an unlisted worker is kept."},
+
+    {"queue-timeout", "none", &setting_duration, AT(serve.trainer.queue_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "A request that has not started after this long gets a 503, for a client whose own timeout would otherwise end it in mid-generation."},
+    {"pause-warning", "5m", &setting_duration, AT(serve.trainer.pause_warning_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
+     .help = "The log warns, at this interval, while a trainer keeps admission closed."},
+
+    {"modes", NULL, &type_rows, AT(sim.trainer.modes), FOR_SIM, .flag_only = true, .choice = sync_mode_name,
+     .zero_word = "all",
+     .help = "Compare these sync modes, separated by commas, instead of policies. Each of the next four flags does that too, for all modes."},
+    {"train-time", NULL, &setting_duration, AT(sim.trainer.train_ns), FOR_SIM, .flag_only = true,
+     .min = MILLISECOND, .max = SECOND * 3600 * 24, .help = "How long the trainer takes over a wave. By default `60s`."},
+    {"transfer-time", NULL, &setting_duration, AT(sim.trainer.transfer_ns), FOR_SIM, .flag_only = true,
+     .min = MILLISECOND, .max = 3600 * SECOND, .help = "How long a replica is out of service for new weights. By default `5s`."},
+    {"look-ahead", NULL, &setting_count, AT(sim.trainer.look_ahead), FOR_SIM, .flag_only = true, .min = 1, .max = 16,
+     .help = "Waves that the trainer sends ahead of the one that it waits for. By default 1. The first row always has none."},
+    {"steps", NULL, &setting_count, AT(sim.trainer.steps), FOR_SIM, .flag_only = true, .min = 1, .max = 10000,
+     .help = "Training steps that are measured. By default each wave of the input equally often, and at least 12."},
+
+{"version", NULL, &setting_text, AT(push.version), FOR_PUSH, .flag_only = true,
+ .help = "The version that the weights get. It must be given."},
+{"mode", "drain", &setting_text, AT(push.mode), FOR_PUSH, .flag_only = true,
+ .help = "What becomes of running requests: a mode of the sync."},
+#define SENDER_AT(field) AT(push.sender.field)
+#define FOR_SENDING FOR_PUSH
+#define FOR_LOADING (FOR_PUSH | FOR_DOCTOR)
+#include "sync/sender/settings.inc"
+
+    {"tokens", NULL, &setting_text, AT(replay.tokens), FOR_REPLAY, .flag_only = true,
+     .help = "A JSONL file of the requests' own prompts and outputs. Forcing the outputs needs the vLLM plugin."},
+    {"salt", "on", &setting_choice, AT(replay.salt), FOR_REPLAY, .flag_only = true, .choice = toggle_name,
+     .help = "Whether prompts differ from those of every other run, so that no cache and no history knows them."},
+    {"tool-time", "0s", &setting_duration, AT(replay.tool_ns), FOR_REPLAY, .flag_only = true, .max = 3600 * SECOND,
+     .help = "From the end of one turn of a conversation to the next."},
+    {"table", "text", &setting_choice, AT(replay.as_json), FOR_REPLAY, .flag_only = true, .choice = sim_format_name,
+     .help = "The form of the table."},
+
+    {"plugin", NULL, &setting_text, AT(for_plugin), FOR_PLUGIN,
+     .help = "Switches the plugin on: `all`, or some of `steps`, `profile` and `replay`, separated by commas."},
+    {"plugin-engine", NULL, &type_url, AT(for_plugin), FOR_PLUGIN,
+     .help = "This engine's URL, as the daemon has it. By default the daemon recognises the engine by a request that it runs."},
+    {"plugin-every", "1", &setting_count, AT(for_plugin), FOR_PLUGIN, .min = 1,
+     .help = "One model step in this many is reported."},
 
     {"log-level", "info", &setting_choice, AT(log_level), FOR_ALL, .choice = log_level_name,
      .help = "The least that is logged."},
