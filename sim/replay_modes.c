@@ -2,7 +2,7 @@
 
 #include "sim/replay_trainer.h"
 
-/* cli/settings_sim.inc tells users of these. */
+/* cli/config.c tells users of these. */
 #define DEFAULT_TRAIN_NS (60 * SECOND)
 #define DEFAULT_TRANSFER_NS (5 * SECOND)
 #define LEAST_DEFAULT_STEPS 12

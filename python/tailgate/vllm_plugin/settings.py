@@ -1,4 +1,4 @@
-"""The plugin's variables. cli/settings_plugin.inc documents them."""
+"""The plugin's variables. cli/config.c documents them."""
 
 import re
 from collections.abc import Mapping
