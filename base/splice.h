@@ -23,11 +23,6 @@ struct buf *splice_set(struct splice *splice, struct json_span object, const cha
 /* Removes the member whose value lies at `value`, if there is one. The first member of an object becomes null. */
 void splice_remove(struct splice *splice, struct str text, struct json_span value);
 
-static inline bool splice_is_empty(const struct splice *splice)
-{
-    return !splice->edits.len;
-}
-
 void splice_apply(const struct splice *splice, struct str text, struct buf *out);
 
 /* The result as at most `most` (1 or more) runs of bytes, which borrow from `text` and from the splice. */

@@ -37,7 +37,7 @@ static const struct setting rows[] = {
     {"read-timeout", "1m", &setting_duration, AT(limits.read_timeout_ns), FOR_SERVE, .zero_word = "none", .min = 10 * MILLISECOND,
      .help = "A request that has begun gets a 408 if it stops for this long, or after this long averages under 4 KiB a second."},
     {"idle-timeout", "1h", &setting_duration, AT(limits.idle_timeout_ns), FOR_SERVE, .zero_word = "none", .min = 10 * MILLISECOND,
-     .help = "A client's connection is closed after this long between requests."},
+     .help = "A client's connection is closed after this long between requests, or without taking any of its reply."},
     {"allow-no-token", "off", &setting_choice, AT(allow_no_token), FOR_SERVE, .choice = toggle_name,
      .help = "Whether it may listen beyond loopback with no token. Anyone who reaches the port can then replace the weights."},
     {"exit-with-parent", "off", &setting_choice, AT(exit_with_parent), FOR_SERVE, .choice = toggle_name,

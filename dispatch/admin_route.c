@@ -11,9 +11,9 @@
 
 #define AGAIN_NS (2 * MILLISECOND)
 #define DETECTION_WAIT_NS (60 * SECOND)
-#define BUCKET_GAP_NS                                                                               \
-    (2 * SECOND) /* with neither a pause nor a start and a finish, this much silence ends an update \
-                  */
+
+/* With neither a pause nor a start and a finish, this much silence ends an update. */
+#define BUCKET_GAP_NS (2 * SECOND)
 
 enum stage_result admin_refuse(struct admin *admin, int status, const char *code, const char *format, ...)
 {

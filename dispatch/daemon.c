@@ -209,6 +209,7 @@ static bool start(struct daemon *daemon, struct error *error)
                                                daemon};
     daemon->server = http_server_new(daemon->base, &options->listen, &server, error);
     daemon->dump_worker = worker_new(daemon->base);
+    daemon->wave_worker = worker_new(daemon->base);
     return daemon->server != NULL;
 }
 
@@ -221,6 +222,7 @@ static void release(struct daemon *daemon, bool served)
     watch_free(&daemon->watch);
     tracer_free(&daemon->tracer);
     worker_free(daemon->dump_worker);
+    worker_free(daemon->wave_worker);
     fleet_free(daemon->fleet, served);
     coordinator_free(&daemon->syncs);
     buf_free(&daemon->sync_events);

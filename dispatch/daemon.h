@@ -64,7 +64,7 @@ struct daemon {
     struct trainer_state trainer;
     struct watch watch;
     bool aborts_due; /* a sample that a trainer has aborted may be waiting */
-    struct worker *dump_worker;
+    struct worker *dump_worker, *wave_worker;
     uint32_t dumps;
 
     struct timer pump, wake, stop_timer, abort_timer;

@@ -1,5 +1,4 @@
-/* Between the two routes of the vLLM plugin. The daemon never calls a plugin: orders go in the replies to its reports.
- */
+/* Between the vLLM plugin's two routes. The daemon never calls a plugin: orders go in the replies to its reports. */
 #pragma once
 
 #include "dispatch/routes.h"

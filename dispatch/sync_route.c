@@ -182,6 +182,14 @@ static void on_thawed(void *daemon, const struct engine *engine, const char *ver
 const struct sync_events sync_route_events = {name_holdouts, end_holdouts, on_frozen, on_thawed,
                                               announce,      on_done,      on_planned};
 
+static bool any_is_fenced(const struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        if (fleet->engines[i]->fence && !fleet->engines[i]->retired)
+            return true;
+    return false;
+}
+
 /* False if it has answered. */
 static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_order *order,
                               bool is_plan)
@@ -198,6 +206,14 @@ static bool may_join_or_start(struct daemon *daemon, struct http_exchange *excha
         http_reply_error(exchange, 409, "version_in_use",
                          "version %s was committed from %s; other weights need another version", fleet->version,
                          fleet->path);
+    else if (!running && fleet->version_counted && strcmp(fleet->version, order->version) == 0)
+        http_reply_error(exchange, 409, "version_in_use",
+                         "tailgate gave the version %s to a trainer's own update; these weights need another",
+                         fleet->version);
+    else if (!running && daemon->trainer.adapters.len && any_is_fenced(fleet))
+        http_reply_error(exchange, 409, "adapters_loaded",
+                         "a sync would bring back a fenced engine, which may lack an adapter or hold an old one: "
+                         "unload the adapters first, or remove that engine");
     else
         return running || !daemon_refuses_work(daemon, exchange);
     return false;

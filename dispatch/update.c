@@ -10,8 +10,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define DISK_TIMEOUT_NS (30 * SECOND)
-
 struct member *update_member(const struct update *update, const struct engine *engine)
 {
     FOR_EACH_MEMBER (member, update)
@@ -262,7 +260,10 @@ static void note_leg(struct admin *admin, const struct leg *leg, bool collective
                   leg->problem ? leg->problem : "it shares its collective with an engine that failed");
         member_fail(member, error.text);
     } else if (op == OP_LOAD && !trainer->update.draft) {
-        member->complete |= !member->was_fenced || !trainer->adapters.len;
+        /* Loose buckets may be only the rest of an update that a long gap has split. */
+        bool whole = !(admin->order.traits & TRAIT_BUCKET) || trainer->update.bracket_open || trainer->hold.paused ||
+                     trainer->hold.asleep;
+        member->complete |= !member->was_fenced || (whole && !trainer->adapters.len);
     } else if (op == OP_LOAD_ADAPTER) {
         member->complete = true;
     } else if (op == OP_FINISH && trainer->update.bracket_empty) {

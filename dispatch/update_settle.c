@@ -74,6 +74,8 @@ static void advance_version(struct daemon *daemon)
     mem_replace(&fleet->path, NULL);
     fleet->managed = fleet->borne_out = true;
     fleet->may_be_new_run = false;
+    fleet->version_counted = !update->version;
+    versions_forget_departed(fleet);
     trainer->updates++;
     trainer->hold.weights_changed = true;
     if (update->spans_versions)

@@ -210,7 +210,7 @@ void waves_route(void *arg, struct http_exchange *exchange)
     timer_init(&call->slice, daemon->base, take_slice, call);
     http_accept(exchange, &handler, call);
     if (call->order.message.body.len > LARGE_BODY_BYTES) {
-        worker_run(daemon->dump_worker, read_order, on_read, call);
+        worker_run(daemon->wave_worker, read_order, on_read, call);
         return;
     }
     read_order(call);

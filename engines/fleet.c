@@ -265,7 +265,7 @@ void fleet_version_observed(struct fleet *fleet, const char *version)
 
 void fleet_forget_version(struct fleet *fleet)
 {
-    fleet->managed = fleet->may_be_new_run = false;
+    fleet->managed = fleet->may_be_new_run = fleet->version_counted = false;
     mem_replace(&fleet->version, FIRST_VERSION);
     mem_replace(&fleet->path, NULL);
     fleet_save(fleet);

@@ -5,6 +5,8 @@
 #include "engines/engine.h"
 #include "net/worker.h"
 
+#define DISK_TIMEOUT_NS (30 * SECOND) /* the longest that the journal is waited for */
+
 struct fleet_options {
     const char *urls;
     struct dynamo_options dynamo;
@@ -42,12 +44,13 @@ struct fleet {
     } support[LANE_COUNT];
 
     char *version;
-    char *path;          /* where that version is on disk, or NULL */
-    uint64_t path_mark;  /* of the files there when they were loaded; 0 if this host cannot see them */
-    bool path_reused;    /* the version before came from there too, so the next may overwrite it */
-    bool borne_out;      /* since start-up, an engine has been seen to hold the version */
-    bool managed;        /* a sync has committed */
-    bool may_be_new_run; /* the state was saved by a clean stop, and no engine has borne it out yet */
+    char *path;           /* where that version is on disk, or NULL */
+    uint64_t path_mark;   /* of the files there when they were loaded; 0 if this host cannot see them */
+    bool version_counted; /* its name is ours, for a trainer's update that gave none */
+    bool path_reused;     /* the version before came from there too, so the next may overwrite it */
+    bool borne_out;       /* since start-up, an engine has been seen to hold the version */
+    bool managed;         /* a sync has committed */
+    bool may_be_new_run;  /* the state was saved by a clean stop, and no engine has borne it out yet */
 
     struct worker *disk;
     char *state_path;

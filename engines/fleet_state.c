@@ -105,6 +105,7 @@ static bool restore(struct fleet *fleet, struct str text, struct error *error)
         int64_t mark = 0;
         json_to_i64(json_get(state, "path_mark"), &mark);
         fleet->path_mark = (uint64_t)mark;
+        fleet->version_counted = json_is_true(json_get(state, "version_counted"));
         fleet->path_reused = !str_is(json_get(state, "path_reused"), "false");
         log_info("the fleet is at version %s, by %s", version, fleet->state_path);
     }
@@ -164,6 +165,7 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_text(out, "path", fleet->path);
     json_put_int(out, "path_mark", (int64_t)fleet->path_mark);
     json_put_bool(out, "path_reused", fleet->path_reused);
+    json_put_bool(out, "version_counted", fleet->version_counted);
     json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     json_open_array(out, "engines");

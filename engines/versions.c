@@ -192,3 +192,9 @@ const char *engine_version(const struct engine *engine)
         return NULL;
     return engine->weights.version ? engine->weights.version : FIRST_VERSION;
 }
+
+void versions_forget_departed(const struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
+        versions_forget(((struct engine **)fleet->departed.ptr)[i]);
+}

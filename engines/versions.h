@@ -38,3 +38,6 @@ void versions_forget(struct engine *engine);
 
 /* What its replies are labelled with; NULL if it is fenced. */
 const char *engine_version(const struct engine *engine);
+
+/* When the version moves on: engines that have left the fleet may be added again. */
+void versions_forget_departed(const struct fleet *fleet);

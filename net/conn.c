@@ -28,6 +28,7 @@ static void on_writable(evutil_socket_t fd, short what, void *arg)
             conn_set_reading(conn, true);
         }
     }
+    conn->progressed = true;
     if (!conn->failure && conn_queued(conn) && evbuffer_write(conn->queue, fd) < 0 && errno != EAGAIN && errno != EINTR)
         conn->failure = errno;
     if (!conn->failure && conn_queued(conn))

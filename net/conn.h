@@ -18,6 +18,7 @@ struct conn {
     int fd;      /* -1 when there is none */
     int failure; /* the errno of a failed write; later writes are dropped */
     bool connecting;
+    bool progressed; /* the peer has taken queued bytes. The owner may clear it */
     const struct conn_events *events;
     struct event read_event, write_event;
     struct evbuffer *queue;

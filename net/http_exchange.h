@@ -38,10 +38,11 @@ struct http_exchange {
     const struct http_handler *handler;
     void *arg;
     uint64_t began_ns, heard_ns; /* of the request, by the coarse clock */
+    uint64_t read_ns;            /* when its client last kept up with its reply */
     uint64_t queued_charge;      /* what its unsent reply counts in the budget */
     enum exchange_state state;
     bool closing, head_only, chunked, stalled, paused;
-    bool bulk, waits;
+    bool bulk, waits, answered;
     bool let_in; /* its request is read, whatever the budget says */
 };
 

@@ -97,6 +97,7 @@ void intake_forget(struct http_exchange *exchange)
 {
     stop_waiting(exchange);
     exchange->bulk = exchange->let_in = false;
+    exchange->answered = true;
     exchange->heard_ns = exchange->server->swept_ns;
 }
 
@@ -177,16 +178,30 @@ static bool has_passed(const struct http_server *server, uint64_t since_ns, uint
     return span_ns && server->swept_ns > since_ns + span_ns + sweep_period();
 }
 
+/* It holds memory, and if its reply is a stream, a slot of an engine. */
+static bool has_stopped_reading(struct http_exchange *exchange)
+{
+    if (exchange->conn.progressed || !conn_queued(&exchange->conn))
+        exchange->read_ns = exchange->server->swept_ns;
+    exchange->conn.progressed = false;
+    return has_passed(exchange->server, exchange->read_ns, usage.limits.idle_timeout_ns);
+}
+
 static void on_sweep(void *arg)
 {
     struct http_server *server = arg;
     server->swept_ns += sweep_period(); /* a loop that was held up has not been listening */
     timer_after(&server->sweep, sweep_period());
-    uint64_t read_ns = usage.limits.read_timeout_ns,
-             idle_ns = intake_is_crowded(server) ? 1 : usage.limits.idle_timeout_ns;
+    overflow_look_again(server->overflow);
+    uint64_t read_ns = usage.limits.read_timeout_ns;
     LIST_FOR_EACH (exchange, &server->exchanges, struct http_exchange, link) {
+        if (has_stopped_reading(exchange)) {
+            exchange_free(exchange);
+            continue;
+        }
         if (exchange->state != READING || exchange->waits)
             continue;
+        uint64_t idle_ns = exchange->answered && intake_is_crowded(server) ? 1 : usage.limits.idle_timeout_ns;
         uint64_t earned_ns = exchange->reader.message.body.len / LEAST_BYTES_PER_SECOND * SECOND;
         if (!exchange->reader.begun && has_passed(server, exchange->heard_ns, idle_ns))
             exchange_free(exchange);

@@ -174,6 +174,7 @@ struct http_exchange *exchange_new(struct http_server *server, int fd)
     static const struct conn_events events = {on_readable, on_writable};
     struct http_exchange *exchange = mem_zalloc(sizeof *exchange);
     exchange->server = server;
+    exchange->read_ns = server->swept_ns;
     exchange->reader.max_body = server->options.max_body;
     list_append(&server->exchanges, &exchange->link);
     timer_init(&exchange->later, server->base, on_later, exchange);

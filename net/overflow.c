@@ -9,6 +9,7 @@
 
 #define MOST_NEWCOMERS 8
 #define MOST_LOTS 256
+#define LOOKED_AT_ONCE 1024
 #define PATIENCE_MICROS 250000 /* for a newcomer's first bytes */
 
 /* Accepted, and not yet parked: it has not spoken, or there was no room. */
@@ -25,12 +26,17 @@ struct lot {
     size_t count;
 };
 
+struct park {
+    struct list lots;
+    size_t count;
+};
+
 struct overflow {
     struct event_base *base;
     const struct overflow_events *events;
     void *arg;
-    struct list newcomers, lots;
-    size_t parked;
+    struct list newcomers;
+    struct park bulk, silent;
 };
 
 struct envelope {
@@ -70,35 +76,53 @@ static void seal(struct lot *lot)
     }
 }
 
-static void lot_free(struct overflow *overflow, struct lot *lot)
+static void lot_free(struct park *park, struct lot *lot)
 {
     seal(lot);
     close(lot->out);
-    list_remove(&overflow->lots, &lot->link);
+    list_remove(&park->lots, &lot->link);
     free(lot);
 }
 
 /* The kernel parks no more for a user than the descriptor limit. */
-static bool park(struct overflow *overflow, int fd)
+static bool park_in(struct park *park, int fd)
 {
-    struct lot *lot = LIST_LAST_OF(&overflow->lots, struct lot, link);
+    struct lot *lot = LIST_LAST_OF(&park->lots, struct lot, link);
     int ends[2];
     if (!send_to(lot, fd)) {
         seal(lot);
-        if (overflow->lots.count == MOST_LOTS ||
+        if (park->lots.count == MOST_LOTS ||
             socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
             return false;
         lot = mem_zalloc(sizeof *lot);
         *lot = (struct lot){.in = ends[0], .out = ends[1]};
-        list_append(&overflow->lots, &lot->link);
+        list_append(&park->lots, &lot->link);
         if (!send_to(lot, fd)) {
-            lot_free(overflow, lot);
+            lot_free(park, lot);
             return false;
         }
     }
-    overflow->parked++;
+    park->count++;
     close(fd);
     return true;
+}
+
+/* With no descriptor free, the kernel would close the socket instead of handing it over. So this looks first. */
+static int unpark(struct park *park)
+{
+    struct lot *lot = LIST_FIRST_OF(&park->lots, struct lot, link);
+    struct envelope envelope;
+    struct cmsghdr *header = envelope_init(&envelope);
+    int fd;
+    if (!lot || recvmsg(lot->out, &envelope.message, MSG_PEEK | MSG_CMSG_CLOEXEC) != 1 ||
+        envelope.message.msg_flags & MSG_CTRUNC)
+        return -1;
+    memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    recv(lot->out, &envelope.byte, 1, 0);
+    park->count--;
+    if (--lot->count == 0)
+        lot_free(park, lot);
+    return fd;
 }
 
 /* Returns its socket. */
@@ -118,10 +142,22 @@ static void on_newcomer(evutil_socket_t fd, short what, void *arg)
     (void)what;
     struct newcomer *newcomer = arg;
     struct overflow *overflow = newcomer->overflow;
-    if (peek_arrival(fd) == ARRIVAL_OTHER)
+    enum arrival arrival = peek_arrival(fd);
+    if (arrival == ARRIVAL_OTHER)
         overflow->events->urgent(overflow->arg, dismiss(newcomer));
-    else if (park(overflow, fd))
+    else if (park_in(arrival == ARRIVAL_BULK ? &overflow->bulk : &overflow->silent, fd))
         dismiss(newcomer);
+}
+
+void overflow_look_again(struct overflow *overflow)
+{
+    int fd;
+    for (size_t left = MIN(overflow->silent.count, LOOKED_AT_ONCE); left && (fd = unpark(&overflow->silent)) >= 0;
+         left--) {
+        enum arrival arrival = peek_arrival(fd);
+        if (arrival == ARRIVAL_OTHER || !park_in(arrival == ARRIVAL_BULK ? &overflow->bulk : &overflow->silent, fd))
+            overflow->events->urgent(overflow->arg, fd);
+    }
 }
 
 bool overflow_add(struct overflow *overflow, int fd)
@@ -136,28 +172,15 @@ bool overflow_add(struct overflow *overflow, int fd)
 
 int overflow_take(struct overflow *overflow)
 {
-    struct lot *lot = LIST_FIRST_OF(&overflow->lots, struct lot, link);
     struct newcomer *newcomer = LIST_FIRST_OF(&overflow->newcomers, struct newcomer, link);
-    if (!lot)
-        return newcomer ? dismiss(newcomer) : -1;
-    /* With no descriptor free, the kernel would close the socket instead of handing it over. So look first. */
-    struct envelope envelope;
-    struct cmsghdr *header = envelope_init(&envelope);
-    int fd;
-    if (recvmsg(lot->out, &envelope.message, MSG_PEEK | MSG_CMSG_CLOEXEC) != 1 ||
-        envelope.message.msg_flags & MSG_CTRUNC)
-        return -1;
-    memcpy(&fd, CMSG_DATA(header), sizeof fd);
-    recv(lot->out, &envelope.byte, 1, 0);
-    overflow->parked--;
-    if (--lot->count == 0)
-        lot_free(overflow, lot);
-    return fd;
+    if (overflow->bulk.count || overflow->silent.count)
+        return unpark(overflow->bulk.count ? &overflow->bulk : &overflow->silent);
+    return newcomer ? dismiss(newcomer) : -1;
 }
 
 size_t overflow_count(const struct overflow *overflow)
 {
-    return overflow->parked + overflow->newcomers.count;
+    return overflow->bulk.count + overflow->silent.count + overflow->newcomers.count;
 }
 
 struct overflow *overflow_new(struct event_base *base, const struct overflow_events *events, void *arg)
@@ -171,7 +194,9 @@ void overflow_free(struct overflow *overflow)
 {
     LIST_FOR_EACH (newcomer, &overflow->newcomers, struct newcomer, link)
         close(dismiss(newcomer));
-    LIST_FOR_EACH (lot, &overflow->lots, struct lot, link)
-        lot_free(overflow, lot);
+    LIST_FOR_EACH (lot, &overflow->bulk.lots, struct lot, link)
+        lot_free(&overflow->bulk, lot);
+    LIST_FOR_EACH (lot, &overflow->silent.lots, struct lot, link)
+        lot_free(&overflow->silent, lot);
     free(overflow);
 }

@@ -22,6 +22,9 @@ void overflow_free(struct overflow *overflow);
 /* Takes over the socket. False if it can take no more for now. */
 bool overflow_add(struct overflow *overflow, int fd);
 
+/* Call it now and then: those that had not spoken when they were parked may have since. */
+void overflow_look_again(struct overflow *overflow);
+
 /* The socket that has waited longest, or -1. */
 int overflow_take(struct overflow *overflow);
 size_t overflow_count(const struct overflow *overflow);

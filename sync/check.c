@@ -138,7 +138,7 @@ static void on_source_seen(void *arg, const struct source_answer *answer)
         needed |= !holds_version(participant);
     if (answer->problem)
         sync_fail(sync, "%s", answer->problem);
-    else if (loaded_before && needed && answer->mark != fleet->path_mark)
+    else if (loaded_before && (needed || answer->mark) && answer->mark != fleet->path_mark)
         sync_fail(sync,
                   "the weights in %s have changed or gone since version %s was loaded from there; other weights need "
                   "another version",
@@ -164,8 +164,7 @@ static bool step_together(const struct participant *a, const struct participant 
     return one->lockstep && other->lockstep && one->deployment && str_is(str_from(other->deployment), one->deployment);
 }
 
-/* A pause of ranks that step together ends only when every one of them has been asked. So it is all of them, or none.
- */
+/* A pause of ranks that step together ends only when each has been asked. So it is all of them, or none. */
 static void settle_unit(struct sync *sync, struct participant *first)
 {
     uint32_t present = 0, expected = first->ranks.topology.deployment_ranks;

@@ -6,8 +6,6 @@
 #include "engines/versions.h"
 #include "sync/driver.h"
 
-#define DISK_TIMEOUT_NS (30 * SECOND)
-
 static uint64_t disk_timeout(const struct sync *sync)
 {
     return MIN(sync->coordinator->options.phase_timeout_ns, DISK_TIMEOUT_NS);
@@ -84,13 +82,6 @@ static struct participant *participant_of(const struct sync *sync, const struct 
     return NULL;
 }
 
-/* They may be added again. */
-static void leave_the_departed_behind(const struct fleet *fleet)
-{
-    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
-        versions_forget(((struct engine **)fleet->departed.ptr)[i]);
-}
-
 /* An engine that has joined the fleet since the sync began is left behind too. */
 static void advance_version(struct sync *sync)
 {
@@ -105,9 +96,9 @@ static void advance_version(struct sync *sync)
     }
     mem_replace(&fleet->version, order->version);
     fleet->managed = fleet->borne_out = true;
-    fleet->may_be_new_run = false;
+    fleet->may_be_new_run = fleet->version_counted = false;
     if (sync->advanced)
-        leave_the_departed_behind(fleet);
+        versions_forget_departed(fleet);
     if (order->buckets.len) {
         manifest_free(&sync->coordinator->manifest);
         sync->coordinator->manifest = sync->manifest;
@@ -172,7 +163,7 @@ void commit_release(struct sync *sync)
         }
     }
     if (sync->advanced)
-        leave_the_departed_behind(fleet);
+        versions_forget_departed(fleet);
     gate_open(fleet->sched, clock_now(), sync->advanced);
     note_reopening(sync);
     fleet_changed(fleet);

@@ -1,5 +1,4 @@
-/* Owns the syncs: the one that a caller asked for, plans, and those that catch an engine up. One transfer runs at a
- * time. */
+/* Owns the syncs: a caller's, plans, and those that catch an engine up. One transfer runs at a time. */
 #pragma once
 
 #include "engines/fleet.h"

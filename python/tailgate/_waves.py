@@ -23,6 +23,7 @@ class Result:
     replica: str | None
     version: str | None
     body: Any
+    version_spans: list[dict[str, Any]] | None = None  # if its tokens are of several versions
 
     @property
     def error(self) -> str | None:
@@ -38,7 +39,15 @@ def _results(call: Call) -> Iterator[Result]:
             if line.get("done") or call.cancelled:
                 return
             count += 1
-            yield Result(line["index"], line["sample"], line["status"], line["replica"], line["version"], line["body"])
+            yield Result(
+                line["index"],
+                line["sample"],
+                line["status"],
+                line["replica"],
+                line["version"],
+                line["body"],
+                line.get("version_spans"),
+            )
     except TailgateError:
         if not call.cancelled:
             raise

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import COMPLETIONS, TAILGATE, body_for, clean_environment, receive, run, wait_for
-from scripted import chunk
+from scripted import ScriptedEngine, chunk
 
 BODY = body_for(COMPLETIONS)
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: h\r\n"
@@ -31,6 +31,11 @@ def test_with_more_clients_than_descriptors_admin_calls_get_through_and_every_cl
     wait_for(lambda: daemon.status["in_flight"] and "wait, unread, for descriptors" in daemon.process.log)
     assert daemon.status["queued"] < 256 and daemon.states in (["ready"], ["busy"])
     assert daemon.post("/tailgate/v1/sync/plan", {"version": 1}).json["engines"][0]["via"] == "disk"
+    with daemon.connect() as late:  # it is parked before it speaks
+        since = daemon.status["uptime_seconds"]
+        wait_for(lambda: daemon.status["uptime_seconds"] > since + 0.5)
+        late.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert late.recv(12) == b"HTTP/1.1 200"
     engine.fault("")
     assert [receive(client).status for client in clients] == [200] * 400
     daemon.await_status(queued=0, in_flight=0)
@@ -135,3 +140,14 @@ def test_it_can_end_with_its_parent(lab):
         parent.kill()
         assert select.select([parent.stdout], [], [], 30)[0] and parent.stdout.read() == b""
     assert json.loads((lab.folder / "state.json").read_text())["stopped_cleanly"]
+
+
+def test_a_client_that_never_reads_its_reply_does_not_hold_the_budget_for_ever(lab):
+    engine = ScriptedEngine(lab)
+    daemon = lab.daemon([engine], max_memory="1MiB", idle_timeout="1s")
+    deaf = daemon.send("POST", COMPLETIONS, BODY)
+    engine.next_call().reply({"choices": [{"text": "x" * 30_000_000}]})
+    daemon.await_status(in_flight=0)
+    held = daemon.send("POST", COMPLETIONS, BODY)
+    engine.next_call().reply()
+    assert receive(held).status == 200 and not receive(deaf).complete

@@ -173,3 +173,13 @@ def test_after_kill_9_in_any_phase_the_engine_is_in_doubt_until_a_sync(lab, path
     assert (daemon.status["version"], daemon.states) == ("1", ["fenced"])
     assert daemon.sync(2).status == 200
     assert daemon.post(COMPLETIONS, GREEDY).json["choices"][0]["text"] == "/weights/2"
+
+
+def test_a_version_that_stands_for_other_weights_is_not_answered_as_committed(lab):
+    engine, path = lab.engine(), checkpoint(lab.folder / "10")
+    daemon = lab.daemon([engine])
+    assert daemon.sync(10, path).status == daemon.sync(10, path).status == 200
+    assert "have changed" in daemon.sync(10, checkpoint(path, b"the step, done again")).error
+    daemon.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": "/unnamed"}})
+    daemon.await_status(version="11", admission="open")
+    assert daemon.sync(11).json["error"]["code"] == "version_in_use" and daemon.sync(12).status == 200

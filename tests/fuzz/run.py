@@ -76,7 +76,26 @@ SETTINGS = [
     b"127.0.0.0/8,*.a",
     b"2026-01-02T03:04:05Z",
 ]
+WORKER = {
+    "instance_id": 2**63,
+    "system_url": "http://127.0.0.1:1",
+    "model": "m",
+    "world_size": 2,
+    "routes": ["pause_generation"],
+}
+ADMIN_CALLS = {
+    b"/pause?mode=keep&clear_cache=false": {},
+    b"/sleep?level=2&tags=weights": {},
+    b"/init_weight_transfer_engine": {"init_info": {"master_port": 1, "rank_offset": 1, "world_size": 3}},
+    b"/collective_rpc": {"method": "init_broadcaster", "args": ["h", 1, 0, 2], "kwargs": {"weight_version": 3}},
+    b"/update_weights": {"update_info": {"names": ["a"]}, "weight_dir": "/step_3"},
+    b"/update_weights_from_distributed": {"names": [], "weight_version": "2", "flush_cache": True},
+    b"/load_lora_adapter": {"lora_name": "a", "lora_path": "/a"},
+    b"/waves": {"route": "/generate", "requests": [{"samples": 2, "exact_tokens": [1, 2], "body": {"input_ids": [1]}}]},
+    b"/workers": {"protocol_version": 1, "workers": [WORKER, {"instance_id": 1, "error": "down"}]},
+}
 SEEDS = {
+    "admin": [target + b"\n" + json.dumps(body).encode() for target, body in ADMIN_CALLS.items()],
     "json": chosen([*REPLIES, *REQUESTS, b'{"a":[[NaN,-Infinity,0,1e5],{"a":"\\ud83d\\ude00"}]}', NESTED], [0, 70]),
     "bodies": chosen(REQUESTS, range(4)) + chosen(REPLIES, [0, 4]),
     "http": [

@@ -1,0 +1,45 @@
+/* The other bodies that are read: a trainer's admin call, a whole wave, and Dynamo's list of workers. */
+#include "base/settings.h"
+#include "dispatch/admin_order.h"
+#include "dispatch/wave_order.h"
+#include "engines/dynamo_list.h"
+#include "tests/fuzz/fuzz.h"
+
+static struct http_message message_of(struct str target, struct str body)
+{
+    struct http_message message = {.method = "POST"};
+    buf_add_str(&message.head, target);
+    buf_add_char(&message.head, '\0');
+    buf_add_str(&message.body, body);
+    return message;
+}
+
+/* The first line is the request's target, and the rest its body. */
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct str body = {size ? (const char *)data : "", size}, target;
+    struct error error;
+    if (!str_next(&body, '\n', &target) || !body.ptr || memchr(target.ptr, 0, target.len))
+        return 0;
+    struct http_message message = message_of(target, body);
+    const struct admin_route *route = admin_route_find(http_path(&message));
+    struct admin_order order = {0};
+    if (route)
+        admin_order_read(route, &message, &order, &error);
+    admin_order_free(&order);
+
+    static struct sched sched;
+    static struct daemon daemon = {.sched = &sched};
+    sched.policy = policy_at(choice_find(policy_name, STR("auto")));
+    struct wave_order wave = {.daemon = &daemon, .message = message, .served_routes = ~0U};
+    bool read = wave_order_read(&wave, &error);
+    assert(!read || (wave.item_count && wave.samples >= wave.item_count));
+    wave_order_free(&wave);
+
+    struct engine_url discovery;
+    struct worker_list list;
+    if (dynamo_url_parse("http://127.0.0.1:8001", &discovery, &error) &&
+        worker_list_read(body, &discovery, NULL, &list, &error))
+        worker_list_free(&list);
+    return 0;
+}
