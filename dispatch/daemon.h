@@ -26,7 +26,7 @@ struct daemon_options {
 };
 
 #define HISTOGRAM_BUCKETS 12
-#define SLICE_NS MILLISECOND /* of long work, before the loop gets a turn */
+#define SLICE_NS (MILLISECOND / 2) /* of long work, before the loop gets a turn */
 
 /* Totals since start-up, for /metrics. */
 struct counters {

@@ -103,7 +103,7 @@ struct engine {
         uint64_t began_ns, due_ns;
         uint64_t for_deadline_ns; /* that the running probe serves; 0 if it is an extra one */
         uint32_t missing_routes, misses, skipped, prompt_closes;
-        bool described, evicted;
+        bool described, evicted, staggered;
         bool answered; /* the last probe went through */
         struct list waiters;
     } prober;

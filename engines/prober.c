@@ -204,6 +204,9 @@ static void on_deadline(void *arg)
     uint64_t now = clock_now(), interval = options_of(engine)->poll_interval_ns;
     uint64_t passed = (now - prober->due_ns) / interval, deadline = prober->due_ns + passed * interval;
     prober->due_ns = deadline + interval;
+    if (!prober->staggered) /* or a large fleet's polls would all fall into one turn of the loop */
+        prober->due_ns -= engine->ranks[0]->replica->id * 13 % 32 * (interval / 40);
+    prober->staggered = true;
     timer_at(&prober->timer, prober->due_ns);
     evict_if_silent(engine, now);
     bool occupied = prober->script.step || engine->updating;

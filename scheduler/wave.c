@@ -5,6 +5,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#define SAVED_AT_ONCE 2048 /* groups, so that the end of a large wave does not hold up the caller */
+
 static uint64_t name_key(const char *name)
 {
     return hash_str(str_from(name), 1);
@@ -44,22 +46,24 @@ void waves_free(struct waves *waves)
     conversations_free(&waves->conversations);
 }
 
-static void save_lengths(struct waves *waves, struct wave *wave)
+/* Of an idle wave, and of at most so many groups. True once all are saved. */
+static bool save_lengths(struct waves *waves, struct wave *wave, size_t most)
 {
-    LIST_FOR_EACH (group, &wave->groups, struct group, link) {
+    for (struct group *group; most && (group = wave->first_unsaved); most--) {
+        wave->first_unsaved = LIST_AFTER(group, struct group, link);
         history_add(waves->history, group->mark.hash, &group->unsaved, group->saved_before);
         if (group->recurring_key)
             history_add(waves->history, group->recurring_key, &group->unsaved, group->saved_before);
         group->saved_before |= lengths_weight(&group->unsaved) > 0;
         group->unsaved = (struct lengths){0};
     }
+    return !wave->first_unsaved;
 }
 
 void waves_hurry(struct waves *waves)
 {
     LIST_FOR_EACH (wave, &waves->lists[WAVE_IDLE], struct wave, link) {
-        if (wave->ends_ns > 1)
-            save_lengths(waves, wave);
+        save_lengths(waves, wave, SIZE_MAX);
         wave->ends_ns = 1;
     }
 }
@@ -69,7 +73,7 @@ static struct wave *wave_new(struct waves *waves, const char *name)
     /* The new wave should find its forerunner in the history, however soon it comes. */
     struct wave *forerunner = LIST_LAST_OF(&waves->lists[WAVE_IDLE], struct wave, link);
     if (forerunner)
-        save_lengths(waves, forerunner);
+        save_lengths(waves, forerunner, SIZE_MAX);
 
     struct wave *wave = mem_zalloc(sizeof *wave);
     *wave = (struct wave){.serial = ++waves->last_serial, .epoch = waves->epoch, .named = name != NULL};
@@ -154,6 +158,7 @@ void waves_leave(struct waves *waves, struct job *job, uint64_t now_ns)
     struct wave *wave = job->group->wave;
     if (--wave->live == 0) {
         wave->ends_ns = now_ns + waves->gap_ns;
+        wave->first_unsaved = LIST_FIRST_OF(&wave->groups, struct group, link);
         set_state(waves, wave, WAVE_IDLE);
     }
 }
@@ -167,11 +172,10 @@ void waves_boundary(struct waves *waves)
 struct wave *waves_end_one(struct waves *waves, uint64_t now_ns)
 {
     struct wave *wave = LIST_FIRST_OF(&waves->lists[WAVE_IDLE], struct wave, link);
-    if (!wave || now_ns < wave->ends_ns)
+    if (!wave || now_ns < wave->ends_ns || !save_lengths(waves, wave, SAVED_AT_ONCE))
         return NULL;
     if (waves->current == wave)
         waves->current = NULL;
-    save_lengths(waves, wave);
     wave->revision++;
     set_state(waves, wave, WAVE_ENDED);
     if (waves->lists[WAVE_ENDED].count > ENDED_WAVES_KEPT)

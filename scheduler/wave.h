@@ -53,7 +53,8 @@ struct wave {
     uint64_t ends_ns;  /* while idle */
     struct map groups_by_key;
     struct list groups;
-    struct map holders; /* of its conversations' prefixes */
+    struct group *first_unsaved; /* while idle: the lengths of those before it are in the history */
+    struct map holders;          /* of its conversations' prefixes */
     struct wave_stats stats;
 };
 

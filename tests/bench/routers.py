@@ -208,7 +208,7 @@ def main():
                 urls = {"direct": f"{backends[0]}/generate"} | {name: url for name, (_, url) in routers.items()}
                 figures = measure_latency(urls, Path(name), arguments.rounds)
             for index, point in enumerate(["median", "p99"]):
-                rows[f"Added µs at 2,000 a second, {point}"] = {
+                rows[f"Added µs at 2,000 a second, {point} (direct: {figures['direct'][index]:,.0f})"] = {
                     name: figures[name][index] - figures["direct"][index] for name in routers
                 }
             if figures["tailgate"][1] - figures["direct"][1] >= 1000:

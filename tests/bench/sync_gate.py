@@ -39,7 +39,7 @@ def main():
     for dialect in ("vllm", "sglang"):
         records, phases = measure(dialect, arguments), defaultdict(list)
         for phase in (phase for record in records for phase in record["phases"][1:-1]):
-            phases[phase["name"]].append(phase["ended"] - phase["began"])
+            phases[phase["name"]].append(phase["seconds"])
         closed = [record["closed_seconds"] for record in records]
         parts = ", ".join(f"{name} {statistics.median(times) * 1e3:.1f}" for name, times in phases.items())
         print(f"| {dialect} | {statistics.median(closed) * 1e3:.1f} | {max(closed) * 1e3:.1f} | {parts} |")

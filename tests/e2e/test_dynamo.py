@@ -206,8 +206,9 @@ def test_a_worker_that_is_unlisted_and_dead_leaves(lab, frontend, worker):
     daemon = frontend.daemon()
     frontend.workers = []
     daemon.await_states("dead")
-    worker.faults["/engine/liveness_probe"] = "error"
-    daemon.await_states()
+    wait_for(
+        lambda: worker.faults.update({"/engine/liveness_probe": "error"}) or not daemon.states
+    )  # each strikes once
     frontend.workers = [worker]
     daemon.await_states("ready")
 
