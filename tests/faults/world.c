@@ -24,14 +24,14 @@ bool one_in(uint64_t count)
     return random_below(count) == 0;
 }
 
-#define PRINT_LINE(format, ...)          \
-    do {                                 \
-        va_list rest;                    \
-        va_start(rest, format);          \
-        fprintf(stderr, __VA_ARGS__);    \
-        vfprintf(stderr, format, rest);  \
-        fputc('\n', stderr);             \
-        va_end(rest);                    \
+#define PRINT_LINE(format, ...)         \
+    do {                                \
+        va_list rest;                   \
+        va_start(rest, format);         \
+        fprintf(stderr, __VA_ARGS__);   \
+        vfprintf(stderr, format, rest); \
+        fputc('\n', stderr);            \
+        va_end(rest);                   \
     } while (0)
 
 void note(const char *format, ...)
