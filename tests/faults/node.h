@@ -68,9 +68,9 @@ struct node {
 };
 
 struct node_route {
-    unsigned dialects;
     const char *name;
     bool (*serve)(struct node *node, struct http_call *call); /* false while it blocks */
+    unsigned dialects;
     enum { AT_ONCE, IN_TURN, LOADS } manner;
 };
 
