@@ -230,7 +230,8 @@ def test_dynamo_ends_a_worker_whose_sender_never_joins(dynamo):
     trainer = Trainer(daemon, dynamo.fabric)
     trainer.on_event = lambda event: True
     assert trainer.sync(1)["outcome"] == "unknown_transfer_state" and core.process.wait() == 1
-    assert "DYN_RL_INIT_WEIGHTS_TIMEOUT_S" in daemon.process.log and daemon.status["version"] == "0"
+    daemon.await_log("DYN_RL_INIT_WEIGHTS_TIMEOUT_S")
+    assert daemon.status["version"] == "0"
 
 
 @pytest.mark.parametrize("router", ["round-robin", "kv", "direct"])

@@ -184,6 +184,10 @@ class Daemon(Server):
     def await_status(self, **expected):
         wait_for(lambda: expected.items() <= self.status.items(), f"the status {expected}")
 
+    def await_log(self, text):
+        """A thread of its own writes the log, so a line can come after the reply that it belongs to."""
+        wait_for(lambda: text in self.process.log, f"{text!r} in the log")
+
     def await_states(self, *states):
         wait_for(lambda: self.states == list(states), f"the states {states}")
 

@@ -36,7 +36,7 @@ def test_a_bad_setting_stops_start_up_and_says_what_is_accepted(setting, value, 
 def test_unknown_names_draw_the_nearest(lab):
     assert "the nearest is --max-inflight" in run("serve", "--max-inflght", "1").stderr
     daemon = lab.daemon([], polcy="lfs")
-    assert "TAILGATE_POLCY is ignored; the nearest is TAILGATE_POLICY" in daemon.process.log
+    daemon.await_log("TAILGATE_POLCY is ignored; the nearest is TAILGATE_POLICY")
 
 
 def test_a_flag_wins_over_its_variable():

@@ -21,10 +21,6 @@ def frontend(lab, worker):
     return Frontend(lab, [worker], scripted=True)
 
 
-def await_log(daemon, text):
-    wait_for(lambda: text in daemon.process.log, f"{text!r} in the log")
-
-
 @pytest.mark.parametrize(
     ("settings", "why"),
     [
@@ -218,7 +214,7 @@ def test_a_host_off_the_allowlist_gets_no_call_and_no_credentials(lab, frontend,
     frontend.workers.append(outsider := dialect(lab, worker.fabric, host="127.0.0.2"))
     worker.listed = {"system_url": worker.url.replace("127.0.0.1", "localhost") + "/"}
     daemon = frontend.daemon(replicas=1, engine_token="secret", dynamo_timeout="1s")
-    await_log(daemon, "the host 127.0.0.2 is not allowed")
+    daemon.await_log("the host 127.0.0.2 is not allowed")
     reply = daemon.sync(1)
     assert reply.json["outcome"] == "aborted" and "TAILGATE_ALLOWED_HOSTS" in reply.error
     assert daemon.states == ["ready"] and not outsider.tokens and worker.tokens == {"Bearer secret"}
@@ -230,7 +226,7 @@ def test_a_host_off_the_allowlist_gets_no_call_and_no_credentials(lab, frontend,
 def test_a_worker_that_cannot_be_used_is_named_and_not_called(lab, frontend, worker):
     frontend.workers = []
     daemon = frontend.daemon()
-    await_log(daemon, "lists no workers")
+    daemon.await_log("lists no workers")
     address = worker.url.removeprefix("http://")
     bad_urls = [
         f"{worker.url}/v1",
@@ -252,11 +248,11 @@ def test_a_worker_that_cannot_be_used_is_named_and_not_called(lab, frontend, wor
         frontend.await_lists()
         worker.restart()
         worker.listed, frontend.workers = listed, [worker]
-        await_log(daemon, f"the worker {worker.id} cannot be used: {why}")
+        daemon.await_log(f"the worker {worker.id} cannot be used: {why}")
     twin = SystemWorker(lab, worker.fabric)
     twin.listed = {"system_url": worker.url}
     frontend.on_list = lambda call: call.reply({"workers": [twin.entry(), twin.entry() | {"instance_id": 1}]})
-    await_log(daemon, "another worker advertises")
+    daemon.await_log("another worker advertises")
     assert not daemon.states and not worker.tokens and "hunter2" not in daemon.process.log
 
 
@@ -276,7 +272,7 @@ def test_a_list_that_cannot_be_read_changes_nothing(lab, frontend, worker):
         (lambda call: True, "no reply in time"),
     ]:
         frontend.on_list = answer
-        await_log(daemon, why)
+        daemon.await_log(why)
         assert daemon.states == ["ready"]
     assert not elsewhere.seen_headers
 

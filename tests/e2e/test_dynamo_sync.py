@@ -205,7 +205,8 @@ def test_a_worker_that_dies_in_its_init_aborts_the_sync(lab, fabric):
     worker.faults["init_weight_transfer_engine"] = "hang"
     worker.released.set()
     outcome = Trainer(daemon, fabric).sync(1)
-    assert outcome["outcome"] == "unknown_transfer_state" and "DYN_RL_INIT_WEIGHTS_TIMEOUT_S" in daemon.process.log
+    assert outcome["outcome"] == "unknown_transfer_state"
+    daemon.await_log("DYN_RL_INIT_WEIGHTS_TIMEOUT_S")
     assert served(daemon) == {("0", "initial")} and not other.paused
 
 

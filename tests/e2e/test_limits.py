@@ -26,7 +26,7 @@ def read_to_end(connection):
 def test_with_more_clients_than_descriptors_admin_calls_get_through_and_every_client_is_served(lab):
     engine = lab.engine(faults="stall")
     daemon = lab.daemon([engine], popen=with_descriptors(64, 256), policy="fcfs")
-    assert "256 descriptors" in daemon.process.log
+    daemon.await_log("256 descriptors")
     clients = [daemon.send("POST", COMPLETIONS, BODY) for _ in range(400)]
     wait_for(lambda: daemon.status["in_flight"] and "wait, unread, for descriptors" in daemon.process.log)
     assert daemon.status["queued"] < 256 and daemon.states in (["ready"], ["busy"])
@@ -47,7 +47,7 @@ def test_it_survives_when_accept_itself_fails(lab):
     soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
     client = daemon.send("POST", COMPLETIONS, BODY)
-    wait_for(lambda: "cannot accept connections for now" in daemon.process.log)
+    daemon.await_log("cannot accept connections for now")
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (soft, hard))
     assert receive(client).status == 200
 

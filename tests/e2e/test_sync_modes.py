@@ -184,7 +184,8 @@ def test_a_drain_can_escalate_to_carrying_its_holdouts(lab):
     daemon = lab.daemon([lab.engine(speed=10)], drain_timeout="500ms", drain_escalation="carry")
     client = generate(daemon, VLLM_GENERATE, tokens=2 * LONG)
     await_tokens(daemon)
-    assert daemon.sync(1).status == 200 and "escalates to carry" in daemon.process.log
+    assert daemon.sync(1).status == 200
+    daemon.await_log("escalates to carry")
     assert [span["version"] for span in spans(receive(client))] == ["0", "1"]
 
 

@@ -205,7 +205,7 @@ def test_a_full_disk_costs_traces_and_no_generation(lab):
     daemon = lab.daemon(lab.engines(1), popen={"preexec_fn": limit_files})
     generate(daemon, 100)
     wait_for(lambda: daemon.status["traces"]["dropped"] > 50)
-    assert "File too large" in daemon.process.log
+    daemon.await_log("File too large")
 
 
 def test_two_daemons_cannot_share_a_folder(lab):

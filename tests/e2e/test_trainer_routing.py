@@ -214,4 +214,4 @@ def test_clients_that_leave_at_a_steady_age_draw_a_warning(lab):
 
     assert time_out() is None  # this could be one cancelled wave
     assert wait_for(time_out) >= 0.2
-    wait_for(lambda: "looks like their timeout" in daemon.process.log)
+    daemon.await_log("looks like their timeout")

@@ -153,7 +153,7 @@ def test_frozen_requests_are_not_waited_for_and_report_both_versions(lab):
     status = daemon.status
     assert {"state": "paused", "route": KEEP, "client": "trainer/7"}.items() <= status["trainer"].items()
     assert status["in_flight"] == 1 and daemon.sync("9").json["error"]["code"] == "trainer_busy"
-    wait_for(lambda: "it has yet to resume" in daemon.process.log)
+    daemon.await_log("it has yet to resume")
     succeed(daemon, "/resume")
     reply = receive(running)
     assert (
