@@ -110,7 +110,8 @@ static bool read_worker(struct str json, const struct engine_url *discovery, con
 
 static void refuse_shared_urls(struct worker_list *list)
 {
-    for (struct listed_worker *a = list->workers; a < list->workers + list->count; a++) {
+    for (size_t i = 0; i < list->count; i++) {
+        struct listed_worker *a = &list->workers[i];
         for (struct listed_worker *b = list->workers; a->url && b < a; b++) {
             if (!b->url || strcmp(a->url, b->url) != 0)
                 continue;
@@ -170,7 +171,8 @@ bool worker_list_read(struct str body, const struct engine_url *discovery, const
         return false;
     }
     refuse_shared_urls(list);
-    for (const struct listed_worker *worker = list->workers; worker < list->workers + list->count; worker++) {
+    for (size_t i = 0; i < list->count; i++) {
+        const struct listed_worker *worker = &list->workers[i];
         uint64_t facts[] = {worker->id, worker->world_size, worker->kind == &kind_dynamo, worker->problem != NULL};
         list->digest += hash_str(str_from(worker->url), hash_str((struct str){(const char *)facts, sizeof facts}, 0));
     }

@@ -239,7 +239,7 @@ static void keep_rest(struct joiner *j, const struct reply *message)
 {
     for (size_t i = 0; j->style.cumulative && i < COUNT_OF(lists); i++)
         add_own_elements(j, message, lists[i].field, j->kept[lists[i].field].len > 0, &j->kept[lists[i].field]);
-    for (size_t i = 0; !j->continuing && i < COUNT_OF(from_first_call); i++)
+    for (size_t i = 0; !j->held_tokens && i < COUNT_OF(from_first_call); i++)
         if (!j->kept[from_first_call[i]].len)
             buf_add_str(&j->kept[from_first_call[i]], reply_get(message, from_first_call[i]));
     keep_sums(j, message);
@@ -306,6 +306,10 @@ uint32_t joiner_end_call(struct joiner *j)
         j->latest[i] = 0;
     }
     j->held_tokens += made;
+    /* A call that was cut before its first token may not have read the prompt, and the next has the same one. */
+    for (size_t i = 0; !j->held_tokens && i < COUNT_OF(from_first_call); i++)
+        if (from_first_call[i] != REPLY_ID && from_first_call[i] != REPLY_CREATED)
+            j->kept[from_first_call[i]].len = 0;
     j->continuing |= j->heard;
     j->made_tokens = 0;
     j->latest_spans.len = j->latest_frame.len = 0;
