@@ -149,7 +149,7 @@ class Process:
         self.popen.send_signal(signal.SIGCONT)
         self.popen.terminate()
         try:
-            assert self.wait() == 0, self.log
+            assert (status := self.wait()) == 0, f"exit status {status}\n{self.log}"
         finally:
             self.popen.kill()
 
