@@ -82,11 +82,14 @@ static bool send_piece(struct download *download)
     }
     if (first)
         begin(download);
-    if (download->progress == DUMP_DONE && !first)
-        http_stream_end(download->exchange, buf_str(&download->piece));
-    else if (download->progress == DUMP_MORE && http_stream_write(download->exchange, buf_str(&download->piece)))
-        next_piece(download);
-    return download->progress == DUMP_MORE;
+    if (download->progress == DUMP_DONE) {
+        if (!first)
+            http_stream_end(download->exchange, buf_str(&download->piece));
+        return false;
+    }
+    if (http_stream_write(download->exchange, buf_str(&download->piece)))
+        next_piece(download); /* The worker has the download from here on, so nothing in it may be read. */
+    return true;
 }
 
 static void on_piece(void *arg)
