@@ -1,4 +1,4 @@
-"""Real vLLM servers on the CPU, with the plugin. tests/vllm/run makes their environment."""
+"""Real vLLM servers on the CPU, with the plugin. tests/real/run makes their environment."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The default tests collect nothing here, since no file is named test_*. tests/vllm/run names them."""
+"""The default tests collect nothing here, since no file is named test_*. tests/real/run names them."""
 
 from dataclasses import dataclass
 from pathlib import Path
