@@ -5,15 +5,51 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from dumps import page_data
-from harness import CHAT, COMPLETIONS, VLLM_GENERATE, body_for, receive, run, wait_for
+from harness import CHAT, COMPLETIONS, VLLM_GENERATE, Lab, body_for, free_port, receive, run, wait_for
 from replies import outcome
-from servers import RELEASES, environment_of
+from servers import RealEngine, environment_of
 from tiny_checkpoint import EOS, VOCABULARY, greedy_run
 
 PROFILE = "/tailgate/v1/profile"
+
+pytestmark = [pytest.mark.thorough, pytest.mark.releases("vllm-0.32.0", "vllm-0.35.0")]
+
+
+@dataclass
+class Fleet:
+    """`roomy` has memory for all its slots. `tight` has two ranks, which prefill in chunks and soon preempt."""
+
+    release: str
+    folder: Path
+    port: int  # where the plugins look for the daemon
+    roomy: RealEngine
+    tight: RealEngine
+
+    @property
+    def engines(self):
+        return [self.roomy, self.tight]
+
+    def daemon(self, lab, engines=None, **settings):
+        defaults = {"listen": self.port, "poll_interval": "300ms", "probe_timeout": "30s", "token": "secret"}
+        return lab.daemon(engines or self.engines, **defaults | settings)
+
+
+@pytest.fixture(scope="module")
+def fleet(release, tmp_path_factory, checkpoints):
+    lab, port = Lab(tmp_path_factory.mktemp("engines")), free_port()
+    plugin = {"TAILGATE_PLUGIN": "all", "TAILGATE_URL": f"127.0.0.1:{port}", "TAILGATE_TOKEN": "secret"}
+    tight = ["--data-parallel-size", 2, "--num-gpu-blocks-override", 10]
+    tight += ["--max-model-len", 256, "--max-num-batched-tokens", 48]
+    try:
+        engines = [RealEngine(lab, release, checkpoints[0], flags, plugin) for flags in ([], tight)]
+        yield Fleet(release, lab.folder, port, *(engine.await_start() for engine in engines))
+    finally:
+        lab.close()
 
 
 def total(records, field):
@@ -65,7 +101,7 @@ def test_steps_add_up_to_the_work_that_was_done(lab, fleet):
     assert [sum(point[7] for point in lane["points"]) for lane in lanes if lane.get("exact")] == [len(steps)]
     (lab.folder / "run.msgpack").write_bytes(daemon.get("/tailgate/v1/traces?format=msgpack").body)
     said = run("sim", lab.folder / "run.msgpack").stderr
-    assert "1 of the dump's 1 replicas are fitted" in said or (fleet.release == "0.35.0" and "too slow" in said)
+    assert "1 of the dump's 1 replicas are fitted" in said or (fleet.release == "vllm-0.35.0" and "too slow" in said)
 
 
 def test_forced_tokens_and_counts_hold_under_preemption_on_each_rank(lab, fleet):
@@ -179,15 +215,14 @@ def run_python(environment, *arguments):
     return done.stdout + done.stderr
 
 
-def test_an_unsupported_release_says_so_and_still_generates(tmp_path, checkpoints):
-    environment = environment_of(RELEASES[0], tmp_path, plugin="all") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+def test_an_unsupported_release_says_so_and_still_generates(tmp_path, checkpoints, release):
+    environment = environment_of(release, tmp_path, plugin="all") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     said = run_python(environment, OFFLINE, checkpoints[0], "0.99.0")
     assert "The tailgate plugin is off, and the engine runs without it: it supports vLLM 0.32" in said
     made = json.loads(re.search(r"^made (.*)", said, re.MULTILINE)[1])
     assert "this is vLLM 0.99.0" in said and greedy_run(checkpoints[0], [40, 41], made) == 4
 
 
-@pytest.mark.parametrize("release", RELEASES)
 def test_the_settings_are_on_the_list_that_ray_actors_get(tmp_path, release):
     environment = environment_of(release, tmp_path, plugin="steps", url="127.0.0.1:1", redis_url="redis://secret")
     said = run_python(environment | {"OWN": "1", "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY": "OWN"}, RAY)

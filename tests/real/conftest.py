@@ -1,32 +1,61 @@
 """The default tests collect nothing here, since no file is named test_*. tests/real/run names them."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 import harness
 import pytest
-from harness import Lab, free_port
-from servers import RELEASES, Vllm
+from releases import QUICK_RELEASES, RELEASES, install, kind_of
 from tiny_checkpoint import write_checkpoint
 
 
-@dataclass
-class Fleet:
-    """`roomy` has memory for all its slots. `tight` has two ranks, which prefill in chunks and soon preempt."""
+def pytest_addoption(parser):
+    parser.addoption("--releases", help=f"some of {','.join(RELEASES)} (default: all)")
+    parser.addoption("--quick", action="store_true", help="the part that CI runs: two releases, and no thorough test")
 
-    release: str
-    folder: Path
-    port: int  # where the plugins look for the daemon
-    roomy: Vllm
-    tight: Vllm
 
-    @property
-    def engines(self):
-        return [self.roomy, self.tight]
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: --quick leaves the test out")
+    config.addinivalue_line("markers", "releases(*names): the test is only for these releases, or kinds of engine")
 
-    def daemon(self, lab, engines=None, **settings):
-        defaults = {"listen": self.port, "poll_interval": "300ms", "probe_timeout": "30s", "token": "secret"}
-        return lab.daemon(engines or self.engines, **defaults | settings)
+
+def selected_releases(config):
+    if not (names := config.getoption("releases")):
+        return QUICK_RELEASES if config.getoption("quick") else RELEASES
+    if unknown := set(names.split(",")) - set(RELEASES):
+        raise pytest.UsageError(f"--releases takes some of {','.join(RELEASES)}, and not {','.join(sorted(unknown))}")
+    return names.split(",")
+
+
+def pytest_generate_tests(metafunc):
+    if "release" in metafunc.fixturenames:
+        metafunc.parametrize("release", selected_releases(metafunc.config), indirect=True, scope="session")
+
+
+def release_of(item):
+    return item.callspec.params.get("release") if hasattr(item, "callspec") else None
+
+
+def is_wanted(item):
+    release, only = release_of(item), item.get_closest_marker("releases")
+    if release and only and not {release, kind_of(release)} & set(only.args):
+        return False
+    return not (item.get_closest_marker("thorough") and item.config.getoption("quick"))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session")
+def release(request):
+    with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        install(request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patience():
+    """A real engine on a busy CPU can take minutes over what the simulated one does at once."""
+    harness.PATIENCE = 300
 
 
 @pytest.fixture(scope="session")
@@ -34,24 +63,8 @@ def checkpoints(tmp_path_factory):
     return [write_checkpoint(tmp_path_factory.mktemp("checkpoint"), seed) for seed in (1, 2)]
 
 
-@pytest.fixture(scope="session", params=RELEASES)
-def fleet(request, tmp_path_factory, checkpoints):
-    harness.PATIENCE = 300
-    lab, port = Lab(tmp_path_factory.mktemp("engines")), free_port()
-    plugin = {"plugin": "all", "url": f"127.0.0.1:{port}", "token": "secret"}
-    tight = ["--data-parallel-size", 2, "--num-gpu-blocks-override", 10]
-    tight += ["--max-model-len", 256, "--max-num-batched-tokens", 48]
-    try:
-        engines = [Vllm(lab, request.param, checkpoints[0], flags, **plugin) for flags in ([], tight)]
-        for engine in engines:
-            engine.await_start()
-        yield Fleet(request.param, lab.folder, port, *engines)
-    finally:
-        lab.close()
-
-
 @pytest.fixture
 def lab(tmp_path):
-    lab = Lab(tmp_path)
+    lab = harness.Lab(tmp_path)
     yield lab
     lab.close()

@@ -1,4 +1,4 @@
-"""Real vLLM servers on the CPU, with the plugin. tests/real/run makes their environment."""
+"""Real vLLM and SGLang servers on the CPU, bound to loopback, with telemetry and the model hub switched off."""
 
 import contextlib
 import os
@@ -9,9 +9,43 @@ from pathlib import Path
 
 import tomllib
 from harness import ROOT, Server, clean_environment, free_port
+from releases import RELEASES, install, kind_of
 
-RELEASES = ["0.35.0", "0.32.0"]
+__all__ = ["ADMIN_KEY", "RELEASES", "RealEngine", "environment_of"]
+
+HERE = Path(__file__).parent
+ADMIN_KEY = "admin-secret"
 STARTING_SECONDS = 900
+
+COMMON_VARIABLES = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+VARIABLES = {
+    "vllm": {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Being set at all, it lets two ranks share a NUMA node.
+        "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "cache"),
+    },
+    "sglang": {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"},
+    # With no visible device, vLLM takes Triton without asking for a driver.
+    "vllm-0.35.0": {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+}
+ARGUMENTS = {
+    "vllm": """-m vllm.entrypoints.openai.api_server --enforce-eager --disable-uvicorn-access-log --enable-scale-out
+        --max-num-seqs 8 --block-size 32 --kv-cache-memory-bytes 4194304""",
+    "sglang": """-m sglang.launch_server --device cpu --attention-backend torch_native --sampling-backend pytorch
+        --grammar-backend none --disable-overlap-schedule --sleep-on-idle --skip-server-warmup --enable-metrics
+        --max-running-requests 8 --max-total-tokens 8192""",
+}
 
 
 def write_entry_points(folder):
@@ -24,47 +58,34 @@ def write_entry_points(folder):
 
 
 def environment_of(release, folder, **settings):
-    write_entry_points(folder)
-    paths = [ROOT / "python", ROOT / "tests" / "e2e", Path(__file__).parent, folder]
-    environment = clean_environment(**settings) | {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_SERVER_DEV_MODE": "1",
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_CPU_SIM_MULTI_NUMA": "0",  # being set at all, it lets two ranks share a NUMA node
-        "OMP_NUM_THREADS": "1",
-        "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "cache"),
-        "CUDA_STAND_IN": str(folder / "cuda.log"),
-    }
-    if release != "0.32.0":
-        # With no visible device, vLLM takes Triton without asking for a driver.
-        paths.append(Path(sys.prefix, f"vllm-{release}"))
-        environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    """The environment of an engine, or of a trainer that imports it. Each setting becomes a TAILGATE_ variable."""
+    kind = kind_of(release)
+    environment = clean_environment(**settings) | COMMON_VARIABLES | VARIABLES[kind] | VARIABLES.get(release, {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    paths = [ROOT / "python", ROOT / "tests" / "e2e", HERE, folder, *install(release)]
+    if kind == "vllm":
+        write_entry_points(folder)
+        environment["CUDA_STAND_IN"] = str(folder / "cuda.log")
+    else:
+        paths.append(HERE / "sglang_stand_ins")
     return environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
-class Vllm(Server):
-    def __init__(self, lab, release, model, flags, **settings):
+class RealEngine(Server):
+    """An engine that begins to start at once, so that several can start together. `flags` override the defaults."""
+
+    def __init__(self, lab, release, model, flags=(), environment=None, admin_key=True):
         super().__init__(f"http://127.0.0.1:{free_port()}")
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enforce-eager"]
-        command += ["--served-model-name", "simulated", "--host", "127.0.0.1", "--port", self.address[1]]
-        command += ["--max-num-seqs", 8, "--block-size", 32, "--kv-cache-memory-bytes", 2**22]
-        # vLLM logs to standard output.
-        command = [
-            "sh",
-            "-c",
-            'exec "$@" >&2',
-            "sh",
-            *command,
-            "--disable-uvicorn-access-log",
-            "--enable-scale-out",
-            *flags,
-        ]
-        self.process = lab.spawn(command, environment_of(release, lab.folder, **settings), start_new_session=True)
+        self.release, self.kind = release, kind_of(release)
+        command = [sys.executable, *ARGUMENTS[self.kind].split(), "--model" if self.kind == "vllm" else "--model-path"]
+        command += [model, "--served-model-name", "simulated", "--host", "127.0.0.1", "--port", self.address[1]]
+        if self.kind == "sglang" and admin_key:
+            command += ["--admin-api-key", ADMIN_KEY]
+            self.headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        # Engines log to standard output too, and the lab keeps only standard error.
+        command = ["sh", "-c", 'exec "$@" >&2', "sh", *command, *flags]
+        environment = environment_of(release, lab.folder) | (environment or {})
+        self.process = lab.spawn(command, environment, start_new_session=True)
         lab.cleanups.append(self.kill)
 
     def await_start(self):
@@ -72,16 +93,18 @@ class Vllm(Server):
         while not self.answers():
             assert self.process.popen.poll() is None and time.monotonic() < deadline, self.process.log[-8000:]
             time.sleep(0.2)
+        return self
 
     def answers(self):
         with contextlib.suppress(OSError):
             return self.get("/health").status == 200
 
     def metric(self, name):
+        """The sum over all labels. `name` lacks the engine's prefix."""
         lines = self.get("/metrics").body.decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{self.kind}:{name}{{"))
 
     def kill(self):
-        """With its engine cores and workers."""
+        """Kills the server with its schedulers and workers."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.popen.pid, signal.SIGKILL)
