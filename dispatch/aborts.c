@@ -3,6 +3,7 @@
 #include "base/json_write.h"
 #include "dispatch/abort_reply.h"
 #include "dispatch/call.h"
+#include "engines/errand.h"
 
 #include <stdlib.h>
 
@@ -65,7 +66,7 @@ void aborts_repeat(void *arg)
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         for (uint32_t i = 0; i < request->sample_count; i++) {
             const struct call *call = request->samples[i].call;
-            if (!request->samples[i].aborted || !call || !call->own_id || !call->rank->engine->facts.can_abort ||
+            if (!request->samples[i].aborted || !call || !call->own_id || !engine_can(call->rank->engine, CAN_ABORT) ||
                 !call->rank->engine->facts.kind->abort)
                 continue;
             if (call->rank->engine->errands.count <= engine_in_flight(call->rank->engine)) /* it keeps up */

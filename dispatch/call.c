@@ -1,6 +1,7 @@
 #include "dispatch/call.h"
 
 #include "base/hash.h"
+#include "engines/errand.h"
 #include "engines/llama_native.h"
 #include "engines/nvext.h"
 #include "engines/rewrite.h"
@@ -175,8 +176,9 @@ static void add_headers(const struct call *call, struct buf *lines)
         return;
     if (call->own_id)
         http_add_header(lines, STR("X-Request-Id"), str_from(call->id));
+    uint32_t first_rank = facts->takes_global_ranks ? facts->first_rank_label : 0;
     if (facts->ranks > 1)
-        buf_printf(lines, "X-data-parallel-rank: %u\r\n", call->rank->index);
+        buf_printf(lines, "X-data-parallel-rank: %u\r\n", first_rank + call->rank->index);
 }
 
 static void plan_identity(struct call *call, struct rewrite *rewrite)
@@ -314,8 +316,8 @@ void call_cut(struct call *call)
     uint64_t reach = (uint64_t)job_progress(&sample->job, clock_now()) + ABORT_MARGIN_TOKENS;
     uint32_t context = facts_of(call)->context_tokens;
     bool near_the_end = context && sample->job.spec.prompt_tokens + reach >= context;
-    if (!sample->job.spec.abortable || !facts_of(call)->can_abort || !call->own_id || !call->http || call->status ||
-        call->cut_asked || near_the_end || !may_cut_at(call, held_tokens(sample)))
+    if (!sample->job.spec.abortable || capabilities_why_no_cut_by_abort(facts_of(call)) || !call->own_id ||
+        !call->http || call->status || call->cut_asked || near_the_end || !may_cut_at(call, held_tokens(sample)))
         return;
     call->cut_asked = true;
     abort_by_id(call);

@@ -43,7 +43,7 @@ void discovery_complete_facts(struct engine *engine)
     const struct discovery *discovery = engine->fleet->discovery;
     const struct frontend_model *model = &discovery->model;
     struct facts *facts = &engine->facts;
-    facts->can_abort = false; /* the frontend reports an aborted generation as one that stopped by itself */
+    facts->shown_not_to |= CAN_ABORT; /* the frontend reports an aborted generation as one that stopped by itself */
     facts->context_tokens = model->context_tokens;
     facts->slots = facts->slots ? facts->slots : model->slots;
     if (!facts->kv_tokens && workers_are_alike(&discovery->list))

@@ -182,6 +182,7 @@ const struct engine_kind kind_dynamo = {
 
 const struct engine_kind kind_dynamo_vllm = {
     .name = "dynamo-vllm",
+    .project = PROJECT_VLLM,
     .describe = vllm_describe_steps,
     .poll = vllm_poll_steps,
     .sync = &vllm_sync,

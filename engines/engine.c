@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "engines/discovery.h"
+#include "engines/errand.h"
 #include "engines/prober.h"
 
 #include <stdio.h>
@@ -10,7 +11,6 @@
 #define FIRST_BACKOFF_NS (25 * MILLISECOND)
 #define LAST_BACKOFF_NS (2 * SECOND)
 #define LONGEST_RETRY_AFTER_NS (30 * SECOND)
-#define ERRAND_TIMEOUT_NS (30 * SECOND)
 
 static void on_rested(void *arg)
 {
@@ -58,6 +58,7 @@ struct engine *engine_new(struct fleet *fleet, struct str entry)
     engine->health_since_ns = engine->heard_ns = clock_now();
     engine->lost_contact = engine->was_dead = true;
     add_rank(engine);
+    errands_start(engine);
     prober_start(engine);
     return engine;
 }
@@ -75,28 +76,10 @@ uint32_t engine_in_flight(const struct engine *engine)
     return in_flight;
 }
 
-struct errand {
-    struct link link;
-    struct engine *engine;
-    struct admin_call request;
-    struct http_call *call;
-    bool retried;
-};
-
-static void errand_free(struct errand *errand)
-{
-    http_call_cancel(&errand->call);
-    list_remove(&errand->engine->errands, &errand->link);
-    buf_free(&errand->request.target);
-    buf_free(&errand->request.body);
-    free(errand);
-}
-
 void engine_free(struct engine *engine)
 {
     prober_stop(engine);
-    LIST_FOR_EACH (errand, &engine->errands, struct errand, link)
-        errand_free(errand);
+    errands_stop(engine);
     http_origin_free(engine->origin);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         timer_stop(&engine->ranks[i]->rest);
@@ -148,6 +131,7 @@ void engine_publish(struct engine *engine)
 {
     const struct facts *facts = &engine->facts;
     uint64_t now = clock_now();
+    bool cuts_by_abort = !capabilities_why_no_cut_by_abort(facts);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         struct rank_state *rank = engine->ranks[i];
         enum availability availability = engine_problem(engine) || i >= facts->ranks ? REPLICA_DOWN
@@ -157,7 +141,8 @@ void engine_publish(struct engine *engine)
                                     .lanes = facts->kind ? facts->kind->routes : 0,
                                     .slots = facts->slots ? facts->slots : DEFAULT_SLOTS,
                                     .kv_tokens = facts->kv_tokens,
-                                    .can_abort = facts->can_abort};
+                                    .can_abort = cuts_by_abort && !engine_aborts_may_miss(engine),
+                                    .can_recall = cuts_by_abort};
         sched_set_replica(engine->fleet->sched, now, rank->replica, spec);
     }
     fleet_changed(engine->fleet);
@@ -171,8 +156,8 @@ void engine_adopt_facts(struct engine *engine)
     facts->slots = engine->given.slots ? engine->given.slots : facts->slots;
     facts->ranks = engine->given.ranks ? engine->given.ranks : facts->ranks;
     facts->kv_tokens = engine->given.kv_tokens ? engine->given.kv_tokens : facts->kv_tokens;
-    facts->can_abort |= facts->kind->always_aborts;
     discovery_complete_facts(engine);
+    capabilities_settle(facts);
     while (engine->rank_count < facts->ranks)
         add_rank(engine);
     for (uint32_t i = 0; i < facts->ranks; i++) {
@@ -205,6 +190,13 @@ void stamp_from_json(struct str value, char stamp[STAMP_BYTES])
     buf_free(&printable);
 }
 
+void engine_see_release(struct engine *engine, struct str release)
+{
+    char text[STAMP_BYTES];
+    stamp_from_json(release, text);
+    snprintf(engine->found.release, RELEASE_BYTES, "%.*s", RELEASE_BYTES - 1, text);
+}
+
 void engine_see_stamp(struct engine *engine, struct str stamp)
 {
     stamp_from_json(stamp, engine->seen.stamp);
@@ -231,44 +223,4 @@ void rank_served(struct rank_state *rank)
 {
     rank->backoff_ns = 0;
     rank->engine->heard_ns = rank->served_ns = clock_now();
-}
-
-static void send_errand(struct errand *errand);
-
-static void on_errand_done(void *arg, const struct http_result *result)
-{
-    struct errand *errand = arg;
-    errand->call = NULL;
-    if (result->outcome == HTTP_STALE && !errand->retried) {
-        errand->retried = true;
-        send_errand(errand);
-    } else {
-        errand_free(errand);
-    }
-}
-
-static void send_errand(struct errand *errand)
-{
-    static const struct http_call_handler handler = {.done = on_errand_done};
-    struct http_request request = engine_admin_request(errand->engine, &errand->request);
-    struct str body = buf_str(&errand->request.body);
-    request.body = &body;
-    request.timeout_ns = ERRAND_TIMEOUT_NS;
-    request.max_body = MIB;
-    errand->call = http_call_start(errand->engine->origin, &request, &handler, errand);
-}
-
-void engine_send(struct engine *engine, struct admin_call call)
-{
-    struct errand *errand = mem_zalloc(sizeof *errand);
-    *errand = (struct errand){.engine = engine, .request = call};
-    list_append(&engine->errands, &errand->link);
-    send_errand(errand);
-}
-
-void engine_abort(struct engine *engine, enum route route, const char *call_id)
-{
-    struct admin_call call = {0};
-    engine->facts.kind->abort(engine, route, call_id, &call);
-    engine_send(engine, call);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "engines/capabilities.h"
 #include "engines/engine_url.h"
 #include "engines/topology.h"
 #include "scheduler/sched.h"
@@ -13,11 +14,18 @@
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
 struct facts {
     const struct engine_kind *kind;
+    char release[RELEASE_BYTES];     /* as the engine spells it; empty if it does not say */
+    uint32_t can;                    /* bits of enum capability, once capabilities_settle() has run */
+    uint32_t shown_to, shown_not_to; /* the capabilities in which the engine's own answers overrule the table */
+    uint32_t api_processes;          /* that share its port */
     uint32_t ranks, first_rank_label, slots;
     uint64_t kv_tokens;
     uint32_t context_tokens, default_max_tokens;
-    bool default_limit_unknown, can_abort, streams_deltas, router;
-    const char *uncuttable; /* why its own settings rule out cutting, or NULL */
+    bool default_limit_unknown, streams_deltas, router;
+    bool dev_mode;           /* vLLM serves its routes for pauses and updates */
+    bool speculates;         /* a step may make several tokens */
+    bool takes_global_ranks; /* a request names its rank within the deployment, and not among those behind this URL */
+    const char *uncuttable;  /* why its own settings rule out cutting, or NULL */
     struct parallelism parallelism;
 };
 
@@ -108,8 +116,18 @@ struct engine {
         struct list waiters;
     } prober;
     struct list errands;
+    struct {
+        struct admin_call gathered; /* names the calls that are about to be aborted together */
+        struct timer timer;
+        uint64_t distrusted_until_ns;
+    } aborts;
     uint32_t borrowers; /* syncs and the like that hold it: it stays in the fleet until there are none */
 };
+
+static inline bool engine_can(const struct engine *engine, enum capability capability)
+{
+    return engine->facts.can & capability;
+}
 
 /* `entry` has been checked. */
 struct engine *engine_new(struct fleet *fleet, struct str entry);
@@ -138,7 +156,8 @@ void engine_adopt_facts(struct engine *engine);
 /* A label or a number, made fit for a header. */
 void stamp_from_json(struct str value, char stamp[STAMP_BYTES]);
 
-/* For the kinds' steps. Both take JSON. */
+/* For the kinds' steps. Each takes JSON. */
+void engine_see_release(struct engine *engine, struct str release);
 void engine_set_models(struct engine *engine, struct str models);
 void engine_see_stamp(struct engine *engine, struct str stamp);
 
@@ -150,9 +169,3 @@ void rank_push_back(struct rank_state *rank, uint64_t retry_after_ns);
 
 /* It has finished a call. */
 void rank_served(struct rank_state *rank);
-
-/* Makes a call whose answer does not matter, and takes over its buffers. */
-void engine_send(struct engine *engine, struct admin_call call);
-
-/* Asks the engine to stop a call, and does not wait: the call's own reply tells whether it did. */
-void engine_abort(struct engine *engine, enum route route, const char *call_id);

@@ -27,8 +27,12 @@ static enum step_verdict read_models(const struct step_context *context)
     if (context->status != 200)
         return context->status == 404 ? STEP_NEXT : step_refused(context);
     struct str first = json_first(json_get(context->json, "data"));
+    struct str owner = json_get(first, "owned_by");
+    facts->takes_global_ranks = json_string_is(owner, "vllm-frontend-rs"); /* vLLM's front end in Rust */
+    if (!facts->kind && facts->takes_global_ranks)
+        facts->kind = &kind_vllm;
     for (size_t i = 0; !facts->kind && i < COUNT_OF(kinds); i++)
-        if (kinds[i]->owned_by && json_string_is(json_get(first, "owned_by"), kinds[i]->owned_by))
+        if (kinds[i]->owned_by && json_string_is(owner, kinds[i]->owned_by))
             facts->kind = kinds[i];
     facts->context_tokens = json_count_or(json_get(first, "max_model_len"), 0);
     engine_set_models(context->engine, context->json);

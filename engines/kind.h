@@ -18,8 +18,12 @@ struct sync_scripts {
     bool pauses_only_to_freeze;
 };
 
+/* Whose releases an engine's own release is one of. */
+enum project { PROJECT_OTHER, PROJECT_VLLM, PROJECT_SGLANG };
+
 struct engine_kind {
     const char *name;
+    enum project project;
     const char *owned_by; /* as /v1/models gives it */
     uint32_t routes;      /* a bit for each that it speaks */
 
@@ -31,11 +35,12 @@ struct engine_kind {
     bool behind_dynamo; /* its URL takes only admin calls: generations go to the frontend, which is told who is meant */
     enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
     void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);
+    bool aborts_in_batches;        /* `abort` adds to a call that already names others */
+    const char *queued_abort_text; /* is in the message of a call that was aborted while it waited, and ran no more */
     const char *paused_text;
 
     /* What a 503 that mentions this stands for, if not back-pressure: tokens were sampled, and thrown away. */
     const char *timed_out_text, *lost_text;
-    bool always_aborts; /* with no flag */
 
     uint32_t default_max_tokens[LANE_COUNT]; /* by route, where a body omits it; 0 if it is not fixed */
     enum body_field experts_start_field;

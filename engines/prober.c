@@ -6,6 +6,7 @@
 #include "engines/prober.h"
 
 #include "base/log.h"
+#include "engines/errand.h"
 #include "engines/fleet.h"
 #include "engines/versions.h"
 

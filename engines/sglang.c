@@ -1,5 +1,6 @@
 /* SGLang. Its /health generates a token and fails while it is paused, so it is not polled. */
 
+#include "engines/errand.h"
 #include "engines/fleet.h"
 #include "engines/prometheus.h"
 #include "engines/sglang_sync.h"
@@ -7,13 +8,28 @@
 #include <math.h>
 
 #define NOT_READY_TIMEOUTS 12
+#define PROMPT_MARGIN_TOKENS 5 /* between its longest prompt and its longest sequence */
+
+/* A sequence must fit both the model's context and the KV pool. Old releases give only the longest prompt. */
+static void read_length_cap(struct facts *facts, struct str info)
+{
+    uint32_t longest_prompt = json_count_or(json_get(info, "max_req_input_len"), 0);
+    uint32_t cap = json_count_or(json_get(info, "max_req_len"),
+                                 longest_prompt ? longest_prompt + PROMPT_MARGIN_TOKENS : (uint32_t)facts->kv_tokens);
+    if (cap && (!facts->context_tokens || cap < facts->context_tokens))
+        facts->context_tokens = cap;
+}
 
 static enum step_verdict read_server_info(const struct step_context *context)
 {
     struct facts *facts = &context->engine->found;
+    engine_see_release(context->engine, json_get(context->json, "version"));
+    facts->api_processes = json_count_or(json_get(context->json, "tokenizer_worker_num"), 1);
+    facts->speculates = json_given(json_get(context->json, "speculative_algorithm"));
     facts->ranks = MIN(MAX(json_count_or(json_get(context->json, "dp_size"), 1), 1), MAX_RANKS);
     facts->kv_tokens = json_count_or(json_get(context->json, "max_total_num_tokens"), 0);
     facts->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
+    read_length_cap(facts, context->json);
     sglang_read_parallelism(context->engine, context->json);
     facts->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
     if (json_given(json_get(context->json, "preferred_sampling_params")))
@@ -88,6 +104,7 @@ static void abort_call(const struct engine *engine, enum route route, const char
 
 const struct engine_kind kind_sglang = {
     .name = "sglang",
+    .project = PROJECT_SGLANG,
     .owned_by = "sglang",
     .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe =
@@ -111,7 +128,7 @@ const struct engine_kind kind_sglang = {
     .lost_text = "etract", /* "Retracted", "Retraction", "cannot be retracted" */
     .carries_id = ID_IN_BODY,
     .abort = abort_call,
-    .always_aborts = true,
+    .queued_abort_text = "in waiting queue",
     .default_max_tokens = {[ROUTE_SGLANG_GENERATE] = 128, [ROUTE_COMPLETIONS] = 16},
     .experts_start_field = BODY_EXPERTS_START,
     .penalises_output = true,

@@ -8,14 +8,9 @@
 #include "base/json_write.h"
 #include "engines/engine.h"
 
-#include <stdio.h>
-
 void sglang_read_parallelism(struct engine *engine, struct str info)
 {
     struct parallelism *found = &engine->found.parallelism;
-    char release[STAMP_BYTES];
-    stamp_from_json(json_get(info, "version"), release);
-    snprintf(found->release, sizeof found->release, "%.31s", release);
     found->gpus = json_count_or(json_get(info, "tp_size"), 0);
     if (json_count_or(json_get(info, "pp_size"), 1) > 1)
         found->cannot_join = "its pipeline stages would take the same ranks";

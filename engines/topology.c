@@ -20,12 +20,3 @@ struct topology engine_topology(const struct engine *engine)
     }
     return topology;
 }
-
-bool engine_release_at_least(const struct engine *engine, unsigned major, unsigned minor)
-{
-    struct str rest = str_from(engine->facts.parallelism.release), part;
-    uint64_t own_major, own_minor;
-    bool known = str_next(&rest, '.', &part) && str_to_u64(part, &own_major) && str_next(&rest, '.', &part) &&
-                 str_to_u64(part, &own_minor) && (own_major || own_minor > 1); /* a build with no tag says 0.1.dev */
-    return !known || own_major > major || (own_major == major && own_minor >= minor);
-}

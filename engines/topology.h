@@ -15,7 +15,6 @@ struct parallelism {
     char deployment[320]; /* names a deployment that has more URLs than this one; otherwise empty */
     bool lockstep;        /* the deployment's ranks step together, as those of a mixture of experts do */
     bool lacks_transfer_engine;
-    char release[32];
     const char *cannot_join; /* why it can take part in no collective, or NULL */
 };
 
@@ -29,6 +28,3 @@ struct topology {
 };
 
 struct topology engine_topology(const struct engine *engine);
-
-/* False if its release is known, and older. */
-bool engine_release_at_least(const struct engine *engine, unsigned major, unsigned minor);

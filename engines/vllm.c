@@ -33,6 +33,7 @@ static enum step_verdict read_capacity(const struct step_context *context)
     if (lowest <= highest) {
         facts->first_rank_label = (uint32_t)lowest;
         facts->ranks = (uint32_t)MIN(highest - lowest + 1, MAX_RANKS);
+        facts->api_processes = facts->takes_global_ranks ? 1 : facts->ranks; /* its default, until it says */
         facts->parallelism.ranks = facts->ranks;
         facts->parallelism.first_rank = facts->first_rank_label;
     }
@@ -56,14 +57,40 @@ static enum step_verdict read_config(const struct step_context *context)
     if (json_given(
             json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
         facts->uncuttable = "the engine caps each call's tokens";
-    facts->can_abort = true;
+    facts->speculates = json_given(json_get(config, "speculative_config"));
+    facts->api_processes =
+        json_count_or(json_get(json_get(config, "parallel_config"), "_api_process_count"), facts->api_processes);
+    facts->dev_mode = true;
     return STEP_NEXT;
 }
 
-/* This route and /abort_requests come with the same flag. */
+static enum step_verdict read_release(const struct step_context *context)
+{
+    engine_see_release(context->engine, json_get(context->json, "version"));
+    return STEP_NEXT;
+}
+
 static enum step_verdict read_dev_mode(const struct step_context *context)
 {
-    context->engine->found.can_abort = true;
+    context->engine->found.dev_mode = true;
+    return STEP_NEXT;
+}
+
+/* Where the release and dev mode do not promise the route, an abort of a call that does not exist finds out. */
+static bool if_abort_is_in_doubt(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    struct facts *facts = &context->engine->found;
+    if (facts->dev_mode && capabilities_of(facts->kind, facts->release) & CAN_ABORT)
+        return false;
+    facts->shown_not_to |= CAN_ABORT;
+    return !facts->kind->behind_dynamo;
+}
+
+static enum step_verdict read_abort(const struct step_context *context)
+{
+    context->engine->found.shown_to |= CAN_ABORT;
+    context->engine->found.shown_not_to &= ~(uint32_t)CAN_ABORT;
     return STEP_NEXT;
 }
 
@@ -132,15 +159,27 @@ static enum step_verdict read_sleeping(const struct step_context *context)
 
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
-    buf_add_text(&call->target, engine->facts.can_abort ? "/abort_requests" : "/inference/v1/abort_requests");
+    if (call->body.len) {
+        call->body.len -= strlen("]}");
+        buf_add_char(&call->body, ',');
+    } else {
+        buf_add_text(&call->target, engine_can(engine, CAN_ABORT) ? "/abort_requests" : "/inference/v1/abort_requests");
+        buf_add_text(&call->body, "{\"request_ids\":[");
+    }
     const char *prefix = route == ROUTE_VLLM_GENERATE ? "generate-tokens" : route == ROUTE_CHAT ? "chatcmpl" : "cmpl";
-    buf_printf(&call->body, "{\"request_ids\":[\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
+    buf_printf(&call->body, "\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
 }
 
 const struct step vllm_describe_steps[] = {
+    {.target = "/version", .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
     {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
     {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
+    {.target = "/abort_requests",
+     .body = "{\"request_ids\":[\"tailgate-probe\"]}",
+     .ask = if_abort_is_in_doubt,
+     .read = read_abort,
+     .optional = true},
     {.target = "/v1/completions/render", .body = "{\"prompt\":[0]}", .read = read_default_penalties, .optional = true},
     {.target = "/v1/chat/completions/render",
      .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
@@ -161,6 +200,7 @@ const struct step vllm_poll_steps[] = {
 
 const struct engine_kind kind_vllm = {
     .name = "vllm",
+    .project = PROJECT_VLLM,
     .owned_by = "vllm",
     .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe = vllm_describe_steps,
@@ -170,6 +210,7 @@ const struct engine_kind kind_vllm = {
     .paused_text = "someone else paused it",
     .carries_id = ID_IN_HEADER,
     .abort = abort_call,
+    .aborts_in_batches = true,
     .default_max_tokens = {[ROUTE_COMPLETIONS] = 16},
     .experts_start_field = BODY_EXPERTS_PROMPT_START,
     .seeds_by_index = true,

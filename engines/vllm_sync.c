@@ -8,8 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define PACKED_IN_INIT_SINCE 28 /* the minor release; before it, those fields go with each update */
-
 static uint32_t size_of(struct str parallel, const char *name)
 {
     return MAX(json_count_or(json_get(parallel, name), 1), 1);
@@ -63,15 +61,6 @@ static enum step_verdict read_dev_mode(const struct step_context *context)
     return STEP_FAILED;
 }
 
-static enum step_verdict read_release(const struct step_context *context)
-{
-    struct parallelism *told = &context->engine->facts.parallelism;
-    char release[STAMP_BYTES];
-    stamp_from_json(json_get(context->json, "version"), release);
-    snprintf(told->release, sizeof told->release, "%.31s", release);
-    return STEP_NEXT;
-}
-
 /* With its ranks known, ask for the size of one: the total counts a whole deployment. */
 static bool ask_size(const struct step_context *context, struct admin_call *call)
 {
@@ -108,7 +97,7 @@ static bool ask_reload(const struct step_context *context, struct admin_call *ca
 static void put_packing(const struct step_context *context, bool in_init, struct buf *out)
 {
     const struct sync_order *order = context->task->order;
-    if (!order->packed || engine_release_at_least(context->engine, 0, PACKED_IN_INIT_SINCE) != in_init)
+    if (!order->packed || engine_can(context->engine, CAN_PACK_IN_INIT) != in_init)
         return;
     json_put_bool(out, "packed", true);
     json_put_int(out, "packed_buffer_size_bytes", (int64_t)order->buffer_bytes);
@@ -202,7 +191,6 @@ const struct sync_scripts vllm_sync = {
     .check = (const struct step[]){{.target = "/is_paused", .read = read_dev_mode, .any_status = true}, {0}},
     .measure =
         (const struct step[]){
-            {.target = "/version", .read = read_release, .optional = true},
             {.target = "/get_world_size", .ask = ask_size, .read = read_size, .optional = true},
             {0},
         },

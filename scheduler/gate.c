@@ -43,11 +43,16 @@ static struct job *job_on(const struct replica *replica, size_t index)
     return CONTAINER_OF(replica->shortest.nodes[index], struct job, shortest_node);
 }
 
+static bool can_recall(const struct job *job)
+{
+    return plan_can_abort(job) || (job->spec.resumable && job->spec.abortable && job->replica->spec.can_recall);
+}
+
 void gate_recall(struct sched *s, struct replica *replica, bool all, const char *reason)
 {
     for (size_t i = 0; i < replica->shortest.count; i++) {
         struct job *job = job_on(replica, i);
-        if (plan_can_abort(job) && job->plan.cut == CUT_NONE && (all || !must_finish(&s->gate, job)))
+        if (can_recall(job) && job->plan.cut == CUT_NONE && (all || !must_finish(&s->gate, job)))
             plan_cut(&s->plan, job, NULL, reason);
     }
 }

@@ -15,6 +15,7 @@ struct replica_spec {
     uint32_t slots;
     uint64_t kv_tokens; /* 0 if unknown */
     bool can_abort;     /* it answers an aborted call with the tokens so far */
+    bool can_recall;    /* it does so only after several tries, which is good enough for a sync or a drain */
 };
 
 /* What the engine itself reported. NaN where it did not say. */

@@ -94,9 +94,9 @@ void replay_set_paused(struct replay *r, struct replay_engine *engine, bool paus
     run_engine(r, engine, 0);
     engine->model.frozen = paused;
     run_engine(r, engine, 0);
-    sched_set_replica(
-        r->sched, r->now_ns, engine->replica,
-        (struct replica_spec){paused ? REPLICA_DOWN : REPLICA_OPEN, 1, hardware->slots, hardware->kv_tokens, true});
+    sched_set_replica(r->sched, r->now_ns, engine->replica,
+                      (struct replica_spec){paused ? REPLICA_DOWN : REPLICA_OPEN, 1, hardware->slots,
+                                            hardware->kv_tokens, true, true});
 }
 
 void replay_load_weights(struct replay_engine *engine, uint32_t version)

@@ -9,7 +9,6 @@
 #include <stdlib.h>
 
 #define MARKER_POLL_NS (100 * MILLISECOND)
-#define UNIQUE_ID_SINCE 31 /* the minor release of vLLM */
 
 static bool holds_version(const struct participant *participant)
 {
@@ -233,7 +232,7 @@ static void lay_out(struct sync *sync, struct sync_group *group)
             continue;
         group->members += hash_str(str_from(participant->engine->url),
                                    (uint64_t)participant->ranks.rank_offset << 32 | group->world_size);
-        group->takes_unique_id &= engine_release_at_least(participant->engine, 0, UNIQUE_ID_SINCE);
+        group->takes_unique_id &= engine_can(participant->engine, CAN_JOIN_BY_UNIQUE_ID);
         group->kept = participant->engine->group.name;
     }
     FOR_EACH_PARTICIPANT (participant, sync) {
@@ -263,8 +262,7 @@ static void assign(struct participant *participant)
         sync_fail(sync, "the field groups lacks the kind \"%s\", which %s is of", group->kind,
                   participant->engine->url);
     else if (rendezvous->unique_id && !group->takes_unique_id && !sync->order.has_extension)
-        sync_fail(sync, "vLLM takes nccl_unique_id_b64 only from 0.%d: give master_address and master_port",
-                  UNIQUE_ID_SINCE);
+        sync_fail(sync, "vLLM takes nccl_unique_id_b64 only from 0.31: give master_address and master_port");
     else if (reused && participant->engine->group.layout != group_layout(sync, group))
         sync_fail(sync, "the group %s was formed with other values of packed, buffer_bytes or extension", group->kept);
     participant->task.group = rendezvous;
@@ -356,7 +354,7 @@ void check_describe(const struct sync *sync, struct buf *json)
                       participant->group ? participant->group->kind
                       : facts->kind      ? facts->kind->name
                                          : NULL);
-        json_put_text(json, "release", *facts->parallelism.release ? facts->parallelism.release : NULL);
+        json_put_text(json, "release", *facts->release ? facts->release : NULL);
         json_put_text(json, "via",
                       is_due(participant) ? via[participant->via] : member_result_name(member_of(participant)->result));
         if (participant->group) {

@@ -291,7 +291,7 @@ static void add_replica(struct run *run, uint32_t index)
     model_init(&run->models[index], hardware);
     run->replica_names[index] = make_name(run, "http://engine-", index);
     sched_set_replica(run->sched, run->now_ns, sched_add_replica(run->sched),
-                      (struct replica_spec){REPLICA_OPEN, 1, hardware.slots, hardware.kv_tokens, false});
+                      (struct replica_spec){REPLICA_OPEN, 1, hardware.slots, hardware.kv_tokens, false, false});
 }
 
 static void run_daemon(struct run *run, uint32_t start)

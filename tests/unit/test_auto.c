@@ -148,7 +148,7 @@ TEST(a_wild_estimate_of_progress_neither_spins_nor_fills_memory)
     struct history history = {0};
     struct sched *s =
         sched_new(&(struct sched_options){.own_policy = policy_named("auto"), .wave_max_requests = 9}, &history, 0);
-    sched_set_replica(s, 1, sched_add_replica(s), (struct replica_spec){REPLICA_OPEN, 1, 8, 10000, true});
+    sched_set_replica(s, 1, sched_add_replica(s), (struct replica_spec){REPLICA_OPEN, 1, 8, 10000, true, false});
     struct job_spec spec = {
         .prompt = STR("p"), .width = 1, .prompt_tokens = 10, .max_tokens = 2000, .resumable = true, .abortable = true};
     struct job jobs[3];
@@ -246,7 +246,8 @@ static void disturb(struct storm *storm, struct subject *subject)
 
 static void change_fleet(struct storm *storm, struct replica *replica)
 {
-    struct replica_spec spec = {REPLICA_OPEN, replica->id ? 1 : 3, 16, replica->id == 1 ? 0 : 30000, replica->id != 1};
+    struct replica_spec spec = {REPLICA_OPEN, replica->id ? 1 : 3, 16, replica->id == 1 ? 0 : 30000, replica->id != 1,
+                                false};
     if (one_in(storm, 20))
         spec.availability = one_in(storm, 2) ? REPLICA_DOWN : REPLICA_RESTING;
     sched_set_replica(storm->sched, storm->now_ns, replica, spec);

@@ -44,7 +44,7 @@ static struct world *world_new(const char *policy, size_t replicas, uint32_t slo
     w->sched = sched_new(&options, &w->history, 0);
     for (size_t i = 0; i < replicas; i++)
         sched_set_replica(w->sched, w->now, sched_add_replica(w->sched),
-                          (struct replica_spec){REPLICA_OPEN, 1, slots, kv_tokens, true});
+                          (struct replica_spec){REPLICA_OPEN, 1, slots, kv_tokens, true, false});
     return w;
 }
 

@@ -1,0 +1,46 @@
+/*
+ * What an engine can do. One table gives it by kind and release, and what the engine reports while it is being
+ * described refines that. Cutting, syncs and `tailgate doctor` all ask here, and none of them compares release numbers.
+ */
+#pragma once
+
+#include "base/util.h"
+
+#define RELEASE_BYTES 32
+
+struct engine_kind;
+struct facts;
+
+enum capability {
+    /* It has a route that stops one call by its id, and that call then returns its tokens so far. */
+    CAN_ABORT = 1 << 0,
+    /* An abort finds its call even if another of the engine's API processes holds that call. */
+    CAN_ABORT_ACROSS_PROCESSES = 1 << 1,
+    /* A call that says `abort` holds no end token. Without this, its last step may have ended the sample. */
+    CAN_SEE_END_WHEN_ABORTED = 1 << 2,
+    /* A call that says `length` holds no end token. Without this, its last step may have ended the sample. */
+    CAN_SEE_END_AT_LIMIT = 1 << 3,
+    /* /v1/completions gives token ids when it is asked for them. */
+    CAN_RETURN_COMPLETION_IDS = 1 << 4,
+    /* It leaves out the routed experts of the positions before the one that a request names. */
+    CAN_SKIP_EXPERT_ROWS = 1 << 5,
+    /* It is told of packed transfers when it joins a group. Without this, it is told with each update. */
+    CAN_PACK_IN_INIT = 1 << 6,
+    /* It joins a group by NCCL's unique id, with no TCPStore. */
+    CAN_JOIN_BY_UNIQUE_ID = 1 << 7,
+};
+
+/* Whether the table covers the release. One that is missing, unreadable or newer than the table is unknown. */
+bool release_is_known(const struct engine_kind *kind, const char *release);
+
+/* The table's bits of enum capability. An unknown release gets those that are the safest to assume. */
+uint32_t capabilities_of(const struct engine_kind *kind, const char *release);
+
+/* Sets `can` from the table and from what the engine has reported, and then whatever follows from it. */
+void capabilities_settle(struct facts *facts);
+
+/* Why a call cannot be cut by an abort, in words for the user; NULL if it can. */
+const char *capabilities_why_no_cut_by_abort(const struct facts *facts);
+
+/* Whether an abort may reach an API process that does not hold its call, and so do nothing. */
+bool capabilities_aborts_may_miss(const struct facts *facts);
