@@ -46,7 +46,8 @@ def fleet(release, tmp_path_factory, checkpoints):
     tight = ["--data-parallel-size", 2, "--num-gpu-blocks-override", 10]
     tight += ["--max-model-len", 256, "--max-num-batched-tokens", 48]
     try:
-        engines = [RealEngine(lab, release, checkpoints[0], flags, plugin) for flags in ([], tight)]
+        # A forked engine core inherits the plugin, and a spawned one loads it, so there is one engine of each way.
+        engines = [RealEngine(lab, release, checkpoints[0], flags, plugin, fork=bool(flags)) for flags in ([], tight)]
         yield Fleet(release, lab.folder, port, *(engine.await_start() for engine in engines))
     finally:
         lab.close()

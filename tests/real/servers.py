@@ -40,11 +40,14 @@ VARIABLES = {
     "vllm-0.35.0": {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
 }
 ARGUMENTS = {
-    "vllm": """-m vllm.entrypoints.openai.api_server --enforce-eager --disable-uvicorn-access-log --enable-scale-out
+    "vllm": """vllm.entrypoints.openai.api_server --enforce-eager --disable-uvicorn-access-log
         --max-num-seqs 8 --block-size 32 --kv-cache-memory-bytes 4194304""",
-    "sglang": """-m sglang.launch_server --device cpu --attention-backend torch_native --sampling-backend pytorch
+    "sglang": """sglang.launch_server --device cpu --attention-backend torch_native --sampling-backend pytorch
         --grammar-backend none --disable-overlap-schedule --sleep-on-idle --skip-server-warmup --enable-metrics
         --max-running-requests 8 --max-total-tokens 8192""",
+    # Earlier releases serve /inference/v1/generate without being asked.
+    "vllm-0.32.0": "--enable-scale-out",
+    "vllm-0.35.0": "--enable-scale-out",
 }
 
 
@@ -72,13 +75,17 @@ def environment_of(release, folder, **settings):
 
 
 class RealEngine(Server):
-    """An engine that begins to start at once, so that several can start together. `flags` override the defaults."""
+    """An engine that begins to start at once, so that several can start together.
 
-    def __init__(self, lab, release, model, flags=(), environment=None, admin_key=True):
+    `flags` override the defaults. Without `fork`, it spawns its processes as it would by itself, which is slower.
+    """
+
+    def __init__(self, lab, release, model, flags=(), environment=None, admin_key=True, fork=True):
         super().__init__(f"http://127.0.0.1:{free_port()}")
         self.release, self.kind = release, kind_of(release)
-        command = [sys.executable, *ARGUMENTS[self.kind].split(), "--model" if self.kind == "vllm" else "--model-path"]
-        command += [model, "--served-model-name", "simulated", "--host", "127.0.0.1", "--port", self.address[1]]
+        command = [sys.executable, "-m", *(["forking"] if fork else []), *ARGUMENTS[self.kind].split()]
+        command += ["--model" if self.kind == "vllm" else "--model-path", model, "--served-model-name", "simulated"]
+        command += ["--host", "127.0.0.1", "--port", self.address[1], *ARGUMENTS.get(release, "").split()]
         if self.kind == "sglang" and admin_key:
             command += ["--admin-api-key", ADMIN_KEY]
             self.headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
