@@ -6,6 +6,7 @@
 #include "dispatch/routes.h"
 #include "trace/dump.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #define MAX_DUMPS 8
@@ -100,6 +101,14 @@ static void on_piece(void *arg)
         download_free(download);
 }
 
+/* A write that finds the client behind asks for no next piece, so the worker cannot have the download now. */
+static void on_drained(void *arg)
+{
+    struct download *download = arg;
+    assert(!download->busy);
+    next_piece(download);
+}
+
 static void on_gone(void *arg)
 {
     struct download *download = arg;
@@ -122,7 +131,7 @@ static bool read_query(struct str text, struct dump_query *query, struct error *
 
 static void start_download(struct daemon *daemon, struct http_exchange *exchange, struct str format)
 {
-    static const struct http_handler handler = {.gone = on_gone, .drained = next_piece};
+    static const struct http_handler handler = {.gone = on_gone, .drained = on_drained};
     struct download *download = mem_zalloc(sizeof *download);
     *download = (struct download){.daemon = daemon, .exchange = exchange, .busy = true};
     daemon->dumps++;

@@ -173,16 +173,14 @@ static enum step_verdict read_model_file(const struct step_context *context)
     return STEP_FAILED;
 }
 
-static bool check_file(const struct step_context *context)
+static bool check_file(const struct step_files *files, struct error *error)
 {
-    return llama_check_file(context->task->order->path, context->engine->model_file, context->engine->is_local,
-                            context->error);
+    return llama_check_file(files->path, files->model_file, files->is_local, error);
 }
 
-static bool install_file(const struct step_context *context)
+static bool install_file(const struct step_files *files, struct error *error)
 {
-    return !context->engine->is_local ||
-           llama_install_file(context->task->order->path, context->engine->model_file, context->error);
+    return !files->is_local || llama_install_file(files->path, files->model_file, error);
 }
 
 const struct engine_kind kind_llama = {

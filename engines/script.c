@@ -2,10 +2,23 @@
 
 #include "engines/fleet.h"
 
+#include <stdatomic.h>
+#include <stdlib.h>
+
 #define MAX_REPLY_BYTES (64 * MIB)
 #define AGAIN_NS (20 * MILLISECOND)
 #define RESENDS 3
 #define FIRST_RESEND_NS (50 * MILLISECOND)
+
+/* A step with `work`, on its way through the worker. It owns all that the worker touches, so it can outlive its script.
+ */
+struct script_job {
+    struct script *_Atomic script; /* NULL once the script has stopped; the worker only tests for that */
+    bool (*work)(const struct step_files *files, struct error *error);
+    struct step_files files;
+    bool worked;
+    struct error error;
+};
 
 static void advance(void *arg);
 
@@ -18,6 +31,9 @@ void script_init(struct script *script, struct engine *engine)
 void script_stop(struct script *script)
 {
     http_call_cancel(&script->call);
+    if (script->job)
+        script->job->script = NULL;
+    script->job = NULL;
     timer_stop(&script->timer);
     buf_free(&script->request.target);
     buf_free(&script->request.body);
@@ -158,24 +174,41 @@ static void on_reply(void *arg, const struct http_result *result)
     }
 }
 
-static void work(void *arg)
+static void run_job(void *arg)
 {
-    struct script *script = arg;
-    struct step_context context = context_of(script);
-    script->worked = script->step->work(&context);
+    struct script_job *job = arg;
+    job->worked = job->script && job->work(&job->files, &job->error);
 }
 
-static void on_worked(void *arg)
+static void on_job_done(void *arg)
 {
-    struct script *script = arg;
-    if (!script->step) /* the daemon is stopping */
-        return;
-    if (!script->worked) {
-        end(script, SCRIPT_REFUSED);
-        return;
+    struct script_job *job = arg;
+    struct script *script = job->script;
+    if (script) {
+        script->job = NULL;
+        if (job->worked) {
+            script->step++;
+            advance(script);
+        } else {
+            script->error = job->error;
+            end(script, SCRIPT_REFUSED);
+        }
     }
-    script->step++;
-    advance(script);
+    free(job->files.path);
+    free(job->files.model_file);
+    free(job);
+}
+
+static void start_job(struct script *script)
+{
+    const struct engine *engine = script->engine;
+    struct script_job *job = script->job = mem_zalloc(sizeof *job);
+    job->script = script;
+    job->work = script->step->work;
+    mem_replace(&job->files.path, script->task->order->path);
+    mem_replace(&job->files.model_file, engine->model_file);
+    job->files.is_local = engine->is_local;
+    worker_run(engine->fleet->disk, run_job, on_job_done, job);
 }
 
 static bool prepare(struct script *script)
@@ -197,7 +230,7 @@ static void advance(void *arg)
     while ((script->step->target || script->step->work) && !prepare(script))
         script->step++;
     if (script->step->work) {
-        worker_run(script->engine->fleet->disk, work, on_worked, script);
+        start_job(script);
     } else if (script->step->target) {
         uint64_t now = clock_now();
         struct http_request request = engine_admin_request(script->engine, &script->request);

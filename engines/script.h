@@ -25,6 +25,13 @@ struct step_context {
     struct error *error;
 };
 
+/* What a step's `work` is given. These are copies, since the loop may change or free the originals meanwhile. */
+struct step_files {
+    char *path;       /* the order's */
+    char *model_file; /* the engine's */
+    bool is_local;    /* The engine is on this host. */
+};
+
 /* When a sync sends a call again, after a wait. One that did not go out at all is always tried again. */
 enum resend {
     RESEND_FREELY,
@@ -37,7 +44,7 @@ struct step {
     const char *target, *body;
     bool (*ask)(const struct step_context *context, struct admin_call *call); /* adds to those; false skips the step */
     enum step_verdict (*read)(const struct step_context *context);
-    bool (*work)(const struct step_context *context); /* runs on a worker */
+    bool (*work)(const struct step_files *files, struct error *error); /* runs on a worker, and only in a sync */
 
     int tag; /* for its functions */
     enum resend resend;
@@ -66,10 +73,11 @@ struct script {
     void *arg;
 
     struct http_call *call;
+    struct script_job *job; /* while the worker has a step */
     struct admin_call request;
     struct timer timer;
     uint32_t resent;
-    bool retried, worked;
+    bool retried;
     bool unanswered;  /* a call has gone out, and may yet take effect */
     bool broke;       /* a connection did, as when the engine dies */
     bool passed_over; /* an optional step failed in a way that may not last */
@@ -78,7 +86,7 @@ struct script {
 
 void script_init(struct script *script, struct engine *engine);
 
-/* Stops the one that is running, which must not be in a step with `work`. */
+/* Stops the one that is running, so that it may be freed. A `work` that has begun runs to its end, unheard. */
 void script_stop(struct script *script);
 
 /* `steps` may be NULL. `done` is called later, from the loop. */

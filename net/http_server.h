@@ -21,7 +21,7 @@ struct http_handler {
     void (*body)(void *arg, struct str so_far);
     void (*complete)(void *arg, struct http_exchange *exchange);
     void (*gone)(void *arg);
-    void (*drained)(void *arg); /* a stream that was full can take more */
+    void (*drained)(void *arg); /* Called once after http_stream_write() has returned false, and never otherwise. */
 };
 
 struct http_server_options {
