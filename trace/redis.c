@@ -121,6 +121,15 @@ bool redis_check_greeting(const struct store_options *options, const redisReply 
     return known;
 }
 
+bool redis_is_unfit(const redisReply *reply)
+{
+    static const char *const codes[] = {"READONLY ", "MASTERDOWN ", "LOADING ", "NOREPLICAS ", "CLUSTERDOWN ", "BUSY "};
+    for (size_t i = 0; reply->type == REDIS_REPLY_ERROR && i < COUNT_OF(codes); i++)
+        if (str_starts(str_from(reply->str), codes[i]))
+            return true;
+    return false;
+}
+
 void redis_explain(const struct redis_url *url, const char *problem, struct error *error)
 {
     struct buf where = {0};

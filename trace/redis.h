@@ -19,6 +19,12 @@ bool redis_greeting(const struct store_options *options, int step, struct buf *c
 /* Checks the reply to any step of the greeting. */
 bool redis_check_greeting(const struct store_options *options, const redisReply *reply, struct error *error);
 
+/*
+ * True for an error by which a server says that it has not carried out the command, and takes no writes for now, as
+ * after a failover. The same command may succeed on a new connection.
+ */
+bool redis_is_unfit(const redisReply *reply);
+
 /* "Redis at WHERE: PROBLEM", with no password. */
 void redis_explain(const struct redis_url *url, const char *problem, struct error *error);
 

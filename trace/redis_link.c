@@ -73,7 +73,8 @@ static void on_reply(redisAsyncContext *context, void *reply, void *arg)
     link->heard = true;
     struct error error;
     if (link->up) {
-        link->backoff_ns = 0;
+        if (!redis_is_unfit(reply))
+            link->backoff_ns = 0;
         link->events->reply(link->arg, reply);
     } else if (redis_check_greeting(link->options, reply, &error)) {
         greet(link);

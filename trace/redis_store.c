@@ -1,6 +1,8 @@
 /*
  * Commands wait in batches, and one batch at a time is pipelined. If the connection breaks, that batch's unanswered
  * records count as dropped and are not sent again: Redis may have stored them, and a doubled record would mislead.
+ * Commands that a server refuses as unfit, such as a primary that has become a replica, were certainly not carried out.
+ * They stay, and the connection is made anew once the rest of their batch is answered.
  * After each connect, and before any batch, the store claims the format and, the first time, reads the history.
  */
 #include "trace/history_codec.h"
@@ -16,7 +18,7 @@
 
 struct command {
     uint32_t length;
-    bool is_record;
+    bool is_record, refused;
 };
 
 struct commands {
@@ -25,6 +27,7 @@ struct commands {
     struct buf bytes, list; /* struct command */
     size_t answered;
     bool sent;
+    struct error refusal; /* empty unless a command is `refused` */
 };
 
 struct waiter {
@@ -53,9 +56,9 @@ static size_t command_count(const struct commands *batch)
     return batch->list.len / sizeof(struct command);
 }
 
-static const struct command *command_at(const struct commands *batch, size_t index)
+static struct command *command_at(const struct commands *batch, size_t index)
 {
-    return (const struct command *)batch->list.ptr + index;
+    return (struct command *)batch->list.ptr + index;
 }
 
 static struct commands *oldest_batch(const struct redis_store *s)
@@ -74,6 +77,25 @@ static void retire(struct redis_store *s, struct commands *batch)
     free(batch);
     if (s->waiters.count)
         timer_soon(&s->waiter_timer);
+}
+
+/* Makes a batch that was sent into an unsent one, of only its refused commands. */
+static void keep_refused(struct redis_store *s, struct commands *batch)
+{
+    struct buf bytes = {0}, list = {0};
+    for (size_t i = 0, at = 0; i < command_count(batch); at += command_at(batch, i++)->length) {
+        const struct command *command = command_at(batch, i);
+        if (command->refused) {
+            buf_add(&bytes, batch->bytes.ptr + at, command->length);
+            buf_add(&list, &(struct command){command->length, command->is_record, false}, sizeof *command);
+        } else if (i >= batch->answered) {
+            s->store.status.dropped += command->is_record;
+        }
+    }
+    s->store.status.buffered_bytes -= batch->bytes.len - bytes.len;
+    buf_free(&batch->bytes);
+    buf_free(&batch->list);
+    *batch = (struct commands){.link = batch->link, .number = batch->number, .bytes = bytes, .list = list};
 }
 
 static void send_oldest(void *arg)
@@ -102,7 +124,7 @@ static bool queue_command(struct redis_store *s, bool is_record, size_t count, c
     }
     size_t before = batch->bytes.len;
     redis_format(&batch->bytes, count, words);
-    struct command command = {(uint32_t)(batch->bytes.len - before), is_record};
+    struct command command = {(uint32_t)(batch->bytes.len - before), is_record, false};
     buf_add(&batch->list, &command, sizeof command);
     s->store.status.buffered_bytes += command.length;
     if (!s->batch_timer.due_ns)
@@ -179,19 +201,27 @@ static void on_answer(struct redis_store *s, const redisReply *reply)
 {
     struct commands *batch = oldest_batch(s);
     struct store_status *status = &s->store.status;
-    bool is_record = command_at(batch, batch->answered++)->is_record;
-    if (reply->type == REDIS_REPLY_ERROR) {
+    struct command *command = command_at(batch, batch->answered++);
+    if (redis_is_unfit(reply)) {
+        command->refused = true;
+        error_set(&batch->refusal, "%s", reply->str);
+    } else if (reply->type == REDIS_REPLY_ERROR) {
         struct error error;
         redis_explain(&s->options.redis, reply->str, &error);
         store_set_problem(&s->store, error.text);
-        status->dropped += is_record;
-    } else if (is_record) {
+        status->dropped += command->is_record;
+    } else if (command->is_record) {
         status->written++;
         if (status->problem && status->buffered_bytes < s->options.buffer_bytes / 2)
             store_set_problem(&s->store, NULL);
     }
     if (batch->answered < command_count(batch))
         return;
+    if (*batch->refusal.text) {
+        redis_link_fail(&s->link, batch->refusal.text);
+        keep_refused(s, batch);
+        return;
+    }
     retire(s, batch);
     if (s->batches.count > 1 || s->waiters.count)
         send_oldest(s);
@@ -206,7 +236,9 @@ static void on_reply(void *arg, const redisReply *reply)
         on_answer(s, reply);
     else if (s->stage == READING_HISTORY)
         on_history_page(s, reply);
-    else if (s->history_read) /* a claim that fails, as on a full Redis, shows again with the first record */
+    else if (redis_is_unfit(reply))
+        redis_link_fail(&s->link, reply->str);
+    else if (s->history_read) /* Any other failure of the claim, as on a full Redis, shows with the first record. */
         start_writing(s);
     else
         scan_history(s, STR("0"));
@@ -227,8 +259,11 @@ static void on_down(void *arg, const char *problem)
     struct redis_store *s = arg;
     store_set_problem(&s->store, problem);
     buf_free(&s->stored_history);
-    if (s->batches.count && oldest_batch(s)->sent)
-        retire(s, oldest_batch(s));
+    struct commands *batch = oldest_batch(s);
+    if (batch && *batch->refusal.text)
+        keep_refused(s, batch);
+    else if (batch && batch->sent)
+        retire(s, batch);
     timer_soon(&s->waiter_timer);
 }
 

@@ -8,7 +8,9 @@ import pty
 import resource
 import shutil
 import signal
+import socket
 import subprocess
+import time
 
 import msgpack
 import pytest
@@ -321,6 +323,58 @@ def test_a_slow_or_full_redis_costs_counted_records_and_no_generation(lab, troub
     generate(daemon, 1)
     assert len(daemon.traces()) + daemon.metric("tailgate_trace_records_dropped_total") == 202
     assert daemon.status["traces"]["problem"] is None
+
+
+def test_no_record_is_lost_or_doubled_when_redis_fails_over(lab, tmp_path_factory):
+    """A link to a socket stands for a host name that moves to the new primary."""
+    sockets = tmp_path_factory.mktemp("s")  # The test's own folder is too long for a socket's path.
+    old, new = (Redis(lab, "--unixsocket", sockets / name, "--repl-diskless-sync-delay", 0) for name in ("old", "new"))
+    new.client.replicaof("127.0.0.1", old.port)
+    (sockets / "primary").symlink_to("old")
+    daemon = lab.daemon(lab.engines(1), redis_url=f"unix://{sockets}/primary", trace="no_steps", wave_gap="1h")
+    generate(daemon, 10)
+    wait_for(lambda: new.client.xlen("tailgate:default:trace") == 10, "the replica to catch up")
+    new.client.replicaof("NO", "ONE")
+    old.client.replicaof("127.0.0.1", new.port)
+    generate(daemon, 30)
+    wait_for(lambda: "READONLY" in (daemon.status["traces"]["problem"] or ""))
+    (sockets / "moved").symlink_to("new")
+    (sockets / "moved").replace(sockets / "primary")
+    generate(daemon, 5)
+    wait_for(lambda: daemon.status["traces"]["written"] == 45)
+    assert sorted(record["serial"] for record in daemon.traces()) == list(range(1, 46))
+    assert daemon.status["traces"].items() >= {"dropped": 0, "buffered_bytes": 0, "problem": None}.items()
+    assert new.client.xlen("tailgate:default:trace") == 45
+
+
+@pytest.mark.parametrize("code", ["READONLY", "MASTERDOWN", "NOREPLICAS"])
+def test_a_redis_that_takes_no_writes_is_tried_ever_less_often_and_costs_only_what_overflows(lab, code):
+    redis, silent_primary = Redis(lab), socket.create_server(("127.0.0.1", 0))
+    lab.cleanups.append(silent_primary.close)
+    settings = {"trace": "no_steps", "wave_gap": "1h", "trace_buffer": "16KiB"}
+    daemon = lab.daemon(lab.engines(1), redis_url=f"redis://localhost:{redis.port}", **settings)
+    generate(daemon, 1)
+    wait_for(lambda: daemon.status["traces"]["written"] == 1)
+
+    def connections():
+        return redis.client.info("stats")["total_connections_received"]
+
+    before, began = connections(), time.monotonic()
+    if code == "NOREPLICAS":
+        redis.client.config_set("min-replicas-to-write", 1)
+    else:
+        redis.client.config_set("replica-serve-stale-data", "no" if code == "MASTERDOWN" else "yes")
+        redis.client.replicaof(*silent_primary.getsockname())
+    generate(daemon, 100)
+    wait_for(lambda: code in (daemon.status["traces"]["problem"] or ""))
+    wait_for(lambda: connections() >= before + 3, "new connections")
+    assert time.monotonic() - began > 0.1 + 0.2 + 0.4
+    overflowed = daemon.status["traces"]["dropped"]
+    redis.client.config_set("min-replicas-to-write", 0)
+    redis.client.replicaof("NO", "ONE")
+    wait_for(lambda: daemon.status["traces"]["buffered_bytes"] == 0)
+    assert 0 < overflowed == daemon.status["traces"]["dropped"] < 90 and len(daemon.traces()) == 101 - overflowed
+    assert daemon.process.log.count("traces are not being stored") == 1
 
 
 def test_a_newer_redis_store_is_left_untouched(lab):
