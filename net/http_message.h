@@ -19,6 +19,7 @@ void http_message_free(struct http_message *message);
 /* Counts so many more bytes in `budget`, which is the same at each call. */
 void http_message_charge(struct http_message *message, uint64_t *budget, uint64_t bytes);
 
+/* The path and the query. A target that came as a whole URL has lost its scheme, and its host is now the Host. */
 struct str http_target(const struct http_message *request);
 struct str http_path(const struct http_message *request);
 struct str http_query(const struct http_message *request);

@@ -1,5 +1,7 @@
 #include "net/http_reader.h"
 
+#include "net/url.h"
+
 #include <assert.h>
 #include <http_parser.h>
 #include <limits.h>
@@ -47,8 +49,6 @@ static int on_url(http_parser *parser, const char *at, size_t length)
 static int on_header_name(http_parser *parser, const char *at, size_t length)
 {
     struct http_reader *reader = parser->data;
-    if (reader->head_done) /* a trailer */
-        return 0;
     if (memchr(at, ' ', length))
         return refuse(reader, 400, "a header name holds a space");
     if ((reader->in_value || !reader->in_headers) && add_to_head(reader, "", 1))
@@ -61,8 +61,6 @@ static int on_header_name(http_parser *parser, const char *at, size_t length)
 static int on_header_value(http_parser *parser, const char *at, size_t length)
 {
     struct http_reader *reader = parser->data;
-    if (reader->head_done)
-        return 0;
     for (size_t i = 0; i < length; i++)
         if ((unsigned char)at[i] < 0x20 && at[i] != '\t')
             return refuse(reader, 400, "a header value holds a control character");
@@ -70,6 +68,62 @@ static int on_header_value(http_parser *parser, const char *at, size_t length)
         buf_add_char(&reader->message.head, '\0');
     reader->in_value = true;
     return add_to_head(reader, at, length);
+}
+
+static size_t count_headers(const struct http_message *message, const char *wanted)
+{
+    size_t count = 0;
+    struct str name, value;
+    for (size_t cursor = 0; http_next_header(message, &cursor, &name, &value);)
+        count += str_is_nocase(name, wanted);
+    return count;
+}
+
+static void add_field(struct buf *head, struct str text)
+{
+    buf_add_str(head, text);
+    buf_add_char(head, '\0');
+}
+
+/* Turns "GET http://host/path" into "GET /path" with that host as its Host, so that nothing else need know of the form.
+ */
+static int make_target_relative(struct http_reader *reader)
+{
+    struct http_message *request = &reader->message;
+    struct url url;
+    if (!url_split_target(http_target(request), &url))
+        return 0;
+    struct endpoint endpoint;
+    struct error ignored;
+    if (!(str_is_nocase(url.scheme, "http") || str_is_nocase(url.scheme, "https")) || url.userinfo.ptr ||
+        !endpoint_parse(url.authority, 0, &endpoint, &ignored))
+        return refuse(reader, 400, "an absolute target must be an http or https URL with a host, and no user");
+    struct buf head = {0};
+    if (!url.path.len)
+        buf_add_char(&head, '/');
+    add_field(&head, str_from(url.authority.ptr + url.authority.len));
+    add_field(&head, STR("Host"));
+    add_field(&head, url.authority);
+    struct str name, value;
+    for (size_t cursor = 0; http_next_header(request, &cursor, &name, &value);) {
+        if (!str_is_nocase(name, "host")) {
+            add_field(&head, name);
+            add_field(&head, value);
+        }
+    }
+    buf_free(&request->head);
+    request->head = head;
+    return 0;
+}
+
+static int check_request(struct http_reader *reader)
+{
+    const struct http_message *request = &reader->message;
+    if (request->http_1_0 && reader->chunked && request->keep_alive)
+        return refuse(reader, 400, "an HTTP/1.0 request with Transfer-Encoding cannot keep its connection");
+    if (count_headers(request, "host") > 1)
+        return refuse(reader, 400, "the header Host is given more than once");
+    return make_target_relative(reader);
 }
 
 static int on_head(http_parser *parser)
@@ -81,24 +135,28 @@ static int on_head(http_parser *parser)
     message->status = (int)parser->status_code;
     message->keep_alive = http_should_keep_alive(parser);
     message->http_1_0 = parser->http_minor == 0;
-    bool chunked = parser->flags & F_CHUNKED;
+    bool chunked = reader->chunked = parser->flags & F_CHUNKED;
     reader->head_done = true;
     reader->body_left = chunked || parser->content_length == ULLONG_MAX ? 0 : parser->content_length;
     reader->has_body = chunked || reader->body_left;
     if (parser->http_major != 1)
         return refuse(reader, 400, "only HTTP/1.0 and HTTP/1.1 are spoken");
     struct str coding = http_header(message, "transfer-encoding");
-    if (coding.ptr && !str_is_nocase(coding, "chunked"))
+    if (coding.ptr &&
+        (!chunked || !str_is_nocase(coding, "chunked") || count_headers(message, "transfer-encoding") > 1))
         return refuse(reader, 400, "the only Transfer-Encoding accepted is chunked");
+    if (parser->type == HTTP_REQUEST && check_request(reader))
+        return -1;
+    if (message->http_1_0 && chunked) /* HTTP/1.0 has no chunks, so what follows this message cannot be trusted. */
+        message->keep_alive = false;
     if (reader->body_left > reader->max_body)
         return refuse(reader, 413, "the body is too large");
     http_parser_pause(parser, 1);
     return 0;
 }
 
-static int on_body(http_parser *parser, const char *at, size_t length)
+static int add_to_body(struct http_reader *reader, const char *at, size_t length)
 {
-    struct http_reader *reader = parser->data;
     struct buf *body = &reader->message.body;
     if (body->len + length > reader->max_body)
         return refuse(reader, 413, "the body is too large");
@@ -108,6 +166,11 @@ static int on_body(http_parser *parser, const char *at, size_t length)
         buf_add(body, at, length);
     reader->body_left -= MIN(reader->body_left, length);
     return 0;
+}
+
+static int on_body(http_parser *parser, const char *at, size_t length)
+{
+    return add_to_body(parser->data, at, length);
 }
 
 static int on_end(http_parser *parser)
@@ -147,13 +210,47 @@ ssize_t http_reader_receive(struct http_reader *reader, int fd, struct str *inpu
     return count;
 }
 
+/* http-parser takes any byte after a CR for the LF. A bare LF may end a line of the head, as RFC 9112 allows. */
+static bool has_bare_cr(struct http_reader *reader, struct str head)
+{
+    while (head.len) {
+        if (reader->after_cr && head.ptr[0] != '\n')
+            return true;
+        const char *cr = memchr(head.ptr, '\r', head.len);
+        reader->after_cr = cr != NULL;
+        head = str_slice(head, cr ? (size_t)(cr + 1 - head.ptr) : head.len, head.len);
+    }
+    return false;
+}
+
+static enum http_progress feed_chunks(struct http_reader *reader, struct str *input)
+{
+    while (input->len && !reader->done) {
+        struct str data;
+        const char *problem = http_chunks_next(&reader->chunks, input, &data);
+        if (problem ? refuse(reader, 400, problem) : add_to_body(reader, data.ptr, data.len))
+            return HTTP_BAD;
+        reader->done = http_chunks_ended(&reader->chunks);
+    }
+    return reader->done ? HTTP_MESSAGE_DONE : HTTP_NEED_MORE;
+}
+
 enum http_progress http_reader_feed(struct http_reader *reader, struct str *input)
 {
     if (!input->len)
         return HTTP_NEED_MORE;
+    if (reader->chunked)
+        return feed_chunks(reader, input);
     http_parser *parser = parser_of(reader);
-    *input = str_slice(*input, http_parser_execute(parser, &callbacks, input->ptr, input->len), input->len);
+    bool in_head = !reader->head_done;
+    size_t used = http_parser_execute(parser, &callbacks, input->ptr, input->len);
     enum http_errno code = HTTP_PARSER_ERRNO(parser);
+    bool head_ends = in_head && code == HPE_PAUSED; /* The parser then leaves the head's last byte in the input. */
+    if (in_head && !reader->problem && has_bare_cr(reader, str_slice(*input, 0, used + head_ends))) {
+        refuse(reader, 400, "a CR must be followed by LF");
+        return HTTP_BAD;
+    }
+    *input = str_slice(*input, used + (head_ends && reader->chunked), input->len);
     if (code == HPE_OK)
         return HTTP_NEED_MORE;
     if (code == HPE_PAUSED) {
@@ -167,7 +264,8 @@ enum http_progress http_reader_feed(struct http_reader *reader, struct str *inpu
 
 bool http_reader_ends_at_eof(struct http_reader *reader)
 {
-    http_parser_execute(parser_of(reader), &callbacks, NULL, 0);
+    if (!reader->chunked)
+        http_parser_execute(parser_of(reader), &callbacks, NULL, 0);
     return reader->done;
 }
 

@@ -1,6 +1,7 @@
-/* Turns the bytes of a socket into HTTP messages. The only user of http-parser. */
+/* Turns the bytes of a socket into HTTP messages. The only user of http-parser, which never sees a chunked body. */
 #pragma once
 
+#include "net/http_chunks.h"
 #include "net/http_message.h"
 
 #include <sys/types.h>
@@ -23,7 +24,8 @@ struct http_reader {
     bool begun, head_done;
     bool has_body; /* of a request */
 
-    bool in_value, in_headers, done;
+    bool in_value, in_headers, after_cr, chunked, done;
+    struct http_chunks chunks;
     uint64_t parser[6];
 };
 

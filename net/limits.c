@@ -1,6 +1,7 @@
 #include "net/limits.h"
 
 #include "net/files.h"
+#include "net/url.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -68,7 +69,7 @@ void limits_set(const struct limits *limits)
 
 enum arrival peek_arrival(int fd)
 {
-    char start[64];
+    char start[384]; /* The target may begin with a scheme and a host. */
     ssize_t count = recv(fd, start, sizeof start, MSG_PEEK);
     if (count <= 0)
         return count < 0 && (errno == EAGAIN || errno == EINTR) ? ARRIVAL_NOT_YET : ARRIVAL_OTHER;
@@ -77,5 +78,8 @@ enum arrival peek_arrival(int fd)
                  (rest.ptr || target.ptr);
     if (!whole)
         return count < (ssize_t)sizeof start ? ARRIVAL_NOT_YET : ARRIVAL_OTHER;
+    struct url url;
+    if (url_split_target(path, &url))
+        path = url.path;
     return usage.limits.is_bulk && usage.limits.is_bulk(path) ? ARRIVAL_BULK : ARRIVAL_OTHER;
 }

@@ -103,6 +103,11 @@ bool url_split(struct str text, struct url *url)
     return mark != NULL;
 }
 
+bool url_split_target(struct str target, struct url *url)
+{
+    return !str_starts(target, "/") && url_split(target, url);
+}
+
 bool http_url_parse(struct str text, struct http_url *url, struct error *error)
 {
     struct url parts;

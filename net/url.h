@@ -36,6 +36,9 @@ struct url {
 /* False if `text` has no scheme; the other parts are filled all the same. */
 bool url_split(struct str text, struct url *url);
 
+/* Splits a request's target if it is a whole URL, as a client sends to a proxy. False for a path. */
+bool url_split_target(struct str target, struct url *url);
+
 /* Where an HTTP server is, and the path that all its routes begin with. */
 struct http_url {
     struct endpoint endpoint;

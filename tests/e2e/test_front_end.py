@@ -232,6 +232,55 @@ def test_malformed_http_costs_nobody_else(daemon):
     assert daemon.post(COMPLETIONS, SMALL).status == 200
 
 
+CHUNKED = post_head(b"Transfer-Encoding: chunked")
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "named"),
+    [
+        (post_head(b"Host: y", b"Content-Length: %d" % len(SMALL)) + SMALL, b"Host"),
+        (CHUNKED + chunk(SMALL)[:-2] + b"XX" + chunk(b""), b"followed by CRLF"),
+        (CHUNKED + chunk(SMALL).replace(b"\r\n", b";a\nb\r\n", 1) + chunk(b""), b"end in CRLF"),
+        (
+            CHUNKED.replace(b"HTTP/1.1", b"HTTP/1.0\r\nConnection: keep-alive") + chunk(SMALL) + chunk(b""),
+            b"HTTP/1.0",
+        ),
+    ],
+    ids=["two hosts", "no CRLF after data", "bare LF in an extension", "chunks in kept HTTP/1.0"],
+)
+def test_a_request_with_two_readings_reaches_no_engine_and_ends_its_connection(lab, request_bytes, named):
+    engine = ScriptedEngine(lab, "vllm")
+    with lab.daemon([engine]).connect() as sock, sock.makefile("rb") as reader:
+        sock.sendall(request_bytes + b"GET /health HTTP/1.1\r\n\r\n")
+        status, body = read_reply(reader)
+        assert status == 400 and named in body and reader.read() == b"" and engine.calls.empty()
+
+
+def test_an_absolute_target_is_guarded_routed_and_forwarded_by_its_path(lab):
+    engine = ScriptedEngine(lab, "vllm", {"/reset_prefix_cache": {}})
+    daemon, base = lab.daemon([engine], token="s3cret"), "http://tailgate.invalid:81"
+    client = daemon.send("POST", f"{base}{COMPLETIONS}?a=%20", SMALL)
+    call = engine.next_call()
+    call.reply()
+    assert receive(client).status == 200
+    assert (call.target, call.headers["host"]) == (f"{COMPLETIONS}?a=%20", f"127.0.0.1:{engine.port}")
+    assert daemon.post(f"{base}/reset_prefix_cache?b=1").status == 200
+    assert "/reset_prefix_cache?b=1" in dict(engine.posts)
+    assert base in daemon.get(f"{base}/list_workers", {"Host": "ignored"}).json["urls"]
+    no_token = {"Authorization": ""}
+    assert daemon.get(f"{base}/health", no_token).status == 200
+    assert {daemon.get(target, no_token).status for target in (f"{base}/metrics", "http://health")} == {401}
+
+
+@pytest.mark.parametrize("framing", [b"2\r\n{}XX0\r\n\r\n", b"2;a\nb\r\n{}\r\n0\r\n\r\n"], ids=["no CRLF", "bare LF"])
+def test_an_engines_reply_with_faulty_chunks_is_asked_for_again(lab, framing):
+    engine = ScriptedEngine(lab, "vllm")
+    client = lab.daemon([engine]).send("POST", COMPLETIONS, SMALL)
+    engine.next_call().finish(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + framing)
+    engine.next_call().reply({"second": True})
+    assert receive(client).json == {"second": True}
+
+
 def test_bad_hints_and_unserved_routes_are_named(daemon):
     for header, value in [
         ("X-Tailgate-Predicted-Tokens", "-3"),

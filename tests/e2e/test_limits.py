@@ -76,6 +76,17 @@ def test_senders_beyond_the_memory_budget_wait_and_admin_calls_do_not(lab, size,
         assert list(statuses) == [b"200"] * count
 
 
+def test_a_generation_with_an_absolute_target_waits_for_a_descriptor_like_any_other(lab):
+    engine = lab.engine(faults="stall")
+    daemon = lab.daemon([engine], popen=with_descriptors(64, 128), policy="fcfs")
+    target = f"http://{'long-name.' * 12}invalid{COMPLETIONS}"
+    clients = [daemon.send("POST", target, BODY) for _ in range(200)]
+    daemon.await_log("wait, unread, for descriptors")
+    assert daemon.status["queued"] + daemon.status["in_flight"] < 80
+    engine.fault("")
+    assert [receive(client).status for client in clients] == [200] * 200
+
+
 @pytest.mark.parametrize("sent", [HEAD, HEAD + b"Content-Length: 100\r\n\r\n{"])
 def test_a_sender_that_stops_is_told_so(lab, sent):
     with lab.daemon([], read_timeout="100ms").connect() as connection:

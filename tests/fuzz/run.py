@@ -102,6 +102,8 @@ SEEDS = {
         b"\x05POST /a?b=%20 HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
         b"\x03POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nConnection: a\r\n\r\n2;x\r\n{}\r\n0\r\nT: v\r\n\r\n",
         b"\x02HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}",
+        b"\x00HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1 ;a=b\r\n{\r\n01\r\n}\r\n0\r\n\r\n",
+        b"\x01GET http://[::1]:80/a?b HTTP/1.1\r\nHost: h\r\nA:\r\n\r\nGET HTTP://h?c HTTP/1.1\r\n\r\n",
     ],
     "sse": chosen([b"data: %s\r\n\r\n: ping\n\ndata: [DONE]\n\n" % reply for reply in REPLIES], [2]),
     "metrics": [b'# HELP a\nvllm:a{m="x\\"y",engine="1"} 1.5e3 7\nvllm:b NaN\n'],
