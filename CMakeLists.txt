@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(tailgate VERSION 0.1.0 LANGUAGES C)
 
-option(TAILGATE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer, and without jemalloc" OFF)
+set(TAILGATE_SANITIZE OFF CACHE STRING
+    "ON for AddressSanitizer and UndefinedBehaviorSanitizer, or thread for ThreadSanitizer. Both leave out jemalloc")
 option(TAILGATE_TESTS "Build the unit tests and benchmarks, which need cmocka" OFF)
 option(TAILGATE_WERROR "Treat warnings as errors" ON)
 
@@ -21,7 +22,10 @@ if(TAILGATE_WERROR)
     add_compile_options(-Werror)
 endif()
 add_compile_definitions(_GNU_SOURCE TAILGATE_RELEASE="${PROJECT_VERSION}")
-if(TAILGATE_SANITIZE)
+if(TAILGATE_SANITIZE STREQUAL "thread")
+    add_compile_options(-O1 -fsanitize=thread)
+    add_link_options(-fsanitize=thread)
+elseif(TAILGATE_SANITIZE)
     add_compile_options(-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
     add_link_options(-fsanitize=address,undefined)

@@ -35,10 +35,10 @@ list(TRANSFORM borrowed PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(sender_objects OBJECT ${sources})
 add_library(tailgate_sender SHARED ${borrowed})
 if(TAILGATE_SANITIZE)
-    # Python cannot load a library that has AddressSanitizer. The copy in the command has it.
+    # Python cannot load a library that has AddressSanitizer or ThreadSanitizer. The copy in the command has them.
     target_sources(tailgate_sender PRIVATE ${sources})
-    target_compile_options(tailgate_sender PRIVATE -fno-sanitize=address)
-    target_link_options(tailgate_sender PRIVATE -fno-sanitize=address)
+    target_compile_options(tailgate_sender PRIVATE -fno-sanitize=address,thread)
+    target_link_options(tailgate_sender PRIVATE -fno-sanitize=address,thread)
 else()
     target_sources(tailgate_sender PRIVATE $<TARGET_OBJECTS:sender_objects>)
 endif()
