@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 
 BASE = "vllm-0.32.0"
-RELEASES = [BASE, "vllm-0.35.0", "sglang-1.0.1"]
+RELEASES = [BASE, "vllm-0.35.0", "vllm-0.25.1", "vllm-0.24.0", "sglang-1.0.1", "sglang-0.5.12", "sglang-0.5.10.post1"]
 QUICK_RELEASES = [BASE, "sglang-1.0.1"]
 OVERLAYS = Path(sys.prefix, "overlays")
 

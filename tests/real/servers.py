@@ -83,7 +83,7 @@ class RealEngine(Server):
     def __init__(self, lab, release, model, flags=(), environment=None, admin_key=True, fork=True):
         super().__init__(f"http://127.0.0.1:{free_port()}")
         self.release, self.kind = release, kind_of(release)
-        command = [sys.executable, "-m", *(["forking"] if fork else []), *ARGUMENTS[self.kind].split()]
+        command = [sys.executable, "-m", *(["launcher"] if fork else []), *ARGUMENTS[self.kind].split()]
         command += ["--model" if self.kind == "vllm" else "--model-path", model, "--served-model-name", "simulated"]
         command += ["--host", "127.0.0.1", "--port", self.address[1], *ARGUMENTS.get(release, "").split()]
         if self.kind == "sglang" and admin_key:
