@@ -8,7 +8,7 @@ from typing import Any
 from . import log
 from .settings import VARIABLES, Refusal, Settings, read_settings
 
-# The hooks read vLLM's internals, so a release is listed only once tests/vllm has passed on it.
+# The hooks read vLLM's internals, so a release is listed only once tests/real/check_plugin.py has passed on it.
 SUPPORTED = ("0.32", "0.35")
 
 RAY_COPIES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
