@@ -58,20 +58,40 @@ struct ncclComm {
     pthread_t joiner;
     uint64_t calls;
     struct call *pending;
-    _Atomic ncclResult_t state;
-    atomic_int running;
+    ncclResult_t state;
+    int running;
     atomic_bool aborted;
 };
 
 static char last_error[200];
-static pthread_mutex_t last_error_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Guards `last_error`, `state` and `running`. ThreadSanitizer sees a lock in this library, but would not see atomics.
+ */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static ncclResult_t state_of(ncclComm_t comm)
+{
+    pthread_mutex_lock(&lock);
+    ncclResult_t state = comm->state;
+    pthread_mutex_unlock(&lock);
+    return state;
+}
+
+/* Returns how many kernels are running after the change. */
+static int add_running(ncclComm_t comm, int change)
+{
+    pthread_mutex_lock(&lock);
+    int running = comm->running += change;
+    pthread_mutex_unlock(&lock);
+    return running;
+}
 
 static bool fail(ncclComm_t comm, struct verdict verdict)
 {
-    pthread_mutex_lock(&last_error_lock);
+    pthread_mutex_lock(&lock);
     memcpy(last_error, verdict.why, sizeof last_error);
-    pthread_mutex_unlock(&last_error_lock);
     comm->state = verdict.result;
+    pthread_mutex_unlock(&lock);
     return false;
 }
 
@@ -159,8 +179,11 @@ static bool meet_root(ncclComm_t comm)
 static void *join(void *arg)
 {
     ncclComm_t comm = arg;
-    if (comm->rank == 0 ? gather_ranks(comm) : meet_root(comm))
+    if (comm->rank == 0 ? gather_ranks(comm) : meet_root(comm)) {
+        pthread_mutex_lock(&lock);
         comm->state = ncclSuccess;
+        pthread_mutex_unlock(&lock);
+    }
     return NULL;
 }
 
@@ -209,20 +232,21 @@ static void run_call(void *arg)
     if (!good && !comm->blocking)
         await(comm, -1, 0);
     free(call);
-    comm->running--;
+    add_running(comm, -1);
 }
 
 static void launch(ncclComm_t comm)
 {
-    comm->running++;
+    add_running(comm, 1);
     stand_in_launch(comm->pending->stream, run_call, comm->pending);
     comm->pending = NULL;
 }
 
 static ncclResult_t submit(ncclComm_t comm, enum collective collective, void *memory, size_t size, cudaStream_t stream)
 {
-    if (comm->pending || comm->state != ncclSuccess)
-        return comm->pending || comm->state == ncclInProgress ? ncclInvalidUsage : comm->state;
+    ncclResult_t state = state_of(comm);
+    if (comm->pending || state != ncclSuccess)
+        return comm->pending || state == ncclInProgress ? ncclInvalidUsage : state;
     if (!size)
         return ncclSuccess;
     char *bytes = stand_in_device_bytes(memory, size);
@@ -254,7 +278,7 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, n
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    *asyncError = comm->pending ? ncclInProgress : comm->state;
+    *asyncError = comm->pending ? ncclInProgress : state_of(comm);
     if (comm->pending)
         launch(comm);
     return ncclSuccess;
@@ -278,9 +302,9 @@ const char *ncclGetLastError(ncclComm_t comm)
 {
     (void)comm;
     static _Thread_local char copy[sizeof last_error];
-    pthread_mutex_lock(&last_error_lock);
+    pthread_mutex_lock(&lock);
     memcpy(copy, last_error, sizeof copy);
-    pthread_mutex_unlock(&last_error_lock);
+    pthread_mutex_unlock(&lock);
     return copy;
 }
 
@@ -323,14 +347,14 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
-    return comm->state;
+    return state_of(comm);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
     if (!comm->blocking)
         pthread_join(comm->joiner, NULL);
-    while (comm->running)
+    while (add_running(comm, 0))
         usleep(100);
     for (int rank = 0; rank < comm->world_size; rank++)
         if (comm->peers[rank] >= 0)
