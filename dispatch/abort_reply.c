@@ -1,6 +1,7 @@
 #include "dispatch/abort_reply.h"
 
 #include "base/json_write.h"
+#include "dispatch/spans.h"
 
 static uint64_t context_tokens(const struct sample *sample)
 {
@@ -10,7 +11,7 @@ static uint64_t context_tokens(const struct sample *sample)
 static void write_sglang(const struct sample *sample, struct buf *out)
 {
     const struct request *request = sample->request;
-    const struct placement *placement = sample_placement(sample);
+    const char *version = spans_last_version(sample, 1);
     struct str rid = body_get(&request->body, BODY_RID);
     json_open_object(out, NULL);
     buf_add_text(out, "\"text\":\"\",\"output_ids\":[],\"meta_info\":{");
@@ -19,7 +20,7 @@ static void write_sglang(const struct sample *sample, struct buf *out)
     else
         json_put_text(out, "id", request->id);
     json_put_raw(out, "finish_reason", STR("{\"type\":\"abort\",\"message\":\"Abort in waiting queue\"}"));
-    json_put_text(out, "weight_version", placement ? placement->version : request->daemon->fleet->version);
+    json_put_text(out, "weight_version", version ? version : request->daemon->fleet->version);
     json_put_int(out, "prompt_tokens", (int64_t)context_tokens(sample));
     json_put_int(out, "completion_tokens", 0);
     if (json_is_true(json_get(body_get(&request->body, BODY_ROOT), "return_logprob")))

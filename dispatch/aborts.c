@@ -1,9 +1,9 @@
 #include "dispatch/aborts.h"
 
 #include "base/json_write.h"
+#include "base/log.h"
 #include "dispatch/abort_reply.h"
 #include "dispatch/call.h"
-#include "engines/errand.h"
 
 #include <stdlib.h>
 
@@ -65,18 +65,20 @@ void aborts_repeat(void *arg)
     struct daemon *daemon = arg;
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         for (uint32_t i = 0; i < request->sample_count; i++) {
-            const struct call *call = request->samples[i].call;
-            if (!request->samples[i].aborted || !call || !call->own_id || !engine_can(call->rank->engine, CAN_ABORT) ||
-                !call->rank->engine->facts.kind->abort)
+            struct call *call = request->samples[i].call;
+            if (!request->samples[i].aborted || !call || !call->http || !engine_can(call->rank->engine, CAN_ABORT))
                 continue;
-            if (call->rank->engine->errands.count <= engine_in_flight(call->rank->engine)) /* it keeps up */
-                engine_abort(call->rank->engine, request->body.route, call->id);
+            call_abort_again(call);
+            if (call->abort_ignored) {
+                daemon->aborts_due = true;
+                daemon_poke(daemon);
+            }
             timer_after(&daemon->abort_timer, REPEAT_NS);
         }
     }
 }
 
-static void end_aborted(struct sample *sample)
+static void end_aborted(struct sample *sample, struct tally tally)
 {
     struct buf bare = {0}, text = {0};
     struct reply reply;
@@ -94,9 +96,22 @@ static void end_aborted(struct sample *sample)
         sample->request->frame(sample, STR("data: [DONE]\n\n"));
         delivery = (struct delivery){200, STR("Content-Type: text/event-stream\r\n"), STR_NONE};
     }
-    sample_end(sample, &(struct sample_ending){.finish = FINISH_ABORT, .delivery = delivery});
+    sample_end(sample, &(struct sample_ending){FINISH_ABORT, tally, delivery});
     buf_free(&bare);
     buf_free(&text);
+}
+
+/* Every engine stops a generation whose connection closes. Returns the tokens that a plain stream has passed on. */
+static struct tally close_call(struct sample *sample)
+{
+    struct call *call = sample->call;
+    log_warn("%s has ignored the abort of request %s, so its connection is closed", call->rank->name,
+             sample->request->id);
+    call_stop(call);
+    if (!sample->joiner)
+        return call->streaming ? call->tally : (struct tally){0};
+    sample_requeue(sample, "lost", joiner_break(sample->joiner), REQUEUE_FAULT);
+    return (struct tally){0};
 }
 
 /* With a status of 200, only a request's last ending frees it. */
@@ -106,9 +121,10 @@ void aborts_sweep(struct daemon *daemon)
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         for (uint32_t i = 0, live = request->live; live && i < request->sample_count; i++) {
             struct sample *sample = &request->samples[i];
-            if (sample->aborted && sample->job.state != JOB_ENDED && sample->job.state != JOB_RUNNING) {
+            bool ignored = sample->call && sample->call->abort_ignored && sample->call->http;
+            if (sample->aborted && sample->job.state != JOB_ENDED && (sample->job.state != JOB_RUNNING || ignored)) {
                 live--;
-                end_aborted(sample);
+                end_aborted(sample, ignored ? close_call(sample) : (struct tally){0});
             }
         }
     }

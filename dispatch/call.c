@@ -15,6 +15,9 @@
 #define ABORT_MARGIN_TOKENS 512 /* progress is only an estimate */
 #define FIRST_BRIDGE_TOKENS 4
 #define CUT_AGAIN_NS (500 * MILLISECOND)
+#define ABORT_MISSED_NS (2 * SECOND)
+#define ABORT_IGNORED_NS (5 * SECOND)
+#define MOST_DOUBLINGS 16
 
 static const struct facts *facts_of(const struct call *call)
 {
@@ -33,7 +36,8 @@ static bool may_cut_at(const struct call *call, uint64_t output_tokens)
     const struct facts *facts = facts_of(call);
     uint64_t prompt = sample->job.spec.prompt_tokens, context = facts->context_tokens;
     uint32_t most = body_token_limit(&sample->request->body, facts);
-    if (!sample->job.spec.resumable || facts->uncuttable || output_tokens >= most)
+    const struct route_support *support = &sample->request->daemon->fleet->support[sample->request->body.route];
+    if (!sample->job.spec.resumable || support->uncuttable || sample->unjoined || output_tokens >= most)
         return false;
     if (!context)
         return most != NO_TOKEN_LIMIT;
@@ -53,6 +57,8 @@ static uint32_t choose_limit(struct call *call, uint32_t chunk_tokens)
     sample->bridge_tokens = open ? MAX(2 * sample->bridge_tokens, FIRST_BRIDGE_TOKENS) : 0;
     if (open || sample->repeat_tokens) /* the text of a call across an open seam is held back, so keep it short */
         limit = open ? sample->bridge_tokens : sample->repeat_tokens;
+    if (limit && !engine_can(call->rank->engine, CAN_SEE_END_AT_LIMIT))
+        limit++; /* The last token will be drawn again. */
     return limit && may_cut_at(call, (uint64_t)held_tokens(sample) + limit) ? limit : 0;
 }
 
@@ -77,6 +83,9 @@ void call_begin_joining(struct call *call)
         .strip_ids = !reply_carries_ids(call),
         .hides_partial_characters = facts->kind->hides_partial_characters,
         .nulls_absent = facts->kind->nulls_absent_fields,
+        .experts_from = engine_can(call->rank->engine, CAN_SKIP_EXPERT_ROWS)
+                            ? json_count_or(body_get(body, facts->kind->experts_start_field), 0)
+                            : 0,
     };
 }
 
@@ -113,9 +122,9 @@ static void plan_piece(struct call *call, struct rewrite *rewrite)
                           : most == NO_TOKEN_LIMIT ? 0
                                                    : MAX(most, joiner->held_tokens + 1) - joiner->held_tokens;
     rewrite->want_ids = !has_ids && !facts->kind->ids_only_natively;
-    if (joiner->experts_until) {
+    if (joiner->experts.until) {
         rewrite->experts_field = facts->kind->experts_start_field;
-        rewrite->experts_start = joiner->experts_until;
+        rewrite->experts_start = joiner->experts.until;
     }
     call->llama_native = rewrite->llama_native = facts->kind->ids_only_natively && call->limit;
     if (facts->kind->ids_only_natively)
@@ -232,13 +241,26 @@ static void abort_by_id(const struct call *call)
         engine_abort(call->rank->engine, call->sample->request->body.route, call->id);
 }
 
-/* An abort that overtakes its call does nothing. That matters only if a sync is waiting for it. */
+void call_abort_again(struct call *call)
+{
+    struct engine *engine = call->rank->engine;
+    uint64_t now = clock_now();
+    if (!call->abort_sent_ns || engine->health != HEALTH_ALIVE) /* A paused engine may rightly take no step. */
+        call->abort_sent_ns = now;
+    if (now - call->abort_sent_ns >= ABORT_MISSED_NS)
+        engine_abort_missed(engine);
+    call->abort_ignored = call->sample->aborted && now - call->abort_sent_ns >= ABORT_IGNORED_NS;
+    if (engine->errands.count <= engine_in_flight(engine) || now == call->abort_sent_ns) /* It keeps up. */
+        abort_by_id(call);
+}
+
+/* An abort does nothing if it overtakes its call, or reaches another API process. Only a sync is worth many tries. */
 static void cut_again(struct call *call)
 {
-    if (!call->http || call->status)
+    if (!call->http || call->status || !engine_can(call->rank->engine, CAN_ABORT))
         return;
-    if (call->sample->request->daemon->sched->gate.closed)
-        abort_by_id(call);
+    if (call->sample->request->daemon->sched->gate.closed || clock_now() < call->abort_sent_ns + ABORT_IGNORED_NS)
+        call_abort_again(call);
     timer_after(&call->timer, CUT_AGAIN_NS);
 }
 
@@ -266,10 +288,7 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
     const char *siblings = sample->request->version;
     bool stranded = !may_continue_here(call);
     if (stranded && !sample->request->body.streamed) {
-        joiner_free(sample->joiner);
-        sample->joiner = NULL;
-        sample->redraws++;
-        sample->first_kept_placement = (uint32_t)(sample->placements.len / sizeof(struct placement));
+        sample_forfeit_tokens(sample);
         stranded = false;
     }
     stranded |= siblings && !may_span_versions(sample) && !engine->version_observed &&
@@ -286,7 +305,7 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
     plan_piece(call, &rewrite);
     send_call(call, &rewrite);
     if (daemon->options.cut_after_ns)
-        timer_after(&call->timer, daemon->options.cut_after_ns);
+        timer_after(&call->timer, daemon->options.cut_after_ns << MIN(sample->fruitless_cuts, MOST_DOUBLINGS));
 }
 
 void call_free(struct call *call)
@@ -298,6 +317,8 @@ void call_free(struct call *call)
     splice_free(&call->splice);
     buf_free(&call->headers);
     buf_free(&call->last);
+    buf_free(&call->trimmed);
+    buf_free(&call->engine_spans);
     free(call);
 }
 
@@ -320,7 +341,7 @@ void call_cut(struct call *call)
         !call->http || call->status || call->cut_asked || near_the_end || !may_cut_at(call, held_tokens(sample)))
         return;
     call->cut_asked = true;
-    abort_by_id(call);
+    call_abort_again(call);
     if (!call->evicted_because)
         timer_after(&call->timer, CUT_AGAIN_NS);
 }

@@ -1,4 +1,5 @@
-/* One exchange with an engine, on behalf of a sample, which owns it. call.c sends; relay.c and conclude.c receive. */
+/* One exchange with an engine, on behalf of a sample, which owns it. call.c sends, and the files named below receive.
+ */
 #pragma once
 
 #include "dispatch/request.h"
@@ -13,7 +14,11 @@ struct call {
     uint32_t limit;            /* of tokens, at which it is cut; 0 if it runs to the sample's end */
     uint64_t frozen_at_tokens; /* an estimate */
     uint32_t thaws;            /* each gave the sample another placement */
+    bool thawed_unlabelled;    /* the engine has not shown the new version, so its own spans may miss that change */
+    struct buf engine_spans;   /* the JSON in which the engine says which version made which tokens */
     bool cut_asked, llama_native;
+    uint64_t abort_sent_ns; /* when the wait for an abort to land began; 0 if there is none */
+    bool abort_ignored;     /* a trainer's abort has not landed in good time, so the call is to be closed */
     struct splice splice;
     struct http_call *http;
     struct timer timer;
@@ -28,6 +33,7 @@ struct call {
     struct tally tally;
     struct reply reply; /* the whole reply, or the latest frame */
     struct buf last;    /* the whole reply; or the frame that finishes or fails, and those after it */
+    struct buf trimmed; /* the last message without its final token, if that token is drawn again */
     struct probe_waiter probe;
 
     /* Through Dynamo's frontend. */
@@ -50,6 +56,9 @@ void call_stop(struct call *call);
 /* Asks the engine to hand back what it has so far, if that is safe. */
 void call_cut(struct call *call);
 
+/* Sends its abort once more, and notices if the engine has let it run on for too long since the first. */
+void call_abort_again(struct call *call);
+
 /* Gives the call up as lost, from the loop. `why` is static. */
 void call_evict(struct call *call, const char *why);
 
@@ -62,7 +71,14 @@ void relay_frames(struct call *call, struct buf *frames);
 /* False, with `strayed` set, if call->reply may hold another worker's tokens. */
 bool relay_is_from_pinned_worker(struct call *call);
 
+/* piece.c: whether call->reply ends only the call, and not the sample. */
+bool piece_is_cut(const struct call *call);
+
+/* The call is one of several: joins its reply to the others, and then ends the sample or queues it again. */
+void piece_conclude(struct call *call);
+
 /* conclude.c: each ends the call, now or after asking the engine something. */
+void conclude_sample(struct call *call, enum finish finish, struct buf *body);
 void conclude_reply(struct call *call);
 void conclude_server_error(struct call *call);
 void conclude_frontend_error(struct call *call);

@@ -1,15 +1,14 @@
 /* What the end of a call means for its sample: the end, a cut, or another try. */
-#include "base/json_write.h"
 #include "base/log.h"
 #include "dispatch/call.h"
+#include "dispatch/spans.h"
 #include "engines/llama_native.h"
 #include "net/sse.h"
 
-#define DETOKENIZE_TIMEOUT_NS (30 * SECOND)
 #define REPEAT_EXTRA_TOKENS 4
 
 /* The sample outlives its call by a moment, so the delivery takes what it needs. */
-static void end_sample(struct call *call, enum finish finish, struct buf *body)
+void conclude_sample(struct call *call, enum finish finish, struct buf *body)
 {
     struct buf headers = buf_take(&call->headers), taken = buf_take(body);
     struct delivery delivery = {call->status, buf_str(&headers), call->streaming ? STR_NONE : buf_str(&taken)};
@@ -27,7 +26,7 @@ static void pass_as_it_is(struct call *call)
         length = length ? length : frames.len;
         call->sample->request->frame(call->sample, str_slice(frames, 0, length));
     }
-    end_sample(call, call->status == 200 ? call->tally.finish : FINISH_ERROR, &call->last);
+    conclude_sample(call, call->status == 200 ? call->tally.finish : FINISH_ERROR, &call->last);
 }
 
 void conclude_loss(struct call *call, enum http_outcome outcome, const char *problem)
@@ -149,111 +148,6 @@ void conclude_frontend_error(struct call *call)
         discovery_await(&call->listing, call->rank->engine->fleet->discovery, on_listed, call);
 }
 
-static bool is_cut(const struct call *call)
-{
-    enum finish finish = call->reply.finish;
-    if (finish == FINISH_ABORT)
-        return call->cut_asked && !reply_error_status(&call->reply);
-    return finish == FINISH_LENGTH && call->limit && tally_output_tokens(&call->tally) >= call->limit;
-}
-
-static void pass_frame(struct call *call, struct buf *data)
-{
-    buf_add_text(data, "\n\n");
-    call->sample->request->frame(call->sample, buf_str(data));
-}
-
-static void join_frames(struct call *call, bool cut, struct str detokenised)
-{
-    struct joiner *joiner = call->sample->joiner;
-    struct str rest = buf_str(&call->last);
-    struct buf out = {0};
-    bool shown = !cut || !call->llama_native; /* its frame with the ending holds nothing else */
-    buf_add_text(&out, "data: ");
-    joiner_close(joiner, &call->reply, cut, detokenised, shown ? &out : NULL);
-    if (shown)
-        pass_frame(call, &out);
-    rest = str_slice(rest, sse_frame_length(rest, 0), rest.len);
-    for (size_t length; (length = sse_frame_length(rest, 0)); rest = str_slice(rest, length, rest.len)) {
-        struct str frame = str_slice(rest, 0, length), data = sse_data(frame);
-        out.len = strlen("data: ");
-        if (json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true)) {
-            joiner_trailer(joiner, &call->reply, cut ? NULL : &out);
-            if (!cut)
-                pass_frame(call, &out);
-        } else if (!cut) {
-            call->sample->request->frame(call->sample, frame);
-        }
-    }
-    buf_free(&out);
-}
-
-static void join(struct call *call, struct str detokenised)
-{
-    struct sample *sample = call->sample;
-    bool cut = is_cut(call);
-    struct buf whole = {0};
-    if (call->streaming)
-        join_frames(call, cut, detokenised);
-    else
-        joiner_close(sample->joiner, &call->reply, cut, detokenised, cut ? NULL : &whole);
-    if (!cut) {
-        end_sample(call, call->tally.finish, &whole);
-        return;
-    }
-    if (call->streaming)
-        sample->request->flush(sample, buf_str(&call->headers));
-    sample->cuts++;
-    sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
-}
-
-static void detokenise(struct call *call);
-
-static void on_detokenised(void *arg, const struct http_result *result)
-{
-    struct call *call = arg;
-    call->http = NULL;
-    if (result->outcome == HTTP_STALE) { /* the pool is empty now, so this happens once */
-        detokenise(call);
-        return;
-    }
-    struct buf text = {0};
-    int status = result->outcome == HTTP_REPLIED ? result->reply->status : 0;
-    struct str json = status == 200 ? json_parse(buf_str(&result->reply->body), NULL) : STR_NONE;
-    bool got = json_decode(json_get(json, "prompt"), &text) || json_decode(json_get(json, "text"), &text);
-    if (!got)
-        seam_doubt(&call->sample->joiner->seam, status != 404);
-    join(call, got ? buf_str(&text) : STR_NONE);
-    buf_free(&text);
-}
-
-static void detokenise(struct call *call)
-{
-    static const struct http_call_handler handler = {.done = on_detokenised};
-    const struct body *body = &call->sample->request->body;
-    const struct engine *engine = call->rank->engine;
-    bool skip_special = !str_is(body_get(body, BODY_SKIP_SPECIAL), "false");
-    bool stop_is_shown =
-        json_is_true(body_get(body, BODY_KEEP_STOP)) && !(skip_special && engine->facts.kind->hides_partial_characters);
-
-    splice_reset(&call->splice); /* its memory, which lives as long as the call */
-    struct buf *json = &call->splice.added;
-    buf_add_text(json, "{\"tokens\":[");
-    joiner_window(call->sample->joiner, &call->reply, call->reply.finish == FINISH_STOP && !stop_is_shown, json);
-    json_close_array(json);
-    json_put_bool(json, "skip_special_tokens", skip_special);
-    json_close_object(json);
-    struct str part = buf_str(json);
-    struct http_request request = {.method = "POST",
-                                   .target = STR("/detokenize"),
-                                   .headers = buf_str(&engine->fleet->headers),
-                                   .body = &part,
-                                   .body_parts = 1,
-                                   .timeout_ns = DETOKENIZE_TIMEOUT_NS};
-    call->own_id = false; /* there is nothing left to abort */
-    call->http = http_call_start(engine->origin, &request, &handler, call);
-}
-
 /*
  * llama-server cannot begin inside a character, and stepping back to redraw would favour short characters. So the call
  * is made again with the same seed, which draws the same tokens, and a few more.
@@ -309,17 +203,6 @@ static bool read_last_message(struct call *call)
     return json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true);
 }
 
-/* The engine was asked for a piece, and gave no ids to go on from. */
-static void stop_cutting(struct call *call)
-{
-    struct engine *engine = call->rank->engine;
-    if (!engine->facts.uncuttable)
-        log_error("%s does not return the ids of its tokens, so generations are no longer cut", engine->url);
-    engine->facts.uncuttable = "the engine returns no token ids";
-    fleet_survey(engine->fleet);
-    conclude_loss(call, HTTP_BROKEN, engine->facts.uncuttable);
-}
-
 void conclude_reply(struct call *call)
 {
     struct sample *sample = call->sample;
@@ -334,22 +217,9 @@ void conclude_reply(struct call *call)
         return;
     }
     if (readable)
-        sample_relabel(sample, reply_version(&call->reply));
-    bool cut = readable && is_cut(call);
-    if (!readable || call->reply.finish == FINISH_ERROR || (!sample->joiner && !cut)) {
-        pass_as_it_is(call);
-        return;
-    }
-    if (!sample->joiner) /* it was cut by an abort */
-        call_begin_joining(call);
-    struct joiner *joiner = call->sample->joiner;
-    if (cut && joiner_made_with(joiner, &call->reply) != tally_output_tokens(&call->tally)) {
-        stop_cutting(call);
-        return;
-    }
-    bool may_hide_character = cut && call->rank->engine->facts.kind->hides_partial_characters;
-    if (call->reply.at[REPLY_TEXT].end && (joiner->seam.open || may_hide_character))
-        detokenise(call);
+        spans_read_labels(sample, &call->reply);
+    if (readable && call->reply.finish != FINISH_ERROR && (sample->joiner || piece_is_cut(call)))
+        piece_conclude(call);
     else
-        join(call, STR_NONE);
+        pass_as_it_is(call);
 }

@@ -38,23 +38,26 @@ static void client_free(void *arg)
 
 static struct str stamped(const struct sample *sample, struct str headers)
 {
-    const struct daemon *daemon = sample->request->daemon;
+    const struct request *request = sample->request;
     const struct placement *placement = sample_placement(sample);
-    struct buf *lines = &sample->request->daemon->headers;
+    struct buf *lines = &request->daemon->headers;
     lines->len = 0;
     buf_add_str(lines, headers);
-    if (placement) {
-        http_add_header(lines, STR("X-Tailgate-Replica"),
-                        str_from(fleet_rank(daemon->fleet, placement->replica)->name));
-        http_add_header(lines, STR("X-Tailgate-Version"), str_from(placement->version));
-    }
+    const char *version = placement ? placement->version : NULL;
     struct buf spans = {0};
-    if (!sample->request->live)
-        spans_describe(sample->request->samples, sample->request->sample_count, &spans);
+    if (!request->live) {
+        version = spans_last_version(request->samples, request->sample_count);
+        spans_describe(request->samples, request->sample_count, &spans);
+    }
+    if (placement)
+        http_add_header(lines, STR("X-Tailgate-Replica"),
+                        str_from(fleet_rank(request->daemon->fleet, placement->replica)->name));
+    if (version)
+        http_add_header(lines, STR("X-Tailgate-Version"), str_from(version));
     if (spans.len)
         http_add_header(lines, STR("X-Tailgate-Version-Spans"), buf_str(&spans));
     buf_free(&spans);
-    http_add_header(lines, STR("X-Tailgate-Request"), str_from(sample->request->id));
+    http_add_header(lines, STR("X-Tailgate-Request"), str_from(request->id));
     return buf_str(lines);
 }
 
@@ -120,11 +123,9 @@ static void reply_merged(struct client *client, const struct sample *last, struc
 {
     struct request *request = &client->request;
     const struct sample *first = &request->samples[0];
-    bool mixed = !sample_placement(first) || (sample_placement(last) && strcmp(sample_placement(first)->version,
-                                                                               sample_placement(last)->version) != 0);
     struct buf body = {0};
     if (merge_replies(&client->merger, client->replies, request->sample_count, request->choices_per_prompt, &body))
-        http_reply(client->exchange, 200, stamped(mixed ? last : first, headers), buf_str(&body));
+        http_reply(client->exchange, 200, stamped(sample_placement(first) ? first : last, headers), buf_str(&body));
     else
         http_reply_error(
             client->exchange, 502, "engine_failed",

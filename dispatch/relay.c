@@ -1,5 +1,6 @@
 /* What an engine sends back: a whole reply is scanned as it comes, and a stream is passed on frame by frame. */
 #include "dispatch/call.h"
+#include "dispatch/spans.h"
 #include "engines/nvext.h"
 #include "net/sse.h"
 
@@ -60,8 +61,8 @@ static void relay_frame(struct call *call, struct str frame)
         return;
     int status = json ? reply_error_status(&call->reply) : 0;
     call->saw_done |= done;
-    if (json && (!call->relayed || call->reply.finish))
-        sample_relabel(sample, reply_version(&call->reply));
+    if (json && (!call->relayed || call->reply.finish || call->reply.at[REPLY_VERSION_SPANS].count))
+        spans_read_labels(sample, &call->reply);
 
     /* What these mean for the client is not known until the call is over. */
     bool ending = status >= 500 || status == 429 || (sample->joiner && (done || (json && call->reply.finish)));

@@ -125,6 +125,7 @@ void request_release(struct request *request)
             free((char *)placements[k].version);
         buf_free(&sample->placements);
         free(sample->whole_because);
+        free(sample->unjoined);
     }
     free(request->version);
     free(request->samples);

@@ -17,12 +17,14 @@ struct sample {
     struct str prompt; /* its JSON */
     bool prompt_is_ids;
     char *whole_because; /* NULL if it can be cut */
+    char *unjoined;      /* a field of its replies that grows with the tokens and could not be joined, or NULL */
 
     struct call *call;             /* while it runs */
     struct joiner *joiner;         /* once a call's output may have to be continued */
     struct buf placements;         /* struct placement; each owns its version */
     uint32_t first_kept_placement; /* the tokens of those before it were given up */
     uint32_t faults, redraws, cuts;
+    uint32_t fruitless_cuts;             /* in a row, that kept no token */
     uint64_t refused_since_ns;           /* while replicas with nothing else to do keep refusing it */
     uint32_t bridge_tokens;              /* the length of the last call across an open seam */
     uint32_t repeat_seed, repeat_tokens; /* llama-server: the call to make again, and longer */
@@ -84,7 +86,8 @@ void request_release(struct request *request);
 struct sample *request_first_live(struct request *request);
 
 /* Where its last call ran; NULL if it had none. */
-const struct placement *sample_placement(const struct sample *sample);
+struct placement *sample_placement(const struct sample *sample);
+size_t sample_placement_count(const struct sample *sample);
 
 /* What the client is told, and the trace. */
 struct sample_ending {
@@ -96,13 +99,11 @@ struct sample_ending {
 /* For call.c. A call begins, and ends with the sample or without. */
 void sample_call_began(struct sample *sample, struct rank_state *rank);
 
-/* The engine has labelled its reply, which is fresher than the last poll. `label` is a JSON string. */
-void sample_relabel(struct sample *sample, struct str label);
-
-/* The weights have changed under its call, which had made so many tokens. */
-void sample_change_version(struct sample *sample, uint64_t made_tokens, const char *version);
 void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause);
 void sample_end(struct sample *sample, const struct sample_ending *ending);
+
+/* Between two calls, gives up all of its tokens, so that it is drawn again from its prompt. */
+void sample_forfeit_tokens(struct sample *sample);
 
 /* These end it with an error of our own, in any state. */
 void sample_fail(struct sample *sample, int status, const char *code, const char *message);

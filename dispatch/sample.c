@@ -7,77 +7,35 @@
 
 #include <stdlib.h>
 
-static size_t placement_count(const struct sample *sample)
+size_t sample_placement_count(const struct sample *sample)
 {
     return sample->placements.len / sizeof(struct placement);
 }
 
-static struct placement *last_placement(const struct sample *sample)
+struct placement *sample_placement(const struct sample *sample)
 {
-    return sample->placements.len ? (struct placement *)sample->placements.ptr + placement_count(sample) - 1 : NULL;
-}
-
-const struct placement *sample_placement(const struct sample *sample)
-{
-    return last_placement(sample);
+    return sample->placements.len ? (struct placement *)sample->placements.ptr + sample_placement_count(sample) - 1
+                                  : NULL;
 }
 
 void sample_call_began(struct sample *sample, struct rank_state *rank)
 {
     struct placement placement = {
-        rank->replica, mem_strdup(engine_version(rank->engine)), NULL, sample->job.sent_ns, 0, 0};
+        .replica = rank->replica, .version = mem_strdup(engine_version(rank->engine)), .sent_ns = sample->job.sent_ns};
     buf_add(&sample->placements, &placement, sizeof placement);
     sample->version_observed = rank->engine->version_observed;
     tracer_batch_changed(&sample->request->daemon->tracer, rank);
 }
 
-void sample_relabel(struct sample *sample, struct str label)
-{
-    struct placement *placement = last_placement(sample);
-    if (sample->call->thaws || sample->call->rank->engine->updating || json_type_of(label) != JSON_STRING ||
-        json_string_is(label, placement->version) || json_string_is(label, ENGINE_FIRST_LABEL))
-        return;
-    char stamp[STAMP_BYTES];
-    stamp_from_json(label, stamp);
-    if (!*stamp || strcmp(stamp, placement->version) == 0)
-        return;
-    mem_replace((char **)&placement->version, stamp);
-    sample->version_observed = true;
-    prober_refresh(sample->call->rank->engine);
-}
-
-void sample_change_version(struct sample *sample, uint64_t made_tokens, const char *version)
-{
-    struct placement *last = last_placement(sample),
-                     next = {.replica = last->replica, .version = mem_strdup(version), .sent_ns = clock_now()};
-    last->outcome = "frozen";
-    last->ended_ns = next.sent_ns;
-    last->output_tokens = made_tokens; /* of the whole call so far, until share_out() */
-    buf_add(&sample->placements, &next, sizeof next);
-    sample->call->thaws++;
-}
-
-/* Shares the tokens of a call among its placements. */
-static void share_out(struct sample *sample, uint64_t made_tokens)
-{
-    struct placement *placement = last_placement(sample);
-    for (uint32_t i = 0; i < sample->call->thaws; i++, placement--) {
-        uint64_t before = MIN(placement[-1].output_tokens, made_tokens);
-        placement->output_tokens = made_tokens - before;
-        made_tokens = before;
-    }
-    placement->output_tokens = made_tokens;
-}
-
 static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
 {
     struct daemon *daemon = sample->request->daemon;
-    struct placement *placement = last_placement(sample);
+    spans_share_out(sample, made_tokens);
+    struct placement *placement = sample_placement(sample);
     placement->outcome = outcome;
     placement->ended_ns = now;
-    share_out(sample, made_tokens);
     if (!made_tokens && !sample->job.held_tokens)
-        sample->first_kept_placement = (uint32_t)placement_count(sample) - 1;
+        sample->first_kept_placement = (uint32_t)sample_placement_count(sample) - 1;
     tracer_batch_changed(&daemon->tracer, sample->call->rank);
     call_free(sample->call);
     sample->call = NULL;
@@ -86,8 +44,8 @@ static void close_call(struct sample *sample, const char *outcome, uint64_t made
 /* A replica that refuses at once, again and again, would otherwise grow the list without end. */
 static void fold_refusals(struct sample *sample)
 {
-    struct placement *last = last_placement(sample);
-    size_t count = placement_count(sample);
+    struct placement *last = sample_placement(sample);
+    size_t count = sample_placement_count(sample);
     if (count > 8 && strcmp(last->outcome, "refused") == 0 && strcmp(last[-1].outcome, "refused") == 0) {
         free((char *)last[-1].version);
         last[-1] = *last;
@@ -105,6 +63,14 @@ void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_to
     sched_requeue(daemon->sched, now, &sample->job, made_tokens, cause);
     daemon->aborts_due |= sample->aborted;
     daemon_poke(daemon);
+}
+
+void sample_forfeit_tokens(struct sample *sample)
+{
+    joiner_free(sample->joiner);
+    sample->joiner = NULL;
+    sample->redraws++;
+    sample->first_kept_placement = (uint32_t)sample_placement_count(sample);
 }
 
 static enum job_ending ending_of(enum finish finish)
@@ -149,7 +115,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});
 
     struct buf spans = {0};
-    if (placement_count(sample) > 1)
+    if (sample_placement_count(sample) > 1)
         spans_of(sample, &spans);
     size_t span_count = spans.len / sizeof(struct version_span);
     bool prompt_counted = tally->prompt_tokens && !held;
@@ -158,7 +124,8 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         .id = request->id,
         .route = route_path((int)request->body.route),
         .placements = (const struct placement *)sample->placements.ptr,
-        .placement_count = placement_count(sample),
+        .placement_count = sample_placement_count(sample),
+        .version = spans_last_version(sample, 1),
         .spans = (const struct version_span *)spans.ptr,
         .span_count = span_count > 1 ? span_count : 0,
         .staleness = staleness,
@@ -166,6 +133,9 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         .cuts = sample->cuts,
         .choice = sample->index,
         .whole_because = sample->whole_because,
+        .unjoined = sample->unjoined ? sample->unjoined
+                    : sample->joiner ? sample->joiner->unjoined
+                                     : NULL,
         .status = status,
         .finish_reason = finish_name(finish),
         .prompt_tokens = prompt_counted ? tally->prompt_tokens : sample->job.spec.prompt_tokens,

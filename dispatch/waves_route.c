@@ -90,7 +90,7 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     json_put_int(line, "sample", sample->index);
     json_put_int(line, "status", status);
     json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
-    json_put_text(line, "version", placement ? placement->version : NULL);
+    json_put_text(line, "version", spans_last_version(sample, 1));
     struct buf spans = {0};
     spans_describe(sample, 1, &spans);
     if (spans.len)

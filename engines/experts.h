@@ -1,6 +1,7 @@
 /*
- * Routed experts, joined across calls. They come in base64, a row for each position: raw from SGLang, and as a NumPy
- * .npy file from vLLM. All zeros is none.
+ * Routed experts, joined across calls. A reply has a row for each position that the model has read, up to the one
+ * before its last token. The rows come in base64: raw from SGLang, as a NumPy .npy file from vLLM, and as the `data` of
+ * an object with a `shape` from prime-rl's server. All zeros is none.
  */
 #pragma once
 
@@ -8,13 +9,26 @@
 
 struct experts {
     struct buf rows;
-    uint64_t row_count; /* known only for .npy */
+    size_t row_bytes;
+    uint32_t from, until; /* the positions that `rows` covers; `until` is 0 if nothing is kept */
+    enum experts_form { EXPERTS_RAW, EXPERTS_NPY, EXPERTS_OBJECT } form;
+    struct buf before_count, after_count; /* the first piece's header, around the count of rows in its shape */
+};
+
+/* The positions that one call's experts should cover. */
+struct experts_range {
+    uint32_t asked_from; /* the client's own start, which an engine may ignore */
+    uint32_t until;
+    uint32_t surplus; /* the last rows, which belong to tokens that are drawn again */
 };
 
 void experts_free(struct experts *experts);
 
-/* `value` is the JSON string. False, with nothing changed, if it cannot be read. */
-bool experts_keep(struct experts *experts, struct str value);
+/* Whether the JSON value holds any experts. */
+bool experts_given(struct str value);
 
-/* Writes a JSON string of the rows that were kept, followed by those of `value`. */
-void experts_join(const struct experts *experts, struct str value, struct buf *out);
+/* Adds the rows that are not kept yet. False, with nothing changed, if the form or the count of rows is not right. */
+bool experts_keep(struct experts *experts, struct str value, struct experts_range range);
+
+/* Writes all that is kept as one JSON value, in the form that it came in. */
+void experts_write(const struct experts *experts, struct buf *out);

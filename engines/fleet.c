@@ -224,6 +224,8 @@ void fleet_survey(struct fleet *fleet)
                 continue;
             support.kind = first || engine_kinds_generate_alike(support.kind, facts->kind) ? facts->kind : NULL;
             support.uncuttable = support.uncuttable ? support.uncuttable : facts->uncuttable;
+            if (!support.uncuttable && route == ROUTE_COMPLETIONS && !(facts->can & CAN_RETURN_COMPLETION_IDS))
+                support.uncuttable = "the engine's release is not known to give token ids on this route";
             support.default_limit_unknown |= facts->default_limit_unknown;
             first = false;
         }

@@ -29,7 +29,6 @@ static const struct list_rule {
 static const enum reply_field from_first_call[] = {REPLY_ID,
                                                    REPLY_CREATED,
                                                    REPLY_PROMPT_IDS,
-                                                   REPLY_CACHED_TOKENS,
                                                    REPLY_PREFILL_VERSIONS,
                                                    REPLY_INPUT_LOGPROBS,
                                                    REPLY_INPUT_TOP_LOGPROBS,
@@ -56,6 +55,8 @@ void joiner_free(struct joiner *j)
     buf_free(&j->latest_frame);
     seam_free(&j->seam);
     experts_free(&j->experts);
+    unknown_fields_free(&j->unknown);
+    free(j->unjoined);
     splice_free(&j->splice);
     free(j);
 }
@@ -124,14 +125,20 @@ static void drop(struct joiner *j, const struct reply *message, enum reply_field
         splice_remove(&j->splice, message->text, message->at[field]);
 }
 
-/* Adds spans of versions, moved along by `shift` tokens, to `list`. One that continues the last is merged with it. */
-static void add_version_spans(struct buf *list, struct str spans, uint32_t shift)
+/*
+ * Adds spans of versions, moved along by `shift` tokens, to `list`. One that continues the last is merged with it, and
+ * what lies beyond the call's first `tokens` is left out.
+ */
+static void add_version_spans(struct buf *list, struct str spans, uint32_t shift, uint32_t tokens)
 {
     for (struct str rest = json_elements(spans), span; json_next(&rest, NULL, &span);) {
         struct str version = json_get(span, "version"), last = STR_NONE;
         for (struct str earlier = buf_str(list); json_next(&earlier, NULL, &last);)
             continue;
         uint64_t start = (uint64_t)json_count_or(json_get(span, "start"), 0) + shift;
+        uint64_t end = (uint64_t)MIN(json_count_or(json_get(span, "end"), 0), tokens) + shift;
+        if (end <= start && list->len)
+            continue;
         if (start == shift) /* a call that was lost gave no spans, and ran on the weights that continue it */
             start = json_count_or(json_get(last, "end"), 0);
         if (last.ptr && str_equal(json_get(last, "version"), version)) {
@@ -141,9 +148,55 @@ static void add_version_spans(struct buf *list, struct str spans, uint32_t shift
         json_open_object(list, NULL);
         json_put_raw(list, "version", version.ptr ? version : STR("null"));
         json_put_int(list, "start", (int64_t)start);
-        json_put_int(list, "end", (int64_t)json_count_or(json_get(span, "end"), 0) + shift);
+        json_put_int(list, "end", (int64_t)end);
         json_close_object(list);
     }
+}
+
+/* Where a field goes that describes the whole sample, if the message has left it out. */
+static struct buf *set_beside_tokens(struct joiner *j, const struct reply *message, const char *key,
+                                     enum reply_field field)
+{
+    enum reply_field home = json_type_of(reply_get(message, REPLY_META)) == JSON_OBJECT     ? REPLY_META
+                            : json_type_of(reply_get(message, REPLY_CHOICE)) == JSON_OBJECT ? REPLY_CHOICE
+                                                                                            : REPLY_ROOT;
+    return splice_set(&j->splice, message->at[home], key, message->at[field]);
+}
+
+/* A last call that made no token ran on weights which have no part in the sample. */
+static bool ends_with_no_token(const struct joiner *j, const struct reply *message, enum part part)
+{
+    return part == LAST && j->held_tokens && !j->made_tokens && message->finish;
+}
+
+static void edit_versions(struct joiner *j, const struct reply *message, enum part part)
+{
+    bool idle = ends_with_no_token(j, message, part);
+    if (idle && message->at[REPLY_VERSION].end && j->kept[REPLY_VERSION].len)
+        buf_add_str(splice_replace(&j->splice, message->at[REPLY_VERSION]), buf_str(&j->kept[REPLY_VERSION]));
+    if (!message->at[REPLY_VERSION_SPANS].count && !(idle && j->kept[REPLY_VERSION_SPANS].len))
+        return;
+    struct buf spans = {0};
+    buf_add_str(&spans, buf_str(&j->kept[REPLY_VERSION_SPANS]));
+    add_version_spans(&spans, reply_get(message, REPLY_VERSION_SPANS), j->held_tokens, UINT32_MAX);
+    buf_printf(set_beside_tokens(j, message, "weight_versions", REPLY_VERSION_SPANS), "[%s]", buf_text(&spans));
+    buf_free(&spans);
+}
+
+/* The count of cached tokens and its details come from one call, even where that call left one of them out. */
+static void edit_cache_figures(struct joiner *j, const struct reply *message)
+{
+    struct json_span count = message->at[REPLY_CACHED_TOKENS], details = message->at[REPLY_CACHED_DETAILS];
+    const struct buf *kept_count = &j->kept[REPLY_CACHED_TOKENS], *kept_details = &j->kept[REPLY_CACHED_DETAILS];
+    if (!j->has_cache_figures)
+        return;
+    if (details.end && kept_details->len)
+        buf_add_str(splice_replace(&j->splice, details), buf_str(kept_details));
+    else
+        splice_remove(&j->splice, message->text, details);
+    bool inside_details = count.start > details.start && count.end < details.end;
+    if (count.end && !inside_details && kept_count->len)
+        buf_add_str(splice_replace(&j->splice, count), buf_str(kept_count));
 }
 
 static void edit_continuation(struct joiner *j, const struct reply *message, enum part part)
@@ -167,15 +220,12 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
         if (at[sums[i]].end && j->earlier[sums[i]] > 0 && sum < 1e15 && sum >= 0)
             buf_printf(splice_replace(&j->splice, at[sums[i]]), "%.15g", sum);
     }
-    if (at[REPLY_VERSION_SPANS].count) {
-        struct buf spans = {0};
-        buf_add_str(&spans, buf_str(&j->kept[REPLY_VERSION_SPANS]));
-        add_version_spans(&spans, reply_get(message, REPLY_VERSION_SPANS), j->held_tokens);
-        buf_printf(splice_replace(&j->splice, at[REPLY_VERSION_SPANS]), "[%s]", buf_text(&spans));
-        buf_free(&spans);
-    }
-    if (part == LAST && j->experts_until && json_given(reply_get(message, REPLY_EXPERTS)))
-        experts_join(&j->experts, reply_get(message, REPLY_EXPERTS), splice_replace(&j->splice, at[REPLY_EXPERTS]));
+    edit_cache_figures(j, message);
+    edit_versions(j, message, part);
+    bool shows_experts =
+        experts_given(reply_get(message, REPLY_EXPERTS)) ? j->call_gave_experts : ends_with_no_token(j, message, part);
+    if (part == LAST && j->experts.until && shows_experts)
+        experts_write(&j->experts, set_beside_tokens(j, message, "routed_experts", REPLY_EXPERTS));
 }
 
 /* `text`, unless absent, replaces the message's own; `and_own_text` puts its own after that. */
@@ -228,10 +278,26 @@ static void keep_ids(struct joiner *j, const struct reply *message)
     j->has_text |= json_type_of(reply_get(message, REPLY_TEXT)) == JSON_STRING;
 }
 
-static void keep_sums(struct joiner *j, const struct reply *message)
+static void keep_latest(struct buf *kept, struct str value)
+{
+    kept->len = 0;
+    buf_add_str(kept, value);
+}
+
+/* A stream may give these after its last token. */
+static void keep_figures(struct joiner *j, const struct reply *message)
 {
     for (size_t i = 0; i < COUNT_OF(sums); i++)
         j->latest[sums[i]] = json_number_or(reply_get(message, sums[i]), j->latest[sums[i]]);
+    if (!j->held_tokens && (message->at[REPLY_PROMPT_TOKENS].end || message->at[REPLY_CACHED_TOKENS].end)) {
+        keep_latest(&j->kept[REPLY_CACHED_TOKENS], reply_get(message, REPLY_CACHED_TOKENS));
+        keep_latest(&j->kept[REPLY_CACHED_DETAILS], reply_get(message, REPLY_CACHED_DETAILS));
+        j->has_cache_figures = true;
+    }
+    if (message->at[REPLY_VERSION_SPANS].count)
+        keep_latest(&j->latest_spans, reply_get(message, REPLY_VERSION_SPANS));
+    if (j->made_tokens && message->at[REPLY_VERSION].end)
+        keep_latest(&j->kept[REPLY_VERSION], reply_get(message, REPLY_VERSION));
 }
 
 /* All but the ids and the text. */
@@ -242,19 +308,60 @@ static void keep_rest(struct joiner *j, const struct reply *message)
     for (size_t i = 0; !j->held_tokens && i < COUNT_OF(from_first_call); i++)
         if (!j->kept[from_first_call[i]].len)
             buf_add_str(&j->kept[from_first_call[i]], reply_get(message, from_first_call[i]));
-    keep_sums(j, message);
-    if (message->at[REPLY_VERSION_SPANS].count) {
-        j->latest_spans.len = 0;
-        buf_add_str(&j->latest_spans, reply_get(message, REPLY_VERSION_SPANS));
-    }
+    keep_figures(j, message);
     note_next_offset(j, message);
     j->heard = true;
 }
 
-static void keep_experts(struct joiner *j, const struct reply *message)
+static struct call_size size_of_call(const struct joiner *j)
 {
-    if (j->made_tokens && experts_keep(&j->experts, reply_get(message, REPLY_EXPERTS)))
-        j->experts_until = j->prompt_tokens + j->held_tokens + j->made_tokens - 1;
+    uint32_t made = j->made_tokens + j->surplus_tokens;
+    return (struct call_size){made, j->prompt_tokens + j->held_tokens + made};
+}
+
+/* A row must come from the pass that sampled its token. A later call's prefill can route that token otherwise. */
+static void keep_experts(struct joiner *j, const struct reply *message, bool cut)
+{
+    struct str value = reply_get(message, REPLY_EXPERTS);
+    if (!(cut || j->held_tokens) || j->call_gave_experts)
+        return;
+    struct experts_range range = {j->style.experts_from, size_of_call(j).sequence_tokens - 1, j->surplus_tokens};
+    if (!j->made_tokens || range.until - range.surplus <= range.asked_from) { /* It owes no row. */
+        j->call_gave_experts = true;
+        return;
+    }
+    j->call_gave_experts = experts_given(value) && !j->experts_skipped && experts_keep(&j->experts, value, range);
+    bool expected = experts_given(value) || (j->experts.until && j->style.cumulative);
+    if (expected && !j->call_gave_experts && !j->unjoined)
+        j->unjoined = mem_strdup("routed_experts");
+}
+
+/* A stream of deltas passes each call's own fields on, so it loses none. */
+static void watch_unknown_fields(struct joiner *j, const struct reply *last, bool cut)
+{
+    if (j->style.cumulative && !j->unjoined && (cut ? j->made_tokens : j->held_tokens))
+        j->unjoined = unknown_fields_find_growing(&j->unknown, last, size_of_call(j));
+}
+
+void joiner_drop_final_token(struct joiner *j, const struct reply *last, struct buf *out)
+{
+    splice_reset(&j->splice);
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        struct json_span list = last->at[lists[i].field];
+        struct str final = json_last(json_at(last->text, list));
+        if (!final.ptr)
+            continue;
+        struct str others = str_trim(str_slice(last->text, list.start, (size_t)(final.ptr - last->text.ptr)));
+        others.len -= others.ptr[others.len - 1] == ',';
+        splice_replace(&j->splice, (struct json_span){list.start + others.len, list.end - 1, 0});
+    }
+    for (size_t i = 0; i < COUNT_OF(token_counts); i++) {
+        uint32_t count = json_count_or(reply_get(last, token_counts[i]), 0);
+        if (count)
+            buf_add_u64(splice_replace(&j->splice, last->at[token_counts[i]]), count - 1);
+    }
+    splice_apply(&j->splice, last->text, out);
+    j->surplus_tokens = 1;
 }
 
 void joiner_frame(struct joiner *j, const struct reply *frame, struct buf *out)
@@ -275,24 +382,24 @@ void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct s
 {
     size_t from = j->style.cumulative ? 0 : j->seam.text.len;
     keep_ids(j, last);
+    keep_experts(j, last, cut);
+    watch_unknown_fields(j, last, cut);
     seam_close(&j->seam, reply_get(last, REPLY_TEXT), detokenised, cut || j->style.hides_partial_characters,
                j->ids.len);
     struct str text = str_slice(buf_str(&j->seam.text), from, j->seam.text.len);
     if (out)
         edit(j, last, cut ? CUT : LAST, cut || j->continuing ? text : STR_NONE, false, out);
-    if (cut) {
+    if (cut)
         keep_rest(j, last);
-        keep_experts(j, last);
-    }
 }
 
 void joiner_trailer(struct joiner *j, const struct reply *frame, struct buf *out)
 {
+    keep_experts(j, frame, !out);
     if (out) {
         edit(j, frame, LAST, STR_NONE, false, out);
     } else {
-        keep_sums(j, frame);
-        keep_experts(j, frame);
+        keep_figures(j, frame);
     }
 }
 
@@ -300,7 +407,7 @@ uint32_t joiner_end_call(struct joiner *j)
 {
     uint32_t made = j->made_tokens;
     if (made)
-        add_version_spans(&j->kept[REPLY_VERSION_SPANS], buf_str(&j->latest_spans), j->held_tokens);
+        add_version_spans(&j->kept[REPLY_VERSION_SPANS], buf_str(&j->latest_spans), j->held_tokens, made);
     for (size_t i = 0; i < REPLY_FIELDS; i++) {
         j->earlier[i] += j->latest[i];
         j->latest[i] = 0;
@@ -310,8 +417,11 @@ uint32_t joiner_end_call(struct joiner *j)
     for (size_t i = 0; !j->held_tokens && i < COUNT_OF(from_first_call); i++)
         if (from_first_call[i] != REPLY_ID && from_first_call[i] != REPLY_CREATED)
             j->kept[from_first_call[i]].len = 0;
+    j->has_cache_figures &= j->held_tokens > 0;
+    j->experts_skipped |= made && !j->call_gave_experts;
     j->continuing |= j->heard;
-    j->made_tokens = 0;
+    j->call_gave_experts = false;
+    j->made_tokens = j->surplus_tokens = 0;
     j->latest_spans.len = j->latest_frame.len = 0;
     return made;
 }
@@ -326,6 +436,7 @@ uint32_t joiner_break(struct joiner *j)
     }
     if (j->has_text && (j->made_tokens || j->seam.open))
         seam_break(&j->seam);
+    j->call_gave_experts = true; /* They died with the engine, and the record counts that as a redraw. */
     return joiner_end_call(j);
 }
 

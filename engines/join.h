@@ -13,12 +13,14 @@
 #include "engines/experts.h"
 #include "engines/reply.h"
 #include "engines/seam.h"
+#include "engines/unknown_fields.h"
 
 struct join_style {
     bool cumulative; /* each message repeats all of its call's output, as a whole reply does */
     bool strip_ids;  /* the client did not ask for ids */
     bool hides_partial_characters;
-    bool nulls_absent; /* a field that was not asked for is null, not left out */
+    bool nulls_absent;     /* a field that was not asked for is null, not left out */
+    uint32_t experts_from; /* the position at which the client's own request makes the experts begin */
 };
 
 struct joiner {
@@ -27,10 +29,14 @@ struct joiner {
     uint32_t held_tokens, made_tokens; /* by earlier calls, and by this one */
     bool heard, continuing;            /* some message has been kept; one of an earlier call has */
     bool has_text;
-    struct buf ids; /* the inside of an array */
+    bool has_cache_figures; /* the first call that made a token has said how much of the prompt was cached */
+    struct buf ids;         /* the inside of an array */
     struct seam seam;
     struct experts experts;
-    uint32_t experts_until; /* the position after the rows that are kept; 0 if there are none */
+    bool call_gave_experts, experts_skipped; /* this call has; an earlier one that was cut had tokens and gave none */
+    uint32_t surplus_tokens;                 /* that this call made, and that are drawn again */
+    struct unknown_fields unknown;
+    char *unjoined; /* the name of a field that grows with the tokens and could not be joined, or NULL */
 
     struct buf kept[REPLY_FIELDS];
     double earlier[REPLY_FIELDS], latest[REPLY_FIELDS]; /* figures that add up over calls */
@@ -40,6 +46,12 @@ struct joiner {
 
 struct joiner *joiner_new(uint32_t prompt_tokens);
 void joiner_free(struct joiner *joiner);
+
+/*
+ * Writes `last` again without its final token, which the next call will draw again. The result is what goes to
+ * joiner_close(). The message must hold a token.
+ */
+void joiner_drop_final_token(struct joiner *joiner, const struct reply *last, struct buf *out);
 
 /* These three append the changed message to `out`. */
 void joiner_frame(struct joiner *joiner, const struct reply *frame, struct buf *out);

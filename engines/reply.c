@@ -19,7 +19,7 @@ static const struct json_path prompt_details[] = {{"cached_tokens", REPLY_CACHED
 static const struct json_path completion_details[] = {{"reasoning_tokens", REPLY_DETAILED_REASONING_TOKENS, NULL}, {0}};
 static const struct json_path usage[] = {
     {"prompt_tokens", REPLY_PROMPT_TOKENS, NULL}, {"completion_tokens", REPLY_COMPLETION_TOKENS, NULL},
-    {"total_tokens", REPLY_TOTAL_TOKENS, NULL}, {"prompt_tokens_details", 0, prompt_details},
+    {"total_tokens", REPLY_TOTAL_TOKENS, NULL}, {"prompt_tokens_details", REPLY_CACHED_DETAILS, prompt_details},
     {"reasoning_tokens", REPLY_REASONING_TOKENS, NULL}, {"completion_tokens_details", 0, completion_details}, {0}};
 static const struct json_path extension[] = {
     {"routed_experts", REPLY_EXPERTS, NULL}, {"weight_versions", REPLY_VERSION_SPANS, NULL},
@@ -29,6 +29,7 @@ static const struct json_path meta[] = {
     {"id", REPLY_ID, NULL}, {"finish_reason", REPLY_FINISH, finish_object},
     {"prompt_tokens", REPLY_PROMPT_TOKENS, NULL}, {"completion_tokens", REPLY_COMPLETION_TOKENS, NULL},
     {"cached_tokens", REPLY_CACHED_TOKENS, NULL}, {"num_retractions", REPLY_RETRACTIONS, NULL},
+    {"cached_tokens_details", REPLY_CACHED_DETAILS, NULL},
     {"e2e_latency", REPLY_LATENCY, NULL}, {"output_token_logprobs", REPLY_OUTPUT_LOGPROBS, NULL},
     {"output_top_logprobs", REPLY_OUTPUT_TOP_LOGPROBS, NULL},
     {"output_token_ids_logprobs", REPLY_OUTPUT_IDS_LOGPROBS, NULL},

@@ -49,6 +49,7 @@ enum reply_field {
     REPLY_COMPLETION_TOKENS,
     REPLY_TOTAL_TOKENS,
     REPLY_CACHED_TOKENS,
+    REPLY_CACHED_DETAILS, /* SGLang's own, or the `prompt_tokens_details` that holds the cached tokens */
     REPLY_REASONING_TOKENS,
     REPLY_DETAILED_REASONING_TOKENS,
     REPLY_RETRACTIONS,

@@ -41,17 +41,34 @@ static struct str beyond(struct str known, struct str whole)
     return STR_NONE;
 }
 
+static size_t leading_spaces(struct str text)
+{
+    size_t count = 0;
+    while (count < text.len && text.ptr[count] == ' ')
+        count++;
+    return count;
+}
+
+static void repair(struct seam *seam, struct str detokenised)
+{
+    struct str known = str_slice(buf_str(&seam->text), seam->window_text_at, seam->text.len);
+    struct str added = detokenised.ptr ? beyond(known, detokenised) : STR_NONE;
+    size_t spaces = leading_spaces(added);
+    if (seam->withheld_begins_right && !known.len && spaces < added.len &&
+        spaces < leading_spaces(buf_str(&seam->withheld)))
+        buf_add_char(&seam->text, ' '); /* SentencePiece has dropped it. */
+    seam->unrepaired |= !added.ptr;
+    buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
+    seam->withheld.len = 0;
+    seam->withheld_begins_right = false;
+}
+
 void seam_close(struct seam *seam, struct str value, struct str detokenised, bool whole_characters, size_t ids_end)
 {
     size_t before = seam->text.len;
     seam_add(seam, value);
-    if (seam->open) {
-        struct str known = str_slice(buf_str(&seam->text), seam->window_text_at, before);
-        struct str added = detokenised.ptr ? beyond(known, detokenised) : STR_NONE;
-        seam->unrepaired |= !added.ptr;
-        buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
-        seam->withheld.len = 0;
-    }
+    if (seam->open && !seam->doubted)
+        repair(seam, detokenised);
     seam->open = whole_characters && (seam->doubted || text_ends_inside_character(detokenised));
     seam->doubted = false;
     while (whole_characters && text_ends_inside_character(str_slice(buf_str(&seam->text), before, seam->text.len))) {
@@ -66,12 +83,19 @@ void seam_close(struct seam *seam, struct str value, struct str detokenised, boo
 
 void seam_doubt(struct seam *seam, bool may_ask_again)
 {
-    seam->doubted = may_ask_again && !seam->open;
+    seam->doubted = may_ask_again;
     seam->unrepaired |= !may_ask_again;
+}
+
+void seam_distrust(struct seam *seam)
+{
+    seam->withheld_begins_right |= !seam->open;
+    seam->open = true;
 }
 
 void seam_break(struct seam *seam)
 {
     seam->open = true;
+    seam->withheld_begins_right = false;
     seam->withheld.len = 0;
 }

@@ -12,8 +12,9 @@ struct seam {
     bool open;
     size_t window_text_at, window_ids_at; /* where the last closed seam lies in the text, and in the ids */
     struct buf withheld;                  /* the engine's own text while it is open */
-    bool doubted;
-    bool unrepaired; /* that had to be used */
+    bool withheld_begins_right;           /* the seam was closed when that text began, and only its end is in doubt */
+    bool doubted;                         /* /detokenize has just failed, and may work at the next cut */
+    bool unrepaired;                      /* the text may be wrong, because /detokenize could not be had */
 };
 
 void seam_free(struct seam *seam);
@@ -29,6 +30,9 @@ void seam_close(struct seam *seam, struct str value, struct str detokenised, boo
 
 /* Nothing could tell whether the coming seam is open. Take it as open if asking again may work, else mark the text. */
 void seam_doubt(struct seam *seam, bool may_ask_again);
+
+/* The text of the message that is about to close the call has too much or too little at its end. */
+void seam_distrust(struct seam *seam);
 
 /* The call was lost, so nothing says where it stopped. */
 void seam_break(struct seam *seam);

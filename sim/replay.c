@@ -173,7 +173,8 @@ static void take_answer(struct replay *r, struct episode *episode)
     bool finished = job->held_tokens + made == turn->output_tokens, truncated = turn->output_tokens == turn->max_tokens;
     cancel(r, &episode->abort);
     if (r->records) {
-        struct placement placement = {job->replica, NULL, finished ? "finished" : "cut", job->sent_ns, r->now_ns, made};
+        struct placement placement = {job->replica, NULL, finished ? "finished" : "cut", job->sent_ns, r->now_ns,
+                                      made,         false};
         buf_add(&episode->placements, &placement, sizeof placement);
     }
     if (!finished) {

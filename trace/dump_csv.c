@@ -125,6 +125,7 @@ static const struct column {
     {"rank_tokens", DECISION},
     {"placed_by", DECISION},
     {"candidates", DECISION},
+    {"unjoined", REQUEST},
 };
 
 struct csv {

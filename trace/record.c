@@ -84,7 +84,7 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_text(&pack, STR("id"), request->id);
     pack_job(&pack, job);
     pack_replica(&pack, context, last.replica);
-    pack_text(&pack, STR("version"), last.version);
+    pack_text(&pack, STR("version"), request->version ? request->version : last.version);
     pack_bool(&pack, STR("version_observed"), request->version_observed);
     pack_text(&pack, STR("route"), request->route);
     pack_bool(&pack, STR("streamed"), request->streamed);
@@ -106,6 +106,7 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_count(&pack, STR("cuts"), request->cuts);
     pack_text(&pack, STR("whole_because"), request->whole_because);
     pack_bool(&pack, STR("text_unrepaired"), request->text_unrepaired);
+    pack_text(&pack, STR("unjoined"), request->unjoined);
     pack_count(&pack, STR("staleness"), request->staleness);
     pack_spans(&pack, request);
     pack_placements(&pack, context, request);

@@ -28,6 +28,7 @@ struct placement {
     const char *outcome;
     uint64_t sent_ns, ended_ns;
     uint64_t output_tokens;
+    bool estimated; /* the weights changed during the call, and the engine did not say at which token */
 };
 
 /* A run of a sample's output tokens that one version of the weights made. */
@@ -42,12 +43,14 @@ struct request_record {
     const char *id, *route;
     const struct placement *placements;
     size_t placement_count;
+    const char *version; /* that made its last token; NULL for that of its last placement */
     const struct version_span *spans;
     size_t span_count;
     uint32_t staleness;
     uint32_t redraws; /* calls that were lost after they may have sampled something */
     uint32_t cuts, choice;
     const char *whole_because; /* why it could not be cut, or split; NULL if it could */
+    const char *unjoined;      /* a field of its replies that could not be joined, or NULL */
     int status;                /* sent to the client; 0 if it had left */
     const char *finish_reason;
     uint64_t prompt_tokens, output_tokens;

@@ -132,7 +132,7 @@ static void send_call(struct run *run, const struct decision *decision)
     call->sequence = (struct sequence){.prompt_tokens = call->job.spec.prompt_tokens + held,
                                        .wanted_tokens = cut ? call->wanted_tokens / 2 : call->wanted_tokens - held};
     call->placements[call->placement_count++] = (struct placement){
-        replica, run->version, cut ? "cut" : "finished", run->now_ns, 0, call->sequence.wanted_tokens};
+        replica, run->version, cut ? "cut" : "finished", run->now_ns, 0, call->sequence.wanted_tokens, false};
     model_advance(&run->models[replica->id], ns_to_seconds(run->now_ns));
     model_add(&run->models[replica->id], &call->sequence);
     if (is_due(call->job.serial, run->options.decision_every)) {

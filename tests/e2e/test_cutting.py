@@ -208,7 +208,7 @@ def test_an_engine_that_gives_no_ids_never_yields_a_truncated_reply(lab):
 
 
 def test_sglang_streams_of_deltas_are_joined_as_deltas(lab):
-    engine = ScriptedEngine(lab, "sglang", {"/server_info": {"incremental_streaming_output": True}})
+    engine = ScriptedEngine(lab, "sglang", {"/server_info": {"version": "1.0.1", "incremental_streaming_output": True}})
     client = lab.daemon([engine], cut_every=2).send(
         "POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE, [1], stream=True)
     )

@@ -106,7 +106,7 @@ def test_keep_freezes_requests_in_the_engine(lab, dialect):
     await_tokens(daemon)
     assert receive(begin_sync(daemon, 1, "keep")).status == 200 and daemon.status["in_flight"] == 1
     reply = receive(running)
-    assert [(span["version"], span["estimated"]) for span in spans(reply)] == [("0", True), ("1", True)]
+    assert [(span["version"], span["estimated"]) for span in spans(reply)] == [("0", False), ("1", False)]
     assert sum(span["tokens"] for span in spans(reply)) == len(ids(reply)) == LONG
     assert engine.state.items() >= {"calls": [1], "aborts": 0, "flushes": 1, "paused": False}.items()
 
