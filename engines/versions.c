@@ -122,7 +122,9 @@ static void begin_anew_if_all_are_new(struct fleet *fleet)
 
 void versions_on_sighting(struct engine *engine)
 {
-    memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    /* If only the call for the label failed, the label that comes next must not look like a new one. */
+    if (*engine->seen.stamp || !engine->facts.kind || !engine->facts.kind->stamp_is_label)
+        memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
     const char *label = engine->weights.in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
     if (!engine->fleet->managed)
         set_version(engine, label, label != NULL);
