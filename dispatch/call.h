@@ -33,7 +33,7 @@ struct call {
     struct tally tally;
     struct reply reply; /* the whole reply, or the latest frame */
     struct buf last;    /* the whole reply; or the frame that finishes or fails, and those after it */
-    struct buf trimmed; /* the last message without its final token, if that token is drawn again */
+    struct buf trimmed; /* the last message without its last step, if that step is drawn again */
     struct probe_waiter probe;
 
     /* Through Dynamo's frontend. */

@@ -163,6 +163,28 @@ static bool was_aborted_in_queue(const struct call *call)
     return text && message.ptr && memmem(message.ptr, message.len, text, strlen(text));
 }
 
+static bool is_listed(struct str list, struct str value)
+{
+    for (struct str rest = json_elements(list), element; json_next(&rest, NULL, &element);)
+        if (str_equal(element, value))
+            return true;
+    return false;
+}
+
+/* One, unless the request's own stop token stands earlier, which shows that the engine speculates and has not said so.
+ */
+static uint32_t tokens_of_last_step(const struct call *call)
+{
+    struct str params = body_get(&call->sample->request->body, BODY_PARAMS);
+    struct str stops = json_is_true(json_get(params, "ignore_eos")) ? STR_NONE : json_get(params, "stop_token_ids");
+    enum reply_field field = reply_ids_field(&call->reply);
+    size_t left = call->reply.at[field].count;
+    struct str rest = json_elements(reply_get(&call->reply, field)), id;
+    while (left > 1 && json_next(&rest, NULL, &id) && !is_listed(stops, id))
+        left--;
+    return (uint32_t)left;
+}
+
 /* Takes out of a cut's last message whatever cannot be relied on. */
 static void keep_only_what_is_certain(struct call *call)
 {
@@ -175,7 +197,7 @@ static void keep_only_what_is_certain(struct call *call)
     if (aborted && was_aborted_in_queue(call)) {
         sample->redraws++;
     } else {
-        joiner_drop_final_token(sample->joiner, &call->reply, &call->trimmed);
+        joiner_drop_tokens(sample->joiner, &call->reply, tokens_of_last_step(call), &call->trimmed);
         reply_read(&call->reply, buf_str(&call->trimmed), NULL, call->streaming);
     }
     if (call->reply.at[REPLY_TEXT].end)

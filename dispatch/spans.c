@@ -96,6 +96,8 @@ void spans_read_labels(struct sample *sample, const struct reply *reply)
         call->engine_spans.len = 0;
         buf_add_str(&call->engine_spans, spans);
         label = json_get(json_first(spans), "version");
+    } else if (!reply->at[REPLY_VERSION_SPANS].count && call->rank->engine->facts.api_processes > 1) {
+        return; /* A bare label is that of one API process, which need not have heard of the last update. */
     }
     char stamp[STAMP_BYTES];
     if (call->thaws || call->rank->engine->updating || !label.ptr || json_string_is(label, placement->version) ||

@@ -343,25 +343,26 @@ static void watch_unknown_fields(struct joiner *j, const struct reply *last, boo
         j->unjoined = unknown_fields_find_growing(&j->unknown, last, size_of_call(j));
 }
 
-void joiner_drop_final_token(struct joiner *j, const struct reply *last, struct buf *out)
+void joiner_drop_tokens(struct joiner *j, const struct reply *last, uint32_t count, struct buf *out)
 {
     splice_reset(&j->splice);
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         struct json_span list = last->at[lists[i].field];
-        struct str final = json_last(json_at(last->text, list));
-        if (!final.ptr)
+        struct str rest = json_elements(json_at(last->text, list)), element;
+        if (!rest.len)
             continue;
-        struct str others = str_trim(str_slice(last->text, list.start, (size_t)(final.ptr - last->text.ptr)));
-        others.len -= others.ptr[others.len - 1] == ',';
-        splice_replace(&j->splice, (struct json_span){list.start + others.len, list.end - 1, 0});
+        size_t kept_until = list.start + 1;
+        for (size_t k = count; k < list.count && json_next(&rest, NULL, &element); k++)
+            kept_until = (size_t)(element.ptr - last->text.ptr) + element.len;
+        splice_replace(&j->splice, (struct json_span){kept_until, list.end - 1, 0});
     }
     for (size_t i = 0; i < COUNT_OF(token_counts); i++) {
-        uint32_t count = json_count_or(reply_get(last, token_counts[i]), 0);
-        if (count)
-            buf_add_u64(splice_replace(&j->splice, last->at[token_counts[i]]), count - 1);
+        uint32_t before = json_count_or(reply_get(last, token_counts[i]), 0);
+        if (before >= count)
+            buf_add_u64(splice_replace(&j->splice, last->at[token_counts[i]]), before - count);
     }
     splice_apply(&j->splice, last->text, out);
-    j->surplus_tokens = 1;
+    j->surplus_tokens = count;
 }
 
 void joiner_frame(struct joiner *j, const struct reply *frame, struct buf *out)

@@ -48,10 +48,10 @@ struct joiner *joiner_new(uint32_t prompt_tokens);
 void joiner_free(struct joiner *joiner);
 
 /*
- * Writes `last` again without its final token, which the next call will draw again. The result is what goes to
- * joiner_close(). The message must hold a token.
+ * Writes `last` again without its final `count` tokens, which the next call will draw again. The result is what goes to
+ * joiner_close(). The message must hold that many.
  */
-void joiner_drop_final_token(struct joiner *joiner, const struct reply *last, struct buf *out);
+void joiner_drop_tokens(struct joiner *joiner, const struct reply *last, uint32_t count, struct buf *out);
 
 /* These three append the changed message to `out`. */
 void joiner_frame(struct joiner *joiner, const struct reply *frame, struct buf *out);

@@ -179,6 +179,16 @@ def test_so_are_those_of_an_update_that_went_around_us(lab):
     assert_versions(daemon, receive(client), "b", [("0", 4, False), ("a", 5, False), ("b", 11, False)])
 
 
+def test_the_label_of_one_api_process_among_several_is_not_believed(lab):
+    engine = UpdatingSglang(lab)
+    engine.pages["/server_info"] = {"version": "0.5.12", "tokenizer_worker_num": 2}
+    daemon = lab.daemon([engine], policy="fcfs")
+    assert [daemon.sync(version).json["outcome"] for version in "12"] == ["committed"] * 2
+    client = daemon.send("POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE))
+    engine.next_call().reply(sglang_reply([5], weight_version="1"))
+    assert_versions(daemon, receive(client), "2", [])
+
+
 def carry(daemon, engine, calls, reply):
     sync = daemon.send("POST", "/tailgate/v1/sync", {"version": "1", "path": "/weights/1", "mode": "carry"})
     for call in calls:

@@ -62,6 +62,17 @@ def test_under_speculation_nothing_is_cut_where_the_last_step_is_unchecked(lab):
     assert call.json["sampling_params"]["max_new_tokens"] == 4 and not engine.posts
 
 
+def test_a_stop_token_inside_an_unannounced_speculative_step_is_not_passed(lab):
+    engine = ScriptedEngine(lab, "sglang")
+    client = lab.daemon([engine], cut_every=4).send(
+        "POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE, [9], stop_token_ids=[7, END])
+    )
+    for ids, finish in [([5, 6, END, 8, 8], "length"), ([END], "stop")]:
+        call = engine.next_call()
+        call.reply({"output_ids": ids, "meta_info": {"finish_reason": {"type": finish}, "completion_tokens": len(ids)}})
+    assert (call.json["input_ids"], receive(client).json["output_ids"]) == ([9, 5, 6], [5, 6, END])
+
+
 def test_a_retracted_request_keeps_its_tokens_and_gets_its_held_back_text(lab):
     pages = {"/server_info": {"version": CURRENT}, "/abort_request": {}, "/detokenize": {"text": "a\u4e16"}}
     engine = ScriptedEngine(lab, "sglang", pages)

@@ -47,7 +47,7 @@ static void try_reply(struct str text, bool cumulative)
     joiner_window(joiner, &reply, false, &out);
     joiner_close(joiner, &reply, true, STR_NONE, cumulative ? NULL : &out);
     joiner_end_call(joiner);
-    joiner_drop_final_token(joiner, &reply, &out);
+    joiner_drop_tokens(joiner, &reply, 1, &out);
     joiner_close(joiner, &reply, false, STR_NONE, &out);
     joiner_free(joiner);
 
