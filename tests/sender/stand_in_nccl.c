@@ -369,8 +369,12 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    while (stand_in_setting("ABORT_HANGS", 0))
-        sleep(1);
+    if (stand_in_setting("ABORT_HANGS", 0)) {
+        if (!comm->blocking)
+            pthread_detach(comm->joiner); /* Nothing will join it now. */
+        for (;;)
+            sleep(1);
+    }
     comm->aborted = true;
     return ncclCommDestroy(comm);
 }
