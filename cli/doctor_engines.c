@@ -1,7 +1,7 @@
 /* Reads each engine's pages, and names the flag that would add what is missing. */
 #include "base/json.h"
-#include "cli/doctor_findings.h"
-#include "cli/doctor_survey.h"
+#include "cli/doctor_facts.h"
+#include "engines/capabilities.h"
 #include "engines/prometheus.h"
 
 #include <stdlib.h>
@@ -15,6 +15,7 @@ struct alike {
 
 struct review {
     struct findings *findings;
+    const struct fleet_options *options;
     struct fleet_nccl nccl;
     struct alike models, weights;
 };
@@ -49,6 +50,10 @@ static void introduce(struct review *review, const struct survey *survey, const 
         buf_printf(&text, ", serving %.*s", STR_ARG(json_get(model, "id")));
     if (survey->url.slots || slots)
         buf_printf(&text, ", %u slots", survey->url.slots ? survey->url.slots : slots);
+    char *spelled = str_dup(inside(release));
+    if (survey_project_kind(survey) && !release_is_known(survey_project_kind(survey), spelled))
+        buf_add_text(&text, "; its release is unknown to tailgate, which cuts and syncs it in the careful way");
+    free(spelled);
     findings_add(review->findings, FINDING_OK, NULL, "%s", buf_text(&text));
     buf_free(&text);
     compare(&review->models, json_get(model, "id"));
@@ -97,10 +102,7 @@ static void review_vllm(struct review *review, const struct survey *survey)
     if (!json_given(json_get(json_get(info, "vllm_env"), "VLLM_NCCL_SO_PATH")))
         note_nccl(&review->nccl, json_get(json_get(info, "system_env"), "pip_packages"));
 
-    if (is_missing(survey, PAGE_PAUSED))
-        findings_add(findings, FINDING_WARN, "start vLLM with VLLM_SERVER_DEV_MODE=1 in its environment",
-                     "it has no routes for weight syncs, pauses or aborts, and does not show its slots");
-    else if (is_missing(survey, PAGE_WEIGHT_INFO))
+    if (!is_missing(survey, PAGE_PAUSED) && is_missing(survey, PAGE_WEIGHT_INFO))
         findings_add(findings, FINDING_WARN, "use a vLLM that has /weight_info",
                      "it cannot show which weights it holds, so any outage fences it until the next sync");
     if (pages[PAGE_VLLM_INFO].status == 500)
@@ -117,9 +119,8 @@ static void review_vllm(struct review *review, const struct survey *survey)
                      "it has no metrics, so its ranks, KV capacity and load are unknown");
     if (pages[PAGE_RENDER].status == 403)
         findings_add(findings, FINDING_WARN, "add --enable-scale-out", "it refuses /inference/v1/generate");
-    if (json_type_of(json_get(config, "weight_transfer_config")) == JSON_NULL)
-        findings_add(findings, FINDING_NOTE, "for NCCL, add --weight-transfer-config '{\"backend\":\"nccl\"}'",
-                     "it takes new weights only from disk");
+    if (!survey->problem)
+        doctor_check_capabilities(findings, survey, review->options);
 }
 
 static void review_sglang(struct review *review, const struct survey *survey)
@@ -130,7 +131,10 @@ static void review_sglang(struct review *review, const struct survey *survey)
     uint32_t slots =
         json_count_or(json_get(load, "max_running_requests"), json_count_or(json_get(info, "max_running_requests"), 0));
     introduce(review, survey, "SGLang", json_get(info, "version"), first_model(survey), slots);
-    compare(&review->weights, json_get(pages[PAGE_MODEL_INFO].json, "weight_version"));
+    bool label_per_process = json_count_or(json_get(info, "tokenizer_worker_num"), 1) > 1;
+    compare(&review->weights,
+            json_get(label_per_process ? json_first(json_get(info, "internal_states")) : pages[PAGE_MODEL_INFO].json,
+                     "weight_version"));
     review->nccl.wanted = true;
 
     if (pages[PAGE_READY].status == 503)
@@ -142,16 +146,8 @@ static void review_sglang(struct review *review, const struct survey *survey)
         findings_add(findings, FINDING_WARN, "add --max-running-requests N", "it does not show its slots");
     if (is_missing(survey, PAGE_METRICS))
         findings_add(findings, FINDING_NOTE, "add --enable-metrics", "traces will not count its preemptions");
-    if (json_given(json_get(info, "admin_api_key")))
-        findings_add(findings, FINDING_WARN,
-                     "make --admin-api-key, and --api-key if it has one, equal to TAILGATE_ENGINE_TOKEN",
-                     "it has an admin key, and refuses syncs and aborts that come with any other");
-    if (json_given(json_get(info, "preferred_sampling_params")))
-        findings_add(findings, FINDING_NOTE, "start it without --preferred-sampling-params",
-                     "its generations cannot be cut and moved");
-    if (json_count_or(json_get(info, "dp_size"), 1) > 1)
-        findings_add(findings, FINDING_NOTE, "for NCCL, run a server for each rank instead of --dp-size",
-                     "with data parallelism it takes new weights only from disk");
+    if (!survey->problem)
+        doctor_check_capabilities(findings, survey, review->options);
 }
 
 /* Whether the command line of a router's child has `flag`, and the word after it. */
@@ -262,7 +258,7 @@ struct fleet_nccl doctor_check_engines(struct findings *findings, const char *ur
         [SURVEYED_UNKNOWN] = review_other, [SURVEYED_VLLM] = review_vllm,   [SURVEYED_SGLANG] = review_sglang,
         [SURVEYED_LLAMA] = review_llama,   [SURVEYED_OTHER] = review_other,
     };
-    struct review review = {.findings = findings};
+    struct review review = {.findings = findings, .options = options};
     struct survey *surveys = surveys_run(urls, options, &findings->engine_count);
     for (size_t i = 0; i < findings->engine_count; i++) {
         findings->engine = surveys[i].name;

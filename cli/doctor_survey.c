@@ -1,6 +1,8 @@
 #include "cli/doctor_survey.h"
 
 #include "base/json.h"
+#include "engines/capabilities.h"
+#include "engines/sglang_keys.h"
 
 #include <stdlib.h>
 
@@ -37,7 +39,11 @@ static const struct {
     [PAGE_RENDER] = {"/v1/completions/render", VLLM, .body = "{\"prompt\":[0]}"},
     [PAGE_LOADS] = {.target = "/v1/loads?include=core", .kinds = SGLANG},
     [PAGE_SGLANG_INFO] = {.target = "/server_info", .kinds = SGLANG},
+    [PAGE_ABORT] = {"/abort_requests", VLLM, .body = "{\"request_ids\":[\"tailgate-probe\"]}"},
     [PAGE_VLLM_INFO] = {.target = "/server_info?config_format=json", .kinds = VLLM},
+    [PAGE_GUARDED] = {.target = SGLANG_GUARDED_PAGE, .kinds = SGLANG},
+    /* The route takes only a POST, and SGLang checks the key before the method. */
+    [PAGE_GUARDED_CALL] = {.target = SGLANG_GUARDED_CALL, .kinds = SGLANG},
 };
 
 struct survey_run {
@@ -50,6 +56,28 @@ struct survey_run {
 const char *page_target(enum page_name name)
 {
     return pages[name].target;
+}
+
+const struct page *survey_page(const struct survey *survey, const char *target)
+{
+    for (size_t i = 0; i < PAGE_COUNT; i++)
+        if (survey->pages[i].status && strcmp(pages[i].target, target) == 0)
+            return &survey->pages[i];
+    return NULL;
+}
+
+/* Two pages are asked for only where the others leave a doubt. */
+static bool is_wanted(const struct survey *survey, enum page_name name)
+{
+    if (!(pages[name].kinds & 1U << survey->kind))
+        return false;
+    if (name != PAGE_ABORT)
+        return name != PAGE_GUARDED_CALL || survey->pages[PAGE_GUARDED].status == 404;
+    char *release = json_string_dup(json_get(survey->pages[PAGE_VERSION].json, "version"));
+    bool promised =
+        release && survey->pages[PAGE_PAUSED].status == 200 && capabilities_of(&kind_vllm, release) & CAN_ABORT;
+    free(release);
+    return !promised;
 }
 
 static enum surveyed_kind kind_called(const char *name)
@@ -87,7 +115,9 @@ static void on_done(void *arg, const struct http_result *result)
             recognise(survey, page->json);
         do
             survey->at++;
-        while (survey->at < PAGE_COUNT && !(pages[survey->at].kinds & 1U << survey->kind));
+        while (survey->at < PAGE_COUNT && !is_wanted(survey, survey->at));
+    } else if (survey->at == PAGE_GUARDED_CALL) { /* That only leaves the question to the engine's flags. */
+        survey->at++;
     } else {
         survey->problem = mem_strdup(result->problem);
     }

@@ -19,7 +19,10 @@ enum page_name {
     PAGE_RENDER,
     PAGE_LOADS,
     PAGE_SGLANG_INFO,
+    PAGE_ABORT,
     PAGE_VLLM_INFO,
+    PAGE_GUARDED,
+    PAGE_GUARDED_CALL,
     PAGE_COUNT,
 };
 
@@ -47,6 +50,15 @@ struct survey {
 };
 
 const char *page_target(enum page_name name);
+
+/* The kind of a vLLM or an SGLang, whose releases tailgate tells apart; NULL for any other engine. */
+static inline const struct engine_kind *survey_project_kind(const struct survey *survey)
+{
+    return survey->kind == SURVEYED_VLLM ? &kind_vllm : survey->kind == SURVEYED_SGLANG ? &kind_sglang : NULL;
+}
+
+/* The page that came from this target, or NULL. */
+const struct page *survey_page(const struct survey *survey, const char *target);
 
 /* Blocks. Returns one for each entry of `urls`, for surveys_free(). */
 struct survey *surveys_run(const char *urls, const struct fleet_options *options, size_t *count);

@@ -76,10 +76,15 @@ enum stage_result update_journal(struct admin *admin);
 enum stage_result update_choose(struct admin *admin);
 enum stage_result update_close_old(struct admin *admin);
 enum stage_result update_label_first(struct admin *admin);
+enum stage_result update_note_labels(struct admin *admin);
 enum stage_result update_note(struct admin *admin);
 enum stage_result update_label_last(struct admin *admin);
 
-/* These two end the update if `admin->settles`. */
+/* These end the update if `admin->settles`. The first four, in update_undo.c, act only on one that was refused. */
+enum stage_result undo_close(struct admin *admin);
+enum stage_result undo_read_labels(struct admin *admin);
+enum stage_result undo_relabel(struct admin *admin);
+enum stage_result undo_finish(struct admin *admin);
 enum stage_result update_verify(struct admin *admin);
 enum stage_result update_settle(struct admin *admin);
 

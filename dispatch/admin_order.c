@@ -129,7 +129,15 @@ static bool read_new_label(const struct http_message *request, struct admin_orde
     (void)request;
     if (json_is_true(json_get(order->json, "abort_all_requests")))
         order->quiesce = QUIESCE_ABORT;
+    order->traits |= json_get(order->json, "abort_all_requests").ptr ? 0 : TRAIT_SGLANG_ABORTS;
     return sync_version_parse(json_get(order->json, "new_version"), &order->version, error);
+}
+
+static bool read_selector(const struct http_message *request, struct admin_order *order, struct error *error)
+{
+    (void)request, (void)error;
+    order->traits |= json_string_is(json_get(order->json, "selector"), "draft") ? TRAIT_DRAFT : 0;
+    return true;
 }
 
 static bool read_adapter(const struct http_message *request, struct admin_order *order, struct error *error)
@@ -219,7 +227,7 @@ static const struct admin_route routes[] = {
     {"/resume_memory_occupation", OP_WAKE, POST, 0, read_tags},
     {"/init_weights_update_group", OP_JOIN, POST, 0, read_join},
     {"/destroy_weights_update_group", OP_LEAVE, POST, 0, NULL},
-    {"/begin_weight_update", OP_START, GROUP, QUIESCE_DRAIN, NULL},
+    {"/begin_weight_update", OP_START, GROUP, QUIESCE_DRAIN, read_selector},
     {"/update_weights_from_distributed", OP_LOAD, GROUP | TRAIT_BUCKET | TRAIT_FLUSHES, QUIESCE_DRAIN, read_update},
     {"/update_weights_from_disk", OP_LOAD, POST | TRAIT_FLUSHES, QUIESCE_DRAIN, read_update},
     {"/end_weight_update", OP_FINISH, GROUP, QUIESCE_DRAIN, NULL},

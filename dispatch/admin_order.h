@@ -37,12 +37,13 @@ enum { SLEEP_WEIGHTS = 1, SLEEP_CACHE = 2, SLEEP_GRAPHS = 4, SLEEP_SCHEDULING = 
 enum admin_trait {
     TRAIT_GET = 1,
     TRAIT_POST = 2,
-    TRAIT_COLLECTIVE = 4,     /* it concerns the group, if the trainer has formed one */
-    TRAIT_BUCKET = 8,         /* it may carry only some of the tensors */
-    TRAIT_DRAFT = 16,         /* it updates the draft model alone */
-    TRAIT_FLUSHES = 32,       /* the prefix cache */
-    TRAIT_DROPS_WEIGHTS = 64, /* a sleep after which they are gone */
-    TRAIT_OWN_RANKS = 128,    /* its workers do not add their data-parallel index to the rank offset */
+    TRAIT_COLLECTIVE = 4,      /* it concerns the group, if the trainer has formed one */
+    TRAIT_BUCKET = 8,          /* it may carry only some of the tensors */
+    TRAIT_DRAFT = 16,          /* it updates the draft model alone */
+    TRAIT_FLUSHES = 32,        /* the prefix cache */
+    TRAIT_DROPS_WEIGHTS = 64,  /* a sleep after which they are gone */
+    TRAIT_OWN_RANKS = 128,     /* its workers do not add their data-parallel index to the rank offset */
+    TRAIT_SGLANG_ABORTS = 256, /* SGLang aborts every request on this call, and vLLM does not. */
 };
 
 /* Its spans borrow from the request. */

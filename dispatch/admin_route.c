@@ -3,6 +3,8 @@
 #include "dispatch/aborts.h"
 #include "dispatch/admin.h"
 #include "dispatch/routes.h"
+#include "dispatch/update.h"
+#include "engines/hindrances.h"
 #include "sync/driver.h"
 
 #include <stdarg.h>
@@ -89,6 +91,20 @@ static enum stage_result await_turn(struct admin *admin)
     return STAGE_NEXT;
 }
 
+/* A pause would abort what waits here before the engine had refused it. No key that the trainer sends can open such an
+ * engine. */
+static enum stage_result foresee_refusal(struct admin *admin)
+{
+    const struct fleet *fleet = admin->daemon->fleet;
+    for (size_t i = 0; (admin->order.op == OP_JOIN || admin->order.op >= OP_PAUSE) && i < fleet->engine_count; i++) {
+        const struct engine *engine = fleet->engines[i];
+        if (engine_is_there(engine) && !engine->fence && !engine->retired && engine->facts.admin == ADMIN_LOCKED)
+            return admin_refuse(admin, 403, "engine_refuses", "%s: %s: %s", engine->url,
+                                hindrance_to_syncs(engine)->what, hindrance_to_syncs(engine)->fix);
+    }
+    return STAGE_NEXT;
+}
+
 /* Requests that froze go on at the resume, so by then each engine must have its version, or be fenced. */
 static enum stage_result settle_before(struct admin *admin)
 {
@@ -98,7 +114,7 @@ static enum stage_result settle_before(struct admin *admin)
     admin->settles = trainer->update.began_ns &&
                      (op == OP_SETTLE || (op == OP_RESUME && hold->paused && !hold->asleep) ||
                       (op == OP_WAKE && hold->asleep && !hold->paused && !(hold->asleep & ~admin->order.sleep)));
-    return update_verify(admin);
+    return STAGE_NEXT;
 }
 
 static enum stage_result settle_after(struct admin *admin)
@@ -107,7 +123,7 @@ static enum stage_result settle_after(struct admin *admin)
     const struct update *update = &trainer->update;
     admin->settles = admin->order.op >= OP_JOIN && update->began_ns && !update->bracket_open && !update->may_go_on &&
                      !trainer->hold.paused && !trainer->hold.asleep;
-    return update_verify(admin);
+    return STAGE_NEXT;
 }
 
 /* Takes them in turn, and those that serve before the others. */
@@ -196,12 +212,16 @@ static enum stage_result ask_another(struct admin *admin)
     return result;
 }
 
+/* A call that is refused in one of the first stages has had no effect, so nothing is to be noted of it. */
+#define STAGES_BEFORE_EFFECT 2
+
 static const struct stage {
     enum stage_result (*run)(struct admin *admin);
     bool even_if_refused;
 } stages[] = {
     /* clang-format off */
     {await_turn, false},
+    {foresee_refusal, false},
     {group_measure, false},
     {group_lay_out, false},
     {hold_begin, false},
@@ -210,7 +230,13 @@ static const struct stage {
     {update_choose, false},
     {update_close_old, false},
     {update_label_first, false},
+    {update_note_labels, false},
     {settle_before, false},
+    {undo_close, false},
+    {undo_read_labels, false},
+    {undo_relabel, false},
+    {undo_finish, false},
+    {update_verify, false},
     {update_settle, false},
     {forward, false},
     {ask_another, false},
@@ -218,6 +244,11 @@ static const struct stage {
     {hold_note, true},
     {update_label_last, true},
     {settle_after, true},
+    {undo_close, true},
+    {undo_read_labels, true},
+    {undo_relabel, true},
+    {undo_finish, true},
+    {update_verify, true},
     {update_settle, true},
     {hold_release, true},
     /* clang-format on */
@@ -253,8 +284,9 @@ static void finish(struct admin *admin)
     else if (admin->exchange)
         fanout_reply(&admin->relay, admin->exchange);
     if (admin->order.op >= OP_JOIN && trainer->update.began_ns && !trainer->hold.paused && !trainer->hold.asleep)
-        timer_after(&trainer->idle,
-                    trainer->update.bracket_open ? daemon->options.sync.phase_timeout_ns : BUCKET_GAP_NS);
+        timer_after(&trainer->idle, trainer->update.bracket_open && !update_was_refused(&trainer->update)
+                                        ? daemon->options.sync.phase_timeout_ns
+                                        : BUCKET_GAP_NS);
     admin_free(admin);
     daemon_poke(daemon);
 }
@@ -275,7 +307,7 @@ void admin_continue(void *arg)
             admin->stage++;
         if (result != STAGE_NEXT)
             return;
-        if (admin->status && admin->stage == 1) /* it has not had its turn */
+        if (admin->status && admin->stage <= STAGES_BEFORE_EFFECT)
             break;
     }
     finish(admin);

@@ -2,16 +2,21 @@
 
 #include "base/json_write.h"
 #include "engines/prober.h"
+#include "engines/refusal.h"
 
 #include <stdlib.h>
 
 #define MAX_REPLY_BYTES (256 * MIB)
 #define VERDICT_BYTES (64 * KIB) /* a longer reply is data, and not {"success": false} */
+#define REFUSAL_GRACE_NS (2 * SECOND)
+
+static void give_up_on_the_rest(void *arg);
 
 void fanout_init(struct fanout *fanout, struct event_base *base, void (*done)(void *arg), void *arg)
 {
     *fanout = (struct fanout){0};
     timer_init(&fanout->timer, base, done, arg);
+    timer_init(&fanout->grace, base, give_up_on_the_rest, fanout);
 }
 
 void fanout_clear(struct fanout *fanout)
@@ -25,6 +30,7 @@ void fanout_clear(struct fanout *fanout)
     }
     buf_free(&fanout->legs);
     timer_stop(&fanout->timer);
+    timer_stop(&fanout->grace);
     fanout->awaited = 0;
 }
 
@@ -34,19 +40,25 @@ struct leg *fanout_add(struct fanout *fanout, struct engine *engine)
     return (struct leg *)fanout->legs.ptr + fanout_count(fanout) - 1;
 }
 
-static char *problem_of(const struct http_result *result)
+static char *problem_of(const struct engine *engine, const struct http_result *result)
 {
     if (result->outcome != HTTP_REPLIED)
         return mem_strdup(result->problem);
     struct str body = buf_str(&result->reply->body);
     bool declined = body.len < VERDICT_BYTES && str_is(json_get(json_parse(body, NULL), "success"), "false");
-    return result->reply->status / 100 == 2 && !declined
-               ? NULL
-               : mem_printf("status %d: %.*s", result->reply->status, STR_ARG(body));
+    if (result->reply->status / 100 == 2 && !declined)
+        return NULL;
+    struct error problem;
+    refusal_explain(engine, result->reply->status, body, &problem);
+    return mem_strdup(problem.text);
 }
 
-static void give_up_on_the_rest(struct fanout *fanout)
+static void give_up_on_the_rest(void *arg)
 {
+    struct fanout *fanout = arg;
+    struct leg *first = (struct leg *)fanout->legs.ptr, *cause = first;
+    while (!cause->problem)
+        cause++;
     FOR_EACH_LEG (leg, fanout) {
         if (!leg->call)
             continue;
@@ -54,7 +66,13 @@ static void give_up_on_the_rest(struct fanout *fanout)
         leg->problem = mem_strdup("it shares its collective with an engine that failed");
         http_call_cancel(&leg->call);
     }
+    /* The cause goes first. No call points at a leg any more. */
+    struct leg other = *first;
+    *first = *cause;
+    *cause = other;
     fanout->awaited = 0;
+    timer_stop(&fanout->grace);
+    timer_soon(&fanout->timer);
 }
 
 static void send_leg(struct leg *leg);
@@ -70,7 +88,7 @@ static void on_leg_done(void *arg, const struct http_result *result)
         return;
     }
     leg->outcome = result->outcome;
-    leg->problem = problem_of(result);
+    leg->problem = problem_of(leg->engine, result);
     if (result->outcome == HTTP_REPLIED) {
         leg->reply = (struct http_message){.status = result->reply->status, .body = buf_take(&result->reply->body)};
         buf_add_str(&leg->reply.head, buf_str(&result->reply->head));
@@ -78,14 +96,12 @@ static void on_leg_done(void *arg, const struct http_result *result)
         prober_suspect(leg->engine);
     }
     fanout->awaited--;
-    if (leg->problem && fanout->request.collective) {
+    /* The others are likely to refuse too, and a call that is cancelled would leave its engine in doubt. */
+    if (fanout->request.collective && leg_was_turned_away(leg) && fanout->awaited)
+        timer_after(&fanout->grace, REFUSAL_GRACE_NS);
+    else if (fanout->request.collective && (leg->problem || fanout->grace.due_ns))
         give_up_on_the_rest(fanout);
-        /* The cause goes first. No call points at a leg any more. */
-        struct leg cause = *leg, *first = (struct leg *)fanout->legs.ptr;
-        *leg = *first;
-        *first = cause;
-    }
-    if (!fanout->awaited)
+    else if (!fanout->awaited)
         timer_soon(&fanout->timer);
 }
 
@@ -131,6 +147,12 @@ size_t fanout_successes(const struct fanout *fanout)
 bool leg_may_have_acted(const struct leg *leg)
 {
     return leg->outcome == HTTP_REPLIED ? leg->reply.status / 100 != 4 : leg->outcome >= HTTP_STALE;
+}
+
+bool leg_was_turned_away(const struct leg *leg)
+{
+    return leg->outcome == HTTP_REPLIED &&
+           refusal_touched_nothing(leg->engine, leg->reply.status, buf_str(&leg->reply.body));
 }
 
 const struct leg *fanout_failure(const struct fanout *fanout)

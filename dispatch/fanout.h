@@ -31,6 +31,7 @@ struct fanout {
     struct fanout_request request;
     size_t awaited;
     struct timer timer; /* calls `done` */
+    struct timer grace; /* It runs while a collective that one engine has refused waits for the others' answers. */
 };
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared here. */
@@ -58,6 +59,9 @@ size_t fanout_successes(const struct fanout *fanout);
 
 /* Whether the call may have had some effect on the engine. */
 bool leg_may_have_acted(const struct leg *leg);
+
+/* Whether the engine refused the call in a way that shows its weights to be as they were. */
+bool leg_was_turned_away(const struct leg *leg);
 
 /* The first leg that failed. An engine whose port is closed has left, and counts only if the call needed it. */
 const struct leg *fanout_failure(const struct fanout *fanout);

@@ -89,14 +89,27 @@ static void stop_waiting(struct daemon *daemon)
     spans_freeze(daemon);
 }
 
+static bool is_all_sglang(const struct fleet *fleet)
+{
+    bool any = false;
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        if (engine_is_there(fleet->engines[i]) && fleet->engines[i]->facts.kind != &kind_sglang)
+            return false;
+        any |= engine_is_there(fleet->engines[i]);
+    }
+    return any;
+}
+
 enum stage_result hold_begin(struct admin *admin)
 {
     struct daemon *daemon = admin->daemon;
     struct hold *hold = &daemon->trainer.hold;
-    const struct admin_order *order = &admin->order;
+    struct admin_order *order = &admin->order;
     bool first = !hold->began_ns;
     if (order->op < OP_PAUSE)
         return STAGE_NEXT;
+    if (order->traits & TRAIT_SGLANG_ABORTS && is_all_sglang(daemon->fleet))
+        order->quiesce = QUIESCE_ABORT;
     if (first) {
         struct str client = http_header(&admin->message, "user-agent");
         *hold = (struct hold){.began_ns = clock_now(),

@@ -279,6 +279,12 @@ static void steer(struct daemon *daemon, struct http_exchange *exchange, const c
 static bool add_bucket(struct sync *sync, struct str body, struct error *error)
 {
     struct str tensors = json_get(body, "tensors"), more = json_get(body, "more");
+    if (json_given(json_get(body, "sent"))) {
+        uint64_t sent;
+        if (tensors.ptr || more.ptr || !str_to_u64(json_get(body, "sent"), &sent))
+            return FAIL(error, "the field sent must be a whole number, and come without tensors and more");
+        return transfer_confirm(sync, sent, error);
+    }
     if (!json_is_true(more) && !str_is(more, "false"))
         return FAIL(error, "the field more must be true or false");
     bool none = !json_given(tensors) || (json_type_of(tensors) == JSON_ARRAY && !json_first(tensors).ptr);
@@ -287,7 +293,7 @@ static bool add_bucket(struct sync *sync, struct str body, struct error *error)
 
 void sync_bucket_route(void *arg, struct http_exchange *exchange)
 {
-    steer(arg, exchange, (const char *const[]){"version", "tensors", "more", NULL}, add_bucket);
+    steer(arg, exchange, (const char *const[]){"version", "tensors", "more", "sent", NULL}, add_bucket);
 }
 
 static bool give_up(struct sync *sync, struct str body, struct error *error)

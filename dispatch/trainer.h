@@ -33,6 +33,8 @@ struct update {
     struct buf members; /* update.c's */
     char *label;        /* what we have called the new weights on the engines */
     char *version;      /* the trainer's own name for them, or NULL */
+    char *refusal;      /* This is the first of its calls that an engine turned away, or NULL. */
+    bool acted;         /* Some call may have changed some engine's weights. */
     bool advances;      /* the trainer has tried to change the weights */
     bool changes_base, spans_versions;
     bool bracket_open, bracket_empty, draft;

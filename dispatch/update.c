@@ -10,6 +10,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#define LABEL_ROUTE "/update_weight_version"
+
 struct member *update_member(const struct update *update, const struct engine *engine)
 {
     FOR_EACH_MEMBER (member, update)
@@ -40,6 +42,7 @@ void update_free(struct update *update)
     buf_free(&update->members);
     free(update->label);
     free(update->version);
+    free(update->refusal);
     *update = (struct update){0};
 }
 
@@ -170,20 +173,33 @@ enum stage_result update_choose(struct admin *admin)
     return STAGE_NEXT;
 }
 
+void update_add_closing(struct fanout *fanout, struct engine *engine)
+{
+    struct leg *leg = fanout_add(fanout, engine);
+    buf_add_text(&leg->target, engine->facts.kind == &kind_sglang ? "/end_weight_update" : "/finish_weight_update");
+    buf_add_text(&leg->body, "{}");
+}
+
+/* Both engines take this body. A release that lacks the route goes without a label. */
+void update_add_labelling(struct fanout *fanout, struct engine *engine, const char *label)
+{
+    struct leg *leg = fanout_add(fanout, engine);
+    buf_add_text(&leg->target, LABEL_ROUTE);
+    json_open_object(&leg->body, NULL);
+    json_put_text(&leg->body, "new_version", label);
+    json_put_bool(&leg->body, "abort_all_requests", false);
+    json_close_object(&leg->body);
+}
+
 /* An engine on which an earlier update was left open would refuse to begin this one. */
 enum stage_result update_close_old(struct admin *admin)
 {
     const struct update *update = &admin->daemon->trainer.update;
     if (admin->order.op != OP_START || update->label)
         return STAGE_NEXT;
-    FOR_EACH_LEG (leg, &admin->relay) {
-        if (!update_member(update, leg->engine)->was_left_open)
-            continue;
-        struct leg *closing = fanout_add(&admin->aside, leg->engine);
-        buf_add_text(&closing->target,
-                     leg->engine->facts.kind == &kind_sglang ? "/end_weight_update" : "/finish_weight_update");
-        buf_add_text(&closing->body, "{}");
-    }
+    FOR_EACH_LEG (leg, &admin->relay)
+        if (update_member(update, leg->engine)->was_left_open)
+            update_add_closing(&admin->aside, leg->engine);
     admin_call_aside(admin, "POST", STR_NONE);
     return STAGE_STARTED;
 }
@@ -197,7 +213,6 @@ static char *next_version(struct daemon *daemon)
     return mem_printf("%" PRIu64, (counted ? last : daemon->trainer.updates) + 1);
 }
 
-/* Both engines take this body. A release that lacks the route goes without a label. */
 static enum stage_result label(struct admin *admin)
 {
     struct update *update = &admin->daemon->trainer.update;
@@ -210,19 +225,23 @@ static enum stage_result label(struct admin *admin)
         if (leg->problem || !kind->stamp_is_label || admin->order.op == OP_LABEL)
             continue;
         update_member(update, leg->engine)->reached = true;
-        struct buf *body = &fanout_add(&admin->aside, leg->engine)->body;
-        json_open_object(body, NULL);
-        json_put_text(body, "new_version", update->label);
-        json_put_bool(body, "abort_all_requests", false);
-        json_close_object(body);
+        update_add_labelling(&admin->aside, leg->engine, update->label);
     }
-    admin_call_aside(admin, "POST", STR("/update_weight_version"));
+    admin_call_aside(admin, "POST", STR_NONE);
     return STAGE_STARTED;
 }
 
 enum stage_result update_label_first(struct admin *admin)
 {
     return admin->order.op >= OP_START && admin->order.op <= OP_FINISH ? label(admin) : STAGE_NEXT;
+}
+
+enum stage_result update_note_labels(struct admin *admin)
+{
+    FOR_EACH_LEG (leg, &admin->aside)
+        if (str_is(buf_str(&leg->target), LABEL_ROUTE) && !leg_was_turned_away(leg))
+            update_member(&admin->daemon->trainer.update, leg->engine)->labelled = true;
+    return STAGE_NEXT;
 }
 
 /* An adapter that every engine refuses has changed nothing, so its label has to wait. */
@@ -252,8 +271,8 @@ static void note_leg(struct admin *admin, const struct leg *leg, bool collective
     struct member *member = update_member(&trainer->update, leg->engine);
     enum admin_op op = admin->order.op;
     member->reached |= leg->outcome == HTTP_REPLIED || leg_may_have_acted(leg);
-    if (op == OP_START || (op == OP_FINISH && !leg->problem))
-        leg->engine->weights.left_open = op == OP_START;
+    if ((op == OP_START && !leg_was_turned_away(leg)) || (op == OP_FINISH && !leg->problem))
+        member->opened = leg->engine->weights.left_open = op == OP_START;
     if (leg->problem || collective_failed) {
         struct error error;
         error_set(&error, "%.*s: %s", STR_ARG(http_path(&admin->message)),
@@ -279,6 +298,39 @@ static bool all_refused(const struct fanout *relay)
     return true;
 }
 
+/* A start and a finish that succeed move no weights by themselves. Returns whether every engine turned the call away.
+ */
+static bool note_refusals(struct admin *admin)
+{
+    struct update *update = &admin->daemon->trainer.update;
+    bool brackets = admin->order.op == OP_START || admin->order.op == OP_FINISH, all = fanout_count(&admin->relay);
+    FOR_EACH_LEG (leg, &admin->relay) {
+        bool turned_away = leg_was_turned_away(leg), sent = leg->outcome == HTTP_REPLIED || leg_may_have_acted(leg);
+        all &= turned_away;
+        update->acted |= sent && !turned_away && (leg->problem || !brackets);
+        if (turned_away && !update->refusal)
+            update->refusal =
+                mem_printf("%s: %.*s: %s", leg->engine->url, STR_ARG(http_path(&admin->message)), leg->problem);
+    }
+    return all;
+}
+
+/* Trainers try a start and a finish on releases that have neither, and go on without them. */
+static void forget_bracket(struct update *update)
+{
+    update->bracket_open = update->bracket_empty = update->draft = false;
+    FOR_EACH_MEMBER (member, update)
+        member->engine->weights.left_open = member->was_left_open;
+}
+
+static bool has_opened_any(const struct update *update)
+{
+    FOR_EACH_MEMBER (member, update)
+        if (member->opened)
+            return true;
+    return false;
+}
+
 enum stage_result update_note(struct admin *admin)
 {
     struct update *update = &admin->daemon->trainer.update;
@@ -287,7 +339,7 @@ enum stage_result update_note(struct admin *admin)
     FOR_EACH_LEG (leg, &admin->relay) {
         struct member *member = update_member(update, leg->engine);
         if (member && order->traits & TRAIT_DROPS_WEIGHTS && leg_may_have_acted(leg)) {
-            member->reached = update->changes_base = true;
+            member->reached = update->changes_base = update->acted = true;
             member->complete = false;
         }
     }
@@ -295,6 +347,10 @@ enum stage_result update_note(struct admin *admin)
         note_adapter(admin);
     if (order->op < OP_START || (partial && all_refused(&admin->relay)))
         return STAGE_NEXT;
+    if (note_refusals(admin) && (order->op == OP_START || order->op == OP_FINISH) && !has_opened_any(update)) {
+        forget_bracket(update);
+        return STAGE_NEXT;
+    }
     bool collective_failed = admin->relay.request.collective && fanout_failure(&admin->relay);
     FOR_EACH_LEG (leg, &admin->relay)
         note_leg(admin, leg, collective_failed);

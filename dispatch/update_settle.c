@@ -1,6 +1,6 @@
 /*
- * The end of a trainer's update. The fleet's version moves on even if no engine reached it: the trainer may not have
- * noticed, and would take the old weights' tokens for new.
+ * The end of a trainer's update. Unless it was refused outright, the fleet's version moves on even if no engine reached
+ * it: the trainer may not have noticed, and would take the old weights' tokens for new.
  */
 #include "base/log.h"
 #include "dispatch/routes.h"
@@ -12,7 +12,7 @@
 enum stage_result update_verify(struct admin *admin)
 {
     const struct update *update = &admin->daemon->trainer.update;
-    if (!admin->settles)
+    if (!admin->settles || update_was_refused(update))
         return STAGE_NEXT;
     fanout_clear(&admin->aside);
     FOR_EACH_MEMBER (member, update) {
@@ -23,22 +23,27 @@ enum stage_result update_verify(struct admin *admin)
             member_fail(member, !update->advances ? "a sleep dropped its weights, and no update followed"
                                                   : "it lacks the base weights, or an adapter");
         if (member->reached && !member->error && kind->stamp_is_label)
-            buf_add_text(&fanout_add(&admin->aside, member->engine)->target,
-                         kind == &kind_sglang ? "/model_info" : "/weight_info");
+            buf_add_text(&fanout_add(&admin->aside, member->engine)->target, versions_label_route(member->engine));
     }
     admin_call_aside(admin, "GET", STR_NONE);
     return STAGE_STARTED;
 }
 
+bool update_shows_own_label(const struct update *update, const struct leg *leg)
+{
+    const char *stamp = leg->engine->seen.stamp;
+    versions_see_label(leg->engine, leg->problem ? STR_NONE : json_parse(buf_str(&leg->reply.body), NULL));
+    return *stamp && (str_is(str_from(update->label), stamp) || str_is(str_from(update->version), stamp));
+}
+
 static void check_label(const struct update *update, const struct leg *leg)
 {
     const char *stamp = leg->engine->seen.stamp;
-    struct str json = leg->problem ? STR_NONE : json_parse(buf_str(&leg->reply.body), NULL);
-    engine_see_stamp(leg->engine, json_get(json, "weight_version"));
+    bool shows_ours = update_shows_own_label(update, leg);
     struct error error;
     if (leg->problem && leg->reply.status != 404)
         error_set(&error, "its version could not be read: %s", leg->problem);
-    else if (*stamp && !str_is(str_from(update->label), stamp) && !str_is(str_from(update->version), stamp))
+    else if (*stamp && !shows_ours)
         error_set(&error, "it reports version %s, so it may have restarted", stamp);
     else
         return;
@@ -114,6 +119,9 @@ static void record_outcome(struct daemon *daemon, const char *previous_version)
     struct buf replicas = {0};
     struct error cause = {"no engine took part"};
     size_t updated = 0, failed = 0;
+    bool refused = update_was_refused(update);
+    if (refused)
+        error_set(&cause, "%s", update->refusal);
     for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
         const struct engine *engine = daemon->fleet->engines[i];
         const struct member *member = update_member(update, engine);
@@ -121,21 +129,25 @@ static void record_outcome(struct daemon *daemon, const char *previous_version)
         updated += is_updated(member);
         if (error && !failed++)
             error_set(&cause, "%s: %s", engine->url, error);
-        enum member_result result = is_updated(member) ? MEMBER_UPDATED : error ? MEMBER_FAILED : MEMBER_ABSENT;
+        enum member_result result = is_updated(member)  ? MEMBER_UPDATED
+                                    : error             ? MEMBER_FAILED
+                                    : member && refused ? MEMBER_UNTOUCHED
+                                                        : MEMBER_ABSENT;
         for (uint32_t rank = 0; rank < engine->facts.ranks; rank++)
             buf_add(&replicas,
                     &(struct sync_replica_record){engine->ranks[rank]->name, member_result_name(result),
                                                   engine_version(engine), error},
                     sizeof(struct sync_replica_record));
     }
-    enum sync_outcome outcome = !updated ? SYNC_FAILED_NEEDS_RESTART
-                                : failed ? SYNC_PARTIALLY_COMMITTED
-                                         : SYNC_COMMITTED;
+    enum sync_outcome outcome = refused && !failed ? SYNC_ABORTED
+                                : !updated         ? SYNC_FAILED_NEEDS_RESTART
+                                : failed           ? SYNC_PARTIALLY_COMMITTED
+                                                   : SYNC_COMMITTED;
     uint64_t now = clock_now();
     const struct sync_phase_record phases[] = {
         {sync_phase_name(hold->quiesce == QUIESCE_DRAIN ? PHASE_DRAIN : PHASE_PAUSE), hold->began_ns, update->began_ns},
         {sync_phase_name(PHASE_TRANSFER), update->began_ns, now}};
-    struct sync_record record = {.version = daemon->fleet->version,
+    struct sync_record record = {.version = refused && update->label ? update->label : daemon->fleet->version,
                                  .previous_version = previous_version,
                                  .method = "trainer",
                                  .mode = (const char *const[]){"drain", "abort", "keep"}[hold->quiesce],
@@ -147,7 +159,7 @@ static void record_outcome(struct daemon *daemon, const char *previous_version)
                                  .phase_count = COUNT_OF(phases),
                                  .replicas = (const struct sync_replica_record *)replicas.ptr,
                                  .replica_count = replicas.len / sizeof(struct sync_replica_record)};
-    if (update->advances || failed) {
+    if (update->advances || failed || refused) {
         log_write(record.error ? LOG_ERROR : LOG_INFO, "the trainer's update to %s: %s%s%s", record.version,
                   record.outcome, record.error ? ": " : "", record.error ? record.error : "");
         sync_note_outcome(daemon, outcome, &record, NULL);

@@ -4,6 +4,7 @@
 
 #define RELEASE(major, minor, patch) ((major)*1000000U + (minor)*1000U + (patch))
 #define ALWAYS 0
+#define STILL 0
 #define ANY_PATCH 999
 
 /* Kinds with no rows are cut only by a limit, and see an end token before it. */
@@ -21,20 +22,31 @@ static const struct row {
     enum capability capability;
     uint32_t since;
     enum if_unknown if_unknown;
+    uint32_t until; /* This is the first release that has lost it, or STILL. */
 } rows[] = {
-    {PROJECT_VLLM, CAN_ABORT, RELEASE(0, 26, 0), ASSUME_NOT}, /* It also takes dev mode, and can be tried. */
-    {PROJECT_VLLM, CAN_SEE_END_WHEN_ABORTED, ALWAYS, ASSUME_SO},
-    {PROJECT_VLLM, CAN_SEE_END_AT_LIMIT, ALWAYS, ASSUME_SO},
-    {PROJECT_VLLM, CAN_RETURN_COMPLETION_IDS, ALWAYS, ASSUME_SO},
-    {PROJECT_VLLM, CAN_SKIP_EXPERT_ROWS, ALWAYS, ASSUME_SO},
-    {PROJECT_VLLM, CAN_PACK_IN_INIT, RELEASE(0, 28, 0), ASSUME_SO},
-    {PROJECT_VLLM, CAN_JOIN_BY_UNIQUE_ID, RELEASE(0, 31, 0), ASSUME_SO},
+    {PROJECT_VLLM, CAN_ABORT, RELEASE(0, 26, 0), ASSUME_NOT, STILL}, /* It also takes dev mode, and can be tried. */
+    {PROJECT_VLLM, CAN_SEE_END_WHEN_ABORTED, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_SEE_END_AT_LIMIT, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_RETURN_COMPLETION_IDS, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_SKIP_EXPERT_ROWS, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_PACK_IN_INIT, RELEASE(0, 28, 0), ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_JOIN_BY_UNIQUE_ID, RELEASE(0, 31, 0), ASSUME_NOT, STILL},
+    {PROJECT_VLLM, CAN_UPDATE_WITHOUT_KEY, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_FLUSH_WHILE_PAUSED, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_SHARE_LABEL, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_VLLM, CAN_SHOW_PAUSE, ALWAYS, ASSUME_SO, STILL},
 
-    {PROJECT_SGLANG, CAN_ABORT, ALWAYS, ASSUME_SO},
-    {PROJECT_SGLANG, CAN_ABORT_ACROSS_PROCESSES, RELEASE(0, 5, 18), ASSUME_NOT},
-    {PROJECT_SGLANG, CAN_SEE_END_AT_LIMIT, RELEASE(0, 5, 18), ASSUME_NOT},
-    {PROJECT_SGLANG, CAN_RETURN_COMPLETION_IDS, RELEASE(0, 5, 17), ASSUME_NOT},
-    {PROJECT_SGLANG, CAN_SKIP_EXPERT_ROWS, RELEASE(0, 5, 12), ASSUME_SO},
+    {PROJECT_SGLANG, CAN_ABORT, ALWAYS, ASSUME_SO, STILL},
+    {PROJECT_SGLANG, CAN_ABORT_ACROSS_PROCESSES, RELEASE(0, 5, 18), ASSUME_NOT, STILL},
+    {PROJECT_SGLANG, CAN_SEE_END_AT_LIMIT, RELEASE(0, 5, 18), ASSUME_NOT, STILL},
+    {PROJECT_SGLANG, CAN_RETURN_COMPLETION_IDS, RELEASE(0, 5, 17), ASSUME_NOT, STILL},
+    {PROJECT_SGLANG, CAN_SKIP_EXPERT_ROWS, RELEASE(0, 5, 12), ASSUME_SO, STILL},
+    {PROJECT_SGLANG, CAN_UPDATE_WITHOUT_KEY, ALWAYS, ASSUME_NOT, RELEASE(1, 0, 0)},
+    {PROJECT_SGLANG, CAN_FLUSH_WHILE_PAUSED, RELEASE(0, 5, 21), ASSUME_NOT, STILL},
+    {PROJECT_SGLANG, CAN_SHARE_LABEL, RELEASE(0, 5, 20), ASSUME_NOT, STILL},
+    {PROJECT_SGLANG, CAN_LEAVE_CHANNELS, ALWAYS, ASSUME_NOT, RELEASE(0, 5, 18)},
+    {PROJECT_SGLANG, CAN_LEAVE_CUMEM_ON_FABRIC, ALWAYS, ASSUME_NOT, RELEASE(0, 5, 17)},
+    {PROJECT_SGLANG, CAN_SHOW_PAUSE, RELEASE(0, 5, 20), ASSUME_NOT, STILL},
 };
 
 /* Returns 0 for what is no release. Builds with no tag call themselves 0.0.0 or 0.1.dev. */
@@ -64,7 +76,9 @@ uint32_t capabilities_of(const struct engine_kind *kind, const char *release)
     bool known = release_is_known(kind, release);
     uint32_t number = parse_release(release), can = 0;
     for (const struct row *row = rows; row < rows + COUNT_OF(rows); row++)
-        if (row->project == kind->project && (known ? number >= row->since : row->if_unknown == ASSUME_SO))
+        if (row->project == kind->project &&
+            (known ? number >= row->since && (row->until == STILL || number < row->until)
+                   : row->if_unknown == ASSUME_SO))
             can |= row->capability;
     return can;
 }

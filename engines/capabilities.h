@@ -28,6 +28,18 @@ enum capability {
     CAN_PACK_IN_INIT = 1 << 6,
     /* It joins a group by NCCL's unique id, with no TCPStore. */
     CAN_JOIN_BY_UNIQUE_ID = 1 << 7,
+    /* It takes weight updates and pauses even if it was started with no admin key. */
+    CAN_UPDATE_WITHOUT_KEY = 1 << 8,
+    /* While it is paused, it flushes its cache although requests wait in it. */
+    CAN_FLUSH_WHILE_PAUSED = 1 << 9,
+    /* It keeps the version's label beside the weights. Without this, each API process has a label of its own. */
+    CAN_SHARE_LABEL = 1 << 10,
+    /* It leaves NCCL's count of channels alone under deterministic inference. */
+    CAN_LEAVE_CHANNELS = 1 << 11,
+    /* It leaves NCCL_CUMEM_ENABLE off when it spans several hosts of an NVLink fabric. */
+    CAN_LEAVE_CUMEM_ON_FABRIC = 1 << 12,
+    /* A probe shows whether it is paused. */
+    CAN_SHOW_PAUSE = 1 << 13,
 };
 
 /* Whether the table covers the release. One that is missing, unreadable or newer than the table is unknown. */

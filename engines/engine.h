@@ -25,13 +25,19 @@ struct facts {
     bool dev_mode;           /* vLLM serves its routes for pauses and updates */
     bool speculates;         /* a step may make several tokens */
     bool takes_global_ranks; /* a request names its rank within the deployment, and not among those behind this URL */
-    const char *uncuttable;  /* why its own settings rule out cutting, or NULL */
+    bool has_own_draft;      /* SGLang speculates with another model than the one that it serves. */
+    enum { KEY_UNTOLD, KEY_UNSET, KEY_SET } admin_key; /* This is what it says of its admin key. */
+    /* This is what came of a harmless admin call. An engine that is locked has no key, and takes no such call from
+     * anyone. */
+    enum { ADMIN_UNTRIED, ADMIN_OPEN, ADMIN_LOCKED, ADMIN_OTHER_KEY, ADMIN_MISSING } admin;
+    const char *uncuttable; /* why its own settings rule out cutting, or NULL */
     struct parallelism parallelism;
 };
 
 /* What one poll finds. */
 struct sighting {
     bool paused, asleep;
+    bool denies_sleep;       /* It says that it is awake. Its metrics miss a sleep that was ended by a resume. */
     char stamp[STAMP_BYTES]; /* something that changes when its weights do; empty if it has none */
 };
 
@@ -95,6 +101,10 @@ struct engine {
     bool version_observed; /* it reported the version itself */
     const char *fence;     /* why it may be stale, or NULL */
     bool updating;
+    bool failed_trial; /* It is in doubt because it tried a checkpoint for the others, and may be given the last again.
+                        */
+    double latest_start,
+        first_met;                /* In Unix time, when its youngest API process started, and when one first said so. */
     bool outgoing;                /* in a rolling sync, it may go on serving the version before */
     char last_stamp[STAMP_BYTES]; /* of the last probe that went through */
     uint64_t stray_pause_ns;      /* until then, a pause is taken for one of ours that came late */

@@ -2,6 +2,7 @@
 
 #include "base/json_write.h"
 #include "base/settings.h"
+#include "engines/refusal.h"
 
 #define MAX_DEPTH 16
 
@@ -188,16 +189,21 @@ static enum step_verdict read_results(const struct step_context *context)
     for (struct str rest = json_elements(json_get(context->json, "results")), result; json_next(&rest, NULL, &result);)
         if (json_string_is(result, "False") || str_is(result, "false") || str_is(json_get(result, "success"), "false"))
             return step_refused(context);
-    return STEP_NEXT;
+    return context->status / 100 == 2 ? STEP_NEXT : step_read_change(context);
 }
 
-#define RPC(call)                                                                                                   \
-    [call] = (const struct step[])                                                                                  \
-    {                                                                                                               \
-        {.target = "/collective_rpc", .ask = ask_rpc, .read = read_results, .tag = (call), .resend = RESEND_NEVER}, \
-        {                                                                                                           \
-            0                                                                                                       \
-        }                                                                                                           \
+#define RPC(call)                     \
+    [call] = (const struct step[])    \
+    {                                 \
+        {.target = "/collective_rpc", \
+         .ask = ask_rpc,              \
+         .read = read_results,        \
+         .any_status = true,          \
+         .tag = (call),               \
+         .resend = RESEND_NEVER},     \
+        {                             \
+            0                         \
+        }                             \
     }
 
 const struct step *const extension_rpc_scripts[COLLECTIVE_CALLS] = {

@@ -43,6 +43,7 @@ struct sync_order {
     uint64_t buffer_bytes;
     uint32_t world_size;
     bool more_buckets, packed, keep_groups, wants_events;
+    bool reports_sent; /* The sender says how many buckets it has finished broadcasting. */
 
     bool has_extension, counts_sender;
     struct str extension[COLLECTIVE_CALLS]; /* a method's name, or an object with its arguments; may be absent */
@@ -53,6 +54,7 @@ struct sync_task {
     const struct sync_order *order;
     bool freezes;                     /* its requests stay, and wait */
     bool was_in_doubt, was_left_open; /* by an earlier update */
+    bool *turned_away;                /* A step sets this if the engine did not act on its call. It may be NULL. */
 
     const struct rendezvous *group; /* NULL if it reloads from disk */
     int64_t rank_offset;

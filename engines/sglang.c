@@ -3,7 +3,9 @@
 #include "engines/errand.h"
 #include "engines/fleet.h"
 #include "engines/prometheus.h"
+#include "engines/sglang_keys.h"
 #include "engines/sglang_sync.h"
+#include "engines/versions.h"
 
 #include <math.h>
 
@@ -34,7 +36,7 @@ static enum step_verdict read_server_info(const struct step_context *context)
     facts->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
     if (json_given(json_get(context->json, "preferred_sampling_params")))
         facts->uncuttable = "the engine has preferred sampling parameters";
-    return STEP_NEXT;
+    return sglang_read_admin_key(context);
 }
 
 static enum step_verdict read_capacity(const struct step_context *context)
@@ -48,6 +50,11 @@ static enum step_verdict read_capacity(const struct step_context *context)
         facts->slots = slots ? slots : facts->slots;
         facts->kv_tokens = kv_tokens ? kv_tokens : facts->kv_tokens;
     }
+    struct buf gpu = {0};
+    json_decode(json_get(context->json, "accelerator"), &gpu);
+    facts->parallelism.on_fabric =
+        facts->parallelism.hosts > 1 && (strstr(buf_text(&gpu), "GB200") || strstr(buf_text(&gpu), "GB300"));
+    buf_free(&gpu);
     return STEP_NEXT;
 }
 
@@ -63,6 +70,8 @@ static enum step_verdict read_loads(const struct step_context *context)
         sample->waiting = json_number_or(json_get(load, "num_waiting_reqs"), NAN);
         sample->kv_usage = json_number_or(json_get(load, "token_usage"), NAN);
     }
+    if (versions_label_is_per_process(engine) && !*engine->seen.stamp)
+        versions_see_start(engine, json_number_or(json_get(context->json, "process_start_time"), 0));
     return STEP_NEXT;
 }
 
@@ -95,6 +104,15 @@ static enum step_verdict read_ready(const struct step_context *context)
     return STEP_NEXT;
 }
 
+/* A release that does not show a pause has one that may be ours ended without asking. */
+static bool if_perhaps_left_paused(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    const struct engine *engine = context->engine;
+    return !engine_can(engine, CAN_SHOW_PAUSE) && !engine->weights.in_doubt &&
+           (engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns);
+}
+
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
     (void)engine, (void)route;
@@ -111,11 +129,13 @@ const struct engine_kind kind_sglang = {
         (const struct step[]){
             {.target = "/server_info", .read = read_server_info, .optional = true},
             {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
+            {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true},
             {0},
         },
     .poll =
         (const struct step[]){
-            {.target = "/model_info", .read = sglang_read_label, .any_status = true},
+            {.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true},
+            {.target = "/continue_generation", .body = "{}", .ask = if_perhaps_left_paused, .optional = true},
             {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
             {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
             {.target = "/metrics", .read = read_metrics, .optional = true},

@@ -6,23 +6,39 @@
 #include "engines/sglang_sync.h"
 
 #include "base/json_write.h"
-#include "engines/engine.h"
+#include "engines/refusal.h"
+#include "engines/sglang_keys.h"
+#include "engines/versions.h"
 
 void sglang_read_parallelism(struct engine *engine, struct str info)
 {
     struct parallelism *found = &engine->found.parallelism;
     found->gpus = json_count_or(json_get(info, "tp_size"), 0);
-    if (json_count_or(json_get(info, "pp_size"), 1) > 1)
-        found->cannot_join = "its pipeline stages would take the same ranks";
-    else if (json_count_or(json_get(info, "dp_size"), 1) > 1 && !json_is_true(json_get(info, "enable_dp_attention")))
-        found->cannot_join = "SGLang refuses a distributed update when dp_size is over 1 without DP attention";
+    found->hosts = json_count_or(json_get(info, "nnodes"), 1);
+    found->stages_share_ranks = json_count_or(json_get(info, "pp_size"), 1) > 1;
+    found->replicas_share_ranks =
+        json_count_or(json_get(info, "dp_size"), 1) > 1 && !json_is_true(json_get(info, "enable_dp_attention"));
+    found->uses_cumem = json_is_true(json_get(info, "enable_symm_mem")) ||
+                        json_string_is(json_get(info, "moe_a2a_backend"), "deepep_v2");
+    found->pins_channels = json_is_true(json_get(info, "enable_deterministic_inference")) && found->gpus > 1;
+
+    /* A model's own prediction layers are loaded from its checkpoint, and are trained with it. */
+    struct str draft = json_get(info, "speculative_draft_model_path");
+    engine->found.has_own_draft = json_given(json_get(info, "speculative_algorithm")) && json_given(draft) &&
+                                  !str_equal(draft, json_get(info, "model_path"));
+}
+
+bool sglang_ask_for_label(const struct step_context *context, struct admin_call *call)
+{
+    buf_add_text(&call->target, versions_label_route(context->engine));
+    return true;
 }
 
 enum step_verdict sglang_read_label(const struct step_context *context)
 {
     if (context->status != 200)
         return context->status == 404 ? STEP_NEXT : step_refused(context);
-    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
+    versions_see_label(context->engine, context->json);
     return STEP_NEXT;
 }
 
@@ -58,6 +74,22 @@ static bool ask_destroy(const struct step_context *context, struct admin_call *c
     return context->engine->group.name != NULL;
 }
 
+/* By default the policy's tensors would be loaded into the draft model too. Releases without the field do not do that.
+ */
+static void put_selector(const struct step_context *context, struct buf *out)
+{
+    if (context->engine->facts.has_own_draft)
+        json_put_text(out, "selector", "target");
+}
+
+static bool ask_begin(const struct step_context *context, struct admin_call *call)
+{
+    json_open_object(&call->body, NULL);
+    put_selector(context, &call->body);
+    json_close_object(&call->body);
+    return true;
+}
+
 static bool ask_update(const struct step_context *context, struct admin_call *call)
 {
     const struct sync_task *task = context->task;
@@ -67,6 +99,7 @@ static bool ask_update(const struct step_context *context, struct admin_call *ca
     json_put_raw(&call->body, "shapes", buf_str(&task->bucket->shapes));
     json_put_text(&call->body, "group_name", task->group->name);
     json_put_bool(&call->body, "flush_cache", false);
+    put_selector(context, &call->body);
     if (task->order->packed)
         json_put_text(&call->body, "load_format", "flattened_bucket");
     if (task->is_last_bucket)
@@ -89,7 +122,7 @@ static enum step_verdict read_flush(const struct step_context *context)
 {
     if (context->status == 200)
         return STEP_NEXT;
-    step_refused(context);
+    refusal_explain(context->engine, context->status, context->body, context->error);
     return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
 }
 
@@ -103,22 +136,28 @@ static enum step_verdict read_flush(const struct step_context *context)
     }
 
 /* Releases with no bracket answer 404. */
-#define BRACKET(route)                                                                                            \
-    {                                                                                                             \
-        .target = (route), .body = "{}", .read = step_read_if_present, .any_status = true, .resend = RESEND_NEVER \
+#define BRACKET(route, ...)                                                                                 \
+    {                                                                                                       \
+        .target = (route), .read = step_read_change_if_present, .any_status = true, .resend = RESEND_NEVER, \
+        __VA_ARGS__                                                                                         \
     }
 
 const struct sync_scripts sglang_sync = {
+    .check = sglang_check_steps,
     /* `retract` frees the requests' memory, so that the flush works, and they compute their context again. */
-    .pause =
-        (const struct step[]){
-            {.target = "/pause_generation", .body = "{\"mode\":\"retract\"}", .ask = step_if_to_pause}, {0}},
+    .pause = (const struct step[]){{.target = "/pause_generation",
+                                    .body = "{\"mode\":\"retract\"}",
+                                    .ask = step_if_to_pause,
+                                    .read = step_read_change,
+                                    .any_status = true},
+                                   {0}},
     .reload =
         (const struct step[]){
             CLOSE_OLD_UPDATE,
             {.target = "/update_weights_from_disk",
              .ask = ask_reload,
-             .read = step_read_success,
+             .read = step_read_change,
+             .any_status = true,
              .resend = RESEND_IF_BUSY},
             {0},
         },
@@ -130,16 +169,18 @@ const struct sync_scripts sglang_sync = {
                     DESTROY_GROUP,
                     {.target = "/init_weights_update_group",
                      .ask = ask_init,
-                     .read = step_read_success,
+                     .read = step_read_change,
+                     .any_status = true,
                      .resend = RESEND_NEVER},
                     {0},
                 },
-            [COLLECTIVE_START] = (const struct step[]){BRACKET("/begin_weight_update"), {0}},
+            [COLLECTIVE_START] = (const struct step[]){BRACKET("/begin_weight_update", .ask = ask_begin), {0}},
             [COLLECTIVE_BUCKET] =
                 (const struct step[]){
                     {.target = "/update_weights_from_distributed",
                      .ask = ask_update,
-                     .read = step_read_success,
+                     .read = step_read_change,
+                     .any_status = true,
                      .resend = RESEND_NEVER},
                     {0},
                 },
@@ -150,14 +191,16 @@ const struct sync_scripts sglang_sync = {
                      .read = step_read_if_present,
                      .any_status = true,
                      .resend = RESEND_NEVER},
-                    BRACKET("/end_weight_update"),
+                    BRACKET("/end_weight_update", .body = "{}"),
                     {0},
                 },
             [COLLECTIVE_LEAVE] = (const struct step[]){DESTROY_GROUP, {0}},
         },
     .flush =
         (const struct step[]){{.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true}, {0}},
-    .verify = (const struct step[]){{.target = "/model_info", .read = sglang_read_label, .any_status = true}, {0}},
+    .verify =
+        (const struct step[]){
+            {.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true}, {0}},
     .resume = (const struct step[]){{.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}, {0}},
     .group_kind = "sglang",
     .pauses_only_to_freeze = true,

@@ -2,6 +2,16 @@
 
 #include "engines/discovery.h"
 
+#define PINNED_CHANNELS 8
+
+struct nccl_needs engine_nccl_needs(const struct engine *engine)
+{
+    const struct parallelism *told = &engine->facts.parallelism;
+    return (struct nccl_needs){
+        .cumem = told->uses_cumem || (told->on_fabric && !engine_can(engine, CAN_LEAVE_CUMEM_ON_FABRIC)),
+        .channels = told->pins_channels && !engine_can(engine, CAN_LEAVE_CHANNELS) ? PINNED_CHANNELS : 0};
+}
+
 struct topology engine_topology(const struct engine *engine)
 {
     const struct parallelism *told = &engine->facts.parallelism;

@@ -15,7 +15,13 @@ struct parallelism {
     char deployment[320]; /* names a deployment that has more URLs than this one; otherwise empty */
     bool lockstep;        /* the deployment's ranks step together, as those of a mixture of experts do */
     bool lacks_transfer_engine;
-    const char *cannot_join; /* why it can take part in no collective, or NULL */
+    bool stages_share_ranks, replicas_share_ranks; /* Its workers would take the same ranks in a collective. */
+    uint32_t hosts;
+    bool on_rocm;
+
+    /* Its flags change these settings of NCCL, on which all ranks of a group must agree. */
+    bool uses_cumem, pins_channels;
+    bool on_fabric; /* It spans several hosts whose GPUs share an NVLink fabric. */
 };
 
 /* The same, with what its URL overrides. */
@@ -26,5 +32,12 @@ struct topology {
     const char *deployment; /* NULL if it stands alone */
     bool lockstep;
 };
+
+/* What a sender has to set in its environment to share a group with the engine. Zeros are for what it need not. */
+struct nccl_needs {
+    uint32_t cumem, channels;
+};
+
+struct nccl_needs engine_nccl_needs(const struct engine *engine);
 
 struct topology engine_topology(const struct engine *engine);

@@ -4,7 +4,8 @@
 #include "engines/fleet.h"
 
 #define REMEDY "; POST /tailgate/v1/sync brings it back"
-#define REQUIRED_BY_LOSS 2 /* a value of the option require_sync, after off and on */
+#define REQUIRED_BY_LOSS 2      /* a value of the option require_sync, after off and on */
+#define START_SPREAD_SECONDS 10 /* The API processes of one engine start within this of each other. */
 
 static bool same(const char *a, const char *b)
 {
@@ -18,6 +19,40 @@ static const char *own_label(const struct engine *engine)
     bool labelled =
         engine->facts.kind && engine->facts.kind->stamp_is_label && *stamp && !same(stamp, ENGINE_FIRST_LABEL);
     return labelled ? stamp : NULL;
+}
+
+bool versions_label_is_per_process(const struct engine *engine)
+{
+    return engine->facts.kind == &kind_sglang && engine->facts.api_processes > 1;
+}
+
+const char *versions_label_route(const struct engine *engine)
+{
+    if (engine->facts.kind != &kind_sglang)
+        return "/weight_info";
+    return versions_label_is_per_process(engine) && engine_can(engine, CAN_SHARE_LABEL) ? "/server_info"
+                                                                                        : "/model_info";
+}
+
+/* Where the processes disagree, only the scheduler's label counts. An engine with none is one that shows no label. */
+void versions_see_label(struct engine *engine, struct str json)
+{
+    if (versions_label_is_per_process(engine))
+        json = json_first(json_get(json, "internal_states"));
+    engine_see_stamp(engine, json_get(json, "weight_version"));
+}
+
+void versions_see_start(struct engine *engine, double unix_time)
+{
+    if (unix_time <= engine->latest_start)
+        return;
+    bool restarted = engine->first_met > 0 &&
+                     (unix_time >= engine->first_met || unix_time > engine->latest_start + START_SPREAD_SECONDS);
+    if (restarted)
+        versions_on_death(engine, false);
+    if (restarted || engine->first_met <= 0)
+        engine->first_met = clock_to_unix(clock_now());
+    engine->latest_start = unix_time;
 }
 
 void versions_lose(struct fleet *fleet)

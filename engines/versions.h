@@ -14,6 +14,16 @@
 void versions_lose(struct fleet *fleet);
 bool versions_are_lost(const struct fleet *fleet);
 
+/* Whether each of its API processes has a label of its own, which only the one that took an update has changed. */
+bool versions_label_is_per_process(const struct engine *engine);
+
+/* The route that shows an engine's label. The second function takes the stamp from its answer. */
+const char *versions_label_route(const struct engine *engine);
+void versions_see_label(struct engine *engine, struct str json);
+
+/* One of its API processes says when it started. That shows a restart of an engine whose label does not. */
+void versions_see_start(struct engine *engine, double unix_time);
+
 /* After a probe has succeeded. */
 void versions_on_sighting(struct engine *engine);
 

@@ -60,6 +60,8 @@ static enum step_verdict read_config(const struct step_context *context)
     facts->speculates = json_given(json_get(config, "speculative_config"));
     facts->api_processes =
         json_count_or(json_get(json_get(config, "parallel_config"), "_api_process_count"), facts->api_processes);
+    struct str hip = json_get(json_get(context->json, "system_env"), "hip_runtime_version");
+    facts->parallelism.on_rocm = json_given(hip) && !json_string_is(hip, "N/A");
     facts->dev_mode = true;
     return STEP_NEXT;
 }
@@ -138,14 +140,16 @@ static enum step_verdict read_metrics(const struct step_context *context)
             if (str_is(series.name, wanted[i].name) && rank_of(&engine->facts, &series, &rank))
                 *(double *)((char *)&engine->ranks[rank]->sample + wanted[i].offset) = series_value(&series);
         if (str_is(series.name, "vllm:engine_sleep_state") && str_is(series_label(&series, "sleep_state"), "awake"))
-            engine->seen.asleep |= series_value(&series) == 0;
+            engine->seen.asleep |= series_value(&series) == 0 && !engine->seen.denies_sleep;
     }
     return STEP_NEXT;
 }
 
 static enum step_verdict read_paused(const struct step_context *context)
 {
-    context->engine->seen.paused = json_is_true(json_get(context->json, "is_paused"));
+    struct sighting *seen = &context->engine->seen;
+    seen->paused = json_is_true(json_get(context->json, "is_paused"));
+    seen->asleep &= !seen->paused;
     return STEP_NEXT;
 }
 
@@ -154,7 +158,15 @@ static enum step_verdict read_sleeping(const struct step_context *context)
     /* It says so whenever it is paused, too. Then only the metrics tell. */
     struct sighting *seen = &context->engine->seen;
     seen->asleep = json_is_true(json_get(context->json, "is_sleeping")) && !seen->paused;
+    seen->denies_sleep = str_is(json_get(context->json, "is_sleeping"), "false");
     return STEP_NEXT;
+}
+
+/* A pause that begins or ends between the two questions looks like sleep, so both are asked once more. */
+static bool if_it_seems_asleep(const struct step_context *context, struct admin_call *call)
+{
+    (void)call;
+    return context->engine->seen.asleep;
 }
 
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
@@ -193,6 +205,8 @@ const struct step vllm_poll_steps[] = {
     {.target = "/health"},
     {.target = "/is_paused", .read = read_paused, .optional = true},
     {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
+    {.target = "/is_paused", .ask = if_it_seems_asleep, .read = read_paused, .optional = true},
+    {.target = "/is_sleeping", .ask = if_it_seems_asleep, .read = read_sleeping, .optional = true},
     {.target = "/weight_info", .read = vllm_read_label, .optional = true},
     {.target = "/metrics", .read = read_metrics, .optional = true},
     {0},

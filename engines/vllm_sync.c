@@ -4,6 +4,7 @@
 #include "base/json_write.h"
 #include "engines/engine.h"
 #include "engines/extension.h"
+#include "engines/refusal.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,11 +55,11 @@ enum step_verdict vllm_read_label(const struct step_context *context)
 
 static enum step_verdict read_dev_mode(const struct step_context *context)
 {
-    if (context->status == 200)
-        return STEP_NEXT;
-    error_set(context->error, "status %d; start vLLM with VLLM_SERVER_DEV_MODE=1 to allow weight syncs",
-              context->status);
-    return STEP_FAILED;
+    int status = context->status;
+    context->engine->facts.admin = status == 401 || status == 403   ? ADMIN_OTHER_KEY
+                                   : status == 404 || status == 501 ? ADMIN_MISSING
+                                                                    : ADMIN_OPEN;
+    return status == 200 || context->engine->facts.admin != ADMIN_OPEN ? STEP_NEXT : step_refused(context);
 }
 
 /* With its ranks known, ask for the size of one: the total counts a whole deployment. */
@@ -194,9 +195,15 @@ const struct sync_scripts vllm_sync = {
             {.target = "/get_world_size", .ask = ask_size, .read = read_size, .optional = true},
             {0},
         },
-    .pause = (const struct step[]){{.target = "/pause", .body = "{}", .ask = ask_pause}, {0}},
+    .pause =
+        (const struct step[]){
+            {.target = "/pause", .body = "{}", .ask = ask_pause, .read = step_read_change, .any_status = true}, {0}},
     .reload = (const struct step[]){CLOSE_OLD_UPDATE,
-                                    {.target = "/collective_rpc", .ask = ask_reload, .resend = RESEND_IF_BUSY},
+                                    {.target = "/collective_rpc",
+                                     .ask = ask_reload,
+                                     .read = step_read_change,
+                                     .any_status = true,
+                                     .resend = RESEND_IF_BUSY},
                                     {0}},
     .native =
         (const struct step *const[COLLECTIVE_CALLS]){
@@ -207,20 +214,28 @@ const struct sync_scripts vllm_sync = {
                      .body = "{}",
                      .ask = step_if_in_a_group,
                      .optional = true},
-                    {.target = "/init_weight_transfer_engine", .ask = ask_init, .resend = RESEND_NEVER},
+                    {.target = "/init_weight_transfer_engine",
+                     .ask = ask_init,
+                     .read = step_read_change,
+                     .any_status = true,
+                     .resend = RESEND_NEVER},
                     {0},
                 },
             [COLLECTIVE_START] =
                 (const struct step[]){
                     {.target = "/start_weight_update",
                      .body = "{}",
-                     .read = step_read_if_present,
+                     .read = step_read_change_if_present,
                      .any_status = true,
                      .resend = RESEND_NEVER},
                     {0},
                 },
-            [COLLECTIVE_BUCKET] =
-                (const struct step[]){{.target = "/update_weights", .ask = ask_update, .resend = RESEND_NEVER}, {0}},
+            [COLLECTIVE_BUCKET] = (const struct step[]){{.target = "/update_weights",
+                                                         .ask = ask_update,
+                                                         .read = step_read_change,
+                                                         .any_status = true,
+                                                         .resend = RESEND_NEVER},
+                                                        {0}},
             [COLLECTIVE_FINISH] =
                 (const struct step[]){
                     {.target = "/finish_weight_update",

@@ -1,6 +1,8 @@
 /* The check phase, while the fleet still serves: the checkpoint, then each engine, then the layout of ranks. */
 #include "base/hash.h"
 #include "base/json_write.h"
+#include "base/log.h"
+#include "engines/hindrances.h"
 #include "engines/versions.h"
 #include "sync/driver.h"
 
@@ -29,36 +31,42 @@ static bool is_listed_for_disk(const struct participant *participant)
     return listed;
 }
 
-/* Why it cannot join this sync's collective, or NULL. */
-static const char *obstacle_to_joining(const struct participant *participant)
+/* Whether it can join this sync's collective. */
+static bool can_join(const struct participant *participant, struct error *why_not)
 {
-    const struct facts *facts = &participant->engine->facts;
+    const struct sync_scripts *scripts = participant->engine->facts.kind->sync;
+    const struct hindrance *hindrance = hindrance_to_joining(participant->engine);
     if (participant->sync->order.has_extension)
-        return facts->kind->sync->extension ? NULL : "engines of its kind run no worker extension";
-    if (!facts->kind->sync->native)
-        return "engines of its kind join no collective";
-    if (facts->parallelism.lacks_transfer_engine)
-        return "it was started without --weight-transfer-config '{\"backend\":\"nccl\"}'";
-    return facts->parallelism.cannot_join;
+        return scripts->extension || FAIL(why_not, "engines of its kind run no worker extension");
+    if (!scripts->native)
+        return FAIL(why_not, "engines of its kind join no collective");
+    return !hindrance || FAIL(why_not, "%s: %s", hindrance->what, hindrance->fix);
 }
 
 static void on_checked(void *arg, enum script_outcome outcome, const char *problem)
 {
     struct participant *participant = arg;
-    if (outcome == SCRIPT_DONE && participant->via == VIA_GROUP)
+    const struct hindrance *hindrance = outcome == SCRIPT_DONE ? hindrance_to_syncs(participant->engine) : NULL;
+    if (hindrance) {
+        struct error why;
+        error_set(&why, "%s: %s", hindrance->what, hindrance->fix);
+        sync_report(participant, REPORT_FAILED, why.text);
+    } else if (outcome == SCRIPT_DONE && participant->via == VIA_GROUP) {
         sync_run_and_report(participant, participant->engine->facts.kind->sync->measure);
-    else
+    } else {
         sync_report(participant, report_of(outcome), problem);
+    }
 }
 
 static void check_engine(struct participant *participant)
 {
     bool is_plan = participant->sync->purpose == PURPOSE_PLAN;
-    const char *obstacle = obstacle_to_joining(participant);
-    participant->via = is_listed_for_disk(participant) ? VIA_DISK : obstacle ? VIA_NOTHING : VIA_GROUP;
+    struct error problem;
+    participant->via = is_listed_for_disk(participant)   ? VIA_DISK
+                       : can_join(participant, &problem) ? VIA_GROUP
+                                                         : VIA_NOTHING;
     if (participant->via == VIA_NOTHING) {
-        struct error problem;
-        error_set(&problem, "%s; it can reload from disk, if from_disk lists it", obstacle);
+        error_set(&problem, "%s; it can reload from disk, if from_disk lists it", problem.text);
         sync_blame(participant, problem.text);
         sync_report(participant, is_plan ? REPORT_OK : REPORT_FAILED, is_plan ? NULL : problem.text);
     } else if (is_plan && participant->via == VIA_DISK) { /* there may be no checkpoint to check yet */
@@ -120,6 +128,20 @@ static void on_source_timeout(struct sync *sync)
     ask_engines(sync);
 }
 
+/* Engines may see what this host does not, so a path that is refused for being absent is let through the next time. */
+static bool seems_mistyped(const struct sync *sync, const struct source_answer *answer)
+{
+    const struct fleet *fleet = sync->fleet;
+    char **refused = &sync->coordinator->missing_path;
+    if (sync->purpose != PURPOSE_SYNC || (sync->order.method != METHOD_DISK && !sync->order.from_disk.ptr))
+        return false;
+    bool mistyped =
+        answer->absent && fleet->path && fleet->path_mark && strcmp(fleet->version, sync->order.version) != 0 &&
+        source_paths_are_kin(fleet->path, sync->order.path) && !str_is(str_from(*refused), sync->order.path);
+    mem_replace(refused, mistyped ? sync->order.path : NULL);
+    return mistyped;
+}
+
 static void on_source_seen(void *arg, const struct source_answer *answer)
 {
     struct sync *sync = arg;
@@ -137,6 +159,11 @@ static void on_source_seen(void *arg, const struct source_answer *answer)
         needed |= !holds_version(participant);
     if (answer->problem)
         sync_fail(sync, "%s", answer->problem);
+    else if (seems_mistyped(sync, answer))
+        sync_fail(sync,
+                  "there is no %s on tailgate's host, which saw the last checkpoint at %s: check the path, or use "
+                  "wait_for if it is still being written. If only the engines can see it, send the same sync again",
+                  sync->order.path, fleet->path);
     else if (loaded_before && (needed || answer->mark) && answer->mark != fleet->path_mark)
         sync_fail(sync,
                   "the weights in %s have changed or gone since version %s was loaded from there; other weights need "
@@ -212,6 +239,37 @@ uint64_t group_layout(const struct sync *sync, const struct sync_group *group)
            (uint32_t)hash_str((struct str){(const char *)&packing, sizeof packing}, 0) | 1;
 }
 
+/* NCCL does not reconcile its settings between ranks, and a group whose ranks differ hangs. */
+static void find_needs(struct sync *sync, struct sync_group *group)
+{
+    const struct engine *first = NULL;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (participant->group != group)
+            continue;
+        struct nccl_needs needs = engine_nccl_needs(participant->engine);
+        if (first && (needs.cumem != group->nccl.cumem || needs.channels != group->nccl.channels))
+            sync_fail(sync,
+                      "%s and %s set %s differently, so their group would hang: start them with the same %s, or list "
+                      "one of them in from_disk",
+                      first->url, participant->engine->url,
+                      needs.cumem != group->nccl.cumem ? "NCCL_CUMEM_ENABLE" : "NCCL_MAX_NCHANNELS",
+                      needs.cumem != group->nccl.cumem ? "--enable-symm-mem and --moe-a2a-backend"
+                                                       : "--enable-deterministic-inference and --tp-size");
+        first = first ? first : participant->engine;
+        group->nccl = needs;
+        group->on_rocm = participant->engine->facts.parallelism.on_rocm;
+    }
+    group->limits_dtypes = strcmp(group->kind, "vllm") == 0 && !sync->order.has_extension;
+}
+
+bool check_bucket(const struct sync *sync, const struct bucket *bucket, struct error *error)
+{
+    for (const struct sync_group *group = sync->groups; group < sync->groups + sync->group_count; group++)
+        if (group->limits_dtypes && !sync->order.packed && !manifest_fits_unpacked(bucket, group->on_rocm, error))
+            return false;
+    return manifest_agrees(&sync->coordinator->manifest, bucket, error);
+}
+
 static void lay_out(struct sync *sync, struct sync_group *group)
 {
     struct buf holders = {0};
@@ -226,6 +284,7 @@ static void lay_out(struct sync *sync, struct sync_group *group)
     buf_free(&holders);
     if (!group->world_size)
         sync_fail(sync, "%s", error.text);
+    find_needs(sync, group);
     group->takes_unique_id = strcmp(group->kind, "vllm") == 0;
     FOR_EACH_PARTICIPANT (participant, sync) {
         if (participant->group != group)
@@ -261,7 +320,9 @@ static void assign(struct participant *participant)
     if (!rendezvous)
         sync_fail(sync, "the field groups lacks the kind \"%s\", which %s is of", group->kind,
                   participant->engine->url);
-    else if (rendezvous->unique_id && !group->takes_unique_id && !sync->order.has_extension)
+    else if (rendezvous->unique_id && !sync->order.has_extension &&
+             !engine_can(participant->engine, CAN_JOIN_BY_UNIQUE_ID) &&
+             release_is_known(participant->engine->facts.kind, participant->engine->facts.release))
         sync_fail(sync, "vLLM takes nccl_unique_id_b64 only from 0.31: give master_address and master_port");
     else if (reused && participant->engine->group.layout != group_layout(sync, group))
         sync_fail(sync, "the group %s was formed with other values of packed, buffer_bytes or extension", group->kept);
@@ -296,8 +357,21 @@ static void check_order(struct sync *sync)
         manifest_free(&sync->coordinator->manifest);
     struct error error;
     for (size_t i = 0; i < order_bucket_count(order); i++)
-        if (!manifest_agrees(&sync->coordinator->manifest, order_bucket(order, i), &error))
+        if (!check_bucket(sync, order_bucket(order, i), &error))
             sync_fail(sync, "%s", error.text);
+}
+
+/* Carrying gives the same samples as keeping does, and needs nothing to stay inside an engine. */
+static void choose_mode(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        const struct hindrance *hindrance =
+            sync->mode == MODE_KEEP && is_due(participant) ? hindrance_to_keeping(participant->engine) : NULL;
+        if (!hindrance)
+            continue;
+        log_info("sync to %s: %s: %s", sync->order.version, participant->engine->url, hindrance->what);
+        sync->mode = MODE_CARRY;
+    }
 }
 
 void check_end(struct sync *sync)
@@ -326,8 +400,26 @@ void check_end(struct sync *sync)
     for (size_t i = 0; i < sync->group_count; i++)
         lay_out(sync, &sync->groups[i]);
     take_topology(sync);
+    choose_mode(sync);
     if (!sync->machine.aborted)
         check_order(sync);
+}
+
+static void describe_needs(const struct sync_group *group, struct buf *json)
+{
+    json_put_bool(json, "wants_sent", strcmp(group->kind, "sglang") == 0);
+    json_put_raw(json, "unpacked_dtypes",
+                 group->limits_dtypes ? manifest_unpacked_dtypes(group->on_rocm) : STR("null"));
+    json_open_object(json, "environment");
+    char channels[16];
+    snprintf(channels, sizeof channels, "%u", group->nccl.channels);
+    if (group->nccl.cumem)
+        json_put_text(json, "NCCL_CUMEM_ENABLE", "1");
+    if (group->nccl.channels) {
+        json_put_text(json, "NCCL_MIN_NCHANNELS", channels);
+        json_put_text(json, "NCCL_MAX_NCHANNELS", channels);
+    }
+    json_close_object(json);
 }
 
 void check_describe(const struct sync *sync, struct buf *json)
@@ -341,6 +433,7 @@ void check_describe(const struct sync *sync, struct buf *json)
         json_put_int(json, "world_size", group->world_size);
         json_put_text(json, "kept", group->kept);
         json_put_bool(json, "takes_unique_id", group->takes_unique_id);
+        describe_needs(group, json);
         json_close_object(json);
     }
     json_close_array(json);

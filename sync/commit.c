@@ -49,10 +49,11 @@ static void put_in_doubt(struct participant *participant)
     participant->before = *weights;
     member_of(participant)->was_fenced = engine->fence;
     participant->task.was_in_doubt = weights->in_doubt;
-    bool freezes = participant->task.freezes = participant->sync->order.mode == MODE_KEEP && !engine->fence;
+    bool freezes = participant->task.freezes = participant->sync->mode == MODE_KEEP && !engine->fence;
     participant->task.was_left_open = weights->left_open;
     weights->left_open |= participant->group && !participant->sync->order.has_extension;
     weights->in_doubt = true;
+    engine->failed_trial = false;
     /* Someone else's pause is left to them, unless calls of ours are there: it may not be one that stops them. */
     weights->paused_by_us |= scripts->pause && (freezes || !scripts->pauses_only_to_freeze) &&
                              (!seems_paused || (freezes && engine_in_flight(engine)));
@@ -120,14 +121,17 @@ static void return_to_routing(struct participant *participant)
     const struct sync *sync = participant->sync;
     struct engine *engine = participant->engine;
     enum member_result result = member_of(participant)->result;
-    if (result == MEMBER_UNTOUCHED) {
+    if (result == MEMBER_UNTOUCHED || result == MEMBER_SPARED) {
         engine->weights.in_doubt = participant->before.in_doubt;
         engine->weights.left_open = participant->before.left_open;
         engine->weights.paused_by_us &= participant->before.paused_by_us || participant->was_paused;
+        if (result == MEMBER_SPARED && sync_machine_count(&sync->machine, MEMBER_UPDATED))
+            versions_forget(engine);
     } else if (result == MEMBER_UPDATED) {
         versions_commit(engine, sync->order.version);
     } else {
         engine->group.layout = 0;
+        engine->failed_trial = participant == sync->trial && result == MEMBER_FAILED && sync->purpose == PURPOSE_SYNC;
     }
     versions_judge(engine);
     prober_suspect_if_unwatched(engine);

@@ -68,6 +68,7 @@ void coordinator_free(struct coordinator *coordinator)
     worker_free(coordinator->disk);
     for_each_sync(coordinator, sync_free);
     manifest_free(&coordinator->manifest);
+    mem_replace(&coordinator->missing_path, NULL);
 }
 
 struct sync *coordinator_start(struct coordinator *coordinator, enum sync_purpose purpose, struct sync_order order,

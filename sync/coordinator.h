@@ -54,6 +54,7 @@ struct coordinator {
     uint32_t suspended; /* by others who are changing weights: nothing is caught up meanwhile */
 
     struct manifest manifest; /* of the last collective that committed */
+    char *missing_path;       /* The last sync was refused because this was not there. It may be NULL. */
     struct worker *disk;      /* for checkpoints, whose file system may hang */
     struct timer timer;
     uint64_t backoff_ns, catch_up_due_ns;

@@ -158,7 +158,7 @@ static void close_gate(struct sync *sync)
     sync->closed_at_ns = clock_now();
     start_clock(sync);
     gate_close(fleet->sched);
-    enum sync_mode mode = sync->order.mode;
+    enum sync_mode mode = sync->mode;
     if (mode == MODE_ROLLING && advances)
         begin_rolling(sync);
     else if (mode == MODE_CARRY || mode == MODE_KEEP)

@@ -34,7 +34,9 @@ void sync_explain(const struct sync *sync, struct buf *out)
     else if (sync->machine.phase == PHASE_CHECK && sync->on_timeout && sync->order.path)
         buf_printf(out, "%s%s%s is not there yet, or slow", sync->order.path, sync->order.wait_for ? "/" : "",
                    sync->order.wait_for ? sync->order.wait_for : "");
-    else if (sync->wants_bucket)
+    else if (sync->awaits_sender && !sync->order.more_buckets)
+        buf_printf(out, "the sender has yet to finish bucket %zu", sync->buckets_confirmed);
+    else if (sync->awaits_sender)
         buf_printf(out, "the sender has yet to name bucket %zu", sync->buckets_sent);
     else if (sync->machine.awaited)
         buf_printf(out, "%zu engines have yet to answer", sync->machine.awaited);
@@ -115,11 +117,13 @@ static void on_script_done(void *arg, enum script_outcome outcome, const char *p
     enum sync_phase phase = sync->machine.phase;
     if (phase == PHASE_PAUSE && participant->script.unanswered)
         engine->stray_pause_ns = clock_now() + sync->coordinator->options.phase_timeout_ns;
+    if (phase == PHASE_PAUSE && participant->turned_away && !participant->script.unanswered)
+        engine->weights.paused_by_us = participant->before.paused_by_us;
     if (outcome == SCRIPT_DONE && phase == PHASE_RESUME)
         engine->weights.paused_by_us = false;
     struct error mismatch;
-    if (outcome == SCRIPT_DONE && (phase == PHASE_VERIFY || phase == PHASE_RESUME) && !sync->machine.aborted &&
-        engine->facts.kind->stamp_is_label && *engine->seen.stamp &&
+    if (outcome == SCRIPT_DONE && (phase == PHASE_VERIFY || phase == PHASE_RESUME) &&
+        member_of(participant)->result == MEMBER_UPDATED && engine->facts.kind->stamp_is_label && *engine->seen.stamp &&
         strcmp(engine->seen.stamp, sync->order.version) != 0) {
         error_set(&mismatch, "it reports version %s", engine->seen.stamp);
         outcome = SCRIPT_REFUSED;
@@ -131,6 +135,7 @@ static void on_script_done(void *arg, enum script_outcome outcome, const char *p
 void sync_run(struct participant *participant, const struct step *steps, script_done_fn *done)
 {
     prober_suspect_if_unwatched(participant->engine);
+    participant->turned_away = false;
     script_run(&participant->script, steps, &participant->task, NULL,
                participant->sync->coordinator->options.phase_timeout_ns, done, participant);
 }
@@ -145,6 +150,7 @@ static void call_engine(struct participant *participant)
     const struct sync *sync = participant->sync;
     struct engine *engine = participant->engine;
     const struct sync_scripts *scripts = engine->facts.kind->sync;
+    bool updated = member_of(participant)->result == MEMBER_UPDATED;
     if (sync->machine.phase == PHASE_PAUSE) {
         participant->was_paused = true;
         sync_run_and_report(participant, scripts->pause);
@@ -153,10 +159,10 @@ static void call_engine(struct participant *participant)
     } else if (sync->machine.phase == PHASE_VERIFY) {
         engine->seen.stamp[0] = '\0';
         sync_run_and_report(participant, scripts->verify);
-    } else if (sync->machine.aborted && participant->before.in_doubt) { /* it stays paused over its doubtful weights */
+    } else if (!updated && participant->before.in_doubt) { /* it stays paused over its doubtful weights */
         sync_report(participant, REPORT_OK, NULL);
     } else {
-        if (participant->task.freezes && !sync->machine.aborted)
+        if (participant->task.freezes && updated)
             sync->coordinator->events->thawed(sync->coordinator->arg, engine, sync->order.version);
         sync_run_and_report(participant, scripts->resume);
     }
@@ -169,7 +175,7 @@ static void call_engines(struct sync *sync)
     FOR_EACH_PARTICIPANT (participant, sync)
         if (member_of(participant)->awaited)
             call_engine(participant);
-    if (sync->machine.phase == PHASE_PAUSE && sync->order.mode == MODE_KEEP)
+    if (sync->machine.phase == PHASE_PAUSE && sync->mode == MODE_KEEP)
         sync->coordinator->events->frozen(sync->coordinator->arg);
 }
 
@@ -184,6 +190,7 @@ static void name_a_cause(struct sync *sync)
     }
     if (!sync->error && !sync->machine.count)
         sync->error = mem_strdup("there are no engines");
+    reload_advise(sync);
 }
 
 static void tell_outcome(const struct sync *sync, enum sync_outcome outcome)
@@ -202,7 +209,7 @@ static void tell_outcome(const struct sync *sync, enum sync_outcome outcome)
         .version = sync->order.version,
         .previous_version = sync->previous_version,
         .method = sync_method_name((int)sync->order.method),
-        .mode = sync->purpose == PURPOSE_CATCH_UP ? "catch_up" : sync_mode_name((int)sync->order.mode),
+        .mode = sync->purpose == PURPOSE_CATCH_UP ? "catch_up" : sync_mode_name((int)sync->mode),
         .outcome = sync_outcome_name(outcome),
         .error = outcome == SYNC_COMMITTED ? NULL : sync->error,
         .began_ns = sync->began_ns,
@@ -281,6 +288,17 @@ static bool checks_source_again(struct sync *sync)
     return sync->source_checked;
 }
 
+/* SGLang answers for a bucket once its broadcast is queued, so only the sender knows whether the bytes have gone. */
+static void distrust_the_disowned(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (participant->group && participant->group->disowned && member_of(participant)->result == MEMBER_UPDATED) {
+            sync_blame(participant, "the sender gave up, so it may not have received all the weights");
+            sync_machine_distrust(member_of(participant));
+        }
+    }
+}
+
 void sync_next_phase(struct sync *sync)
 {
     sync_set_timeout(sync, 0, NULL);
@@ -289,6 +307,7 @@ void sync_next_phase(struct sync *sync)
     struct sync_phase_record record = {sync_phase_name(sync->machine.phase), sync->phase_began_ns, clock_now()};
     buf_add(&sync->phases, &record, sizeof record);
     timer_stop(&sync->grace);
+    distrust_the_disowned(sync);
     if (sync->machine.phase == PHASE_CHECK)
         check_end(sync);
     sync_machine_advance(&sync->machine);
@@ -313,6 +332,7 @@ struct sync *sync_new(struct coordinator *coordinator, enum sync_purpose purpose
     struct fleet *fleet = coordinator->fleet;
     *sync = (struct sync){
         .coordinator = coordinator, .fleet = fleet, .purpose = purpose, .order = order, .manifest = manifest};
+    sync->mode = order.mode;
     sync->began_ns = sync->phase_began_ns = clock_now();
     timer_init(&sync->timer, fleet->base, on_timer, sync);
     timer_init(&sync->heartbeat, fleet->base, on_heartbeat, sync);
@@ -323,8 +343,10 @@ struct sync *sync_new(struct coordinator *coordinator, enum sync_purpose purpose
 
 bool sync_would_catch_up(const struct engine *engine)
 {
-    return engine->fence && !engine->weights.in_doubt && !engine->retired && engine->health == HEALTH_ALIVE &&
-           engine->facts.kind->sync;
+    bool ready = engine->weights.in_doubt
+                     ? engine->failed_trial && (engine->health == HEALTH_ALIVE || engine->health == HEALTH_PAUSED)
+                     : engine->health == HEALTH_ALIVE;
+    return engine->fence && ready && !engine->retired && engine->facts.kind->sync;
 }
 
 static void enrol(struct sync *sync)
@@ -338,6 +360,7 @@ static void enrol(struct sync *sync)
             continue;
         struct participant *participant = &sync->participants[count++];
         *participant = (struct participant){.sync = sync, .engine = engine, .task.order = &sync->order};
+        participant->task.turned_away = &participant->turned_away;
         script_init(&participant->script, engine);
         engine->borrowers++;
     }
@@ -365,12 +388,15 @@ void sync_give_up(struct sync *sync, const char *kind, const char *why)
     struct error cause;
     error_set(&cause, "the sender gave up: %s", why);
     enum sync_phase phase = sync->machine.phase;
-    if (phase > PHASE_TRANSFER || (sync->machine.moved && !sync->group_count))
+    if (phase >= PHASE_COMMIT || (!sync->group_count && (phase > PHASE_TRANSFER || sync->machine.moved)))
         return;
     sync_fail(sync, "%s", cause.text);
-    for (size_t i = 0; phase >= PHASE_JOIN && i < sync->group_count; i++)
-        if (!kind || phase == PHASE_JOIN || strcmp(kind, sync->groups[i].kind) == 0)
-            transfer_fail_group(sync, &sync->groups[i], cause.text);
+    for (size_t i = 0; phase >= PHASE_JOIN && i < sync->group_count; i++) {
+        if (kind && phase != PHASE_JOIN && strcmp(kind, sync->groups[i].kind) != 0)
+            continue;
+        sync->groups[i].disowned = true;
+        transfer_fail_group(sync, &sync->groups[i], cause.text);
+    }
     if (phase == PHASE_DRAIN)
         sync_end_phase(sync);
 }

@@ -1,6 +1,7 @@
 /*
  * Runs one sync: carries out each phase of the machine on the scheduler's gate, the engines and the state file.
- * driver.c goes from phase to phase; check.c, drain.c, transfer.c and commit.c have those that are more than a script.
+ * driver.c goes from phase to phase; check.c, drain.c, transfer.c, reload.c and commit.c have those that are more than
+ * a script.
  */
 #pragma once
 
@@ -18,6 +19,10 @@ struct sync_group {
     uint64_t members; /* a hash of who has which rank */
     const char *kept; /* the name of a group that exactly these engines are still in, or NULL */
     bool takes_unique_id, failed;
+    bool turned_away; /* It failed because an engine refused a call, so the others may be intact. */
+    bool disowned;    /* The sender has given it up, so whatever its engines report, they are not to be trusted. */
+    struct nccl_needs nccl;
+    bool limits_dtypes, on_rocm; /* Its engines take only some dtypes unpacked, and which depends on their GPUs. */
 };
 
 enum via { VIA_NOTHING, VIA_DISK, VIA_GROUP };
@@ -34,6 +39,9 @@ struct participant {
     struct weights before; /* its flags only */
     bool was_paused;       /* it was asked to, at least */
     bool in_call;          /* of the collective's current step */
+    bool turned_away;      /* It did not act on its last call. */
+    bool opened, loaded;   /* It has started an update; and it may have taken weights. */
+    bool reloading;        /* It has been asked to reload from disk. */
     bool unit_is_busy;     /* scratch of drain.c */
     char *error;
 };
@@ -45,6 +53,7 @@ struct sync {
     struct link link;
     enum sync_purpose purpose;
     struct sync_order order;
+    enum sync_mode mode; /* This is the order's, unless the engines cannot do that one. */
     struct manifest manifest;
     char *previous_version, *error, *marker_error;
 
@@ -57,8 +66,9 @@ struct sync {
     /* Of the transfer. */
     enum collective_call step;
     struct bucket bucket; /* borrows from the order */
-    size_t buckets_sent, in_call;
-    bool wants_bucket;
+    size_t buckets_sent, buckets_confirmed, in_call;
+    bool awaits_sender;
+    struct participant *trial; /* This engine is trying the checkpoint before the others. It may be NULL. */
     struct timer grace;
 
     struct confirmation confirmation;
@@ -88,10 +98,16 @@ void sync_give_up(struct sync *sync, const char *kind, const char *why);
 /* For an order that has more buckets to come. `tensors` may be absent. */
 bool transfer_add_bucket(struct sync *sync, struct str tensors, bool more, struct error *error);
 
+/* The sender has finished broadcasting this many buckets. */
+bool transfer_confirm(struct sync *sync, uint64_t buckets, struct error *error);
+
+/* Fails if the sync's engines could not receive the bucket, or it differs from the last sync's. */
+bool check_bucket(const struct sync *sync, const struct bucket *bucket, struct error *error);
+
 /* Writes the answer to a plan. */
 void check_describe(const struct sync *sync, struct buf *json);
 
-/* Whether it is fenced for no other reason than that it lacks the version. */
+/* Whether it is fenced only because it lacks the version, or because it tried a bad checkpoint for the others. */
 bool sync_would_catch_up(const struct engine *engine);
 
 /* The rest is shared within sync/. */
@@ -139,6 +155,10 @@ void transfer_begin(struct sync *sync);
 void transfer_leave(struct sync *sync);
 void transfer_fail_group(struct sync *sync, struct sync_group *group, const char *why);
 void transfer_on_grace_over(void *arg);
+void reload_begin(struct sync *sync);
+
+/* If every reload has failed, this adds the remedy to the sync's error. */
+void reload_advise(struct sync *sync);
 void commit_journal(struct sync *sync);
 void commit_round(struct sync *sync);
 

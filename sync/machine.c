@@ -1,6 +1,7 @@
 /*
- * Until a transfer begins, any failure aborts the whole sync and undoes the pauses. After that no engine can roll back,
- * so each goes on alone, and one that fails is never resumed: it could serve half-loaded weights.
+ * Until a transfer begins, any failure aborts the whole sync and undoes the pauses. After that each engine goes on
+ * alone, and one that fails is never resumed: it could serve half-loaded weights. One whose weights the transfer has
+ * not touched is resumed, and if that is true of all, the sync is aborted after all.
  */
 #include "sync/machine.h"
 
@@ -15,7 +16,7 @@ const char *sync_phase_name(enum sync_phase phase)
 
 const char *member_result_name(enum member_result result)
 {
-    static const char *const names[] = {"untouched", "current", "absent", "updated", "failed", "unknown"};
+    static const char *const names[] = {"untouched", "current", "absent", "updated", "failed", "unknown", "untouched"};
     return names[result];
 }
 
@@ -44,6 +45,8 @@ static bool is_called(const struct sync_machine *machine, const struct sync_memb
     enum sync_phase phase = machine->phase;
     if (phase == PHASE_CHECK)
         return true;
+    if (member->in_round && member->result == MEMBER_SPARED)
+        return phase == PHASE_RESUME || (phase == PHASE_LEAVE && (member->joins || member->leaves));
     if (phase < PHASE_PAUSE || phase > PHASE_RESUME || !is_sound(member))
         return false;
     if (phase == PHASE_LEAVE)
@@ -82,6 +85,8 @@ void sync_machine_report(struct sync_machine *machine, size_t index, enum member
         member->result = report == REPORT_CURRENT ? MEMBER_CURRENT : MEMBER_ABSENT;
     else if (report == REPORT_OK)
         member->result = phase == PHASE_TRANSFER ? MEMBER_UPDATED : member->result;
+    else if (report == REPORT_SPARED || member->result == MEMBER_SPARED)
+        member->result = MEMBER_SPARED;
     else if (may_be_stuck)
         member->result = MEMBER_UNKNOWN;
     else if (!machine->aborted && (phase >= PHASE_TRANSFER || machine->moved))
@@ -102,21 +107,28 @@ bool sync_machine_abort(struct sync_machine *machine)
     return machine->aborted;
 }
 
+void sync_machine_distrust(struct sync_member *member)
+{
+    if (is_sound(member))
+        member->result = MEMBER_FAILED;
+}
+
 void sync_machine_distrust_round(struct sync_machine *machine)
 {
     for (size_t i = 0; i < machine->count; i++)
-        if (is_sound(&machine->members[i]))
-            machine->members[i].result = MEMBER_FAILED;
+        sync_machine_distrust(&machine->members[i]);
 }
 
-/* First onto the member that stands for each unit, and from there to the rest. */
+/* A failure goes first onto the member that stands for its unit, and from there to the rest. A unit that was only
+ * partly spared has failed. */
 static void spread_failures(struct sync_machine *machine)
 {
     for (int pass = 0; pass < 2; pass++) {
         for (size_t i = 0; i < machine->count; i++) {
             struct sync_member *member = &machine->members[i], *first = &machine->members[member->unit];
             struct sync_member *from = pass ? first : member, *to = pass ? member : first;
-            if (from->in_round && !is_sound(from) && is_sound(to))
+            bool partly_spared = to->result == MEMBER_SPARED && from->result != MEMBER_SPARED;
+            if (from->in_round && ((!is_sound(from) && is_sound(to)) || partly_spared))
                 to->result = MEMBER_FAILED;
         }
     }
@@ -130,6 +142,14 @@ bool sync_machine_goes_on(const struct sync_machine *machine)
         tried_sound |= machine->members[i].in_round && !machine->members[i].was_fenced;
     return !machine->aborted && sync_machine_count(machine, MEMBER_UNTOUCHED) &&
            (sync_machine_count(machine, MEMBER_UPDATED) || !tried_sound);
+}
+
+static bool spared_all(const struct sync_machine *machine)
+{
+    for (size_t i = 0; i < machine->count; i++)
+        if (machine->members[i].in_round && machine->members[i].result != MEMBER_SPARED)
+            return false;
+    return true;
 }
 
 static enum sync_phase next_phase(struct sync_machine *machine)
@@ -149,6 +169,9 @@ static enum sync_phase next_phase(struct sync_machine *machine)
         return machine->aborted ? PHASE_RESUME : PHASE_JOIN;
     case PHASE_JOIN:
         return machine->aborted ? PHASE_LEAVE : PHASE_TRANSFER;
+    case PHASE_TRANSFER:
+        machine->aborted = !machine->moved && spared_all(machine);
+        return machine->aborted ? PHASE_LEAVE : PHASE_FLUSH;
     case PHASE_COMMIT:
         machine->moved |= sync_machine_count(machine, MEMBER_UPDATED) > 0;
         return sync_machine_goes_on(machine) ? PHASE_DRAIN : PHASE_DONE;

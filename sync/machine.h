@@ -29,6 +29,7 @@ enum member_result {
     MEMBER_UPDATED,
     MEMBER_FAILED,
     MEMBER_UNKNOWN, /* its transfer may still be running, or it may be stuck in a rendezvous */
+    MEMBER_SPARED,  /* Its round reached the transfer, and left its weights as they were. Callers see "untouched". */
 };
 
 enum sync_outcome {
@@ -43,7 +44,8 @@ enum sync_outcome {
 enum member_report {
     REPORT_OK,
     REPORT_FAILED,
-    REPORT_LOST, /* the call went out, and no answer came */
+    REPORT_LOST,   /* the call went out, and no answer came */
+    REPORT_SPARED, /* This is for PHASE_TRANSFER only. */
     REPORT_CURRENT,
     REPORT_ABSENT, /* this and the one above, in PHASE_CHECK only */
 };
@@ -85,6 +87,9 @@ bool sync_machine_abort(struct sync_machine *machine);
 
 /* The transfer has ended, and what it loaded cannot be trusted. */
 void sync_machine_distrust_round(struct sync_machine *machine);
+
+/* The same for one member. */
+void sync_machine_distrust(struct sync_member *member);
 
 size_t sync_machine_count(const struct sync_machine *machine, enum member_result result);
 

@@ -206,6 +206,27 @@ bool manifest_agrees(const struct manifest *earlier, const struct bucket *bucket
     return true;
 }
 
+#define UNPACKED \
+    "[\"bfloat16\",\"float16\",\"float32\",\"float64\",\"int8\",\"uint8\",\"int32\",\"int64\",\"float8_e4m3fn\""
+
+struct str manifest_unpacked_dtypes(bool on_rocm)
+{
+    return on_rocm ? STR(UNPACKED ",\"float8_e4m3fnuz\"]") : STR(UNPACKED "]");
+}
+
+bool manifest_fits_unpacked(const struct bucket *bucket, bool on_rocm, struct error *error)
+{
+    struct str names = json_elements(buf_str(&bucket->names)), types = json_elements(buf_str(&bucket->dtypes));
+    struct str taken = manifest_unpacked_dtypes(on_rocm);
+    for (struct str name, dtype; json_next(&names, NULL, &name) && json_next(&types, NULL, &dtype);)
+        if (!memmem(taken.ptr, taken.len, dtype.ptr, dtype.len))
+            return FAIL(error,
+                        "vLLM takes the dtype %.*s, of the tensor %.*s, only in a packed bucket: set the field packed, "
+                        "or TAILGATE_BUCKET_PACKING=on",
+                        STR_ARG(dtype), STR_ARG(name));
+    return true;
+}
+
 void manifest_free(struct manifest *manifest)
 {
     map_free_with_values(&manifest->shapes);

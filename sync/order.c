@@ -195,6 +195,7 @@ static bool read_collective(struct str body, struct sync_order *order, struct ma
     bool read = read_text(body, "topology", &order->topology, error) &&
                 read_text(body, "transfer_id", &order->transfer_id, error) &&
                 read_flag(body, "keep_groups", &order->keep_groups, error) &&
+                read_flag(body, "reports_sent", &order->reports_sent, error) &&
                 read_count(body, "world_size", UINT32_MAX, &world_size, error) &&
                 order_read_extension(json_get(body, "extension"), order, error) &&
                 read_groups(json_get(body, "groups"), order, error) && read_tensors(body, order, manifest, error);
@@ -222,10 +223,10 @@ static bool check_whole(const struct sync_order *order, struct error *error)
 bool sync_order_parse(struct buf text, bool for_plan, struct sync_order *order, struct manifest *manifest,
                       struct error *error)
 {
-    static const char *const fields[] = {"version",    "method",       "mode",      "path",        "wait_for",
-                                         "publish",    "events",       "topology",  "groups",      "keep_groups",
-                                         "world_size", "from_disk",    "tensors",   "buckets",     "more",
-                                         "packed",     "buffer_bytes", "extension", "transfer_id", NULL};
+    static const char *const fields[] = {
+        "version",  "method", "mode",         "path",       "wait_for",    "publish",      "events",
+        "topology", "groups", "keep_groups",  "world_size", "from_disk",   "tensors",      "buckets",
+        "more",     "packed", "buffer_bytes", "extension",  "transfer_id", "reports_sent", NULL};
     *order = (struct sync_order){.text = text};
     struct str body = json_parse(buf_str(&text), error);
     if (!body.ptr)

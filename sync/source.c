@@ -11,6 +11,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define DIGITS "0123456789"
+
 struct source_look {
     struct source_look **owner; /* NULL once it is cancelled */
     source_done_fn *done;
@@ -52,7 +54,8 @@ static void look_now(void *arg)
 {
     struct source_look *look = arg;
     struct stat status;
-    bool is_file = stat(look->path, &status) == 0 && S_ISREG(status.st_mode);
+    bool exists = stat(look->path, &status) == 0, is_file = exists && S_ISREG(status.st_mode);
+    look->answer.absent = !exists && errno == ENOENT;
     uint64_t mark = is_file ? file_mark("", &status) : folder_mark(look->path);
     look->answer.mark = mark ? mark >> 1 | 1 : 0;
     const char *folder = is_file ? dirname(look->path) : look->path;
@@ -92,6 +95,28 @@ void source_look(struct source_look **look, struct worker *worker, const struct 
     mem_replace(&fresh->writable, question->writable);
     mem_replace(&fresh->publish, question->publish);
     worker_run(worker, look_now, on_looked, fresh);
+}
+
+static struct str folder_of(const char *path)
+{
+    size_t end = strlen(path);
+    while (end && path[end - 1] == '/')
+        end--;
+    while (end && path[end - 1] != '/')
+        end--;
+    return (struct str){path, end};
+}
+
+bool source_paths_are_kin(const char *one, const char *other)
+{
+    if (folder_of(one).len > 1 && str_equal(folder_of(one), folder_of(other)))
+        return true;
+    for (;; one++, other++) {
+        one += strspn(one, DIGITS);
+        other += strspn(other, DIGITS);
+        if (*one != *other || !*one)
+            return *one == *other;
+    }
 }
 
 void source_cancel(struct source_look **look)

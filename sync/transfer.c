@@ -1,7 +1,8 @@
 /*
  * The phases in which weights move. Each call of a collective goes to all of its engines at once, since each blocks
  * until every rank has made it; the next goes when all have answered. When one engine fails, its whole group has.
- * Engines that reload from disk do so meanwhile, on their own.
+ * If it only refused a call, those that have taken no weights are spared. Engines that reload from disk do so
+ * meanwhile.
  */
 #include "base/json_write.h"
 #include "sync/driver.h"
@@ -17,6 +18,34 @@ static const struct step *script_for(const struct participant *participant, enum
     return (participant->sync->order.has_extension ? scripts->extension : scripts->native)[call];
 }
 
+static void on_closed(void *arg, enum script_outcome outcome, const char *problem)
+{
+    sync_report(arg, outcome == SCRIPT_DONE ? REPORT_SPARED : report_of(outcome), problem);
+}
+
+/* Its group has failed. To finish an update that carried nothing puts an engine back as it was. */
+static void drop_out(struct participant *participant)
+{
+    bool intact = participant->group->turned_away && !participant->loaded;
+    participant->task.label_sent = true; /* The old weights must not get the new version's name. */
+    if (intact && participant->opened)
+        sync_run(participant, script_for(participant, COLLECTIVE_FINISH), on_closed);
+    else
+        sync_report(participant, intact ? REPORT_SPARED : REPORT_FAILED, NULL);
+}
+
+/* Nothing is known of what an extension's start does. */
+static void note_effect(struct participant *participant, enum member_report what)
+{
+    const struct sync *sync = participant->sync;
+    if (participant->turned_away)
+        return;
+    if (sync->step != COLLECTIVE_START || what != REPORT_OK || sync->order.extension[COLLECTIVE_START].ptr)
+        participant->loaded = true;
+    else
+        participant->opened = !sync->order.has_extension;
+}
+
 static void end_call(struct participant *participant, enum member_report what, const char *problem)
 {
     struct sync *sync = participant->sync;
@@ -26,11 +55,20 @@ static void end_call(struct participant *participant, enum member_report what, c
     if (joining) { /* whatever came of it, it may now be in the group */
         mem_replace(&participant->engine->group.name, participant->task.group->name);
         participant->engine->group.layout = what == REPORT_OK ? group_layout(sync, participant->group) : 0;
+    } else {
+        note_effect(participant, what);
     }
     if (what != REPORT_OK) {
-        sync_report(participant, what, problem);
+        bool refused = !joining && !participant->loaded, first = !participant->group->failed;
         struct error cause;
+        sync_blame(participant, problem);
         error_set(&cause, "%s: %s", participant->engine->url, participant->error);
+        sync_fail(sync, "%s", cause.text);
+        participant->group->turned_away |= refused && first;
+        if (!refused)
+            sync_report(participant, what, NULL);
+        else if (!first)
+            drop_out(participant);
         for (struct sync_group *group = sync->groups; group < sync->groups + sync->group_count; group++)
             if (joining || group == participant->group)
                 transfer_fail_group(sync, group, cause.text);
@@ -38,7 +76,7 @@ static void end_call(struct participant *participant, enum member_report what, c
         participant->engine->weights.left_open &= joining;
         sync_report(participant, REPORT_OK, NULL);
     } else if (participant->group->failed) {
-        sync_report(participant, REPORT_FAILED, NULL);
+        drop_out(participant);
     }
     if (!sync->in_call && !joining)
         next_step(sync);
@@ -60,10 +98,15 @@ void transfer_on_grace_over(void *arg)
     }
 }
 
+static bool is_in_a_live_group(const struct participant *participant)
+{
+    return participant->group && !participant->group->failed && member_of(participant)->awaited;
+}
+
 static bool any_in_a_live_group(const struct sync *sync)
 {
     FOR_EACH_PARTICIPANT (participant, sync)
-        if (participant->group && member_of(participant)->awaited)
+        if (is_in_a_live_group(participant))
             return true;
     return false;
 }
@@ -83,17 +126,17 @@ void transfer_fail_group(struct sync *sync, struct sync_group *group, const char
         if (participant->group != group)
             continue;
         participant->engine->group.layout = 0;
-        if (member_of(participant)->awaited && !participant->in_call)
-            sync_report(participant, REPORT_FAILED, NULL);
+        if (sync->machine.phase <= PHASE_TRANSFER && member_of(participant)->awaited && !participant->in_call)
+            drop_out(participant);
     }
-    sync->wants_bucket &= any_in_a_live_group(sync);
+    sync->awaits_sender &= any_in_a_live_group(sync);
 }
 
 static void call_all(struct sync *sync, enum collective_call call)
 {
     sync->step = call;
     FOR_EACH_PARTICIPANT (participant, sync) {
-        if (!participant->group || !member_of(participant)->awaited)
+        if (!is_in_a_live_group(participant))
             continue;
         participant->in_call = true;
         sync->in_call++;
@@ -118,8 +161,10 @@ static void send_bucket(struct sync *sync)
 
 static void on_sender_silent(struct sync *sync)
 {
-    if (sync->wants_bucket)
-        sync_give_up(sync, NULL, "it named no further bucket within TAILGATE_SYNC_TIMEOUT");
+    if (sync->awaits_sender)
+        sync_give_up(sync, NULL,
+                     sync->order.more_buckets ? "it named no further bucket within TAILGATE_SYNC_TIMEOUT"
+                                              : "it finished no further bucket within TAILGATE_SYNC_TIMEOUT");
 }
 
 static void next_step(struct sync *sync)
@@ -127,15 +172,15 @@ static void next_step(struct sync *sync)
     const struct sync_order *order = &sync->order;
     if (!any_in_a_live_group(sync))
         return;
-    sync->wants_bucket = false;
+    sync->awaits_sender = false;
     sync_set_timeout(sync, 0, NULL);
     bool none = !sync->buckets_sent && !order->more_buckets && !order_bucket_count(order);
     if (none && !order->has_extension) {
         sync_give_up(sync, NULL, "it named no tensors");
     } else if (none || sync->buckets_sent < order_bucket_count(order)) {
         send_bucket(sync);
-    } else if (order->more_buckets) {
-        sync->wants_bucket = true;
+    } else if (order->more_buckets || (order->reports_sent && sync->buckets_confirmed < sync->buckets_sent)) {
+        sync->awaits_sender = true;
         sync_set_timeout(sync, sync->coordinator->options.phase_timeout_ns, on_sender_silent);
     } else {
         call_all(sync, COLLECTIVE_FINISH);
@@ -150,14 +195,26 @@ bool transfer_add_bucket(struct sync *sync, struct str tensors, bool more, struc
     if (tensors.ptr) {
         if (!manifest_add_bucket(&sync->manifest, order, tensors, error))
             return false;
-        if (!manifest_agrees(&sync->coordinator->manifest, order_bucket(order, order_bucket_count(order) - 1), error)) {
+        if (!check_bucket(sync, order_bucket(order, order_bucket_count(order) - 1), error)) {
             order->buckets.len -= sizeof(struct bucket);
             bucket_free(order_bucket(order, order_bucket_count(order)));
             return false;
         }
     }
     order->more_buckets = more;
-    if (sync->wants_bucket && (tensors.ptr || !more))
+    if (sync->awaits_sender && (tensors.ptr || !more))
+        next_step(sync);
+    return true;
+}
+
+bool transfer_confirm(struct sync *sync, uint64_t buckets, struct error *error)
+{
+    if (buckets > sync->buckets_sent)
+        return FAIL(error, "the field sent counts buckets, and only %zu have been asked for", sync->buckets_sent);
+    if (buckets <= sync->buckets_confirmed)
+        return true;
+    sync->buckets_confirmed = buckets;
+    if (sync->awaits_sender)
         next_step(sync);
     return true;
 }
@@ -171,9 +228,7 @@ void transfer_begin(struct sync *sync)
 {
     if (!sync->machine.awaited)
         sync_end_phase(sync);
-    FOR_EACH_PARTICIPANT (participant, sync)
-        if (!participant->group && member_of(participant)->awaited)
-            sync_run_and_report(participant, participant->engine->facts.kind->sync->reload);
+    reload_begin(sync);
     call_all(sync, COLLECTIVE_START);
 }
 

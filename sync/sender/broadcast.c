@@ -9,6 +9,7 @@
 
 #include "sync/sender/group.h"
 #include "sync/sender/hosts.h"
+#include "sync/sender/needs.h"
 #include "sync/sender/packer.h"
 
 #include <errno.h>
@@ -40,7 +41,7 @@ struct transfer {
     struct session *session;
     struct stager *stager;
     struct lane lanes[RECEIVER_KINDS];
-    bool packed, listed;
+    bool packed, listed, reports;
     size_t staged, announced, asked, released; /* buckets */
     bool ended, leaving, faulty;
 };
@@ -95,9 +96,6 @@ static bool plan_group(const struct transfer *transfer, struct str plan, struct 
     if (kind == RECEIVER_SGLANG && size > MAX_SGLANG_RANKS)
         return FAIL(error, "SGLang's group would have %u ranks with the sender, and at most %d can join one", size,
                     MAX_SGLANG_RANKS);
-    /* NCCL reads this once, at a process's first group, and the ranks must agree. SGLang's default is not NCCL's. */
-    if (kind == RECEIVER_SGLANG && settings->owns_process)
-        setenv("NCCL_CUMEM_ENABLE", "0", false);
     *wanted = (struct nccl_group_plan){.kind = kind, .world_size = (int)size, .packed = transfer->packed};
     wanted->by_store = kind == RECEIVER_SGLANG || !json_is_true(json_get(entry, "takes_unique_id"));
     return !wanted->by_store || find_address(settings, plan, kind, &wanted->address, error);
@@ -176,7 +174,7 @@ static bool prepare(struct transfer *transfer, struct source *source, struct str
         return FAIL(error, "cannot make an eventfd: %s", strerror(errno));
     broadcaster->has_wake_fd = true;
     if ((source->listed && !put_listed_buckets(transfer, source->listed, order, error)) ||
-        !form_groups(transfer, plan, error))
+        !needs_match_environment(session->settings, plan, error) || !form_groups(transfer, plan, error))
         return false;
     transfer->stager =
         stager_start(broadcaster->gpu, source, session->settings, transfer->packed, broadcaster->wake_fd, error);
@@ -195,6 +193,8 @@ static bool prepare(struct transfer *transfer, struct source *source, struct str
     json_close_array(order);
     json_put_bool(order, "keep_groups", session->push->keep_groups);
     json_put_bool(order, "packed", transfer->packed);
+    if (transfer->reports)
+        json_put_bool(order, "reports_sent", true);
     if (transfer->packed)
         json_put_int(order, "buffer_bytes", BUFFER_BYTES);
     return true;
@@ -307,6 +307,17 @@ static bool announce(struct transfer *transfer, struct error *error)
     return good;
 }
 
+static bool report_sent(struct transfer *transfer, struct error *error)
+{
+    struct buf body = {0};
+    session_begin_body(transfer->session, &body);
+    json_put_int(&body, "sent", (int64_t)transfer->released);
+    json_close_object(&body);
+    bool good = session_call(transfer->session, "sync/bucket", buf_str(&body), NULL, error);
+    buf_free(&body);
+    return good;
+}
+
 static bool has_lanes(const struct transfer *transfer)
 {
     return transfer->lanes[RECEIVER_VLLM].group || transfer->lanes[RECEIVER_SGLANG].group;
@@ -338,9 +349,12 @@ static void advance(struct transfer *transfer)
         if (transfer->leaving && lane->sent == transfer->staged)
             close_lane(lane, true);
     }
-    while (sent != SIZE_MAX && transfer->released < sent)
+    bool progressed = sent != SIZE_MAX && transfer->released < sent;
+    while (progressed && transfer->released < sent)
         transfer->session->caller.sent_bytes += stager_bucket(transfer->stager, transfer->released++)->bytes;
     stager_release(transfer->stager, transfer->released);
+    if (progressed && transfer->reports && !report_sent(transfer, &why))
+        give_up(transfer, &why);
 }
 
 static void follow(struct transfer *transfer)
@@ -390,8 +404,10 @@ bool broadcast_run(struct broadcaster *broadcaster, struct session *session, str
     const struct sender_settings *settings = session->settings;
     struct transfer transfer = {.broadcaster = broadcaster, .session = session, .listed = source->listed};
     transfer.packed = settings->packing == PACKING_AUTO
-                          ? !source->listed || packer_packing_pays(source->listed, settings->bucket_bytes)
+                          ? !source->listed || packer_packing_pays(source->listed, settings->bucket_bytes) ||
+                                needs_packing(plan, source->listed)
                           : settings->packing == PACKING_ON;
+    transfer.reports = needs_reports(plan);
     struct error error;
     bool ready = broadcaster->stuck ? FAIL(&error, "NCCL is stuck since an earlier push; restart this process")
                                     : prepare(&transfer, source, plan, order, &error);

@@ -10,7 +10,7 @@
 {"bucket-size", "256MiB", &setting_size, SENDER_AT(bucket_bytes), FOR_SENDING, .min = KIB, .max = 16384 * MIB,
  .help = "The weights in one update call. The sender's GPU holds two buckets."},
 {"bucket-packing", "auto", &setting_choice, SENDER_AT(packing), FOR_SENDING, .choice = packing_name,
- .help = "Whether a bucket is one broadcast, or one for each tensor. `auto` packs unless that would double the buckets."},
+ .help = "Whether a bucket is one broadcast, or one for each tensor. `auto` packs unless that would double the buckets and every engine takes the dtypes unpacked."},
 {"push-timeout", "5m", &setting_duration, SENDER_AT(timeout_ns), FOR_SENDING, .min = MILLISECOND,
  .help = "The deadline for forming an NCCL group, and for each bucket."},
 {"sender-address", NULL, &setting_text, SENDER_AT(address), FOR_SENDING,

@@ -52,10 +52,14 @@ class Fabric:
 
 
 class Engine:
-    """`faults` maps a path to what happens once: "fail", "busy", "hang", "drop" the reply, or "restart" after it."""
+    """`faults` maps a path to what happens once: "fail", "busy", "hang", "drop" the reply, or "restart" after it.
+
+    `refusals` maps a path to the status with which it is always turned away.
+    """
 
     def __init__(self, lab, fabric, host="127.0.0.1"):
         self.fabric, self.faults, self.posts, self.released = fabric, {}, [], threading.Event()
+        self.refusals = {}
         self.restart()
         engine = self
 
@@ -110,6 +114,8 @@ class Engine:
         route = getattr(self, "on" + path.replace("/", "_"), None)
         if method == "POST" and path != "/v1/completions":
             self.posts.append((target, body))
+        if path in self.refusals:
+            return self.refusals[path], {"error": "turned away"}
         fault = self.faults.pop(path, None)
         if fault == "hang":
             self.released.wait(PATIENCE)
@@ -140,12 +146,12 @@ class Engine:
     def begin(self):
         if self.updating:
             raise RefusedError("an update is already open")
-        self.updating, self.words = True, []
+        self.updating, self.words, self.words_before = True, [], self.words
 
     def end(self):
         if not self.updating:
             raise RefusedError("no update is open")
-        self.updating = False
+        self.updating, self.words = False, self.words or self.words_before
 
     def on_health(self, _):
         pass

@@ -14,7 +14,7 @@ STAND_INS = {
     "cuda_library": SENDER_TOOLS / "libstand_in_cuda.so",
     "nccl_library": SENDER_TOOLS / "libstand_in_nccl.so",
 }
-WIDTHS = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8, "U8": 1}
+WIDTHS = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8, "U8": 1, "F8_E5M2": 1, "BOOL": 1}
 
 
 def require(present, what):

@@ -119,9 +119,11 @@ def test_a_unique_id_needs_a_release_that_takes_one(lab, fabric):
     unique_id = base64.b64encode(bytes(128)).decode()
     order = trainer.order(1) | {"groups": [{"kind": "vllm", "name": "g", "nccl_unique_id_b64": unique_id}]}
     assert "only from 0.31" in trainer.run(order)["error"]["message"] and not engine.calls
+    trainer.daemon.process.stop()
     engine.release = "0.31.0"
+    _, trainer = start(lab, fabric, [engine])
     fabric.abort(unique_id)
-    trainer.run(order)
+    trainer.run(trainer.order(1) | {"groups": order["groups"]})
     assert engine.sent("/init_weight_transfer_engine") == [
         {"init_info": {"nccl_unique_id_b64": unique_id, "rank_offset": 1, "world_size": 2}}
     ]

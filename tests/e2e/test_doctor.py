@@ -23,8 +23,14 @@ SGLANG = {
     "/ready": 200,
     "/metrics": b"",
     "/v1/loads": {"loads": [{"dp_rank": 0, "max_running_requests": 64}]},
-    "/server_info": {"version": "1.0.1", "dp_size": 1, "admin_api_key": None},
+    "/server_info": {"version": "1.0.1", "dp_size": 1, "admin_api_key": "<redacted>"},
+    "/hicache/storage-backend": {},
 }
+GUARDED = "/hicache/storage-backend"
+
+
+def sglang_with(**flags):
+    return {"/server_info": SGLANG["/server_info"] | flags}
 
 
 class Visit:
@@ -75,12 +81,36 @@ def test_a_sound_engine_draws_no_advice_and_is_only_read(lab, kind, pages, name,
         ("sglang", {"/metrics": 404}, "note", "--enable-metrics"),
         ("sglang", {"/ready": 503}, "warn", "/continue_generation"),
         ("sglang", {"/server_info": {"dp_size": 2}}, "note", "--dp-size"),
-        ("sglang", {"/server_info": {"admin_api_key": "<redacted>"}}, "warn", "--admin-api-key"),
+        ("sglang", {GUARDED: 403}, "warn", "start SGLang with --admin-api-key"),
+        ("sglang", {GUARDED: 401}, "warn", "equal to TAILGATE_ENGINE_TOKEN"),
+        ("sglang", {GUARDED: 404, "/destroy_weights_update_group": 403}, "warn", "start SGLang with --admin-api-key"),
+        ("sglang", {GUARDED: 404}, "warn", "equal to TAILGATE_ENGINE_TOKEN"),
+        ("sglang", {GUARDED: 404} | sglang_with(admin_api_key=None), "warn", "start SGLang with --admin-api-key"),
+        ("sglang", sglang_with(pp_size=2), "note", "--pp-size"),
+        ("sglang", sglang_with(version="0.5.12"), "note", "0.5.21"),
+        ("sglang", sglang_with(enable_symm_mem=True), "note", "NCCL_CUMEM_ENABLE=1"),
+        ("sglang", sglang_with(enable_deterministic_inference=True, tp_size=2), "note", "NCCL_MAX_NCHANNELS"),
+        ("sglang", sglang_with(preferred_sampling_params={}), "note", "--preferred-sampling-params"),
+        ("vllm", {"/is_paused": 401}, "warn", "--api-key"),
+        ("vllm", {"/version": {"version": "0.24.0"}}, "note", "TAILGATE_CUT_EVERY"),
     ],
 )
 def test_whatever_is_missing_comes_with_its_flag(lab, kind, change, level, fix):
     found = Visit(lab, ScriptedEngine(lab, kind, (VLLM if kind == "vllm" else SGLANG) | change)).engines
     assert levels(found) == ([level] if level == "FAIL" else ["ok", level]) and fix in found.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("release", "known"), [("0.25.1", True), ("9.0.0", False), ("0.1.dev7", False)])
+def test_an_unknown_release_is_said_to_get_the_careful_way(lab, release, known):
+    engine = ScriptedEngine(lab, "vllm", VLLM | {"/version": {"version": release}, "/abort_requests": {}})
+    found = Visit(lab, engine).engines
+    assert levels(found) == ["ok"] and f"vLLM {release}" in found and ("careful way" in found) != known
+
+
+def test_a_draft_model_draws_advice_on_reloads_and_on_cuts(lab):
+    pages = SGLANG | sglang_with(model_path="m", speculative_algorithm="EAGLE", speculative_draft_model_path="d")
+    found = Visit(lab, ScriptedEngine(lab, "sglang", pages)).engines
+    assert levels(found) == ["ok", "note", "warn"] and "sync it by NCCL" in found and "only at a limit" in found
 
 
 def test_a_large_fleet_is_summed_up_and_the_odd_ones_are_named(lab):

@@ -117,7 +117,8 @@ def test_requests_that_froze_in_an_engine_whose_update_failed_are_placed_again(l
     client = generate(daemon, VLLM_GENERATE, tokens=30)
     daemon.await_status(in_flight=1)
     daemon.post("/tailgate/v1/replicas", {"action": "add", "url": good.url})
-    assert receive(begin_sync(daemon, 1, "keep")).json["outcome"] == "partially_committed"
+    (seen := lab.folder / "model.safetensors").touch()  # A checkpoint that the daemon sees goes to both at once.
+    assert daemon.sync(1, seen, mode="keep").json["outcome"] == "partially_committed"
     reply = receive(client)
     assert (reply.headers["X-Tailgate-Replica"], version(reply), spans(reply)) == (good.url, "1", [])
 

@@ -24,7 +24,6 @@ static const struct sync_step {
     {VLLM, PHASE_CHECK, "/health", ANY_MEANS, ALWAYS},
     {VLLM, PHASE_CHECK, "/is_paused", ANY_MEANS, ALWAYS},
     {VLLM, PHASE_CHECK, "/weight_info", ANY_MEANS, ALWAYS},
-    {VLLM, PHASE_CHECK, "/version", NCCL | EXTENSION, ALWAYS},
     {VLLM, PHASE_CHECK, "/get_world_size", NCCL | EXTENSION, ALWAYS},
     {VLLM, PHASE_DRAIN, "/abort_requests", ANY_MEANS, IF_CARRIED},
     {VLLM, PHASE_PAUSE, "/pause", ANY_MEANS, ALWAYS},
@@ -49,6 +48,7 @@ static const struct sync_step {
 
     {SGLANG, PHASE_CHECK, "/model_info", DISK | NCCL, ALWAYS},
     {SGLANG, PHASE_CHECK, "/ready", DISK | NCCL, ALWAYS},
+    {SGLANG, PHASE_CHECK, "/hicache/storage-backend", DISK | NCCL, ALWAYS},
     {SGLANG, PHASE_DRAIN, "/abort_request", DISK | NCCL, IF_CARRIED},
     {SGLANG, PHASE_PAUSE, "/pause_generation", DISK | NCCL, IF_KEPT},
     {SGLANG, PHASE_JOIN, "/end_weight_update", 0, ALWAYS},
@@ -67,8 +67,8 @@ static const struct sync_step {
 
 const char *call_fault_name(enum call_fault fault)
 {
-    static const char *const names[] = {"none", "failure",    "busy",    "swallowed", "hang",
-                                        "late", "reply lost", "silence", "restart",   "restart after"};
+    static const char *const names[] = {"none", "failure",    "busy",    "refusal", "swallowed",    "hang",
+                                        "late", "reply lost", "silence", "restart", "restart after"};
     return names[fault];
 }
 
@@ -231,7 +231,9 @@ void faults_plan(void)
     setup->require_sync = one_in(6);
     setup->keep_groups = cell->phase != PHASE_JOIN && cell->phase != PHASE_LEAVE && one_in(2);
     setup->streams_buckets = (cell->step && cell->step->needs == IF_STREAMED) || one_in(3);
+    setup->reports_sent = one_in(2);
     setup->one_folder = one_in(3);
+    setup->hides_folder = !setup->one_folder && one_in(3);
     setup->slow_tokens = !alone && one_in(4);
     note("%s; escalation %s, staleness %u", describe(cell), escalation_name((int)setup->escalation),
          setup->max_staleness);

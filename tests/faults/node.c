@@ -119,8 +119,10 @@ static bool work_on(struct node *node, struct http_call *call)
         call->ready_ns = call->fault == CALL_HANG ? NEVER : world.now_ns + takes_ns;
         if (takes_ns)
             later(takes_ns, nodes_poke, NULL);
-        if (loads)
+        if (loads) {
             node->parts[BUCKETS - 1] = HALF_LOADED;
+            node->loaded_ns = world.now_ns;
+        }
     }
     if (world.now_ns < call->ready_ns)
         return false;
@@ -197,6 +199,8 @@ void node_receive(struct http_call *call)
         node_restart(node);
     } else if (call->fault == CALL_BUSY) {
         wire_reply(call, 503, "{}");
+    } else if (call->fault == CALL_REFUSAL) {
+        wire_reply(call, one_in(2) ? 401 : 422, "{}");
     } else if (call->fault == CALL_SWALLOWED) {
         return;
     } else if (call->fault == CALL_LATE && (!in_turn || (strstr(call->name, "/pause") && one_in(2)))) {

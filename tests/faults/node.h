@@ -51,7 +51,8 @@ struct node {
     bool spare;        /* it is not in the fleet at first */
 
     bool up, update_open;
-    uint32_t process; /* counts its starts */
+    uint32_t process;   /* counts its starts */
+    uint64_t loaded_ns; /* This is when it last began to take weights. */
     uint64_t died_ns, frozen_until_ns;
     uint64_t unwatched_ns; /* when the daemon last lost a connection without suspecting anything */
 

@@ -55,10 +55,11 @@ static bool vllm_size(struct node *node, struct http_call *call)
 
 static bool sglang_info(struct node *node, struct http_call *call)
 {
-    return ANSWER(200,
-                  "{\"tp_size\":%u,\"dp_size\":%u,\"enable_dp_attention\":true,\"max_running_requests\":%u,"
-                  "\"incremental_streaming_output\":true}",
-                  node->ranks * node->gpus_per_rank, node->ranks, node->slots);
+    return ANSWER(
+        200,
+        "{\"version\":\"1.0.1\",\"tp_size\":%u,\"dp_size\":%u,\"enable_dp_attention\":true,\"max_running_requests\":%u,"
+        "\"incremental_streaming_output\":true}",
+        node->ranks * node->gpus_per_rank, node->ranks, node->slots);
 }
 
 static bool is_paused(struct node *node, struct http_call *call)
@@ -245,6 +246,7 @@ static const struct node_route routes[] = {
     {"own_destroy", leave, VLLM, IN_TURN},
 
     {"/server_info", sglang_info, SGLANG, AT_ONCE},
+    {"/hicache/storage-backend", say_yes, SGLANG, AT_ONCE},
     {"/generate", node_generate, SGLANG, AT_ONCE},
     {"/abort_request", node_abort, SGLANG, AT_ONCE},
     {"/pause_generation", pause_node, SGLANG, IN_TURN},

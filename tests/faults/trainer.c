@@ -34,11 +34,12 @@ struct collective *trainer_group_at(uint32_t port)
     return &trainer.groups[port - 1];
 }
 
-/* A checkpoint is one file, whose length is its version. */
+/* A checkpoint is one file, whose length is its version. In some runs only the engines see it. */
 static const char *checkpoint_path(void)
 {
     static char path[256];
-    snprintf(path, sizeof path, "%s/%d", world.folder, world.setup.one_folder ? 0 : trainer.version);
+    snprintf(path, sizeof path, "%s/%s%d", world.folder, world.setup.hides_folder ? "hidden/" : "",
+             world.setup.one_folder ? 0 : trainer.version);
     return path;
 }
 
@@ -50,7 +51,7 @@ int trainer_checkpoint_at(struct str path)
 static void write_checkpoint(void)
 {
     trainer.in_folder = trainer.version;
-    if (truncate(checkpoint_path(), trainer.version) != 0)
+    if (!world.setup.hides_folder && truncate(checkpoint_path(), trainer.version) != 0)
         violation("cannot write %s", checkpoint_path());
 }
 
@@ -173,6 +174,10 @@ static void broadcast(size_t bucket)
         }
     }
     nodes_poke(NULL);
+    char sent[32];
+    snprintf(sent, sizeof sent, "\"sent\":%zu", trainer.buckets_heard);
+    if (world.setup.reports_sent)
+        steer(SYNC_ROUTE "/bucket", sent);
     if (world.setup.streams_buckets && !trainer.names_no_more)
         name_next_bucket();
 }
@@ -216,8 +221,8 @@ static void on_sync_news(struct http_exchange *exchange)
         return;
     if (exchange->state != EXCHANGE_DAEMON_GONE && !strstr(buf_text(&exchange->body), "\"outcome\":"))
         violation("a sync ended with no outcome: %d %s", exchange->status, buf_text(&exchange->body));
-    if (world.setup.means == BY_DISK && says_committed(exchange) && world.published != trainer.version &&
-        !strstr(buf_text(&exchange->body), "marker_error"))
+    if (world.setup.means == BY_DISK && !world.setup.hides_folder && says_committed(exchange) &&
+        world.published != trainer.version && !strstr(buf_text(&exchange->body), "marker_error"))
         violation("version %d has committed, and its marker is missing", trainer.version);
     if (trainer.must_commit && world.disturbed == 1 && !says_committed(exchange))
         violation("a sync that had committed was sent again, and failed");
@@ -241,7 +246,7 @@ static void open_order(struct buf *json)
     if (setup->means == BY_DISK || mixed)
         json_put_text(json, "path", checkpoint_path());
     if (setup->means == BY_DISK) {
-        json_put_text(json, "publish", "LOADED");
+        json_put_text(json, "publish", setup->hides_folder ? NULL : "LOADED");
         return;
     }
     json_put_text(json, "method", "nccl");
@@ -297,6 +302,7 @@ static void on_plan(struct http_exchange *exchange)
     open_order(&json);
     json_put_raw(&json, "topology", json_get(plan, "topology"));
     json_put_bool(&json, "keep_groups", world.setup.keep_groups);
+    json_put_bool(&json, "reports_sent", world.setup.reports_sent);
     json_put_bool(&json, "more", world.setup.streams_buckets);
     json_open_array(&json, "groups");
     for (struct str rest = json_elements(json_get(plan, "groups")), group; json_next(&rest, NULL, &group);)

@@ -99,6 +99,14 @@ static void check_result(const struct past_sync *sync, const struct sync_replica
                   node_weights(node));
 }
 
+static void check_nothing_loaded(uint64_t since_ns)
+{
+    sightings[SIGHT_ABORTED_IN_TRANSFER]++;
+    for (const struct node *node = nodes; node < nodes + node_count; node++)
+        if (node->loaded_ns >= since_ns)
+            violation("a sync is said to have touched nothing, and node %zu took weights", node->index);
+}
+
 void on_sync_record(struct tracer *tracer, const struct sync_record *record) IN_PLACE_OF(tracer_sync);
 void pass_sync_record(struct tracer *tracer, const struct sync_record *record) ORIGINAL(tracer_sync);
 
@@ -127,7 +135,7 @@ void on_sync_record(struct tracer *tracer, const struct sync_record *record)
     /* A rolling sync begins with the engines that are fenced, and may lose only those. */
     for (size_t i = 0; outcome == SYNC_ABORTED && world.setup.mode != MODE_ROLLING && i < record->phase_count; i++)
         if (strcmp(record->phases[i].name, "transfer") == 0)
-            violation("a sync is said to have touched nothing, after its transfer");
+            check_nothing_loaded(record->phases[i].began_ns);
 }
 
 void watch_the_end(void)

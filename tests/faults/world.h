@@ -37,6 +37,7 @@ enum call_fault {
     NO_FAULT,
     CALL_FAILURE,
     CALL_BUSY,
+    CALL_REFUSAL,    /* It is turned away at the door, as for want of a key. */
     CALL_SWALLOWED,  /* no effect, and no reply */
     CALL_HANG,       /* nor any other, until the engine is restarted */
     CALL_LATE,       /* it takes effect after its deadline */
@@ -54,7 +55,7 @@ struct setup {
     unsigned dialects;
     enum escalation escalation;
     uint32_t max_staleness;
-    bool require_sync, keep_groups, streams_buckets, one_folder, slow_tokens;
+    bool require_sync, keep_groups, streams_buckets, reports_sent, one_folder, hides_folder, slow_tokens;
 };
 
 struct world {
@@ -107,6 +108,7 @@ enum sight {
     SIGHT_LATER_ON_NEW,
     SIGHT_GROUP_REUSED,
     SIGHT_UNFENCED,
+    SIGHT_ABORTED_IN_TRANSFER,
     SIGHTS
 };
 extern uint64_t sightings[SIGHTS];

@@ -1,0 +1,59 @@
+#include "engines/refusal.h"
+
+#include "engines/engine.h"
+#include "engines/hindrances.h"
+
+/* Both engines give this type to a body that fails validation, and other types to what a handler raises. */
+static bool failed_validation(struct str json)
+{
+    struct str nested = json_get(json, "error");
+    return json_string_is(json_get(nested.ptr ? nested : json, "type"), "Bad Request");
+}
+
+/*
+ * SGLang looks for a checkpoint's files before it writes anything, and has a message for not finding them. The reply
+ * holds a message for each data-parallel rank, and none from the other hosts of an engine that spans several.
+ */
+static bool found_no_checkpoint(const struct engine *engine, struct str json)
+{
+    struct buf message = {0};
+    json_decode(json_get(json, "message"), &message);
+    bool all = engine->facts.kind == &kind_sglang && engine->facts.parallelism.hosts <= 1;
+    for (const char *part = buf_text(&message); all && part; part = strstr(part + 1, " | "))
+        all = str_starts(str_from(part + strspn(part, " |")), "Failed to get weights iterator");
+    buf_free(&message);
+    return all;
+}
+
+/* A 400 is also how SGLang reports a load that broke midway. After a 408 or a 499, a proxy may have passed the call on.
+ */
+bool refusal_touched_nothing(const struct engine *engine, int status, struct str body)
+{
+    if (status != 400)
+        return (status / 100 == 4 && status != 408 && status != 499) || status == 501;
+    struct str json = json_parse(body, NULL);
+    return failed_validation(json) || found_no_checkpoint(engine, json);
+}
+
+void refusal_explain(const struct engine *engine, int status, struct str body, struct error *error)
+{
+    const struct hindrance *hindrance = hindrance_behind_status(engine, status);
+    error_set(error, "status %d: %.*s%s%s", status, STR_ARG(body), hindrance ? "; " : "",
+              hindrance ? hindrance->fix : "");
+}
+
+enum step_verdict step_read_change(const struct step_context *context)
+{
+    if (context->status / 100 == 2)
+        return step_read_success(context);
+    if (context->task->turned_away)
+        *context->task->turned_away = refusal_touched_nothing(context->engine, context->status, context->body);
+    refusal_explain(context->engine, context->status, context->body, context->error);
+    return STEP_FAILED;
+}
+
+enum step_verdict step_read_change_if_present(const struct step_context *context)
+{
+    enum step_verdict verdict = step_read_change(context);
+    return context->status == 404 ? STEP_NEXT : verdict;
+}

@@ -1,0 +1,16 @@
+/* What an engine's "no" to an admin call shows. Syncs and trainers' own updates go by the same rule. */
+#pragma once
+
+#include "engines/script.h"
+
+/* Whether the reply shows that the engine turned the call away before it could touch any weights. */
+bool refusal_touched_nothing(const struct engine *engine, int status, struct str body);
+
+/* Gives the status, the reply and, if the engine wants a key, the remedy. */
+void refusal_explain(const struct engine *engine, int status, struct str body, struct error *error);
+
+/* A `read`, with `any_status`, for a call that changes an engine. It tells the task if the call was turned away. */
+enum step_verdict step_read_change(const struct step_context *context);
+
+/* The same for a route that some releases lack, whose absence is no failure. */
+enum step_verdict step_read_change_if_present(const struct step_context *context);

@@ -1,0 +1,76 @@
+#include "sync/sender/needs.h"
+
+#include "base/json.h"
+
+#include <stdlib.h>
+
+/*
+ * NCCL reads a variable once, at a process's first group, so only a process of our own can still set one. It would
+ * hold for vLLM's group too, so with two groups it is left to the user, who has to set it for vLLM as well.
+ */
+static bool match_variable(const char *name, const char *value, bool may_set, struct error *error)
+{
+    const char *chosen_channels = strstr(name, "NCHANNELS") ? getenv("SGLANG_DETERMINISTIC_NCCL_NCHANNELS") : NULL;
+    value = chosen_channels ? chosen_channels : value;
+    if (may_set)
+        setenv(name, value, false);
+    return str_is(str_from(getenv(name)), value) ||
+           FAIL(error,
+                "the SGLang engines' flags give them %s=%s, and a group whose ranks differ in that hangs: start this "
+                "process, and any vLLM engine of the fleet, with %s=%s in its environment",
+                name, value, name, value);
+}
+
+static bool match_group(struct str group, bool may_set, struct error *error)
+{
+    bool good = true;
+    for (struct str rest = json_members(json_get(group, "environment")), key, member;
+         good && json_next(&rest, &key, &member);) {
+        char *name = json_string_dup(key), *value = json_string_dup(member);
+        good = !value || !str_starts(str_from(name), "NCCL_") || match_variable(name, value, may_set, error);
+        free(name);
+        free(value);
+    }
+    return good;
+}
+
+bool needs_match_environment(const struct sender_settings *settings, struct str plan, struct error *error)
+{
+    struct str groups = json_get(plan, "groups");
+    bool alone = json_first(groups).ptr == json_last(groups).ptr;
+    for (struct str rest = json_elements(groups), group; json_next(&rest, NULL, &group);) {
+        if (!match_group(group, settings->owns_process && alone, error))
+            return false;
+        /* SGLang's default is not NCCL's. Its user may have chosen otherwise, on both sides. */
+        if (settings->owns_process && json_string_is(json_get(group, "kind"), "sglang"))
+            setenv("NCCL_CUMEM_ENABLE", "0", false);
+    }
+    return true;
+}
+
+static bool lists(struct str names, const char *name)
+{
+    for (struct str rest = json_elements(names), entry; json_next(&rest, NULL, &entry);)
+        if (json_string_is(entry, name))
+            return true;
+    return false;
+}
+
+bool needs_packing(struct str plan, const struct weights *weights)
+{
+    for (struct str rest = json_elements(json_get(plan, "groups")), group; json_next(&rest, NULL, &group);) {
+        struct str taken = json_get(group, "unpacked_dtypes");
+        for (size_t i = 0; json_given(taken) && i < weights->count; i++)
+            if (weights->items[i].type->torch && !lists(taken, weights->items[i].type->torch))
+                return true;
+    }
+    return false;
+}
+
+bool needs_reports(struct str plan)
+{
+    for (struct str rest = json_elements(json_get(plan, "groups")), group; json_next(&rest, NULL, &group);)
+        if (json_is_true(json_get(group, "wants_sent")))
+            return true;
+    return false;
+}
