@@ -25,6 +25,7 @@ struct facts {
     bool dev_mode;           /* vLLM serves its routes for pauses and updates */
     bool speculates;         /* a step may make several tokens */
     bool takes_global_ranks; /* a request names its rank within the deployment, and not among those behind this URL */
+    bool config_withheld;    /* The page that gives its flags exists, and was refused. */
     bool has_own_draft;      /* SGLang speculates with another model than the one that it serves. */
     enum { KEY_UNTOLD, KEY_UNSET, KEY_SET } admin_key; /* This is what it says of its admin key. */
     /* This is what came of a harmless admin call. An engine that is locked has no key, and takes no such call from

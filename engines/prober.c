@@ -145,14 +145,15 @@ static void on_described(void *arg, enum script_outcome outcome, const char *pro
         conclude(engine, outcome, problem);
         return;
     }
-    if (engine->prober.script.passed_over && !(engine->prober.missing_routes & DESCRIBING_AGAIN)) {
+    bool has_gaps = engine->prober.script.passed_over || engine->found.config_withheld;
+    if (has_gaps && !(engine->prober.missing_routes & DESCRIBING_AGAIN)) {
         engine->prober.missing_routes |= DESCRIBING_AGAIN;
         on_identified(engine, SCRIPT_DONE, NULL);
         return;
     }
     engine_adopt_facts(engine);
     engine->prober.described = true;
-    engine->prober.missing_routes = engine->prober.script.passed_over ? PARTLY_DESCRIBED : 0;
+    engine->prober.missing_routes = has_gaps ? PARTLY_DESCRIBED : 0;
     poll_engine(engine);
 }
 

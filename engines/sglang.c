@@ -25,6 +25,9 @@ static void read_length_cap(struct facts *facts, struct str info)
 static enum step_verdict read_server_info(const struct step_context *context)
 {
     struct facts *facts = &context->engine->found;
+    facts->config_withheld = context->status != 200;
+    if (facts->config_withheld)
+        return STEP_NEXT;
     engine_see_release(context->engine, json_get(context->json, "version"));
     facts->api_processes = json_count_or(json_get(context->json, "tokenizer_worker_num"), 1);
     facts->speculates = json_given(json_get(context->json, "speculative_algorithm"));
@@ -127,7 +130,7 @@ const struct engine_kind kind_sglang = {
     .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe =
         (const struct step[]){
-            {.target = "/server_info", .read = read_server_info, .optional = true},
+            {.target = "/server_info", .read = read_server_info, .any_status = true, .optional = true},
             {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
             {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true},
             {0},

@@ -50,6 +50,9 @@ static enum step_verdict read_capacity(const struct step_context *context)
 static enum step_verdict read_config(const struct step_context *context)
 {
     struct facts *facts = &context->engine->found;
+    facts->config_withheld = context->status != 200;
+    if (facts->config_withheld)
+        return STEP_NEXT;
     struct str config = json_get(context->json, "vllm_config");
     facts->slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
     vllm_read_parallelism(context->engine, config);
@@ -185,7 +188,7 @@ static void abort_call(const struct engine *engine, enum route route, const char
 const struct step vllm_describe_steps[] = {
     {.target = "/version", .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
-    {.target = "/server_info?config_format=json", .read = read_config, .optional = true},
+    {.target = "/server_info?config_format=json", .read = read_config, .any_status = true, .optional = true},
     {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
     {.target = "/abort_requests",
      .body = "{\"request_ids\":[\"tailgate-probe\"]}",
