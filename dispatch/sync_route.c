@@ -119,7 +119,7 @@ static void on_planned(void *arg, const struct sync *plan)
         if (plan->error)
             http_format_error(&json, 502, "no_plan", plan->error);
         else
-            check_describe(plan, &json);
+            plan_describe(plan, &json);
         http_reply_json(caller->exchange, plan->error ? 502 : 200, &json);
         caller_free(caller);
     }

@@ -105,7 +105,7 @@ bool transfer_confirm(struct sync *sync, uint64_t buckets, struct error *error);
 bool check_bucket(const struct sync *sync, const struct bucket *bucket, struct error *error);
 
 /* Writes the answer to a plan. */
-void check_describe(const struct sync *sync, struct buf *json);
+void plan_describe(const struct sync *sync, struct buf *json);
 
 /* Whether it is fenced only because it lacks the version, or because it tried a bad checkpoint for the others. */
 bool sync_would_catch_up(const struct engine *engine);
