@@ -153,6 +153,8 @@ static const struct setting rows[] = {
      .help = "Decides every length and token."},
     {"faults", NULL, &type_faults, AT(engine.faults), FOR_ENGINE, .flag_only = true,
      .help = "Faults that each engine starts with. `POST /sim/faults` replaces them."},
+    {"admin-api-key", NULL, &type_token, AT(engine.admin_key), FOR_ENGINE, .flag_only = true, .secret = true,
+     .help = "The key that a simulated SGLang wants for admin routes. With `none` it refuses them, as a real one with no key does. By default they are open."},
 
     {"fleet", NULL, &type_fleet, AT(sim.fleet), FOR_SIM, .flag_only = true,
      .help = "The replicas, as in `6xqwen3-8b,2xqwen3-8b:slowdown=1.7`. By default those that a trace dump describes, "

@@ -60,6 +60,9 @@ void model_free(struct model *model);
 void model_add(struct model *model, struct sequence *sequence);
 void model_remove(struct model *model, struct sequence *sequence);
 
+/* Moves the end of a sequence that has not finished to a token that it has yet to make. */
+void model_move_end(struct model *model, struct sequence *sequence, uint32_t wanted_tokens);
+
 /* Empties the prefix cache. Running sequences go back to the queue, to be prefilled again. */
 void model_flush(struct model *model);
 

@@ -1,6 +1,6 @@
 #include "base/hash.h"
 #include "base/settings.h"
-#include "sim/server_engine.h"
+#include "sim/server_admin.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -50,6 +50,7 @@ static bool engine_start(struct sim_engine *engine, struct event_base *base, con
         model_init(&rank->model, hardware);
         timer_init(&rank->timer, base, sim_rank_tick, rank);
     }
+    timer_init(&engine->idle_timer, base, sim_admin_retry, engine);
     sim_engine_changed(engine);
 
     struct endpoint endpoint = options->listen;
@@ -70,6 +71,8 @@ static void engine_stop(struct sim_engine *engine)
         timer_stop(&engine->ranks[i].timer);
         model_free(&engine->ranks[i].model);
     }
+    timer_stop(&engine->idle_timer);
+    sim_adapters_free(engine);
     free(engine->ranks);
     free(engine->weights_path);
     free(engine->label);
@@ -83,6 +86,8 @@ static void on_signal(evutil_socket_t number, short what, void *base)
 
 bool sim_serve(const struct sim_server_options *options, struct error *error)
 {
+    if (options->admin_key && options->dialect != SIM_SGLANG)
+        return FAIL(error, "--admin-api-key needs --dialect sglang, since vLLM has no such key");
     struct event_base *base = loop_new(true);
     struct event *signals[] = {evsignal_new(base, SIGTERM, on_signal, base),
                                evsignal_new(base, SIGINT, on_signal, base)};

@@ -5,6 +5,8 @@
 #include "sim/faults.h"
 #include "sim/model.h"
 
+#define SIM_NO_ADMIN_KEY "none"
+
 enum sim_dialect { SIM_VLLM, SIM_SGLANG };
 
 /* The name of each dialect, and NULL past the last. */
@@ -18,6 +20,7 @@ struct sim_server_options {
     double speed;
     uint32_t median_tokens, seed;
     struct faults faults;
+    const char *admin_key; /* It is NULL where admin routes are open, and SIM_NO_ADMIN_KEY where they are closed. */
 };
 
 /* Prints the URLs on one line, and serves until SIGTERM or SIGINT. False if it could not start. */

@@ -1,14 +1,12 @@
-/* The life of a generation in a simulated engine: from its body, through the model, to its reply. */
+/* The life of a generation in a simulated engine: from its arrival, through the model, to its reply. */
 #include "base/hash.h"
-#include "engines/kind.h"
-#include "engines/rewrite.h"
 #include "sim/server_engine.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #define FRAME_NS (5 * MILLISECOND)
-#define BYTES_PER_TOKEN 4
+#define EARLY_ABORT_NS (30 * SECOND)
 
 static double model_now(const struct sim_engine *engine)
 {
@@ -26,6 +24,9 @@ static void generation_free(struct sim_generation *generation)
         buf_free(&choice->spans);
     }
     list_remove(&generation->engine->generations, &generation->link);
+    generation->engine->at_door -= generation->at_door;
+    if (generation->engine->postponed.count)
+        timer_soon(&generation->engine->idle_timer);
     if (generation->body.streamed)
         list_remove(&generation->engine->streams, &generation->stream_link);
     http_message_free(&generation->message);
@@ -36,11 +37,13 @@ static void generation_free(struct sim_generation *generation)
 
 /*
  * A prompt that ends inside a character misleads both engines. vLLM repeats the prompt's text, and SGLang loses the
- * character. At the end, vLLM leaves an unfinished character out and SGLang writes U+FFFD.
+ * character. At the end, vLLM leaves an unfinished character out and SGLang writes U+FFFD, unless the request
+ * was not running when it was aborted.
  */
 static void decode_new_bytes(struct sim_choice *choice, bool vllm)
 {
-    size_t unfinished = vllm || !choice->finish ? sim_unfinished_bytes(buf_str(&choice->bytes)) : 0;
+    bool holds_back = vllm || !choice->finish || choice->left_queue;
+    size_t unfinished = holds_back ? sim_unfinished_bytes(buf_str(&choice->bytes)) : 0;
     struct str whole = str_slice(buf_str(&choice->bytes), 0, choice->bytes.len - unfinished);
     if (choice->starts_inside_character && whole.len) {
         choice->starts_inside_character = false;
@@ -56,16 +59,16 @@ static void decode_new_bytes(struct sim_choice *choice, bool vllm)
 static void write_out(struct sim_choice *choice)
 {
     const struct sim_generation *generation = choice->generation;
-    const struct sim_engine *engine = generation->engine;
+    bool shows_stop = json_is_true(body_get(&generation->body, BODY_KEEP_STOP));
     uint32_t made = model_made(&generation->rank->model, &choice->sequence);
     for (uint32_t i = sim_output_count(choice); i < made; i++) {
-        bool last = choice->ends_by_itself && i + 1 == choice->sequence.wanted_tokens;
-        uint32_t token = last ? SIM_EOS : sim_token(&choice->sample, engine->weights, choice->sample.done + i);
+        bool stops = choice->stop_token && i + 1 == choice->sequence.wanted_tokens;
+        uint32_t token = stops ? choice->stop_token : sim_choice_token(choice, i);
         buf_add(&choice->tokens, &token, sizeof token);
-        if (generation->body.route != ROUTE_VLLM_GENERATE)
+        if (generation->body.route != ROUTE_VLLM_GENERATE && (!stops || shows_stop || choice->finish != FINISH_STOP))
             sim_token_bytes(token, &choice->bytes);
     }
-    decode_new_bytes(choice, engine->options->dialect == SIM_VLLM);
+    decode_new_bytes(choice, sim_is_vllm(generation->engine));
 }
 
 static void send_news(struct sim_generation *generation)
@@ -120,7 +123,7 @@ void sim_rank_tick(void *arg)
     model_advance(&rank->model, model_now(rank->engine));
     for (struct sequence *sequence; (sequence = model_take_finished(&rank->model));) {
         struct sim_choice *choice = CONTAINER_OF(sequence, struct sim_choice, sequence);
-        finish_choice(choice, choice->ends_by_itself ? FINISH_STOP : FINISH_LENGTH);
+        finish_choice(choice, choice->stop_token ? FINISH_STOP : FINISH_LENGTH);
     }
     LIST_FOR_EACH (generation, &rank->engine->streams, struct sim_generation, stream_link)
         if (generation->rank == rank)
@@ -138,18 +141,67 @@ void sim_engine_catch_up(struct sim_engine *engine)
                 write_out(&generation->choices[i]);
 }
 
+/* SGLang runs one more step for a sequence that was running, and says `abort` whatever that step has drawn. */
+static void end_by_abort(struct sim_generation *generation)
+{
+    struct sim_rank *rank = generation->rank;
+    bool sglang = !sim_is_vllm(generation->engine);
+    for (uint32_t i = generation->choice_count; i-- > 0;) { /* From the last, so that none takes a sibling's slot. */
+        struct sim_choice *choice = &generation->choices[i];
+        if (choice->finish)
+            continue;
+        bool running = choice->sequence.state == SEQUENCE_RUNNING;
+        model_remove(&rank->model, &choice->sequence);
+        choice->sequence.made_tokens += sglang && running;
+        choice->left_queue = sglang && !running;
+        choice->finish = FINISH_ABORT;
+    }
+    generation->unfinished = 0;
+    send_news(generation);
+    set_timer(rank);
+}
+
+/* An update that waits for an idle SGLang closes its door, as a pause does. */
+static bool door_is_closed(const struct sim_engine *engine)
+{
+    return !sim_is_vllm(engine) && (engine->pause != SIM_RUNNING || engine->postponed.count);
+}
+
+static void enter(struct sim_generation *generation)
+{
+    struct sim_rank *rank = generation->rank;
+    generation->engine->at_door--;
+    generation->at_door = false;
+    if (generation->abort_due) {
+        end_by_abort(generation);
+        return;
+    }
+    model_advance(&rank->model, model_now(generation->engine));
+    for (uint32_t i = 0; i < generation->choice_count; i++)
+        model_add(&rank->model, &generation->choices[i].sequence);
+    set_timer(rank);
+}
+
+static void fail(struct sim_generation *generation)
+{
+    if (generation->body.streamed)
+        http_stream_end(
+            generation->exchange,
+            STR("data: {\"error\":{\"message\":\"The server had an error.\",\"code\":500}}\n\ndata: [DONE]\n\n"));
+    else
+        http_reply_error(generation->exchange, 500, "simulated", "The server had an error.");
+    generation_free(generation);
+}
+
 void sim_engine_changed(struct sim_engine *engine)
 {
     LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link) {
-        if (!engine->faults.left[FAULT_DEAD])
-            break;
-        if (generation->body.streamed)
-            http_stream_end(
-                generation->exchange,
-                STR("data: {\"error\":{\"message\":\"The server had an error.\",\"code\":500}}\n\ndata: [DONE]\n\n"));
-        else
-            http_reply_error(generation->exchange, 500, "simulated", "The server had an error.");
-        generation_free(generation);
+        if (engine->faults.left[FAULT_DEAD])
+            fail(generation);
+        else if (generation->at_door && !door_is_closed(engine))
+            enter(generation);
+        else if (generation->abort_due && !generation->at_door && engine->pause != SIM_FROZEN)
+            end_by_abort(generation);
     }
     for (uint32_t i = 0; i < engine->options->ranks; i++) {
         engine->ranks[i].model.frozen =
@@ -158,24 +210,58 @@ void sim_engine_changed(struct sim_engine *engine)
     }
 }
 
+/* A paused SGLang cannot run the step that ends a running sequence, and does not look at what waits at its door. */
+static bool abort_must_wait(const struct sim_generation *generation)
+{
+    bool running = false;
+    for (uint32_t i = 0; i < generation->choice_count; i++)
+        running |= generation->choices[i].sequence.state == SEQUENCE_RUNNING;
+    return generation->at_door ||
+           (running && !sim_is_vllm(generation->engine) && generation->engine->pause == SIM_FROZEN);
+}
+
 void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix)
 {
     for (uint32_t i = 0; i < engine->options->ranks; i++)
         sim_rank_tick(&engine->ranks[i]);
-    LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link) {
+    /* From the newest, so that a waiting generation does not start in the slot of one that has just been aborted. */
+    for (struct link *link = engine->generations.last, *earlier; link; link = earlier) {
+        earlier = link->prev;
+        struct sim_generation *generation = CONTAINER_OF(link, struct sim_generation, link);
         struct str own = str_from(generation->id);
-        if (!str_equal(by_prefix ? str_slice(own, 0, MIN(id.len, own.len)) : own, id))
+        bool as_prefix = by_prefix && !generation->at_door;
+        if (!str_equal(as_prefix ? str_slice(own, 0, MIN(id.len, own.len)) : own, id))
             continue;
-        struct sim_rank *rank = generation->rank;
-        for (uint32_t i = 0; i < generation->choice_count; i++) {
-            struct sim_choice *choice = &generation->choices[i];
-            model_remove(&rank->model, &choice->sequence);
-            choice->finish = choice->finish ? choice->finish : FINISH_ABORT;
-        }
-        generation->unfinished = 0;
-        send_news(generation);
-        set_timer(rank);
+        generation->abort_due = true;
+        if (!abort_must_wait(generation))
+            end_by_abort(generation);
     }
+}
+
+void sim_abort_or_remember(struct sim_engine *engine, struct str id)
+{
+    LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link) {
+        if (str_is(id, generation->id)) {
+            sim_abort(engine, id, true);
+            return;
+        }
+    }
+    engine->early_aborts[engine->aborts % SIM_EARLY_ABORTS] =
+        (struct sim_early_abort){hash_str(id, 0), clock_now() + EARLY_ABORT_NS};
+}
+
+static bool take_early_abort(struct sim_engine *engine, const char *id)
+{
+    uint64_t hash = hash_str(str_from(id), 0), now = clock_now();
+    bool found = false;
+    for (struct sim_early_abort *early = engine->early_aborts; early < engine->early_aborts + SIM_EARLY_ABORTS;
+         early++) {
+        if (early->id_hash == hash) {
+            found |= now < early->until_ns;
+            early->until_ns = 0;
+        }
+    }
+    return found;
 }
 
 static void on_gone(void *arg)
@@ -191,113 +277,6 @@ static void on_gone(void *arg)
 static void on_drained(void *arg)
 {
     ((struct sim_generation *)arg)->stalled = false;
-}
-
-static bool read_prompt(struct str value, struct sim_choice *choice, struct error *error)
-{
-    struct str rest = json_elements(value), id;
-    if (json_type_of(rest) == JSON_NUMBER) {
-        while (json_next(&rest, NULL, &id)) {
-            uint32_t token = json_count_or(id, UINT32_MAX);
-            if (token == UINT32_MAX)
-                return FAIL(error, "the prompt holds %.*s, which is no token id", STR_ARG(id));
-            buf_add(&choice->tokens, &token, sizeof token);
-        }
-    } else {
-        for (size_t at = 0; value.len > 2 && at < value.len; at += BYTES_PER_TOKEN) {
-            uint32_t token =
-                1000 + (uint32_t)(hash_str(str_slice(value, at, MIN(at + BYTES_PER_TOKEN, value.len)), 0) % 1000);
-            buf_add(&choice->tokens, &token, sizeof token);
-        }
-    }
-    choice->prompt_tokens = (uint32_t)(choice->tokens.len / sizeof(uint32_t));
-    for (uint32_t i = choice->prompt_tokens - MIN(choice->prompt_tokens, 3); i < choice->prompt_tokens; i++)
-        sim_token_bytes(((const uint32_t *)choice->tokens.ptr)[i], &choice->bytes);
-    buf_drop_front(&choice->bytes, choice->bytes.len - sim_unfinished_bytes(buf_str(&choice->bytes)));
-    choice->starts_inside_character = choice->bytes.len > 0;
-    return choice->prompt_tokens || FAIL(error, "the prompt is empty");
-}
-
-/* The header X-Sim-Tokens dictates the length of a new sample. */
-static uint32_t choose_length(struct sim_generation *generation, const struct sim_sample *sample, uint32_t index)
-{
-    struct sim_engine *engine = generation->engine;
-    const struct body *body = &generation->body;
-    uint64_t dictated, luck = random_next(&engine->luck);
-    int64_t seed;
-    if (str_to_u64(http_header(&generation->message, "x-sim-tokens"), &dictated))
-        return (uint32_t)MIN(MAX(dictated, 1), SIM_MAX_LENGTH);
-    if (body_is_seeded(body) && json_to_i64(body_get(body, BODY_SEED), &seed))
-        luck = ((uint64_t)seed + index % body->n) << 8;
-    bool greedy = json_number_or(json_get(body_get(body, BODY_PARAMS), "temperature"), 1) == 0;
-    return sim_draw_length(sample->key + engine->options->seed, greedy ? NULL : &luck, engine->options->median_tokens);
-}
-
-static bool plan_choice(struct sim_generation *generation, uint32_t index, struct str prompt, struct error *error)
-{
-    const struct body *body = &generation->body;
-    struct sim_choice *choice = &generation->choices[index];
-    choice->generation = generation;
-    if (!read_prompt(prompt, choice, error))
-        return false;
-    const struct facts facts = {.kind = generation->engine->options->dialect == SIM_VLLM ? &kind_vllm : &kind_sglang};
-    uint32_t most = body_token_limit(body, &facts), least = json_count_or(body_get(body, BODY_MIN_TOKENS), 0);
-    uint32_t room = SIM_CONTEXT_TOKENS - MIN(choice->prompt_tokens, SIM_CONTEXT_TOKENS);
-    if (most == NO_TOKEN_LIMIT || body->route == ROUTE_VLLM_GENERATE) /* there vLLM stops at the context's end */
-        most = MIN(most, room);
-    if (!most || most > room || least > most)
-        return FAIL(error, "max_tokens must be at least 1 and min_tokens, and fit with the prompt in %d tokens",
-                    SIM_CONTEXT_TOKENS);
-    if (!sim_find_sample((const uint32_t *)choice->tokens.ptr, choice->prompt_tokens, &choice->sample))
-        choice->sample.length = choose_length(generation, &choice->sample, index);
-    uint32_t natural = MAX(choice->sample.length - MIN(choice->sample.length, choice->sample.done), least + 1);
-    choice->ends_by_itself = natural <= most && !json_is_true(json_get(body_get(body, BODY_PARAMS), "ignore_eos"));
-    choice->sequence.prompt_tokens = choice->prompt_tokens;
-    choice->sequence.wanted_tokens = choice->ends_by_itself ? natural : most;
-    return true;
-}
-
-static bool choose_rank(struct sim_generation *generation, struct error *error)
-{
-    struct sim_engine *engine = generation->engine;
-    bool header_counts = generation->body.route != ROUTE_SGLANG_GENERATE;
-    struct str asked = header_counts ? http_header(&generation->message, "x-data-parallel-rank") : STR_NONE;
-    if (!asked.ptr && engine->options->dialect == SIM_SGLANG)
-        asked = body_get(&generation->body, BODY_RANK);
-    uint64_t rank = 0;
-    str_to_u64(asked, &rank);
-    generation->rank = &engine->ranks[rank < engine->options->ranks ? rank : 0];
-    return rank < engine->options->ranks || FAIL(error, "the data-parallel rank is out of range");
-}
-
-static void choose_id(struct sim_generation *generation)
-{
-    static const char *const forms[][2] = {{"generate-tokens-", ""}, {"", ""}, {"cmpl-", "-0"}, {"chatcmpl-", ""}};
-    const struct body *body = &generation->body;
-    bool vllm = generation->engine->options->dialect == SIM_VLLM;
-    struct str header = vllm ? http_header(&generation->message, "x-request-id") : STR_NONE;
-    char *given = header.ptr ? str_dup(header) : json_string_dup(body_get(body, vllm ? BODY_REQUEST_ID : BODY_RID));
-    char *name = given ? given : mem_printf("%016llx", (unsigned long long)random_next(&generation->engine->luck));
-    generation->id = mem_printf("%s%s%s", vllm ? forms[body->route][0] : "", name, vllm ? forms[body->route][1] : "");
-    free(name);
-}
-
-static bool plan(struct sim_generation *generation, struct error *error)
-{
-    const struct body *body = &generation->body;
-    if (!choose_rank(generation, error))
-        return false;
-    choose_id(generation);
-    generation->choice_count = generation->unfinished = body->prompts * body->n;
-    generation->choices = mem_zalloc(generation->choice_count * sizeof *generation->choices);
-    struct str prompt = body_get(body, body_prompt_field(body)), batch = json_elements(prompt);
-    for (uint32_t i = 0; i < generation->choice_count; i++) {
-        if (body->batched && i % body->n == 0)
-            json_next(&batch, NULL, &prompt);
-        if (!plan_choice(generation, i, prompt, error))
-            return false;
-    }
-    return true;
 }
 
 static bool refuses(struct sim_engine *engine, struct http_exchange *exchange)
@@ -325,24 +304,24 @@ void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enu
         (struct sim_generation){engine, engine->ranks, .exchange = exchange, .message = http_take_request(exchange)};
     body_start(&generation->body, route);
     struct error error;
-    bool planned =
-        body_finish(&generation->body, buf_str(&generation->message.body), &error) && plan(generation, &error);
+    bool readable = body_finish(&generation->body, buf_str(&generation->message.body), &error);
+    int status = readable ? sim_plan(generation, &error) : 400;
     list_append(&engine->generations, &generation->link);
     if (generation->body.streamed)
         list_append(&engine->streams, &generation->stream_link);
-    if (!planned) {
-        http_reply_error(exchange, 400, "simulated", "%s", error.text);
+    if (status != 200) {
+        http_reply_error(exchange, status, "simulated", "%s", error.text);
         generation_free(generation);
         return;
     }
-    struct sim_rank *rank = generation->rank;
-    rank->calls++;
+    generation->rank->calls++;
     generation->breaks_midway = fault_strikes(&engine->faults, FAULT_DROP_MIDWAY);
+    generation->abort_due = take_early_abort(engine, generation->id);
+    generation->at_door = true;
+    engine->at_door++;
     http_accept(exchange, &handler, generation);
     if (generation->body.streamed)
         http_stream_begin(exchange, 200, STR("Content-Type: text/event-stream; charset=utf-8\r\n"));
-    model_advance(&rank->model, model_now(engine));
-    for (uint32_t i = 0; i < generation->choice_count; i++)
-        model_add(&rank->model, &generation->choices[i].sequence);
-    set_timer(rank);
+    if (!door_is_closed(engine))
+        enter(generation);
 }

@@ -24,10 +24,19 @@ static struct view view_of(struct sim_choice *choice, bool only_news)
     const struct sim_generation *generation = choice->generation;
     return (struct view){choice,
                          &generation->body,
-                         generation->engine->options->dialect == SIM_VLLM,
+                         sim_is_vllm(generation->engine),
                          only_news ? choice->sent_tokens : 0,
                          sim_output_count(choice),
                          str_slice(buf_str(&choice->text), only_news ? choice->sent_text : 0, choice->text.len)};
+}
+
+/* `keys` are separated by spaces. */
+static void put_nulls(struct buf *out, const char *keys)
+{
+    for (struct str rest = str_from(keys), key; str_next(&rest, ' ', &key);) {
+        json_put_str(out, NULL, key);
+        buf_add_text(out, ":null");
+    }
 }
 
 static void put_ids(struct buf *out, const char *key, const uint32_t *ids, uint32_t count)
@@ -46,6 +55,11 @@ static void put_output_ids(struct buf *out, const char *key, const struct view *
 static void put_finish(struct buf *out, const struct view *view)
 {
     json_put_text(out, "finish_reason", view->choice->finish ? finish_name(view->choice->finish) : NULL);
+    const char *key = view->vllm ? "stop_reason" : "matched_stop";
+    if (view->choice->finish == FINISH_STOP && !(view->vllm && view->choice->stop_token == SIM_EOS))
+        json_put_int(out, key, view->choice->stop_token);
+    else
+        put_nulls(out, key);
 }
 
 /* A row for each position from `start` to the last but one. vLLM wraps them as a .npy file. */
@@ -101,32 +115,65 @@ void sim_close_spans(struct sim_engine *engine)
     }
 }
 
-static void put_versions(struct buf *out, const struct view *view)
+static void put_spans(struct buf *out, const struct sim_choice *choice)
 {
     json_open_array(out, "weight_versions");
-    buf_add_str(out, buf_str(&view->choice->spans));
-    put_open_span(out, view->choice);
+    buf_add_str(out, buf_str(&choice->spans));
+    put_open_span(out, choice);
     json_close_array(out);
+}
+
+static void put_vllm_versions(struct buf *out, const struct view *view)
+{
+    bool asked = view->body->route == ROUTE_VLLM_GENERATE || json_is_true(param(view->body, "return_weight_versions"));
+    if (asked && view->choice->finish)
+        put_spans(out, view->choice);
+    else
+        put_nulls(out, "weight_versions");
+}
+
+/* Once a choice has ended, its label is that of its last token, which need not be the engine's present one. */
+static void put_sglang_versions(struct buf *out, const struct sim_choice *choice)
+{
+    struct str last = STR_NONE;
+    if (choice->finish && choice->spans_end == sim_output_count(choice))
+        for (struct str rest = buf_str(&choice->spans); json_next(&rest, NULL, &last);)
+            continue;
+    if (last.ptr)
+        json_put_raw(out, "weight_version", json_get(last, "version"));
+    else
+        json_put_text(out, "weight_version", choice->generation->engine->label);
+    if (choice->finish)
+        put_spans(out, choice);
+}
+
+static void open_token_logprob(struct buf *out, uint32_t token)
+{
+    json_open_object(out, NULL);
+    json_put_int(out, "token_id", token);
+    json_put_number(out, "logprob", sim_logprob(token));
+    json_put_int(out, "rank", 1);
 }
 
 static void put_token_choice(struct buf *out, const struct view *view)
 {
     put_finish(out, view);
-    json_put_text(out, "stop_reason", NULL);
+    put_nulls(out, "sampling_mask");
     put_output_ids(out, "token_ids", view);
     put_vllm_experts(out, view);
-    if (view->choice->finish)
-        put_versions(out, view);
+    put_vllm_versions(out, view);
     if (!json_given(param(view->body, "logprobs")) || !view->to) {
         json_put_text(out, "logprobs", NULL);
         return;
     }
     buf_add_text(out, ",\"logprobs\":{\"content\":[");
+    bool with_top = json_count_or(param(view->body, "logprobs"), 0) > 0;
     for (uint32_t i = view->from; i < view->to; i++) {
-        json_open_object(out, NULL);
-        json_put_int(out, "token_id", sim_output(view->choice)[i]);
-        json_put_number(out, "logprob", sim_logprob(sim_output(view->choice)[i]));
-        buf_add_text(out, ",\"rank\":1,\"top_logprobs\":[]}");
+        open_token_logprob(out, sim_output(view->choice)[i]);
+        json_open_array(out, "top_logprobs");
+        if (with_top)
+            open_token_logprob(out, sim_output(view->choice)[i]);
+        buf_add_text(out, with_top ? "}]}" : "]}");
     }
     buf_add_text(out, "]}");
 }
@@ -163,8 +210,6 @@ static void put_completion_choice(struct buf *out, const struct view *view)
     else
         json_put_text(out, "logprobs", NULL);
     put_finish(out, view);
-    json_put_raw(out, view->vllm ? "stop_reason" : "matched_stop",
-                 !view->vllm && choice->finish == FINISH_STOP ? STR("2") : STR("null"));
     if (with_ids)
         put_output_ids(out, "token_ids", view);
     else if (view->vllm)
@@ -173,27 +218,39 @@ static void put_completion_choice(struct buf *out, const struct view *view)
         put_ids(out, "prompt_token_ids", (const uint32_t *)choice->tokens.ptr, choice->prompt_tokens);
     else if (view->vllm)
         json_put_text(out, "prompt_token_ids", NULL);
-    if (view->vllm && !view->body->streamed)
+    if (view->vllm)
+        put_vllm_versions(out, view);
+    if (view->vllm && !view->body->streamed) {
         put_vllm_experts(out, view);
+        put_nulls(out, "prompt_logprobs");
+    }
+}
+
+static void put_chat_choice(struct buf *out, const struct view *view)
+{
+    bool streamed = view->body->streamed;
+    json_open_object(out, streamed ? "delta" : "message");
+    if (!view->choice->told_prompt)
+        json_put_text(out, "role", "assistant");
+    json_put_str(out, "content", view->text);
+    put_nulls(out, !view->vllm ? "reasoning_content" : streamed ? NULL : "refusal audio function_call reasoning");
+    json_close_object(out);
+    put_nulls(out, !view->vllm ? "logprobs" : streamed ? "logprobs token_ids" : "logprobs token_ids routed_experts");
+    put_finish(out, view);
+    if (view->vllm)
+        put_vllm_versions(out, view);
 }
 
 static void put_choice(struct buf *out, const struct view *view)
 {
     json_open_object(out, NULL);
     json_put_int(out, "index", view->choice - view->choice->generation->choices);
-    if (view->body->route == ROUTE_VLLM_GENERATE) {
+    if (view->body->route == ROUTE_VLLM_GENERATE)
         put_token_choice(out, view);
-    } else if (view->body->route == ROUTE_COMPLETIONS) {
+    else if (view->body->route == ROUTE_COMPLETIONS)
         put_completion_choice(out, view);
-    } else {
-        json_open_object(out, view->body->streamed ? "delta" : "message");
-        if (!view->choice->told_prompt)
-            json_put_text(out, "role", "assistant");
-        json_put_str(out, "content", view->text);
-        json_close_object(out);
-        json_put_text(out, "logprobs", NULL);
-        put_finish(out, view);
-    }
+    else
+        put_chat_choice(out, view);
     json_close_object(out);
 }
 
@@ -202,11 +259,27 @@ static void put_sglang_finish(struct buf *out, const struct view *view)
     enum finish finish = view->choice->finish;
     json_key(out, "finish_reason");
     if (finish == FINISH_LENGTH)
-        buf_printf(out, "{\"type\":\"length\",\"length\":%u}", view->to);
+        buf_printf(out, "{\"type\":\"length\",\"length\":%u,\"ignored_stop\":null}", view->to);
+    else if (view->choice->left_queue)
+        buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Abort in waiting queue\"}");
     else if (finish == FINISH_ABORT)
         buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Aborted\",\"status_code\":null,\"err_type\":null}");
+    else if (finish)
+        buf_printf(out, "{\"type\":\"stop\",\"matched\":%u}", view->choice->stop_token);
     else
-        buf_add_text(out, finish ? "{\"type\":\"stop\",\"matched\":2}" : "null");
+        buf_add_text(out, "null");
+}
+
+/* The cache is taken to hold whatever part of the prompt an earlier call has generated. */
+static void put_sglang_counts(struct buf *out, const struct sim_choice *choice)
+{
+    json_put_int(out, "prompt_tokens", choice->prompt_tokens);
+    buf_add_text(out, ",\"num_retractions\":0,\"reasoning_tokens\":0,\"dp_rank\":null");
+    json_put_int(out, "cached_tokens", choice->sample.done);
+    if (choice->sample.done)
+        buf_printf(out, ",\"cached_tokens_details\":{\"device\":%u,\"host\":0}", choice->sample.done);
+    else
+        put_nulls(out, "cached_tokens_details");
 }
 
 static void put_sglang_message(struct buf *out, const struct view *view)
@@ -218,13 +291,13 @@ static void put_sglang_message(struct buf *out, const struct view *view)
     json_open_object(out, "meta_info");
     json_put_text(out, "id", generation->id);
     put_sglang_finish(out, view);
-    json_put_int(out, "prompt_tokens", view->choice->prompt_tokens);
-    json_put_text(out, "weight_version", generation->engine->label);
-    put_versions(out, view);
-    json_put_int(out, "num_retractions", 0);
+    put_sglang_versions(out, view->choice);
+    if (!view->choice->left_queue)
+        put_sglang_counts(out, view->choice);
+    if (view->choice->finish)
+        json_put_int(out, "e2e_latency", 0); /* The same request gives the same bytes. */
     if (json_is_true(json_get(body_get(view->body, BODY_ROOT), "return_logprob")) && view->to) {
-        json_open_array(out, "input_token_logprobs");
-        buf_printf(out, "[null,%u,null]]", sim_output(view->choice)[-1]);
+        json_put_raw(out, "input_token_logprobs", STR("[]"));
         json_open_array(out, "output_token_logprobs");
         for (uint32_t i = view->from; i < view->to; i++) {
             json_key(out, NULL);
@@ -234,7 +307,6 @@ static void put_sglang_message(struct buf *out, const struct view *view)
         json_put_int(out, "output_token_logprobs_length", view->to);
     }
     json_put_int(out, "completion_tokens", view->to);
-    json_put_int(out, "cached_tokens", view->choice->sample.done);
     if (json_is_true(body_get(view->body, BODY_RETURN_EXPERTS)) && view->choice->finish)
         put_experts(out, view, body_get(view->body, BODY_EXPERTS_START));
     json_close_object(out);
@@ -247,7 +319,7 @@ static void open_envelope(struct buf *out, const struct sim_generation *generati
 {
     enum route route = generation->body.route;
     struct str id = str_from(generation->id);
-    id.len -= route == ROUTE_COMPLETIONS && generation->engine->options->dialect == SIM_VLLM ? strlen("-0") : 0;
+    id.len -= route == ROUTE_COMPLETIONS && sim_is_vllm(generation->engine) ? strlen("-0") : 0;
     json_open_object(out, NULL);
     json_put_str(out, route == ROUTE_VLLM_GENERATE ? "request_id" : "id", id);
     if (route != ROUTE_VLLM_GENERATE)
@@ -257,25 +329,64 @@ static void open_envelope(struct buf *out, const struct sim_generation *generati
                                                   : "chat.completion");
     if (route != ROUTE_VLLM_GENERATE || !generation->body.streamed) {
         json_put_int(out, "created", (int64_t)clock_to_unix(generation->engine->started_ns));
-        json_put_text(out, "model", SIM_MODEL);
+        json_put_text(out, "model",
+                      generation->adapter && sim_is_vllm(generation->engine) ? generation->adapter->name : SIM_MODEL);
     }
     json_open_array(out, "choices");
 }
 
-static void close_envelope(struct buf *out, const struct sim_generation *generation, bool with_usage)
+static void put_usage(struct buf *out, const struct sim_generation *generation)
 {
     uint64_t prompt = 0, completion = 0;
-    for (uint32_t i = 0; with_usage && i < generation->choice_count; i++) {
+    for (uint32_t i = 0; i < generation->choice_count; i++) {
         prompt += i % generation->body.n == 0 ? generation->choices[i].prompt_tokens : 0;
         completion += sim_output_count(&generation->choices[i]);
     }
+    json_open_object(out, "usage");
+    json_put_int(out, "prompt_tokens", (int64_t)prompt);
+    json_put_int(out, "total_tokens", (int64_t)(prompt + completion));
+    json_put_int(out, "completion_tokens", (int64_t)completion);
+    if (sim_is_vllm(generation->engine)) {
+        put_nulls(out, generation->body.streamed ? NULL : "completion_tokens_details");
+    } else {
+        put_nulls(out,
+                  generation->body.streamed && generation->body.route != ROUTE_CHAT ? NULL : "prompt_tokens_details");
+        buf_add_text(out, ",\"reasoning_tokens\":0,\"completion_tokens_details\":{\"reasoning_tokens\":0}");
+    }
+    json_close_object(out);
+}
+
+/* The members that are always null here: in a whole reply, and in a frame that holds a choice. */
+static const char *const vllm_nulls[][2] = {
+    [ROUTE_VLLM_GENERATE] = {"prompt_logprobs prompt_token_id_logprobs prompt_token_ids mm_placeholders mm_hashes "
+                             "metrics kv_transfer_params ec_transfer_params",
+                             "usage"},
+    [ROUTE_COMPLETIONS] = {"service_tier kv_transfer_params ec_transfer_params metrics", "kv_transfer_params"},
+    [ROUTE_CHAT] = {"service_tier prompt_logprobs prompt_token_ids prompt_text kv_transfer_params ec_transfer_params "
+                    "metrics",
+                    "prompt_token_ids prompt_text kv_transfer_params"},
+};
+
+/* `with_usage` marks a whole reply, or the frame that follows a stream's choices. */
+static void close_envelope(struct buf *out, const struct sim_generation *generation, bool with_usage, bool is_last)
+{
+    enum route route = generation->body.route;
+    bool streamed = generation->body.streamed;
     json_close_array(out);
-    if (with_usage) {
-        json_open_object(out, "usage");
-        json_put_int(out, "prompt_tokens", (int64_t)prompt);
-        json_put_int(out, "total_tokens", (int64_t)(prompt + completion));
-        json_put_int(out, "completion_tokens", (int64_t)completion);
+    if (with_usage)
+        put_usage(out, generation);
+    if (sim_is_vllm(generation->engine)) {
+        put_nulls(out, streamed && with_usage ? NULL : vllm_nulls[route][streamed]);
+        if (route == ROUTE_VLLM_GENERATE)
+            json_put_text(out, "output_mode", "tokens");
+        else if (is_last)
+            json_put_text(out, "system_fingerprint", "vllm-" SIM_VLLM_RELEASE "-simulated");
+    } else if (!streamed) {
+        json_open_object(out, "metadata");
+        put_sglang_versions(out, generation->choices);
         json_close_object(out);
+    } else if (!with_usage && route == ROUTE_COMPLETIONS) {
+        put_nulls(out, "usage");
     }
     json_close_object(out);
 }
@@ -293,12 +404,14 @@ void sim_write_reply(struct sim_generation *generation, struct buf *out)
     }
     buf_add(out, "]", as_array);
     if (!native)
-        close_envelope(out, generation, true);
+        close_envelope(out, generation, true, true);
 }
 
 void sim_write_frames(struct sim_generation *generation, struct buf *out)
 {
     bool native = generation->body.route == ROUTE_SGLANG_GENERATE; /* whose frames repeat all that came before */
+    struct str options = json_get(body_get(&generation->body, BODY_ROOT), "stream_options");
+    bool ends_with_usage = !native && json_is_true(json_get(options, "include_usage"));
     for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
          choice++) {
         struct view view = view_of(choice, !native);
@@ -310,7 +423,7 @@ void sim_write_frames(struct sim_generation *generation, struct buf *out)
         } else {
             open_envelope(out, generation);
             put_choice(out, &view);
-            close_envelope(out, generation, false);
+            close_envelope(out, generation, false, choice->finish && !ends_with_usage);
         }
         buf_add_text(out, "\n\n");
         choice->sent_tokens = view.to;
@@ -320,11 +433,10 @@ void sim_write_frames(struct sim_generation *generation, struct buf *out)
     }
     if (generation->unfinished)
         return;
-    if (!native &&
-        json_is_true(json_get(json_get(body_get(&generation->body, BODY_ROOT), "stream_options"), "include_usage"))) {
+    if (ends_with_usage) {
         buf_add_text(out, "data: ");
         open_envelope(out, generation);
-        close_envelope(out, generation, true);
+        close_envelope(out, generation, true, true);
         buf_add_text(out, "\n\n");
     }
     buf_add_text(out, "data: [DONE]\n\n");
