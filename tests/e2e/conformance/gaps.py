@@ -1,0 +1,38 @@
+"""What a kind of engine, or one release of it, cannot do. A test that needs it is skipped, with the reason."""
+
+import pytest
+
+OLD_VLLM = ["vllm-0.24.0", "vllm-0.25.1"]
+OLD_SGLANG = ["sglang-0.5.10.post1", "sglang-0.5.12"]
+
+# Each row has a feature, the kinds or releases that lack it, and why.
+GAPS = [
+    ("admin key", ["vllm"], "vLLM has no key for its admin routes"),
+    ("cached tokens", ["vllm"], "vLLM reports cached tokens only with --enable-prompt-tokens-details"),
+    ("pause wait", ["sglang"], "SGLang has no pause that lets running requests finish"),
+    ("seeded split", ["sglang"], "SGLang does not seed its choices apart, so tailgate runs such a request whole"),
+    ("limit past the context", ["sglang"], "SGLang does not cut a limit down to what the context has room for"),
+    ("limit past the prompt", ["sglang", *OLD_VLLM], "this release wants the prompt and the limit to fit together"),
+    ("aborts", OLD_VLLM, "this vLLM has /abort_requests only under --tokens-only"),
+    ("labels", OLD_VLLM, "this vLLM has no label for its weights"),
+    ("spans", OLD_VLLM + OLD_SGLANG, "this release does not say which label each token had"),
+    ("completion ids", OLD_SGLANG, "this SGLang returns no token ids on /v1/completions"),
+    ("end before limit", OLD_SGLANG, "this SGLang checks the limit before the end token"),
+    ("flush while kept", OLD_SGLANG, "this SGLang cannot flush its cache while it keeps requests"),
+    ("shown pauses", OLD_SGLANG, "this SGLang has no route that shows a pause"),
+    ("sleep while running", OLD_SGLANG, "this SGLang crashes if it is told to release memory while requests run"),
+    ("cap of the KV pool", OLD_SGLANG, "this SGLang shortens a limit that its KV pool cannot hold, and refuses none"),
+    ("being simulated", ["vllm-0.32.0", *OLD_VLLM, *OLD_SGLANG], "the simulated engines have a later release's shapes"),
+]
+
+
+def gap(release, feature):
+    """Returns why the release lacks the feature, or None if it has it."""
+    [(lacking, reason)] = [row[1:] for row in GAPS if row[0] == feature]
+    return reason if {release, release.partition("-")[0]} & set(lacking) else None
+
+
+def require(release, *features):
+    for feature in features:
+        if reason := gap(release, feature):
+            pytest.skip(reason)

@@ -1,0 +1,86 @@
+"""The conformance suite, on each real release. Its tests are in tests/e2e/conformance."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from conformance import *  # noqa: F403
+from conformance.fleet import Fleet
+from conformance.shapes import *  # noqa: F403
+from harness import Lab
+from named_weights import LORA_MODULES, LORA_RANK, NamedWeights
+from releases import kind_of
+from servers import RealEngine, environment_of
+from tiny_checkpoint import CONTEXT, EOS
+
+KV_TOKENS = {"vllm": 4096, "sglang": 8192}
+TIGHT_KV_TOKENS, TIGHT_CONTEXT = 320, 256
+LORA = ["--enable-lora", "--max-lora-rank", LORA_RANK]
+
+# SGLang's context is longer than its KV pool, so that the pool is what caps a sequence.
+PAIR_FLAGS = {
+    "vllm": LORA,
+    "sglang": [
+        *(*LORA, "--lora-backend", "torch_native", "--lora-target-modules", *LORA_MODULES),
+        *("--context-length", 2 * KV_TOKENS["sglang"]),
+    ],
+}
+RANKED_FLAGS = {
+    "vllm": [
+        *("--data-parallel-size", 2, "--num-gpu-blocks-override", 10),
+        *("--max-model-len", TIGHT_CONTEXT, "--max-num-batched-tokens", 48),
+    ],
+    "sglang": ["--dp-size", 2, "--max-total-tokens", TIGHT_KV_TOKENS, "--context-length", TIGHT_CONTEXT],
+}
+
+
+class RealFleet(Fleet):
+    end_token, endless = EOS, 2000
+    poll_interval = "1s"  # A poll costs a real engine as much as several steps.
+
+    def __init__(self, release, engines, weights):
+        super().__init__(release, engines)
+        self.weights = weights
+
+    def path_of(self, weights):
+        return self.weights.folder / weights
+
+    def greedy_run(self, weights, prompt, tokens):
+        return self.weights.greedy_run(weights, prompt, tokens)
+
+
+def variables_of(release, folder):
+    if kind_of(release) == "vllm":
+        return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    paths = [environment_of(release, folder)["PYTHONPATH"], str(Path(__file__).with_name("unpinned"))]
+    return {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "PYTHONPATH": os.pathsep.join(paths)}
+
+
+@contextlib.contextmanager
+def started(release, count, flags, weights, folder):
+    flags = ["--dtype", "float32", *flags[kind_of(release)]]
+    with contextlib.closing(Lab(folder)) as lab:
+        model, variables = weights.folder / "old", variables_of(release, folder)
+        engines = [RealEngine(lab, release, model, flags, variables) for _ in range(count)]
+        yield RealFleet(release, [engine.await_start() for engine in engines], weights)
+
+
+@pytest.fixture(scope="session")
+def named_weights(tmp_path_factory):
+    return NamedWeights(tmp_path_factory.mktemp("weights"))
+
+
+@pytest.fixture(scope="module")
+def pair(release, named_weights, tmp_path_factory):
+    with started(release, 2, PAIR_FLAGS, named_weights, tmp_path_factory.mktemp("pair")) as fleet:
+        fleet.kv_tokens = KV_TOKENS[fleet.kind]
+        fleet.longest = CONTEXT if fleet.kind == "vllm" else fleet.kv_tokens
+        yield fleet
+
+
+@pytest.fixture(scope="module", params=[pytest.param("ranked", marks=pytest.mark.thorough)])
+def ranked(release, named_weights, tmp_path_factory):
+    with started(release, 1, RANKED_FLAGS, named_weights, tmp_path_factory.mktemp("ranked")) as fleet:
+        fleet.kv_tokens, fleet.longest = TIGHT_KV_TOKENS, TIGHT_CONTEXT
+        yield fleet
