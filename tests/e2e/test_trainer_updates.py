@@ -343,5 +343,5 @@ def test_sglang_updates_from_disk_under_the_trainers_label(lab):
     engines = lab.engines(2, dialect="sglang")
     daemon = lab.daemon(engines)
     succeed(daemon, ("/update_weights_from_disk", {"model_path": "/w", "weight_version": "12"}))
-    assert daemon.get("/flush_cache").status == 200 and [engine.state["flushes"] for engine in engines] == [1, 1]
+    assert daemon.get("/flush_cache").status == 200 and [engine.state["flushes"] for engine in engines] == [2, 2]
     assert daemon.post(SGLANG_GENERATE, body_for(SGLANG_GENERATE)).json["meta_info"]["weight_version"] == "12"
