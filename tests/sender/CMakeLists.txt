@@ -6,6 +6,7 @@ foreach(name cuda nccl)
     target_compile_options(stand_in_${name} PRIVATE -fno-sanitize=all)
     target_link_options(stand_in_${name} PRIVATE -fno-sanitize=all LINKER:-Bsymbolic) # torch loads the real ones
 endforeach()
+target_sources(stand_in_nccl PRIVATE stand_in_nccl_unused.c)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 
 foreach(name push_tensors staging_speed)

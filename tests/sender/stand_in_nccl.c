@@ -5,7 +5,8 @@
  * or make collectives of another kind, count or order. Where the real one is awkward, so is this. A non-blocking
  * communicator takes a call in only while it is polled, and after a failure its stream stays busy until it is aborted.
  *
- * STAND_IN_NCCL_VERSION changes its release, and with STAND_IN_ABORT_HANGS an abort never returns.
+ * STAND_IN_NCCL_VERSION changes its release, and with STAND_IN_ABORT_HANGS an abort never returns. STAND_IN_HOST_IS_GPU
+ * is for engines and trainers that run on a CPU: their buffers are host memory, and a call is complete when it returns.
  */
 #include "tests/sender/stand_in.h"
 
@@ -45,6 +46,7 @@ struct call {
     struct ncclComm *comm;
     cudaStream_t stream;
     char *bytes;
+    const float *term; /* what this rank adds to an all-reduce */
     struct signature {
         uint64_t number, collective, size;
     } signature;
@@ -206,8 +208,9 @@ static bool agree(ncclComm_t comm, struct signature ours)
     return share_verdict(comm, verdict);
 }
 
-static bool sum_at_root(ncclComm_t comm, float *sum)
+static bool sum_at_root(ncclComm_t comm, float own, float *sum)
 {
+    *sum = own;
     if (comm->rank != 0)
         return move(comm, comm->peers[0], sum, sizeof *sum, true);
     for (int rank = 1; rank < comm->world_size; rank++) {
@@ -225,7 +228,7 @@ static void run_call(void *arg)
     struct call *call = arg;
     ncclComm_t comm = call->comm;
     bool good = agree(comm, call->signature) &&
-                (call->signature.collective == BROADCAST || sum_at_root(comm, (float *)call->bytes));
+                (call->signature.collective == BROADCAST || sum_at_root(comm, *call->term, (float *)call->bytes));
     for (int rank = 0; good && rank < comm->world_size; rank++)
         good =
             comm->peers[rank] < 0 || move(comm, comm->peers[rank], call->bytes, call->signature.size, comm->rank == 0);
@@ -238,42 +241,55 @@ static void run_call(void *arg)
 static void launch(ncclComm_t comm)
 {
     add_running(comm, 1);
-    stand_in_launch(comm->pending->stream, run_call, comm->pending);
+    if (stand_in_setting("HOST_IS_GPU", 0))
+        run_call(comm->pending);
+    else
+        stand_in_launch(comm->pending->stream, run_call, comm->pending);
     comm->pending = NULL;
 }
 
-static ncclResult_t submit(ncclComm_t comm, enum collective collective, void *memory, size_t size, cudaStream_t stream)
+static char *reach(const void *memory, size_t size)
+{
+    return stand_in_setting("HOST_IS_GPU", 0) ? (char *)memory : stand_in_device_bytes(memory, size);
+}
+
+static ncclResult_t submit(ncclComm_t comm, enum collective collective, const void *from, void *to, size_t size,
+                           cudaStream_t stream)
 {
     ncclResult_t state = state_of(comm);
     if (comm->pending || state != ncclSuccess)
         return comm->pending || state == ncclInProgress ? ncclInvalidUsage : state;
     if (!size)
         return ncclSuccess;
-    char *bytes = stand_in_device_bytes(memory, size);
-    if (!bytes)
+    char *bytes = reach(to, size);
+    const float *term = collective == ALL_REDUCE ? (float *)reach(from, size) : NULL;
+    if (!bytes || (collective == ALL_REDUCE && !term))
         return ncclInvalidArgument;
     comm->pending = malloc(sizeof *comm->pending);
-    *comm->pending = (struct call){comm, stream, bytes, {comm->calls++, collective, size}};
+    *comm->pending = (struct call){comm, stream, bytes, term, {comm->calls++, collective, size}};
     if (!comm->blocking)
         return ncclInProgress;
     launch(comm);
-    return ncclSuccess;
+    return stand_in_setting("HOST_IS_GPU", 0) ? state_of(comm) : ncclSuccess;
 }
 
+/* The real one also reduces a broadcast to bytes, so ranks need not agree on the type. */
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                            ncclComm_t comm, cudaStream_t stream)
 {
-    if (root != 0 || datatype != ncclUint8 || (comm->rank == 0 && sendbuff != recvbuff))
+    /* These are the sizes of the types in the order of ncclDataType_t. Older headers lack names for the last two. */
+    static const size_t widths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    if (root != 0 || (size_t)datatype >= sizeof widths / sizeof *widths || (comm->rank == 0 && sendbuff != recvbuff))
         return ncclInvalidArgument;
-    return submit(comm, BROADCAST, recvbuff, count, stream);
+    return submit(comm, BROADCAST, sendbuff, recvbuff, count * widths[datatype], stream);
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream)
 {
-    if (count != 1 || datatype != ncclFloat32 || op != ncclSum || sendbuff != recvbuff)
+    if (count != 1 || datatype != ncclFloat32 || op != ncclSum)
         return ncclInvalidArgument;
-    return submit(comm, ALL_REDUCE, recvbuff, sizeof(float), stream);
+    return submit(comm, ALL_REDUCE, sendbuff, recvbuff, sizeof(float), stream);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
