@@ -101,7 +101,9 @@ def sglang_style_group(backend, address, port, rank, world_size, name):
 
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    store = dist.PrefixStore(name, next(dist.rendezvous(f"tcp://{address}:{port}", rank, world_size))[0])
+    # By itself, torch's store would listen on every interface.
+    listener = socket.create_server((address, port)).detach() if rank == 0 else None
+    store = dist.PrefixStore(name, dist.TCPStore(address, port, world_size, rank == 0, master_listen_fd=listener))
     group, _ = c10d._new_process_group_helper(
         world_size, rank, [], dist.Backend(backend), store, group_name=name, timeout=dist.default_pg_timeout
     )
