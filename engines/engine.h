@@ -102,13 +102,12 @@ struct engine {
     bool version_observed; /* it reported the version itself */
     const char *fence;     /* why it may be stale, or NULL */
     bool updating;
-    bool failed_trial; /* It is in doubt because it tried a checkpoint for the others, and may be given the last again.
-                        */
-    double latest_start,
-        first_met;                /* In Unix time, when its youngest API process started, and when one first said so. */
+    bool failed_trial;            /* It tried a bad checkpoint for the others, and may be caught up. */
     bool outgoing;                /* in a rolling sync, it may go on serving the version before */
     char last_stamp[STAMP_BYTES]; /* of the last probe that went through */
     uint64_t stray_pause_ns;      /* until then, a pause is taken for one of ours that came late */
+    double latest_start;          /* This is when its youngest API process started, in Unix time. */
+    double first_met;             /* This is when one of them first said so. */
 
     /* The collective that it has joined, and not left. */
     struct membership {
