@@ -4,6 +4,7 @@
 
 #define REPLACEMENT "\xef\xbf\xbd" /* U+FFFD */
 #define ANCHOR_BYTES 24
+#define LONGEST_SPECIAL_BYTES 64
 
 void seam_free(struct seam *seam)
 {
@@ -49,6 +50,31 @@ static size_t leading_spaces(struct str text)
     return count;
 }
 
+/* The length of the word in angle or square brackets at the front of `text`, or 0. Special tokens are spelled so. */
+static size_t bracketed_length(struct str text)
+{
+    const char *closing = text.ptr[0] == '<'   ? memchr(text.ptr, '>', MIN(text.len, LONGEST_SPECIAL_BYTES))
+                          : text.ptr[0] == '[' ? memchr(text.ptr, ']', MIN(text.len, LONGEST_SPECIAL_BYTES))
+                                               : NULL;
+    size_t length = closing ? (size_t)(closing - text.ptr) + 1 : 0;
+    return length && !memchr(text.ptr + 1, text.ptr[0], length - 1) ? length : 0;
+}
+
+/* vLLM's /detokenize cannot skip special tokens. The engine's own text, wrong only at its start, shows which it would.
+ */
+static void add_without_skipped_specials(struct buf *out, struct str text, struct str own)
+{
+    while (text.len) {
+        size_t length = bracketed_length(text);
+        struct str word = str_slice(text, 0, length);
+        if (!length || memmem(word.ptr, word.len, REPLACEMENT, 3) || memmem(own.ptr, own.len, word.ptr, word.len)) {
+            buf_add_char(out, text.ptr[0]);
+            length = 1;
+        }
+        text = str_slice(text, length, text.len);
+    }
+}
+
 static void repair(struct seam *seam, struct str detokenised)
 {
     struct str known = str_slice(buf_str(&seam->text), seam->window_text_at, seam->text.len);
@@ -58,7 +84,10 @@ static void repair(struct seam *seam, struct str detokenised)
         spaces < leading_spaces(buf_str(&seam->withheld)))
         buf_add_char(&seam->text, ' '); /* SentencePiece has dropped it. */
     seam->unrepaired |= !added.ptr;
-    buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
+    if (added.ptr && !seam->withheld_begins_right)
+        add_without_skipped_specials(&seam->text, added, buf_str(&seam->withheld));
+    else
+        buf_add_str(&seam->text, added.ptr ? added : buf_str(&seam->withheld));
     seam->withheld.len = 0;
     seam->withheld_begins_right = false;
 }
@@ -97,5 +126,4 @@ void seam_break(struct seam *seam)
 {
     seam->open = true;
     seam->withheld_begins_right = false;
-    seam->withheld.len = 0;
 }

@@ -30,5 +30,15 @@ TEST(without_it_the_engines_text_is_used_and_marked)
     assert_repair("\"a" BROKEN "\"", NULL, "awrong", true);
 }
 
-RUN_TESTS(cmocka_unit_test(the_detokenised_text_is_lined_up_with_what_was_already_given),
+TEST(a_special_token_that_the_engine_skips_is_not_brought_back)
+{
+    struct seam seam = {0};
+    seam_close(&seam, STR("\"a" BROKEN "\""), STR_NONE, true, 0);
+    seam_close(&seam, STR("\"" BROKEN " <b> 1<2\""), STR("a" WIDE "</s> <b>[INST] 1<2<|end|>"), false, 0);
+    assert_str_is(buf_str(&seam.text), "a" WIDE " <b> 1<2");
+    seam_free(&seam);
+}
+
+RUN_TESTS(cmocka_unit_test(a_special_token_that_the_engine_skips_is_not_brought_back),
+          cmocka_unit_test(the_detokenised_text_is_lined_up_with_what_was_already_given),
           cmocka_unit_test(without_it_the_engines_text_is_used_and_marked))
