@@ -1,37 +1,28 @@
 /* What a simulated engine sends, in the shapes of vLLM 0.35 and SGLang 1.0. */
+#include "sim/server_replies.h"
+
 #include "base/base64.h"
 #include "base/json_write.h"
-#include "sim/server_engine.h"
 
 #define EXPERTS_PER_ROW 4
-
-/* The part of one choice that a message tells. */
-struct view {
-    struct sim_choice *choice;
-    const struct body *body;
-    bool vllm;
-    uint32_t from, to; /* output tokens */
-    struct str text;
-};
 
 static struct str param(const struct body *body, const char *key)
 {
     return json_get(body_get(body, BODY_PARAMS), key);
 }
 
-static struct view view_of(struct sim_choice *choice, bool only_news)
+static struct sim_view view_of(struct sim_choice *choice, bool only_news)
 {
     const struct sim_generation *generation = choice->generation;
-    return (struct view){choice,
-                         &generation->body,
-                         sim_is_vllm(generation->engine),
-                         only_news ? choice->sent_tokens : 0,
-                         sim_output_count(choice),
-                         str_slice(buf_str(&choice->text), only_news ? choice->sent_text : 0, choice->text.len)};
+    return (struct sim_view){choice,
+                             &generation->body,
+                             sim_is_vllm(generation->engine),
+                             only_news ? choice->sent_tokens : 0,
+                             sim_output_count(choice),
+                             str_slice(buf_str(&choice->text), only_news ? choice->sent_text : 0, choice->text.len)};
 }
 
-/* `keys` are separated by spaces. */
-static void put_nulls(struct buf *out, const char *keys)
+void sim_put_nulls(struct buf *out, const char *keys)
 {
     for (struct str rest = str_from(keys), key; str_next(&rest, ' ', &key);) {
         json_put_str(out, NULL, key);
@@ -47,23 +38,23 @@ static void put_ids(struct buf *out, const char *key, const uint32_t *ids, uint3
     json_close_array(out);
 }
 
-static void put_output_ids(struct buf *out, const char *key, const struct view *view)
+void sim_put_output_ids(struct buf *out, const char *key, const struct sim_view *view)
 {
     put_ids(out, key, sim_output(view->choice) + view->from, view->to - view->from);
 }
 
-static void put_finish(struct buf *out, const struct view *view)
+static void put_finish(struct buf *out, const struct sim_view *view)
 {
     json_put_text(out, "finish_reason", view->choice->finish ? finish_name(view->choice->finish) : NULL);
     const char *key = view->vllm ? "stop_reason" : "matched_stop";
     if (view->choice->finish == FINISH_STOP && !(view->vllm && view->choice->stop_token == SIM_EOS))
         json_put_int(out, key, view->choice->stop_token);
     else
-        put_nulls(out, key);
+        sim_put_nulls(out, key);
 }
 
 /* A row for each position from `start` to the last but one. vLLM wraps them as a .npy file. */
-static void put_experts(struct buf *out, const struct view *view, struct str start_field)
+void sim_put_experts(struct buf *out, const struct sim_view *view, struct str start_field)
 {
     const uint32_t *tokens = (const uint32_t *)view->choice->tokens.ptr;
     uint32_t end = view->choice->prompt_tokens + view->to - 1, start = MIN(json_count_or(start_field, 0), end);
@@ -83,11 +74,11 @@ static void put_experts(struct buf *out, const struct view *view, struct str sta
 }
 
 /* A real vLLM is started with or without them. Here, naming where they start asks for them. */
-static void put_vllm_experts(struct buf *out, const struct view *view)
+static void put_vllm_experts(struct buf *out, const struct sim_view *view)
 {
     struct str start = body_get(view->body, BODY_EXPERTS_PROMPT_START);
     if (start.ptr && view->choice->finish && view->to)
-        put_experts(out, view, start);
+        sim_put_experts(out, view, start);
     else
         json_put_text(out, "routed_experts", NULL);
 }
@@ -115,7 +106,7 @@ void sim_close_spans(struct sim_engine *engine)
     }
 }
 
-static void put_spans(struct buf *out, const struct sim_choice *choice)
+void sim_put_spans(struct buf *out, const struct sim_choice *choice)
 {
     json_open_array(out, "weight_versions");
     buf_add_str(out, buf_str(&choice->spans));
@@ -123,28 +114,13 @@ static void put_spans(struct buf *out, const struct sim_choice *choice)
     json_close_array(out);
 }
 
-static void put_vllm_versions(struct buf *out, const struct view *view)
+static void put_vllm_versions(struct buf *out, const struct sim_view *view)
 {
     bool asked = view->body->route == ROUTE_VLLM_GENERATE || json_is_true(param(view->body, "return_weight_versions"));
     if (asked && view->choice->finish)
-        put_spans(out, view->choice);
+        sim_put_spans(out, view->choice);
     else
-        put_nulls(out, "weight_versions");
-}
-
-/* Once a choice has ended, its label is that of its last token, which need not be the engine's present one. */
-static void put_sglang_versions(struct buf *out, const struct sim_choice *choice)
-{
-    struct str last = STR_NONE;
-    if (choice->finish && choice->spans_end == sim_output_count(choice))
-        for (struct str rest = buf_str(&choice->spans); json_next(&rest, NULL, &last);)
-            continue;
-    if (last.ptr)
-        json_put_raw(out, "weight_version", json_get(last, "version"));
-    else
-        json_put_text(out, "weight_version", choice->generation->engine->label);
-    if (choice->finish)
-        put_spans(out, choice);
+        sim_put_nulls(out, "weight_versions");
 }
 
 static void open_token_logprob(struct buf *out, uint32_t token)
@@ -155,11 +131,11 @@ static void open_token_logprob(struct buf *out, uint32_t token)
     json_put_int(out, "rank", 1);
 }
 
-static void put_token_choice(struct buf *out, const struct view *view)
+static void put_token_choice(struct buf *out, const struct sim_view *view)
 {
     put_finish(out, view);
-    put_nulls(out, "sampling_mask");
-    put_output_ids(out, "token_ids", view);
+    sim_put_nulls(out, "sampling_mask");
+    sim_put_output_ids(out, "token_ids", view);
     put_vllm_experts(out, view);
     put_vllm_versions(out, view);
     if (!json_given(param(view->body, "logprobs")) || !view->to) {
@@ -178,7 +154,7 @@ static void put_token_choice(struct buf *out, const struct view *view)
     buf_add_text(out, "]}");
 }
 
-static void put_completion_logprobs(struct buf *out, const struct view *view)
+static void put_completion_logprobs(struct buf *out, const struct sim_view *view)
 {
     struct buf offsets = {0}, values = {0}, tokens = {0}, tops = {0};
     for (uint32_t i = view->from; i < view->to; i++) {
@@ -200,7 +176,7 @@ static void put_completion_logprobs(struct buf *out, const struct view *view)
         buf_free(used[i]);
 }
 
-static void put_completion_choice(struct buf *out, const struct view *view)
+static void put_completion_choice(struct buf *out, const struct sim_view *view)
 {
     const struct sim_choice *choice = view->choice;
     bool with_ids = json_is_true(body_get(view->body, BODY_RETURN_IDS));
@@ -211,7 +187,7 @@ static void put_completion_choice(struct buf *out, const struct view *view)
         json_put_text(out, "logprobs", NULL);
     put_finish(out, view);
     if (with_ids)
-        put_output_ids(out, "token_ids", view);
+        sim_put_output_ids(out, "token_ids", view);
     else if (view->vllm)
         json_put_text(out, "token_ids", NULL);
     if (with_ids && !choice->told_prompt)
@@ -222,26 +198,28 @@ static void put_completion_choice(struct buf *out, const struct view *view)
         put_vllm_versions(out, view);
     if (view->vllm && !view->body->streamed) {
         put_vllm_experts(out, view);
-        put_nulls(out, "prompt_logprobs");
+        sim_put_nulls(out, "prompt_logprobs");
     }
 }
 
-static void put_chat_choice(struct buf *out, const struct view *view)
+static void put_chat_choice(struct buf *out, const struct sim_view *view)
 {
     bool streamed = view->body->streamed;
     json_open_object(out, streamed ? "delta" : "message");
     if (!view->choice->told_prompt)
         json_put_text(out, "role", "assistant");
     json_put_str(out, "content", view->text);
-    put_nulls(out, !view->vllm ? "reasoning_content" : streamed ? NULL : "refusal audio function_call reasoning");
+    sim_put_nulls(out, !view->vllm ? "reasoning_content" : streamed ? NULL : "refusal audio function_call reasoning");
     json_close_object(out);
-    put_nulls(out, !view->vllm ? "logprobs" : streamed ? "logprobs token_ids" : "logprobs token_ids routed_experts");
+    sim_put_nulls(out, !view->vllm ? "logprobs"
+                       : streamed  ? "logprobs token_ids"
+                                   : "logprobs token_ids routed_experts");
     put_finish(out, view);
     if (view->vllm)
         put_vllm_versions(out, view);
 }
 
-static void put_choice(struct buf *out, const struct view *view)
+static void put_choice(struct buf *out, const struct sim_view *view)
 {
     json_open_object(out, NULL);
     json_put_int(out, "index", view->choice - view->choice->generation->choices);
@@ -251,67 +229,6 @@ static void put_choice(struct buf *out, const struct view *view)
         put_completion_choice(out, view);
     else
         put_chat_choice(out, view);
-    json_close_object(out);
-}
-
-static void put_sglang_finish(struct buf *out, const struct view *view)
-{
-    enum finish finish = view->choice->finish;
-    json_key(out, "finish_reason");
-    if (finish == FINISH_LENGTH)
-        buf_printf(out, "{\"type\":\"length\",\"length\":%u,\"ignored_stop\":null}", view->to);
-    else if (view->choice->left_queue)
-        buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Abort in waiting queue\"}");
-    else if (finish == FINISH_ABORT)
-        buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Aborted\",\"status_code\":null,\"err_type\":null}");
-    else if (finish)
-        buf_printf(out, "{\"type\":\"stop\",\"matched\":%u}", view->choice->stop_token);
-    else
-        buf_add_text(out, "null");
-}
-
-/* The cache is taken to hold whatever part of the prompt an earlier call has generated. */
-static void put_sglang_counts(struct buf *out, const struct sim_choice *choice)
-{
-    json_put_int(out, "prompt_tokens", choice->prompt_tokens);
-    buf_add_text(out, ",\"num_retractions\":0,\"reasoning_tokens\":0,\"dp_rank\":null");
-    json_put_int(out, "cached_tokens", choice->sample.done);
-    if (choice->sample.done)
-        buf_printf(out, ",\"cached_tokens_details\":{\"device\":%u,\"host\":0}", choice->sample.done);
-    else
-        put_nulls(out, "cached_tokens_details");
-}
-
-static void put_sglang_message(struct buf *out, const struct view *view)
-{
-    const struct sim_generation *generation = view->choice->generation;
-    json_open_object(out, NULL);
-    json_put_str(out, "text", view->text);
-    put_output_ids(out, "output_ids", view);
-    json_open_object(out, "meta_info");
-    json_put_text(out, "id", generation->id);
-    put_sglang_finish(out, view);
-    put_sglang_versions(out, view->choice);
-    if (!view->choice->left_queue)
-        put_sglang_counts(out, view->choice);
-    if (view->choice->finish)
-        json_put_int(out, "e2e_latency", 0); /* The same request gives the same bytes. */
-    if (json_is_true(json_get(body_get(view->body, BODY_ROOT), "return_logprob")) && view->to) {
-        json_put_raw(out, "input_token_logprobs", STR("[]"));
-        json_open_array(out, "output_token_logprobs");
-        for (uint32_t i = view->from; i < view->to; i++) {
-            json_key(out, NULL);
-            buf_printf(out, "[%g,%u,null]", sim_logprob(sim_output(view->choice)[i]), sim_output(view->choice)[i]);
-        }
-        json_close_array(out);
-        json_put_int(out, "output_token_logprobs_length", view->to);
-    }
-    json_put_int(out, "completion_tokens", view->to);
-    if (json_is_true(body_get(view->body, BODY_RETURN_EXPERTS)) && view->choice->finish)
-        put_experts(out, view, body_get(view->body, BODY_EXPERTS_START));
-    json_close_object(out);
-    if (view->body->streamed && (generation->choice_count > 1 || view->body->batched))
-        json_put_int(out, "index", view->choice - generation->choices);
     json_close_object(out);
 }
 
@@ -347,10 +264,10 @@ static void put_usage(struct buf *out, const struct sim_generation *generation)
     json_put_int(out, "total_tokens", (int64_t)(prompt + completion));
     json_put_int(out, "completion_tokens", (int64_t)completion);
     if (sim_is_vllm(generation->engine)) {
-        put_nulls(out, generation->body.streamed ? NULL : "completion_tokens_details");
+        sim_put_nulls(out, generation->body.streamed ? NULL : "completion_tokens_details");
     } else {
-        put_nulls(out,
-                  generation->body.streamed && generation->body.route != ROUTE_CHAT ? NULL : "prompt_tokens_details");
+        sim_put_nulls(out, generation->body.streamed && generation->body.route != ROUTE_CHAT ? NULL
+                                                                                             : "prompt_tokens_details");
         buf_add_text(out, ",\"reasoning_tokens\":0,\"completion_tokens_details\":{\"reasoning_tokens\":0}");
     }
     json_close_object(out);
@@ -376,17 +293,17 @@ static void close_envelope(struct buf *out, const struct sim_generation *generat
     if (with_usage)
         put_usage(out, generation);
     if (sim_is_vllm(generation->engine)) {
-        put_nulls(out, streamed && with_usage ? NULL : vllm_nulls[route][streamed]);
+        sim_put_nulls(out, streamed && with_usage ? NULL : vllm_nulls[route][streamed]);
         if (route == ROUTE_VLLM_GENERATE)
             json_put_text(out, "output_mode", "tokens");
         else if (is_last)
             json_put_text(out, "system_fingerprint", "vllm-" SIM_VLLM_RELEASE "-simulated");
     } else if (!streamed) {
         json_open_object(out, "metadata");
-        put_sglang_versions(out, generation->choices);
+        sim_put_sglang_versions(out, generation->choices);
         json_close_object(out);
     } else if (!with_usage && route == ROUTE_COMPLETIONS) {
-        put_nulls(out, "usage");
+        sim_put_nulls(out, "usage");
     }
     json_close_object(out);
 }
@@ -399,8 +316,8 @@ void sim_write_reply(struct sim_generation *generation, struct buf *out)
         open_envelope(out, generation);
     buf_add(out, "[", as_array);
     for (uint32_t i = 0; i < generation->choice_count; i++) {
-        struct view view = view_of(&generation->choices[i], false);
-        (native ? put_sglang_message : put_choice)(out, &view);
+        struct sim_view view = view_of(&generation->choices[i], false);
+        (native ? sim_put_sglang_message : put_choice)(out, &view);
     }
     buf_add(out, "]", as_array);
     if (!native)
@@ -414,12 +331,12 @@ void sim_write_frames(struct sim_generation *generation, struct buf *out)
     bool ends_with_usage = !native && json_is_true(json_get(options, "include_usage"));
     for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
          choice++) {
-        struct view view = view_of(choice, !native);
+        struct sim_view view = view_of(choice, !native);
         if (choice->told_finish || (view.to == choice->sent_tokens && !choice->finish))
             continue;
         buf_add_text(out, "data: ");
         if (native) {
-            put_sglang_message(out, &view);
+            sim_put_sglang_message(out, &view);
         } else {
             open_envelope(out, generation);
             put_choice(out, &view);
