@@ -50,18 +50,21 @@ class RealFleet(Fleet):
         return self.weights.greedy_run(weights, prompt, tokens)
 
 
-def variables_of(release, folder):
+def variables_of(release, flags, folder):
     if kind_of(release) == "vllm":
         return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     paths = [environment_of(release, folder)["PYTHONPATH"], str(Path(__file__).with_name("unpinned"))]
-    return {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    if "--dp-size" in flags:  # Unless it is told which core each rank has, SGLang wants a NUMA node for each.
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "{0}|{0}".format(min(os.sched_getaffinity(0)))
+    return variables
 
 
 @contextlib.contextmanager
 def started(release, count, flags, weights, folder):
     flags = ["--dtype", "float32", *flags[kind_of(release)]]
     with contextlib.closing(Lab(folder)) as lab:
-        model, variables = weights.folder / "old", variables_of(release, folder)
+        model, variables = weights.folder / "old", variables_of(release, flags, folder)
         engines = [RealEngine(lab, release, model, flags, variables) for _ in range(count)]
         yield RealFleet(release, [engine.await_start() for engine in engines], weights)
 
