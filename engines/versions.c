@@ -161,10 +161,12 @@ void versions_on_sighting(struct engine *engine)
     if (*engine->seen.stamp || !engine->facts.kind || !engine->facts.kind->stamp_is_label)
         memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
     const char *label = engine->weights.in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
-    if (!engine->fleet->managed)
-        set_version(engine, label, label != NULL);
-    else
+    bool vouched_for =
+        engine->weights.version && !same(label, engine->weights.version) && same(label, engine->weights.stamp);
+    if (engine->fleet->managed)
         judge_stamp(engine);
+    else if (!vouched_for)
+        set_version(engine, label, label != NULL);
     engine->lost_contact = engine->was_dead = false;
     versions_judge(engine);
     engine->fleet->borne_out |= engine->fleet->managed && !engine->fence;
@@ -193,7 +195,8 @@ void versions_commit(struct engine *engine, const char *version)
 
 void versions_vouch(struct engine *engine)
 {
-    if (engine->fleet->managed) { /* or else its version is the one that it reports */
+    /* Otherwise its version is the one that it reports. The label of one in doubt may be that of a sync that failed. */
+    if (engine->fleet->managed || (engine->weights.in_doubt && !same(engine->last_stamp, engine->fleet->version))) {
         mem_replace(&engine->weights.version, engine->fleet->version);
         mem_replace(&engine->weights.stamp, engine->last_stamp);
         engine->version_observed = false;

@@ -82,7 +82,7 @@ void reload_begin(struct sync *sync)
 
 void reload_advise(struct sync *sync)
 {
-    if (sync->order.method != METHOD_DISK || !sync->error ||
+    if (sync->order.method != METHOD_DISK || !sync->error || !strstr(sync->error, ": transfer: ") ||
         sync_machine_outcome(&sync->machine) != SYNC_FAILED_NEEDS_RESTART)
         return;
     char *advised = mem_printf("%s. Check that the engines can load %s, and sync again: that brings back those that "
