@@ -143,6 +143,7 @@ def freeze_before_the_end(fleet, engine):
 
 
 def test_only_sglang_runs_a_step_after_an_abort_and_it_hides_the_end(fleet):
+    fleet.require("aborts")
     engine = fleet.engines[0]
     reply = fleet.begin_endless(engine, name="doomed")
     freeze_before_the_end(fleet, engine)

@@ -42,7 +42,7 @@ class Vllm:
 
     def update(self, server, path, version):
         succeed(server, *self.reload_call(path))
-        if server.get(self.label_page).status == 200:
+        if version:
             succeed(server, "/update_weight_version", {"new_version": version})
 
     def with_adapter(self, name):

@@ -128,9 +128,12 @@ class Fleet(ABC):
         return succeed(server, *self.dialect.abort_call(self.path(route), name))
 
     def flush(self, engine):
-        """Returns whether the engine has emptied its prefix cache."""
+        """Returns whether the engine has emptied its prefix cache, as far as it says."""
         reply = engine.post(self.dialect.flush_route)
-        return reply.status == 200 and (self.kind == "sglang" or reply.json["success"])
+        return reply.status == 200 and (self.kind == "sglang" or not reply.body or reply.json["success"])
+
+    def update(self, server, weights, version):
+        self.dialect.update(server, self.checkpoint(weights), version if self.has("labels") else None)
 
     def label(self, engine):
         return engine.get(self.dialect.label_page).json["weight_version"]
@@ -157,7 +160,7 @@ class Fleet(ABC):
             self.resume(engine)
             wait_for(lambda engine=engine: self.clear(engine), "the engine to be idle")
             if self.weights_may_differ:
-                self.dialect.update(engine, self.path_of("old"), "default")
+                self.update(engine, "old", "default")
         wait_for(lambda: not self.running(), "the engines to say that they are idle")
         self.daemons, self.weights_may_differ = [], False
 

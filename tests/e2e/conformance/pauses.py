@@ -37,10 +37,12 @@ def test_a_pause_that_waits_answers_when_the_last_request_has_ended(fleet):
 def test_a_pause_that_keeps_requests_lets_them_go_on_and_labels_each_token(fleet, mode):
     engine = fleet.engines[0]
     reply = fleet.begin_endless(engine)
-    assert not fleet.flush(engine)
+    flushed = [fleet.flush(engine)]
     fleet.pause(engine, mode)
-    assert fleet.flush(engine) == (mode == "recompute" and fleet.has("flush while kept"))
-    fleet.dialect.update(engine, fleet.checkpoint("ending"), "7")
+    flushed.append(fleet.flush(engine))
+    if fleet.has("refused flushes"):
+        assert flushed == [False, mode == "recompute" and fleet.has("flush while kept")]
+    fleet.update(engine, "ending", "7")
     assert fleet.is_paused(engine) and not reply.done()
     fleet.resume(engine)
     sample = sample_of(reply.result())
@@ -84,7 +86,7 @@ def test_a_trainer_pauses_updates_and_resumes_through_tailgate(fleet, mode):
     assert not fleet.has("shown pauses") or all(map(fleet.is_paused, fleet.engines))
     later = fleet.begin(daemon, *fleet.greedy(NATIVE, PROMPT[::-1], 12, ignore_eos=True))
     daemon.await_status(queued=1)
-    fleet.dialect.update(daemon, fleet.checkpoint("new"), "1")
+    fleet.update(daemon, "new", "1")
     if mode != "in_place":
         succeed(daemon, fleet.dialect.flush_route)
     assert not later.done()

@@ -23,8 +23,9 @@ def test_each_route_gives_what_the_engine_gives(fleet, route, stream):
     assert_same(reply, fleet.engines[0].post(*request))
     [record] = daemon.traces(kind="request")
     assert (record["output_tokens"], record["tokens_estimated"], record["finish_reason"]) == (6, False, "length")
-    whole = outcome(reply)
-    assert record["prompt_tokens"] == (whole.get("usage") or whole["meta_info"])["prompt_tokens"]
+    if route != NATIVE or stream or fleet.has("whole native usage"):
+        whole = outcome(reply)
+        assert record["prompt_tokens"] == (whole.get("usage") or whole["meta_info"])["prompt_tokens"]
 
 
 @TOKEN_ROUTES

@@ -9,7 +9,7 @@ from .samples import assert_same, sample_of
 @pytest.fixture
 def woken_afterwards(fleet):
     yield
-    for engine in fleet.engines:
+    for engine in fleet.engines if fleet.has("waking twice") else []:
         succeed(engine, fleet.dialect.wake_route)
 
 
