@@ -17,9 +17,13 @@ from tiny_checkpoint import weights, write_checkpoint
 
 NCCL = str(STAND_INS["nccl_library"])
 NCCL_ON_THE_CPU = {"VLLM_NCCL_SO_PATH": NCCL, "STAND_IN_NCCL": NCCL, "STAND_IN_HOST_IS_GPU": "1"}
+# Left to themselves, engines compute in 16 bits, which moves this model's logprobs by 0.3 and more.
+FLOAT32 = ["--dtype", "float32"]
 VLLM_FLAGS = ["--weight-transfer-config", json.dumps({"backend": "nccl"})]
 VLLM_FLAGS += ["--worker-extension-cls", "vllm_without_cuda.Worker"]
 VLLM_FLAGS += ["--logprobs-mode", "processed_logprobs", "--max-logprobs", -1]  # TRL asks for these two.
+# vLLM 0.35.0 would write in place, and then refuses every update because its CPU kernels have repacked the weights.
+VLLM_VARIABLES = {"VLLM_RELOAD_MODE": "layerwise"}
 
 unused_seeds = itertools.count(100)
 
@@ -31,14 +35,12 @@ def declare_torch_backend(folder):
     (info / "entry_points.txt").write_text("[torch.backends]\nnccl_stand_in = torch_nccl_stand_in:register\n")
 
 
-def start_receiver(lab, release, model, flags=()):
+def start_receiver(lab, release, model):
     require(STAND_INS["nccl_library"].exists(), "the stand-in NCCL, which needs the CUDA and NCCL headers to build,")
     if kind_of(release) == "vllm":
-        flags = [*VLLM_FLAGS, *flags]
-    else:
-        declare_torch_backend(lab.folder)
-    # Left to themselves, engines compute in 16 bits, which moves this model's logprobs by 0.3 and more.
-    return RealEngine(lab, release, model, ["--dtype", "float32", *flags], NCCL_ON_THE_CPU)
+        return RealEngine(lab, release, model, FLOAT32 + VLLM_FLAGS, NCCL_ON_THE_CPU | VLLM_VARIABLES)
+    declare_torch_backend(lab.folder)
+    return RealEngine(lab, release, model, FLOAT32, NCCL_ON_THE_CPU)
 
 
 def daemon_for(lab, engines, **settings):
