@@ -8,7 +8,7 @@ import torch
 from harness import COMPLETIONS, SGLANG_GENERATE, body_for
 from transformers import DynamicCache, LlamaForCausalLM
 
-# In float32, the same weights give gaps of about 0.00002, and weights that are one training step apart give 2 and more.
+# In float32, the same weights give gaps of about 0.00002, and weights that are one training step apart give over 1.
 TOLERANCE, CLEARLY_APART = 0.001, 0.1
 
 torch.set_num_threads(1)  # Threads that spin while engines keep the cores busy only slow so small a model down.
