@@ -37,6 +37,7 @@ static void review_syncs(struct findings *findings, const struct engine *engine)
     add_hindrance(findings, FINDING_NOTE, hindrance_to_joining(engine));
     if (release_is_known(engine->facts.kind, engine->facts.release))
         add_hindrance(findings, FINDING_NOTE, hindrance_to_keeping(engine));
+    add_hindrance(findings, FINDING_WARN, hindrance_to_disk_syncs(engine));
     add_hindrance(findings, FINDING_WARN, hindrance_to_reloading(engine));
     if (versions_label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
         findings_add(

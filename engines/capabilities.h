@@ -40,6 +40,8 @@ enum capability {
     CAN_LEAVE_CUMEM_ON_FABRIC = 1 << 12,
     /* A probe shows whether it is paused. */
     CAN_SHOW_PAUSE = 1 << 13,
+    /* It reloads a checkpoint from disk even if it was started with support for LoRA adapters. */
+    CAN_RELOAD_WITH_LORA = 1 << 14,
 };
 
 /* Whether the table covers the release. One that is missing, unreadable or newer than the table is unknown. */

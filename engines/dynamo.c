@@ -10,6 +10,7 @@
 #include "base/json_write.h"
 #include "engines/engine.h"
 #include "engines/extension.h"
+#include "engines/refusal.h"
 #include "engines/vllm_sync.h"
 
 #define JOIN_GROUP "/engine/init_weights_update_group"
@@ -24,6 +25,12 @@
 static enum step_verdict read_status(const struct step_context *context)
 {
     return json_string_is(json_get(context->json, "status"), "ok") ? STEP_NEXT : step_refused(context);
+}
+
+/* A `read`, with `any_status`, for a call that changes nothing if the port turns it away. */
+static enum step_verdict read_change(const struct step_context *context)
+{
+    return context->status / 100 == 2 ? read_status(context) : step_read_change(context);
 }
 
 static enum step_verdict read_version(const struct step_context *context)
@@ -138,10 +145,10 @@ static bool ask_extension(const struct step_context *context, struct admin_call 
 
 static const struct sync_scripts system_sync = {
     .check = SCRIPT({.target = "/engine/liveness_probe", .body = "{}", .read = read_extension_fits}),
-    .pause = SCRIPT({.target = "/engine/pause_generation", .ask = ask_pause, .read = read_status}),
+    .pause = SCRIPT({.target = "/engine/pause_generation", .ask = ask_pause, .read = read_change, .any_status = true}),
     .reload = SCRIPT(CLOSE_OLD_UPDATE,
                      {.target = "/engine/update_weights_from_disk", .body = "{\"weight_version\":\"" UNFINISHED "\"",
-                      .ask = ask_reload, .read = read_status, .resend = RESEND_IF_BUSY}),
+                      .ask = ask_reload, .read = read_change, .any_status = true, .resend = RESEND_IF_BUSY}),
     .native = (const struct step *const[COLLECTIVE_CALLS]){
         [COLLECTIVE_JOIN] = SCRIPT(
             CLOSE_OLD_UPDATE,

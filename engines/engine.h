@@ -26,6 +26,7 @@ struct facts {
     bool speculates;         /* a step may make several tokens */
     bool takes_global_ranks; /* a request names its rank within the deployment, and not among those behind this URL */
     bool config_withheld;    /* The page that gives its flags exists, and was refused. */
+    bool has_lora;           /* vLLM was started with --enable-lora. */
     bool has_own_draft;      /* SGLang speculates with another model than the one that it serves. */
     enum { KEY_UNTOLD, KEY_UNSET, KEY_SET } admin_key; /* This is what it says of its admin key. */
     /* This is what came of a harmless admin call. An engine that is locked has no key, and takes no such call from

@@ -25,6 +25,9 @@ static const struct hindrance plain_data_parallelism = {
 static const struct hindrance no_flush_while_paused = {
     "its release is not known to flush its cache while requests wait in it, so the mode keep works as carry",
     "for the mode keep, use a known release from SGLang 0.5.21 on"};
+static const struct hindrance lora_hides_weights = {
+    "with LoRA enabled, its release cannot reload a checkpoint from disk",
+    "start it without --enable-lora, or use vLLM 0.28 or later"};
 static const struct hindrance draft_is_reloaded = {
     "it loads a checkpoint from disk into its draft model too, which can fail, or slow its speculation",
     "sync it by NCCL, which leaves the draft model alone"};
@@ -67,6 +70,11 @@ const struct hindrance *hindrance_to_keeping(const struct engine *engine)
     return engine->facts.kind->project == PROJECT_SGLANG && !engine_can(engine, CAN_FLUSH_WHILE_PAUSED)
                ? &no_flush_while_paused
                : NULL;
+}
+
+const struct hindrance *hindrance_to_disk_syncs(const struct engine *engine)
+{
+    return engine->facts.has_lora && !engine_can(engine, CAN_RELOAD_WITH_LORA) ? &lora_hides_weights : NULL;
 }
 
 const struct hindrance *hindrance_to_reloading(const struct engine *engine)

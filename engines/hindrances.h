@@ -19,6 +19,9 @@ const struct hindrance *hindrance_to_joining(const struct engine *engine);
 /* Requests cannot stay frozen inside it while its weights change, so the mode keep carries them instead. */
 const struct hindrance *hindrance_to_keeping(const struct engine *engine);
 
+/* No reload from disk can succeed. */
+const struct hindrance *hindrance_to_disk_syncs(const struct engine *engine);
+
 /* A reload from disk may fail or do harm, although nothing is wrong with the checkpoint. */
 const struct hindrance *hindrance_to_reloading(const struct engine *engine);
 

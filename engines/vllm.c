@@ -60,6 +60,7 @@ static enum step_verdict read_config(const struct step_context *context)
     if (json_given(
             json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
         facts->uncuttable = "the engine caps each call's tokens";
+    facts->has_lora = json_given(json_get(config, "lora_config"));
     facts->speculates = json_given(json_get(config, "speculative_config"));
     facts->api_processes =
         json_count_or(json_get(json_get(config, "parallel_config"), "_api_process_count"), facts->api_processes);

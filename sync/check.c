@@ -46,6 +46,8 @@ static void on_checked(void *arg, enum script_outcome outcome, const char *probl
 {
     struct participant *participant = arg;
     const struct hindrance *hindrance = outcome == SCRIPT_DONE ? hindrance_to_syncs(participant->engine) : NULL;
+    if (outcome == SCRIPT_DONE && !hindrance && participant->via == VIA_DISK)
+        hindrance = hindrance_to_disk_syncs(participant->engine);
     if (hindrance) {
         struct error why;
         error_set(&why, "%s: %s", hindrance->what, hindrance->fix);

@@ -7,6 +7,7 @@ when the daemon's phase times out or the daemon falls silent.
 
 import contextlib
 import logging
+import os
 import socket
 import threading
 import uuid
@@ -98,6 +99,18 @@ def _free_ports(count: int) -> list[int]:
         return [probes.enter_context(socket.create_server(("", 0))).getsockname()[1] for _ in range(count)]
 
 
+def _check_environment(needed: Mapping[str, str]) -> None:
+    """NCCL has most likely read its variables already, so setting them here would not help."""
+    for name, value in needed.items():
+        if "NCHANNELS" in name:
+            value = os.environ.get("SGLANG_DETERMINISTIC_NCCL_NCHANNELS", value)
+        if os.environ.get(name) != value:
+            raise TailgateError(
+                f"the engines' flags give them {name}={value}, and a group whose ranks differ in that hangs: "
+                f"start this process with {name}={value} in its environment"
+            )
+
+
 class Broadcast:
     """Entering returns once the engines are joining. Iterating gives each bucket when they expect it."""
 
@@ -117,6 +130,7 @@ class Broadcast:
         self._groups: list[Group] = []
         self._new: list[Group] = []
         self._begun = self._sent_all = False
+        self._reports = False  # Some engines answer for a bucket before they have its bytes.
 
         self._changed = threading.Condition()  # guards the next four
         self._phases: set[str] = set()
@@ -147,7 +161,11 @@ class Broadcast:
             order["more"] = True
         asked = {name: order[name] for name in ("version", "method", "from_disk", "extension") if name in order}
         self.plan = self._endpoint.ask("/tailgate/v1/sync/plan", asked)
+        for entry in self.plan["groups"]:
+            _check_environment(entry["environment"])
+            self._reports |= entry["wants_sent"]
         self._make_groups()
+        order["reports_sent"] = self._reports
         order["topology"] = self.plan["topology"]
         fields = ("kind", "name", "master_address", "master_port")
         order["groups"] = [{field: getattr(group, field) for field in fields} for group in self._groups]
@@ -236,18 +254,20 @@ class Broadcast:
             if announce and not bucket:
                 continue
             if announce:
-                self._append(_manifest(bucket), more=True)
+                self._tell(tensors=_manifest(bucket), more=True)
             count += 1
             self._await(lambda: self._due >= count or not self.groups)  # noqa: B023
             if not self.groups:
                 break
             yield bucket
+            if self._reports and self.groups:
+                self._tell(sent=count)
         if announce and self.groups:
-            self._append([], more=False)
+            self._tell(tensors=[], more=False)
         self._sent_all = True
 
-    def _append(self, tensors: list[dict[str, Any]], more: bool) -> None:
-        body = {"version": self._order["version"], "tensors": tensors, "more": more}
+    def _tell(self, **progress: object) -> None:
+        body = {"version": self._order["version"]} | progress
         try:
             self._endpoint.ask("/tailgate/v1/sync/bucket", body)
         except TailgateError as error:

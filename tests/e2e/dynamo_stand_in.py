@@ -82,6 +82,8 @@ class SystemWorker(PlainWorker):
             return 404, "Route not found"
         if body.get("engine_rpc") in self.faults:
             self.faults[target] = self.faults.pop(body["engine_rpc"])
+        if self.faults.get(target) == "forbidden":
+            return 403, {"status": self.faults.pop(target)}
         if self.faults.get(target) == "error":
             return 200, {"status": self.faults.pop(target), "message": "out of memory"}
         answer = super().answer(method, target, body, headers)

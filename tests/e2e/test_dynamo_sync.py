@@ -293,3 +293,13 @@ def test_after_a_crash_the_version_and_the_doubt_are_known(lab, fabric, dialect)
     daemon = frontend.daemon(catch_up="off")
     wait_for(lambda: [state_of(daemon, each) for each in (bad, good, restarted)] == ["fenced", "ready", "fenced"])
     assert served(daemon) == {("1", "/weights/1")} and not bad.ranks_asked + restarted.ranks_asked
+
+
+@pytest.mark.parametrize("route", ["pause_generation", "update_weights_from_disk"])
+def test_a_refusal_at_the_system_port_fences_nothing(lab, fabric, route):
+    workers, _, daemon = pair(lab, fabric)
+    for worker in workers:
+        worker.faults[f"/engine/{route}"] = "forbidden"
+    assert daemon.sync(1).json["outcome"] == "aborted"
+    daemon.await_states("ready", "ready")
+    assert not any(worker.paused for worker in workers)

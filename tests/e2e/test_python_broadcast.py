@@ -10,6 +10,7 @@ import numpy
 import pytest
 from collective import Fabric, RefusedError, Sglang, Vllm
 from harness import COMPLETIONS, PATIENCE, body_for, wait_for
+from test_sync_releases import EagerSglang
 
 import tailgate
 
@@ -191,3 +192,24 @@ def test_a_torch_state_dict_arrives_through_a_real_tcpstore_and_gloo(lab, fabric
         assert closed.is_set() == (version == 2) and client.status()["version"] == str(version)
         for engine in engines:
             torch.testing.assert_close(engine.weights, dict(state), rtol=0, atol=0)
+
+
+def test_an_sglang_that_answers_early_is_committed_only_after_the_last_broadcast(lab, fabric):
+    engine = EagerSglang(lab, fabric)
+    daemon = lab.daemon([engine])
+    with tailgate.Client(daemon.url).broadcast("1", BUCKETS) as sync:
+        for index, _ in enumerate(sync):
+            wait_for(lambda index=index: f"yet to finish bucket {index}" in (daemon.status["waiting_for"] or ""))
+            assert "/end_weight_update" not in engine.calls
+    assert sync.reply["outcome"] == "committed"
+
+
+def test_a_trainer_whose_nccl_differs_from_sglangs_is_told_before_any_pause(lab, fabric, monkeypatch):
+    engine = Sglang(lab, fabric, info={"enable_symm_mem": True})
+    trainer = Trainer(lab, fabric, [engine])
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")
+    with pytest.raises(tailgate.TailgateError, match="NCCL_CUMEM_ENABLE=1"):
+        trainer.sync("1")
+    assert not engine.calls
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "1")
+    assert trainer.sync("1").reply["outcome"] == "committed"

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 from collective import SYNC, TENSORS, Fabric, Sglang, Trainer
-from harness import COMPLETIONS, body_for, receive, wait_for
+from harness import COMPLETIONS, body_for, receive, run, wait_for
+from scripted import ScriptedEngine
 from trainer_engines import Vllm, weights
 
 EAGLE = {"model_path": "m", "speculative_algorithm": "EAGLE", "speculative_draft_model_path": "draft"}
@@ -212,3 +213,15 @@ def test_a_metric_that_missed_the_end_of_a_sleep_holds_nothing_back(lab, fabric)
     engine.metrics = 'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0.0\n'
     await_polls(engine, 3)
     assert daemon.states == ["ready"]
+
+
+@pytest.mark.parametrize(("release", "outcome"), [("0.25.1", "aborted"), ("0.28.0", "committed")])
+def test_a_vllm_that_cannot_reload_under_lora_is_found_before_the_pause(lab, release, outcome):
+    pages = {path: {} for path in ("/is_paused", "/pause", "/resume", "/collective_rpc", "/reset_prefix_cache")}
+    pages |= {"/version": {"version": release}, "/server_info": {"vllm_config": {"lora_config": {"max_loras": 1}}}}
+    engine = ScriptedEngine(lab, "vllm", pages)
+    daemon = lab.daemon([engine])
+    reply, refused = daemon.sync("1"), outcome == "aborted"
+    assert (reply.json["outcome"], daemon.states) == (outcome, ["ready"])
+    assert any("pause" in path for path, _ in engine.posts) != refused
+    assert (b"--enable-lora" in reply.body) == ("--enable-lora" in run("doctor", engines=engine.url).stdout) == refused
