@@ -24,9 +24,10 @@ struct sample {
     struct buf placements;         /* struct placement; each owns its version */
     uint32_t first_kept_placement; /* the tokens of those before it were given up */
     uint32_t faults, redraws, cuts;
-    uint32_t fruitless_cuts;             /* in a row, that kept no token */
-    uint64_t refused_since_ns;           /* while replicas with nothing else to do keep refusing it */
-    uint32_t bridge_tokens;              /* the length of the last call across an open seam */
+    uint32_t thawed_weights;   /* the gate's count of weights once the last sync that froze it has committed */
+    uint32_t fruitless_cuts;   /* in a row, that kept no token */
+    uint64_t refused_since_ns; /* while replicas with nothing else to do keep refusing it */
+    uint32_t bridge_tokens;    /* the length of the last call across an open seam */
     uint32_t repeat_seed, repeat_tokens; /* llama-server: the call to make again, and longer */
     bool had_stale_connection, version_observed;
     bool aborted; /* by a trainer: it gets no further call */

@@ -112,6 +112,8 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     if (sample->call)
         close_call(sample, finish_name(finish), made, now);
     uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
+    if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
+        staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
     sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});
 
     struct buf spans = {0};

@@ -214,6 +214,7 @@ void spans_thaw(const struct engine *engine, const char *version)
             bool counted = call->sample->request->body.streamed;
             change_version(call->sample, counted ? tally_output_tokens(&call->tally) : call->frozen_at_tokens, version,
                            true);
+            call->sample->thawed_weights = engine->fleet->sched->gate.weights + 1;
             call->thawed_unlabelled |= strcmp(engine->seen.stamp, version) != 0;
         }
     }

@@ -199,6 +199,12 @@ static void edit_cache_figures(struct joiner *j, const struct reply *message)
         buf_add_str(splice_replace(&j->splice, count), buf_str(kept_count));
 }
 
+static uint32_t first_ignored_stop(const struct joiner *j, const struct reply *message)
+{
+    uint32_t own = json_count_or(json_get(reply_get(message, REPLY_IGNORED_STOP), "position"), 0);
+    return j->ignored_stop ? j->ignored_stop : own && own <= j->made_tokens ? j->held_tokens + own : 0;
+}
+
 static void edit_continuation(struct joiner *j, const struct reply *message, enum part part)
 {
     const struct json_span *at = message->at;
@@ -220,6 +226,9 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
         if (at[sums[i]].end && j->earlier[sums[i]] > 0 && sum < 1e15 && sum >= 0)
             buf_printf(splice_replace(&j->splice, at[sums[i]]), "%.15g", sum);
     }
+    if (part == LAST && at[REPLY_IGNORED_STOP].end && first_ignored_stop(j, message))
+        buf_printf(splice_replace(&j->splice, at[REPLY_IGNORED_STOP]), "{\"position\":%u}",
+                   first_ignored_stop(j, message));
     edit_cache_figures(j, message);
     edit_versions(j, message, part);
     bool shows_experts =
@@ -309,6 +318,7 @@ static void keep_rest(struct joiner *j, const struct reply *message)
         if (!j->kept[from_first_call[i]].len)
             buf_add_str(&j->kept[from_first_call[i]], reply_get(message, from_first_call[i]));
     keep_figures(j, message);
+    j->ignored_stop = first_ignored_stop(j, message);
     note_next_offset(j, message);
     j->heard = true;
 }

@@ -29,6 +29,7 @@ struct joiner {
     uint32_t held_tokens, made_tokens; /* by earlier calls, and by this one */
     bool heard, continuing;            /* some message has been kept; one of an earlier call has */
     bool has_text;
+    uint32_t ignored_stop;  /* the number of the first end token that an earlier call ran over; 0 for none */
     bool has_cache_figures; /* the first call that made a token has said how much of the prompt was cached */
     struct buf ids;         /* the inside of an array */
     struct seam seam;

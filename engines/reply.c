@@ -24,7 +24,8 @@ static const struct json_path usage[] = {
 static const struct json_path extension[] = {
     {"routed_experts", REPLY_EXPERTS, NULL}, {"weight_versions", REPLY_VERSION_SPANS, NULL},
     {"weight_version", REPLY_VERSION, NULL}, {"prefill_weight_versions", REPLY_PREFILL_VERSIONS, NULL}, {0}};
-static const struct json_path finish_object[] = {{"length", REPLY_FINISH_LENGTH, NULL}, {0}};
+static const struct json_path finish_object[] = {
+    {"length", REPLY_FINISH_LENGTH, NULL}, {"ignored_stop", REPLY_IGNORED_STOP, NULL}, {0}};
 static const struct json_path meta[] = {
     {"id", REPLY_ID, NULL}, {"finish_reason", REPLY_FINISH, finish_object},
     {"prompt_tokens", REPLY_PROMPT_TOKENS, NULL}, {"completion_tokens", REPLY_COMPLETION_TOKENS, NULL},

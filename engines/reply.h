@@ -24,6 +24,7 @@ enum reply_field {
     REPLY_DELTA, /* a chat's message, or a part of it */
     REPLY_FINISH,
     REPLY_FINISH_LENGTH,
+    REPLY_IGNORED_STOP, /* where SGLang first ran over an end token, under ignore_eos */
     REPLY_TOKEN_IDS,
     REPLY_OUTPUT_IDS,
     REPLY_NVEXT_IDS,

@@ -75,6 +75,15 @@ static void add_without_skipped_specials(struct buf *out, struct str text, struc
     }
 }
 
+/* vLLM holds an unfinished character back even across the special tokens that follow it. */
+static struct str without_final_specials(struct str text)
+{
+    for (size_t start = text.len; start && text.len - start < LONGEST_SPECIAL_BYTES; start--)
+        if (bracketed_length(str_slice(text, start - 1, text.len)) == text.len - start + 1)
+            text.len = start - 1;
+    return text;
+}
+
 static void repair(struct seam *seam, struct str detokenised)
 {
     struct str known = str_slice(buf_str(&seam->text), seam->window_text_at, seam->text.len);
@@ -98,7 +107,7 @@ void seam_close(struct seam *seam, struct str value, struct str detokenised, boo
     seam_add(seam, value);
     if (seam->open && !seam->doubted)
         repair(seam, detokenised);
-    seam->open = whole_characters && (seam->doubted || text_ends_inside_character(detokenised));
+    seam->open = whole_characters && (seam->doubted || text_ends_inside_character(without_final_specials(detokenised)));
     seam->doubted = false;
     while (whole_characters && text_ends_inside_character(str_slice(buf_str(&seam->text), before, seam->text.len))) {
         seam->text.len -= 3;

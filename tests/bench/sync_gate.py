@@ -8,6 +8,7 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
+from pathlib import Path
 
 from trace_cost import TAILGATE, running
 
@@ -26,7 +27,10 @@ def measure(dialect, arguments):
         with running(TAILGATE, *serve) as (_, url):
             for version in range(arguments.syncs):
                 time.sleep(0.1)
-                call(f"{url}/tailgate/v1/sync", {"version": version, "path": f"/weights/{version}"})
+                path = Path(state, f"{version}.safetensors")
+                if not arguments.unseen:
+                    path.write_bytes(b"weights")
+                call(f"{url}/tailgate/v1/sync", {"version": version, "path": str(path)})
             return call(f"{url}/tailgate/v1/traces?kind=sync")
 
 
@@ -34,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, default=64)
     parser.add_argument("--syncs", type=int, default=50)
+    parser.add_argument("--unseen", action="store_true", help="hide the checkpoints, so that one engine tries each")
     arguments, missed = parser.parse_args(), False
     print("| Engines | Closed, ms: median | Worst | Medians of the phases |\n|---|---|---|---|")
     for dialect in ("vllm", "sglang"):

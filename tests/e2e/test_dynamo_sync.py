@@ -107,7 +107,7 @@ def test_arguments_that_the_system_port_cannot_pass_stop_the_sync_before_the_pau
 
 
 def test_an_error_in_the_body_of_a_200_fences_the_worker_until_the_next_sync(lab, fabric):
-    (bad, good), _, daemon = pair(lab, fabric)
+    (good, bad), _, daemon = pair(lab, fabric)  # The first is the one on which the unseen path is tried.
     bad.faults["/engine/update_weights_from_disk"] = "error"
     reply = daemon.sync(1)
     assert reply.json["outcome"] == "partially_committed" and "out of memory" in reply.error

@@ -317,7 +317,7 @@ def test_a_client_that_leaves_frees_its_place_and_its_generation(lab, dialect, s
     ("route", "engine_id"), [(VLLM_GENERATE, "generate-tokens-{}"), (COMPLETIONS, "cmpl-{}-0"), (CHAT, "chatcmpl-{}")]
 )
 def test_vllm_is_aborted_by_its_own_form_of_our_id_and_never_by_a_clients(lab, route, engine_id):
-    engine = ScriptedEngine(lab, "vllm", {"/server_info": {}, "/abort_requests": {}})
+    engine = ScriptedEngine(lab, "vllm", {"/version": {"version": "0.35.0"}, "/server_info": {}, "/abort_requests": {}})
     daemon, ids = lab.daemon([engine]), []
     for headers in ({"X-Request-Id": "mine"}, {}):
         client = daemon.send("POST", route, body_for(route), headers)

@@ -125,6 +125,17 @@ def test_so_do_those_in_an_openai_usage(lab, first):
     assert receive(client).json["usage"]["prompt_tokens_details"] == first
 
 
+@pytest.mark.parametrize(("positions", "joined"), [([None, 2, 1], 6), ([None, None, 1], 9), ([None] * 3, None)])
+def test_the_first_end_token_that_was_ignored_keeps_its_position(lab, positions, joined):
+    engine = ScriptedEngine(lab, "sglang", SGLANG)
+    body = body_for(SGLANG_GENERATE, max_tokens=12, ignore_eos=True)
+    client = lab.daemon([engine], cut_every=4).send("POST", SGLANG_GENERATE, body)
+    for position in positions:
+        finish = {"type": "length", "length": 4, "ignored_stop": position and {"position": position}}
+        engine.next_call().reply(sglang_reply([5] * 4, finish_reason=finish))
+    assert receive(client).json["meta_info"]["finish_reason"]["ignored_stop"] == (joined and {"position": joined})
+
+
 def engines_spans(*spans):
     starts = [0] + [end for _, end in spans]
     listed = [{"version": name, "start": start, "end": end} for (name, end), start in zip(spans, starts, strict=False)]

@@ -38,7 +38,8 @@ def results(outcome):
 
 
 def assert_as_before(daemon, engines):
-    assert daemon.states == ["ready"] * len(engines) and weights(daemon) == UNTOUCHED
+    daemon.await_states(*["ready"] * len(engines))
+    assert weights(daemon) == UNTOUCHED
     assert {(engine.label, engine.paused, engine.updating) for engine in engines} == {("default", False, False)}
 
 

@@ -39,6 +39,18 @@ TEST(a_special_token_that_the_engine_skips_is_not_brought_back)
     seam_free(&seam);
 }
 
-RUN_TESTS(cmocka_unit_test(a_special_token_that_the_engine_skips_is_not_brought_back),
+TEST(a_character_stays_unfinished_behind_special_tokens)
+{
+    struct seam seam = {0};
+    seam_close(&seam, STR("\"a\""), STR("a" BROKEN "</s>[END]"), true, 0);
+    assert_true(seam.open);
+    seam_close(&seam, STR("\"the prompt" BROKEN "b\""), STR("a" BROKEN "</s>[END]b"), true, 0);
+    assert_str_is(buf_str(&seam.text), "a" BROKEN "b");
+    assert_false(seam.open);
+    seam_free(&seam);
+}
+
+RUN_TESTS(cmocka_unit_test(a_character_stays_unfinished_behind_special_tokens),
+          cmocka_unit_test(a_special_token_that_the_engine_skips_is_not_brought_back),
           cmocka_unit_test(the_detokenised_text_is_lined_up_with_what_was_already_given),
           cmocka_unit_test(without_it_the_engines_text_is_used_and_marked))

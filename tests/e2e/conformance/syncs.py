@@ -96,8 +96,8 @@ def test_a_sample_that_crosses_two_syncs_has_each_tokens_version(fleet, route, m
     sample, record = sample_of(reply.result()), record_of(daemon, reply.result())
     assert (sample.finish, sample.tokens.index(fleet.end_token)) == ("stop", len(sample.tokens) - 1)
     assert_versions(fleet, PROMPT, reply.result(), record, {"0": "old", "7": "new", "8": "ending"})
-    if mode == "carry":
-        assert record["staleness"] == 2 and not any(span["estimated"] for span in record["version_spans"])
+    assert record["staleness"] == 2
+    assert mode != "carry" or not any(span["estimated"] for span in record["version_spans"])
 
 
 @CROSSING_MODES
