@@ -107,11 +107,12 @@ def test_arguments_that_the_system_port_cannot_pass_stop_the_sync_before_the_pau
 
 
 def test_an_error_in_the_body_of_a_200_fences_the_worker_until_the_next_sync(lab, fabric):
-    (good, bad), _, daemon = pair(lab, fabric)  # The first is the one on which the unseen path is tried.
+    (bad, good), _, daemon = pair(lab, fabric)
+    (path := lab.folder / "1.safetensors").write_bytes(b"weights")  # A path that it sees goes to all workers at once.
     bad.faults["/engine/update_weights_from_disk"] = "error"
-    reply = daemon.sync(1)
+    reply = daemon.sync(1, path)
     assert reply.json["outcome"] == "partially_committed" and "out of memory" in reply.error
-    assert served(daemon) == {("1", "/weights/1")}
+    assert served(daemon) == {("1", str(path))}
     assert bad.paused and not bad.ranks_asked and state_of(daemon, bad) == "fenced"
     assert daemon.sync(2).json["outcome"] == "committed"
     assert not bad.paused and bad.words == good.words

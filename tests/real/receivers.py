@@ -22,8 +22,6 @@ FLOAT32 = ["--dtype", "float32"]
 VLLM_FLAGS = ["--weight-transfer-config", json.dumps({"backend": "nccl"})]
 VLLM_FLAGS += ["--worker-extension-cls", "vllm_without_cuda.Worker"]
 VLLM_FLAGS += ["--logprobs-mode", "processed_logprobs", "--max-logprobs", -1]  # TRL asks for these two.
-# vLLM 0.35.0 would write in place, and then refuses every update because its CPU kernels have repacked the weights.
-VLLM_VARIABLES = {"VLLM_RELOAD_MODE": "layerwise"}
 
 unused_seeds = itertools.count(100)
 
@@ -38,7 +36,7 @@ def declare_torch_backend(folder):
 def start_receiver(lab, release, model):
     require(STAND_INS["nccl_library"].exists(), "the stand-in NCCL, which needs the CUDA and NCCL headers to build,")
     if kind_of(release) == "vllm":
-        return RealEngine(lab, release, model, FLOAT32 + VLLM_FLAGS, NCCL_ON_THE_CPU | VLLM_VARIABLES)
+        return RealEngine(lab, release, model, FLOAT32 + VLLM_FLAGS, NCCL_ON_THE_CPU)
     declare_torch_backend(lab.folder)
     return RealEngine(lab, release, model, FLOAT32, NCCL_ON_THE_CPU)
 

@@ -36,8 +36,11 @@ VARIABLES = {
         "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "cache"),
     },
     "sglang": {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"},
-    # With no visible device, vLLM takes Triton without asking for a driver.
-    "vllm-0.35.0": {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+    "vllm-0.35.0": {
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",  # With no visible device, vLLM takes Triton without asking for a driver.
+        "VLLM_RELOAD_MODE": "layerwise",  # It refuses to write in place, since its CPU kernels repack the weights.
+    },
     # This release checks its gRPC port without opening it, and the default, 10000 above HTTP's, can be out of range.
     "sglang-0.5.12": {"SGLANG_GRPC_PORT": "1"},
 }
