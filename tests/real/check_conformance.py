@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from conformance import *  # noqa: F403
 from conformance.fleet import Fleet
+from conformance.gaps import gap
 from conformance.shapes import *  # noqa: F403
 from harness import Lab
 from named_weights import LORA_MODULES, LORA_RANK, NamedWeights
@@ -76,7 +77,8 @@ def named_weights(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(release, named_weights, tmp_path_factory):
-    with started(release, 2, PAIR_FLAGS, named_weights, tmp_path_factory.mktemp("pair")) as fleet:
+    flags = {kind_of(release): []} if gap(release, "adapters") else PAIR_FLAGS
+    with started(release, 2, flags, named_weights, tmp_path_factory.mktemp("pair")) as fleet:
         fleet.kv_tokens = KV_TOKENS[fleet.kind]
         fleet.longest = CONTEXT if fleet.kind == "vllm" else fleet.kv_tokens
         yield fleet

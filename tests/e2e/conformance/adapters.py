@@ -12,6 +12,7 @@ NAME = "tuned"
 @pytest.fixture
 def adapter(fleet):
     """The body of the call that loads it."""
+    fleet.require("adapters")
     yield {"lora_name": NAME, "lora_path": str(fleet.checkpoint("adapter"))}
     for engine in fleet.engines:
         engine.post(fleet.dialect.unload_route, {"lora_name": NAME})

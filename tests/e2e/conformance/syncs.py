@@ -36,6 +36,20 @@ def assert_every_engine_serves(fleet, daemon, version, weights):
     assert_versions(fleet, PROMPT, reply, record_of(daemon, reply), {version: weights})
 
 
+@pytest.mark.parametrize("mode", ["drain", "rolling"])
+def test_requests_that_end_by_themselves_around_a_sync_have_one_version_each(fleet, mode):
+    daemon, request = fleet.daemon(max_inflight=1), fleet.greedy(NATIVE, PROMPT, 24, ignore_eos=True)
+    replies = [fleet.begin(daemon, *request) for _ in range(4)]
+    wait_for(lambda: daemon.status["in_flight"] or any(reply.done() for reply in replies), "a request to run")
+    assert_committed(begin_sync(fleet, daemon, "7", "new", mode))
+    versions = [reply.result().headers["X-Tailgate-Version"] for reply in replies]
+    assert "0" in versions
+    for reply, version in zip(replies, versions, strict=True):
+        weights = {version: {"0": "old", "7": "new"}[version]}
+        assert_versions(fleet, PROMPT, reply.result(), record_of(daemon, reply.result()), weights)
+    assert_every_engine_serves(fleet, daemon, "7", "new")
+
+
 def test_a_drain_ends_earlier_requests_on_the_old_weights_and_holds_later_ones(fleet):
     daemon, request = fleet.daemon(max_inflight=1), fleet.greedy(NATIVE, PROMPT, 12, ignore_eos=True)
     running = [fleet.begin_endless(daemon, name=f"running-{index}") for index in range(2)]
