@@ -1,6 +1,6 @@
 """Stand-ins for what surrounds the plugin in vLLM, built on the real classes that load without its dependencies.
 
-tests/vllm runs the plugin in whole, real engines.
+tests/real runs the plugin in whole, real engines.
 """
 
 import importlib.util
