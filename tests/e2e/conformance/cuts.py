@@ -55,6 +55,13 @@ def test_a_cut_sample_that_runs_over_its_end_tokens_equals_an_uncut_one(fleet, r
         assert_same(cut, uncut)
 
 
+@TOKEN_ROUTES
+def test_a_cut_after_any_token_changes_nothing(fleet, route):
+    """A real engine's random bytes break off in the middle of characters at every turn."""
+    request = fleet.greedy(route, PROMPT, 60, ignore_eos=True)
+    assert_same(fleet.daemon(cut_every=1).post(*request), fleet.engines[0].post(*request))
+
+
 def replace_engine(daemon, leaving, staying):
     succeed(daemon, "/tailgate/v1/replicas", {"action": "add", "url": staying.url})
     daemon.await_states("ready", "ready")

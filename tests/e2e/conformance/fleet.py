@@ -82,6 +82,8 @@ class Fleet(ABC):
             sampling["logprobs"] = 1
         if path == COMPLETIONS:
             top["return_token_ids"] = True
+        if path == COMPLETIONS and self.kind == "vllm":  # It spells part of a character by what its own call made.
+            top["return_tokens_as_token_ids"] = True
         if stream and path != SGLANG_GENERATE:
             top["stream_options"] = {"include_usage": True}
         return path, body_for(path, prompt, max_tokens, stream=stream, top=top, **{"temperature": 0} | sampling)
