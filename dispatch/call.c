@@ -82,6 +82,7 @@ void call_begin_joining(struct call *call)
         .cumulative = !body->streamed || (body->route == ROUTE_SGLANG_GENERATE && !facts->streams_deltas),
         .strip_ids = !reply_carries_ids(call),
         .hides_partial_characters = facts->kind->hides_partial_characters,
+        .offsets_by_text = body->streamed && !engine_can(call->rank->engine, CAN_OFFSET_BY_TOKENS),
         .nulls_absent = facts->kind->nulls_absent_fields,
         .experts_from = engine_can(call->rank->engine, CAN_SKIP_EXPERT_ROWS)
                             ? json_count_or(body_get(body, facts->kind->experts_start_field), 0)

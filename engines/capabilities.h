@@ -42,6 +42,8 @@ enum capability {
     CAN_SHOW_PAUSE = 1 << 13,
     /* It reloads a checkpoint from disk even if it was started with support for LoRA adapters. */
     CAN_RELOAD_WITH_LORA = 1 << 14,
+    /* A stream counts text offsets by its tokens, as a whole reply does. Without this, it counts the text sent. */
+    CAN_OFFSET_BY_TOKENS = 1 << 15,
 };
 
 /* Whether the table covers the release. One that is missing, unreadable or newer than the table is unknown. */

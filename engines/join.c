@@ -265,6 +265,14 @@ static void edit(struct joiner *j, const struct reply *message, enum part part, 
     splice_apply(&j->splice, message->text, out);
 }
 
+static double count_characters(struct str text)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < text.len; i++)
+        count += (text.ptr[i] & 0xc0) != 0x80;
+    return (double)count;
+}
+
 /* vLLM counts each token's offset in characters of the tokens before it. */
 static void note_next_offset(struct joiner *j, const struct reply *message)
 {
@@ -273,9 +281,7 @@ static void note_next_offset(struct joiner *j, const struct reply *message)
         return;
     struct buf token = {0};
     json_decode(json_last(reply_get(message, REPLY_TOKENS)), &token);
-    j->latest[REPLY_TEXT_OFFSETS] = offset;
-    for (size_t i = 0; i < token.len; i++)
-        j->latest[REPLY_TEXT_OFFSETS] += (token.ptr[i] & 0xc0) != 0x80;
+    j->latest[REPLY_TEXT_OFFSETS] = offset + count_characters(buf_str(&token));
     buf_free(&token);
 }
 
@@ -423,6 +429,8 @@ uint32_t joiner_end_call(struct joiner *j)
         j->earlier[i] += j->latest[i];
         j->latest[i] = 0;
     }
+    if (j->style.offsets_by_text)
+        j->earlier[REPLY_TEXT_OFFSETS] = count_characters(buf_str(&j->seam.text));
     j->held_tokens += made;
     /* A call that was cut before its first token may not have read the prompt, and the next has the same one. */
     for (size_t i = 0; !j->held_tokens && i < COUNT_OF(from_first_call); i++)

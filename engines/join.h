@@ -19,6 +19,7 @@ struct join_style {
     bool cumulative; /* each message repeats all of its call's output, as a whole reply does */
     bool strip_ids;  /* the client did not ask for ids */
     bool hides_partial_characters;
+    bool offsets_by_text;  /* a frame's text offsets begin at the length of the text before it */
     bool nulls_absent;     /* a field that was not asked for is null, not left out */
     uint32_t experts_from; /* the position at which the client's own request makes the experts begin */
 };

@@ -136,6 +136,18 @@ def test_the_first_end_token_that_was_ignored_keeps_its_position(lab, positions,
     assert receive(client).json["meta_info"]["finish_reason"]["ignored_stop"] == (joined and {"position": joined})
 
 
+@pytest.mark.parametrize(("release", "offset"), [("0.25.1", len("\u4e16")), ("0.32.0", len("token_id:5"))])
+def test_a_streams_text_offsets_go_on_as_its_release_counts_them(lab, release, offset):
+    engine = ScriptedEngine(lab, "vllm", {"/version": {"version": release}, "/detokenize": {"prompt": "\u4e16"}})
+    client = lab.daemon([engine], cut_every=1).send("POST", COMPLETIONS, body_for(COMPLETIONS, stream=True))
+    for finish in ("length", "stop"):
+        logprobs = {"text_offset": [0], "tokens": ["token_id:5"]}
+        choice = {"text": "\u4e16", "token_ids": [5], "logprobs": logprobs, "finish_reason": finish}
+        frames = b"data: %s\n\ndata: [DONE]\n\n" % json.dumps({"choices": [choice]}).encode()
+        engine.next_call().finish(STREAM_HEAD + chunk(frames) + chunk(b""))
+    assert [frame["choices"][0]["logprobs"]["text_offset"] for frame in receive(client).frames] == [[0], [offset]]
+
+
 def engines_spans(*spans):
     starts = [0] + [end for _, end in spans]
     listed = [{"version": name, "start": start, "end": end} for (name, end), start in zip(spans, starts, strict=False)]

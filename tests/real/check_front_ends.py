@@ -20,7 +20,7 @@ def serve(lab, monkeypatch, release, model, environment=None):
 
 
 def carry_and_then_abort(lab, engine, checkpoint):
-    """Eight samples run on both ranks. Each must be cut by a sync, go on after it, and end at one abort of everything."""
+    """Eight samples run on both ranks. Each must be cut by a sync, go on after it, and end at an abort of all."""
     daemon = lab.daemon([engine], policy="least_in_flight", probe_timeout="60s", poll_interval="300ms")
     bodies = [body_for(VLLM_GENERATE, [40 + index], LENGTH, ignore_eos=True) for index in range(8)]
     clients = [daemon.send("POST", VLLM_GENERATE, body) for body in bodies]

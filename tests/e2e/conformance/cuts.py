@@ -41,7 +41,7 @@ def varied_requests(fleet, route, stream):
 def test_cut_and_moved_generations_equal_uncut_ones(fleet, route, stream):
     daemon, requests = fleet.daemon(cut_every=3), varied_requests(fleet, route, stream)
     for cut, uncut in zip(fleet.post_all(daemon, requests), fleet.post_all(fleet.engines[0], requests), strict=True):
-        assert_same(cut, uncut)
+        assert_same(cut, uncut, fleet.unsteady_field)
     records = daemon.traces(kind="request")
     assert {record["finish_reason"] for record in records} == {"stop", "length"}
     assert all(record["cuts"] for record in records if record["output_tokens"] > 3)
@@ -138,7 +138,7 @@ def test_no_sample_goes_past_its_end_wherever_a_limit_lands(fleet, ending, lands
     routes = [NATIVE, "/v1/completions"] if fleet.has("completion ids") else [NATIVE]
     requests = [fleet.greedy(route, prompt, 50, stream, **sampling) for route in routes for stream in (False, True)]
     for cut, uncut in zip(fleet.post_all(daemon, requests), fleet.post_all(fleet.engines[0], requests), strict=True):
-        assert_same(cut, uncut)
+        assert_same(cut, uncut, fleet.unsteady_field)
         assert sample_of(cut).tokens == tokens
     assert lands >= 0 or all(record["cuts"] for record in daemon.traces(kind="request"))
 

@@ -44,6 +44,7 @@ class Fleet(ABC):
     def __init__(self, release, engines):
         self.release, self.kind, self.engines = release, release.partition("-")[0], engines
         self.dialect = DIALECTS[self.kind]
+        self.unsteady_field = None if self.has("steady offsets") else "text_offset"
         self.lab, self.clients, self.daemons, self.weights_may_differ = None, None, [], False
 
     @abstractmethod

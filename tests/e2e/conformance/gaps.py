@@ -15,6 +15,7 @@ GAPS = [
     ("limit past the prompt", ["sglang", *OLD_VLLM], "this release wants the prompt and the limit to fit together"),
     ("aborts", OLD_VLLM, "this vLLM has /abort_requests only under --tokens-only"),
     ("adapters", OLD_VLLM, "this vLLM cannot reload its weights once LoRA is enabled, so it is started without"),
+    ("steady offsets", OLD_VLLM, "this vLLM's streamed text offsets depend on which tokens share a frame"),
     ("labels", OLD_VLLM, "this vLLM has no label for its weights"),
     ("refused flushes", OLD_VLLM, "this vLLM answers a flush alike whether or not it has flushed"),
     ("whole native choices", OLD_VLLM, "this vLLM loses choices from a whole reply of /inference/v1/generate"),

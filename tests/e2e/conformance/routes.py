@@ -20,7 +20,7 @@ def test_the_kind_and_capacity_are_detected(fleet):
 def test_each_route_gives_what_the_engine_gives(fleet, route, stream):
     daemon, request = fleet.daemon(), fleet.greedy(route, [40, 41, 42], 6, stream, ignore_eos=True)
     reply = daemon.post(*request)
-    assert_same(reply, fleet.engines[0].post(*request))
+    assert_same(reply, fleet.engines[0].post(*request), fleet.unsteady_field)
     [record] = daemon.traces(kind="request")
     assert (record["output_tokens"], record["tokens_estimated"], record["finish_reason"]) == (6, False, "length")
     if route != NATIVE or stream or fleet.has("whole native usage"):

@@ -58,11 +58,13 @@ def leaves(value, path=""):
             yield from leaves(None if key in CIRCUMSTANTIAL else value[key], f"{path}.{key}")
 
 
-def assert_same(reply, expected):
-    """Another batch rounds differently, so logprobs need only be close."""
+def assert_same(reply, expected, unsteady=None):
+    """Another batch rounds differently, so logprobs need only be close. In a stream, the list `unsteady` is not compared."""
     found, wanted = dict(leaves(outcome(reply))), dict(leaves(outcome(expected)))
     close = {path: pytest.approx(leaf, abs=1e-3) if isinstance(leaf, float) else leaf for path, leaf in wanted.items()}
     pairs = {path: (found.get(path, "absent"), close.get(path, "absent")) for path in found | wanted}
+    if reply.frames and unsteady:
+        pairs = {path: pair for path, pair in pairs.items() if f".{unsteady}[" not in path}
     differences = {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
     assert not differences, "\n".join(f"{path}: {one!r} for {other!r}" for path, (one, other) in differences.items())
 

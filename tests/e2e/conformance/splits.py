@@ -23,7 +23,7 @@ def test_a_split_and_cut_request_equals_the_engines_own(fleet, route, stream):
         fleet.require("whole native choices")
     daemon = fleet.daemon(cut_every=4)
     request = fleet.greedy(route, [40, 41, 42], 6, stream, n=3, ignore_eos=True, **GREEDY_CHOICES)
-    assert_same(daemon.post(*request), engines_own(fleet, request))
+    assert_same(daemon.post(*request), engines_own(fleet, request), fleet.unsteady_field)
     records = daemon.traces(kind="request")
     assert sorted(record["choice"] for record in records) == [0, 1, 2] and all(record["cuts"] for record in records)
     assert {record["placements"][0]["replica"] for record in records} == {engine.url for engine in fleet.engines}
@@ -32,7 +32,7 @@ def test_a_split_and_cut_request_equals_the_engines_own(fleet, route, stream):
 @STREAMED_OR_NOT
 def test_a_split_list_of_prompts_equals_the_engines_own(fleet, stream):
     daemon, request = fleet.daemon(), fleet.greedy(COMPLETIONS, prompts(3), 6, stream, ignore_eos=True)
-    assert_same(daemon.post(*request), engines_own(fleet, request))
+    assert_same(daemon.post(*request), engines_own(fleet, request), fleet.unsteady_field)
     assert sorted(record["choice"] for record in daemon.traces(kind="request")) == [0, 1, 2]
 
 
