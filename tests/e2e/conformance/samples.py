@@ -59,7 +59,7 @@ def leaves(value, path=""):
 
 
 def assert_same(reply, expected, unsteady=None):
-    """Another batch rounds differently, so logprobs need only be close. In a stream, the list `unsteady` is not compared."""
+    """Another batch rounds differently, so logprobs need only be close. A stream's list `unsteady` is left out."""
     found, wanted = dict(leaves(outcome(reply))), dict(leaves(outcome(expected)))
     close = {path: pytest.approx(leaf, abs=1e-3) if isinstance(leaf, float) else leaf for path, leaf in wanted.items()}
     pairs = {path: (found.get(path, "absent"), close.get(path, "absent")) for path in found | wanted}
