@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from conformance import *  # noqa: F403
 from conformance.fleet import Fleet
-from conformance.gaps import gap
+from conformance.gaps import OLD_SGLANG, gap
 from conformance.shapes import *  # noqa: F403
 from harness import Lab
 from named_weights import LORA_MODULES, LORA_RANK, NamedWeights
@@ -56,7 +56,8 @@ def variables_of(release, flags, folder):
         return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     paths = [environment_of(release, folder)["PYTHONPATH"], str(Path(__file__).with_name("unpinned"))]
     variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "PYTHONPATH": os.pathsep.join(paths)}
-    if "--dp-size" in flags:  # Unless it is told which core each rank has, SGLang wants a NUMA node for each.
+    # Unless it is told which core each rank has, SGLang 1.0 wants a NUMA node for each.
+    if "--dp-size" in flags and release not in OLD_SGLANG:
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "{0}|{0}".format(min(os.sched_getaffinity(0)))
     return variables
 
