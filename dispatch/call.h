@@ -15,10 +15,10 @@ struct call {
     uint64_t frozen_at_tokens; /* an estimate */
     uint32_t thaws;            /* each gave the sample another placement */
     bool thawed_unlabelled;    /* the engine has not shown the new version, so its own spans may miss that change */
-    struct buf engine_spans;   /* the JSON in which the engine says which version made which tokens */
     bool cut_asked, llama_native;
-    uint64_t abort_sent_ns; /* when the wait for an abort to land began; 0 if there is none */
-    bool abort_ignored;     /* a trainer's abort has not landed in good time, so the call is to be closed */
+    bool abort_ignored;      /* a trainer's abort has not landed in good time, so the call is to be closed */
+    struct buf engine_spans; /* the JSON in which the engine says which version made which tokens */
+    uint64_t abort_sent_ns;  /* when the wait for an abort to land began; 0 if there is none */
     struct splice splice;
     struct http_call *http;
     struct timer timer;
