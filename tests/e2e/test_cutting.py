@@ -63,11 +63,15 @@ def test_cuts_by_abort_change_nothing(lab, dialect, route):
     bodies = [
         random_body(rng, route, False) | {"return_routed_experts": False, "return_token_ids": True} for _ in range(24)
     ]
-    for body, cut, whole in zip(
-        bodies, daemon.post_all(route, bodies), engines[0].post_all(route, bodies), strict=True
-    ):
-        assert outcome(cut) == outcome(whole), body
-    assert daemon.metric("tailgate_cuts_total") > len(bodies) and engines[1].state["aborts"]
+    wholes = engines[0].post_all(route, bodies)
+
+    def enough_were_cut():
+        """On a busy machine most samples end before their abort arrives, so it may take several rounds."""
+        for body, cut, whole in zip(bodies, daemon.post_all(route, bodies), wholes, strict=True):
+            assert outcome(cut) == outcome(whole), body
+        return daemon.metric("tailgate_cuts_total") > len(bodies) and engines[1].state["aborts"]
+
+    wait_for(enough_were_cut, "more cuts than there are samples")
 
 
 def test_joined_experts_are_a_numpy_file(lab):
