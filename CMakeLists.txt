@@ -41,7 +41,7 @@ pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
 find_library(HTTP_PARSER http_parser REQUIRED)
 
 # In layer order: a folder includes only those before it. tests/e2e/test_command_line.py holds that.
-set(FOLDERS base predictors scheduler net engines trace sync dispatch sim cli)
+set(FOLDERS base predictors scheduler protocol net engines trace sync dispatch sim cli)
 foreach(folder IN LISTS FOLDERS)
     file(GLOB_RECURSE found CONFIGURE_DEPENDS ${folder}/*.c)
     list(APPEND SOURCES ${found})

@@ -1,6 +1,6 @@
 #include "base/log.h"
 
-#include "base/json_write.h"
+#include "base/json/write.h"
 
 #include <pthread.h>
 #include <stdarg.h>

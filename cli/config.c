@@ -2,8 +2,8 @@
 
 #include "base/log.h"
 #include "cli/config_types.h"
-#include "sim/replay_fleet.h"
-#include "sim/replay_table.h"
+#include "sim/offline/fleet.h"
+#include "sim/offline/table.h"
 
 #include <limits.h>
 #include <stdio.h>

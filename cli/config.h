@@ -3,12 +3,12 @@
 
 #include "base/settings.h"
 #include "cli/push.h"
-#include "cli/replay.h"
+#include "cli/replay/replay.h"
 #include "dispatch/daemon.h"
 #include "net/limits.h"
-#include "sim/replay.h"
-#include "sim/server.h"
-#include "trace/dump.h"
+#include "sim/engine/server.h"
+#include "sim/offline/simulation.h"
+#include "trace/export/dump.h"
 
 enum command_bit {
     FOR_SERVE = 1 << 0,

@@ -2,7 +2,7 @@
 
 #include "cli/config.h"
 #include "engines/allowlist.h"
-#include "sim/replay_fleet.h"
+#include "sim/offline/fleet.h"
 
 #include <limits.h>
 

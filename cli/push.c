@@ -1,5 +1,5 @@
 /* `tailgate push`: the sender, with a progress bar. The daemon's account of the sync goes to standard output. */
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/fetch.h"

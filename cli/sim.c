@@ -1,9 +1,9 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "net/files.h"
-#include "sim/replay_fleet.h"
-#include "sim/replay_modes.h"
-#include "sim/replay_table.h"
+#include "sim/offline/fleet.h"
+#include "sim/offline/modes.h"
+#include "sim/offline/table.h"
 
 #include <errno.h>
 #include <inttypes.h>

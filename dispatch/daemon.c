@@ -1,9 +1,9 @@
 #include "dispatch/daemon.h"
 
 #include "base/log.h"
-#include "dispatch/aborts.h"
-#include "dispatch/call.h"
-#include "dispatch/routes.h"
+#include "dispatch/request/aborts.h"
+#include "dispatch/request/call.h"
+#include "dispatch/routes/routes.h"
 
 #include <signal.h>
 #include <stdio.h>

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "dispatch/tracer.h"
-#include "dispatch/trainer.h"
 #include "dispatch/watch.h"
 #include "net/http_server.h"
-#include "sync/coordinator.h"
+#include "sync/managed/coordinator.h"
+#include "sync/trainer/trainer.h"
 
 enum toggle { TOGGLE_OFF, TOGGLE_ON };
 

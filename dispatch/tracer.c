@@ -1,6 +1,6 @@
 #include "dispatch/tracer.h"
 
-#include "engines/versions.h"
+#include "engines/weights.h"
 
 const char *trace_level_name(int level)
 {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "engines/fleet.h"
-#include "engines/reply.h"
-#include "trace/store.h"
+#include "protocol/reply.h"
+#include "trace/store/store.h"
 
 enum trace_level { TRACE_ALL, TRACE_NO_STEPS, TRACE_OFF };
 

@@ -2,9 +2,9 @@
 
 #include "base/hash.h"
 #include "base/log.h"
-#include "dispatch/fanout.h"
-#include "dispatch/routes.h"
-#include "engines/versions.h"
+#include "dispatch/routes/routes.h"
+#include "engines/fanout.h"
+#include "engines/weights.h"
 
 #include <stdlib.h>
 
@@ -20,7 +20,7 @@ static void record_observed(struct daemon *daemon, const char *version)
     for (size_t i = 0; i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
         bool updated = engine_is_there(engine) && !engine->fence && !engine->retired;
-        for (uint32_t rank = 0; rank < engine->facts.ranks; rank++)
+        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
             buf_add(&replicas,
                     &(struct sync_replica_record){engine->ranks[rank]->name,
                                                   member_result_name(updated ? MEMBER_UPDATED : MEMBER_ABSENT),

@@ -86,23 +86,24 @@ uint32_t capabilities_of(const struct engine_kind *kind, const char *release)
 }
 
 /* A last step that may have ended the sample is drawn again. Under speculation, no reply says where that step began. */
-void capabilities_settle(struct facts *facts)
+void capabilities_settle(struct capabilities *capabilities)
 {
-    facts->can = (capabilities_of(facts->kind, facts->release) | facts->shown_to) & ~facts->shown_not_to;
-    if (facts->speculates && !(facts->can & CAN_SEE_END_AT_LIMIT) && !facts->uncuttable)
-        facts->uncuttable = "under speculation, this release can hide an end token behind a limit";
+    capabilities->can = (capabilities_of(capabilities->kind, capabilities->release) | capabilities->shown_to) &
+                        ~capabilities->shown_not_to;
+    if (capabilities->speculates && !(capabilities->can & CAN_SEE_END_AT_LIMIT) && !capabilities->uncuttable)
+        capabilities->uncuttable = "under speculation, this release can hide an end token behind a limit";
 }
 
-const char *capabilities_why_no_cut_by_abort(const struct facts *facts)
+const char *capabilities_why_no_cut_by_abort(const struct capabilities *capabilities)
 {
-    if (!(facts->can & CAN_ABORT))
+    if (!(capabilities->can & CAN_ABORT))
         return "it has no route for aborts";
-    if (facts->speculates && !(facts->can & CAN_SEE_END_WHEN_ABORTED))
+    if (capabilities->speculates && !(capabilities->can & CAN_SEE_END_WHEN_ABORTED))
         return "under speculation, an aborted call can hide an end token";
     return NULL;
 }
 
-bool capabilities_aborts_may_miss(const struct facts *facts)
+bool capabilities_aborts_may_miss(const struct capabilities *capabilities)
 {
-    return facts->api_processes > 1 && !(facts->can & CAN_ABORT_ACROSS_PROCESSES);
+    return capabilities->api_processes > 1 && !(capabilities->can & CAN_ABORT_ACROSS_PROCESSES);
 }

@@ -9,7 +9,7 @@
 #define RELEASE_BYTES 32
 
 struct engine_kind;
-struct facts;
+struct capabilities;
 
 enum capability {
     /* It has a route that stops one call by its id, and that call then returns its tokens so far. */
@@ -53,10 +53,10 @@ bool release_is_known(const struct engine_kind *kind, const char *release);
 uint32_t capabilities_of(const struct engine_kind *kind, const char *release);
 
 /* Sets `can` from the table and from what the engine has reported, and then whatever follows from it. */
-void capabilities_settle(struct facts *facts);
+void capabilities_settle(struct capabilities *capabilities);
 
 /* Why a call cannot be cut by an abort, in words for the user; NULL if it can. */
-const char *capabilities_why_no_cut_by_abort(const struct facts *facts);
+const char *capabilities_why_no_cut_by_abort(const struct capabilities *capabilities);
 
 /* Whether an abort may reach an API process that does not hold its call, and so do nothing. */
-bool capabilities_aborts_may_miss(const struct facts *facts);
+bool capabilities_aborts_may_miss(const struct capabilities *capabilities);

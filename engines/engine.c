@@ -1,8 +1,8 @@
 #include "engines/engine.h"
 
 #include "base/log.h"
-#include "engines/discovery.h"
-#include "engines/errand.h"
+#include "engines/aborts.h"
+#include "engines/dynamo/discovery.h"
 #include "engines/prober.h"
 
 #include <stdio.h>
@@ -51,7 +51,7 @@ void engine_configure(struct engine *engine, struct str entry)
 struct engine *engine_new(struct fleet *fleet, struct str entry)
 {
     struct engine *engine = mem_zalloc(sizeof *engine);
-    *engine = (struct engine){.fleet = fleet, .facts.ranks = 1};
+    *engine = (struct engine){.fleet = fleet, .capabilities.ranks = 1};
     engine_configure(engine, entry);
     engine->url = engine_url_name(&engine->given);
     engine->origin = http_origin_new(fleet->base, &engine->given.http);
@@ -121,7 +121,8 @@ const char *engine_problem(const struct engine *engine)
     if (engine->fence)
         return engine->fence;
     if (engine->health != HEALTH_ALIVE)
-        return engine->health == HEALTH_PAUSED ? engine->facts.kind->paused_text : "someone else put it to sleep";
+        return engine->health == HEALTH_PAUSED ? engine->capabilities.kind->paused_text
+                                               : "someone else put it to sleep";
     if (engine->retired || engine->draining)
         return engine->retired ? "it is being removed" : "an operator has drained it";
     return discovery_obstacle(engine);
@@ -129,18 +130,18 @@ const char *engine_problem(const struct engine *engine)
 
 void engine_publish(struct engine *engine)
 {
-    const struct facts *facts = &engine->facts;
+    const struct capabilities *capabilities = &engine->capabilities;
     uint64_t now = clock_now();
-    bool cuts_by_abort = !capabilities_why_no_cut_by_abort(facts);
+    bool cuts_by_abort = !capabilities_why_no_cut_by_abort(capabilities);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         struct rank_state *rank = engine->ranks[i];
-        enum availability availability = engine_problem(engine) || i >= facts->ranks ? REPLICA_DOWN
-                                         : engine->suspect || rank->rest.due_ns      ? REPLICA_RESTING
-                                                                                     : REPLICA_OPEN;
+        enum availability availability = engine_problem(engine) || i >= capabilities->ranks ? REPLICA_DOWN
+                                         : engine->suspect || rank->rest.due_ns             ? REPLICA_RESTING
+                                                                                            : REPLICA_OPEN;
         struct replica_spec spec = {.availability = availability,
-                                    .lanes = facts->kind ? facts->kind->routes : 0,
-                                    .slots = facts->slots ? facts->slots : DEFAULT_SLOTS,
-                                    .kv_tokens = facts->kv_tokens,
+                                    .lanes = capabilities->kind ? capabilities->kind->routes : 0,
+                                    .slots = capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,
+                                    .kv_tokens = capabilities->kv_tokens,
                                     .can_abort = cuts_by_abort && !engine_aborts_may_miss(engine),
                                     .can_recall = cuts_by_abort};
         sched_set_replica(engine->fleet->sched, now, rank->replica, spec);
@@ -148,29 +149,31 @@ void engine_publish(struct engine *engine)
     fleet_changed(engine->fleet);
 }
 
-void engine_adopt_facts(struct engine *engine)
+void engine_adopt_capabilities(struct engine *engine)
 {
-    struct facts *facts = &engine->facts;
-    struct facts before = *facts;
-    *facts = engine->found;
-    facts->slots = engine->given.slots ? engine->given.slots : facts->slots;
-    facts->ranks = engine->given.ranks ? engine->given.ranks : facts->ranks;
-    facts->kv_tokens = engine->given.kv_tokens ? engine->given.kv_tokens : facts->kv_tokens;
-    discovery_complete_facts(engine);
-    capabilities_settle(facts);
-    while (engine->rank_count < facts->ranks)
+    struct capabilities *capabilities = &engine->capabilities;
+    struct capabilities before = *capabilities;
+    *capabilities = engine->found;
+    capabilities->slots = engine->given.slots ? engine->given.slots : capabilities->slots;
+    capabilities->ranks = engine->given.ranks ? engine->given.ranks : capabilities->ranks;
+    capabilities->kv_tokens = engine->given.kv_tokens ? engine->given.kv_tokens : capabilities->kv_tokens;
+    discovery_complete_capabilities(engine);
+    capabilities_settle(capabilities);
+    while (engine->rank_count < capabilities->ranks)
         add_rank(engine);
-    for (uint32_t i = 0; i < facts->ranks; i++) {
+    for (uint32_t i = 0; i < capabilities->ranks; i++) {
         free(engine->ranks[i]->name);
-        engine->ranks[i]->name = facts->ranks > 1 ? mem_printf("%s#%u", engine->url, i) : mem_strdup(engine->url);
+        engine->ranks[i]->name =
+            capabilities->ranks > 1 ? mem_printf("%s#%u", engine->url, i) : mem_strdup(engine->url);
     }
     fleet_survey(engine->fleet);
-    if (before.kind == facts->kind && before.ranks == facts->ranks && before.slots == facts->slots)
+    if (before.kind == capabilities->kind && before.ranks == capabilities->ranks && before.slots == capabilities->slots)
         return;
-    log_info("%s is %s: %u replica%s, each with %u slots%s and %llu KV tokens%s", engine->url, facts->kind->name,
-             facts->ranks, facts->ranks > 1 ? "s" : "", facts->slots ? facts->slots : DEFAULT_SLOTS,
-             facts->slots ? "" : " (assumed; add ?slots=N to its URL)", (unsigned long long)facts->kv_tokens,
-             facts->kv_tokens ? "" : " (unknown)");
+    log_info("%s is %s: %u replica%s, each with %u slots%s and %llu KV tokens%s", engine->url, capabilities->kind->name,
+             capabilities->ranks, capabilities->ranks > 1 ? "s" : "",
+             capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,
+             capabilities->slots ? "" : " (assumed; add ?slots=N to its URL)",
+             (unsigned long long)capabilities->kv_tokens, capabilities->kv_tokens ? "" : " (unknown)");
 }
 
 void engine_set_models(struct engine *engine, struct str models)
@@ -202,7 +205,7 @@ void engine_see_stamp(struct engine *engine, struct str stamp)
     stamp_from_json(stamp, engine->seen.stamp);
 }
 
-struct http_request engine_admin_request(const struct engine *engine, const struct admin_call *call)
+struct http_request engine_admin_request(const struct engine *engine, const struct admin_message *call)
 {
     return (struct http_request){.method = call->body.len ? "POST" : "GET",
                                  .target = buf_str(&call->target),

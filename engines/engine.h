@@ -12,7 +12,7 @@
 #define ENGINE_FIRST_LABEL "default" /* what vLLM and SGLang report until they are given a version */
 
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
-struct facts {
+struct capabilities {
     const struct engine_kind *kind;
     char release[RELEASE_BYTES];     /* as the engine spells it; empty if it does not say */
     uint32_t can;                    /* bits of enum capability, once capabilities_settle() has run */
@@ -37,7 +37,7 @@ struct facts {
 };
 
 /* What one poll finds. */
-struct sighting {
+struct poll_result {
     bool paused, asleep;
     bool denies_sleep;       /* It says that it is awake. Its metrics miss a sleep that was ended by a resume. */
     char stamp[STAMP_BYTES]; /* something that changes when its weights do; empty if it has none */
@@ -85,8 +85,8 @@ struct engine {
     struct rank_state **ranks;    /* at least facts.ranks */
     uint32_t rank_count;
 
-    struct facts facts, found; /* in force, and being gathered */
-    struct sighting seen;
+    struct capabilities capabilities, found; /* in force, and being gathered */
+    struct poll_result seen;
     struct buf models;                /* its answer to /v1/models */
     char *model, *model_file, *build; /* llama-server's */
     bool is_local;
@@ -117,7 +117,7 @@ struct engine {
     } group;
 
     struct prober {
-        struct script script;
+        struct call_sequence sequence;
         struct timer timer;
         uint64_t began_ns, due_ns;
         uint64_t for_deadline_ns; /* that the running probe serves; 0 if it is an extra one */
@@ -128,16 +128,16 @@ struct engine {
     } prober;
     struct list errands;
     struct {
-        struct admin_call gathered; /* names the calls that are about to be aborted together */
+        struct admin_message gathered; /* names the calls that are about to be aborted together */
         struct timer timer;
         uint64_t distrusted_until_ns;
     } aborts;
-    uint32_t borrowers; /* syncs and the like that hold it: it stays in the fleet until there are none */
+    uint32_t refs; /* syncs and the like that hold it: it stays in the fleet until there are none */
 };
 
 static inline bool engine_can(const struct engine *engine, enum capability capability)
 {
-    return engine->facts.can & capability;
+    return engine->capabilities.can & capability;
 }
 
 /* `entry` has been checked. */
@@ -162,7 +162,7 @@ const char *engine_problem(const struct engine *engine);
 void engine_publish(struct engine *engine);
 
 /* Puts `found` in force. */
-void engine_adopt_facts(struct engine *engine);
+void engine_adopt_capabilities(struct engine *engine);
 
 /* A label or a number, made fit for a header. */
 void stamp_from_json(struct str value, char stamp[STAMP_BYTES]);
@@ -173,7 +173,7 @@ void engine_set_models(struct engine *engine, struct str models);
 void engine_see_stamp(struct engine *engine, struct str stamp);
 
 /* All but the body's pointer, and the limits. */
-struct http_request engine_admin_request(const struct engine *engine, const struct admin_call *call);
+struct http_request engine_admin_request(const struct engine *engine, const struct admin_message *call);
 
 /* The replica said 429 or 503, or could not be called just now: rest it, for longer each time. */
 void rank_push_back(struct rank_state *rank, uint64_t retry_after_ns);

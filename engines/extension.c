@@ -1,6 +1,6 @@
 #include "engines/extension.h"
 
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "base/settings.h"
 #include "engines/refusal.h"
 
@@ -102,8 +102,8 @@ static bool put_placeholder(const struct sync_task *task, enum placeholder which
     const struct rendezvous *group = task->group;
     const struct bucket *bucket = task->bucket;
     const char *texts[SHAPES + 1] = {
-        [MASTER_ADDRESS] = group->master_address, [UNIQUE_ID] = group->unique_id,   [GROUP_NAME] = group->name,
-        [TRANSFER_ID] = task->order->transfer_id, [VERSION] = task->order->version, [PATH] = task->order->path};
+        [MASTER_ADDRESS] = group->master_address,   [UNIQUE_ID] = group->unique_id,     [GROUP_NAME] = group->name,
+        [TRANSFER_ID] = task->request->transfer_id, [VERSION] = task->request->version, [PATH] = task->request->path};
     if (which == RANK_OFFSET || which == WORLD_SIZE) {
         json_put_int(out, key, which == RANK_OFFSET ? task->rank_offset : task->world_size);
     } else if (which == MASTER_PORT && group->master_port) {
@@ -147,13 +147,14 @@ static void put_value(const struct sync_task *task, const char *name, struct str
 
 struct str extension_method(const struct sync_task *task, enum collective_call call)
 {
-    struct str given = task->order->extension[call];
+    struct str given = task->request->extension[call];
     return json_type_of(given) == JSON_STRING ? given : json_get(given, "method");
 }
 
 void extension_put_arguments(const struct sync_task *task, enum collective_call call, struct buf *out)
 {
-    struct str given = task->order->extension[call], args = json_get(given, "args"), kwargs = json_get(given, "kwargs");
+    struct str given = task->request->extension[call], args = json_get(given, "args"),
+               kwargs = json_get(given, "kwargs");
     if (args.ptr)
         put_value(task, "args", args, out);
     if (json_type_of(given) == JSON_OBJECT) {
@@ -170,7 +171,7 @@ void extension_put_arguments(const struct sync_task *task, enum collective_call 
     json_close_object(out);
 }
 
-static bool ask_rpc(const struct step_context *context, struct admin_call *call)
+static bool ask_rpc(const struct step_context *context, struct admin_message *call)
 {
     enum collective_call which = (enum collective_call)context->step->tag;
     struct str method = extension_method(context->task, which);
@@ -192,20 +193,20 @@ static enum step_verdict read_results(const struct step_context *context)
     return context->status / 100 == 2 ? STEP_NEXT : step_read_change(context);
 }
 
-#define RPC(call)                     \
-    [call] = (const struct step[])    \
-    {                                 \
-        {.target = "/collective_rpc", \
-         .ask = ask_rpc,              \
-         .read = read_results,        \
-         .any_status = true,          \
-         .tag = (call),               \
-         .resend = RESEND_NEVER},     \
-        {                             \
-            0                         \
-        }                             \
+#define RPC(call)                        \
+    [call] = (const struct admin_step[]) \
+    {                                    \
+        {.target = "/collective_rpc",    \
+         .ask = ask_rpc,                 \
+         .read = read_results,           \
+         .any_status = true,             \
+         .tag = (call),                  \
+         .resend = RESEND_NEVER},        \
+        {                                \
+            0                            \
+        }                                \
     }
 
-const struct step *const extension_rpc_scripts[COLLECTIVE_CALLS] = {
+const struct admin_step *const extension_rpc_calls[COLLECTIVE_CALLS] = {
     RPC(COLLECTIVE_JOIN), RPC(COLLECTIVE_START), RPC(COLLECTIVE_BUCKET), RPC(COLLECTIVE_FINISH), RPC(COLLECTIVE_LEAVE),
 };

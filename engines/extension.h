@@ -1,7 +1,7 @@
 /* A transfer by a worker extension, whose methods and arguments the order names. */
 #pragma once
 
-#include "engines/script.h"
+#include "engines/call_sequence.h"
 
 /* The order's name for each call, and NULL past the last. */
 const char *extension_call_name(int call);
@@ -16,4 +16,4 @@ struct str extension_method(const struct sync_task *task, enum collective_call c
 void extension_put_arguments(const struct sync_task *task, enum collective_call call, struct buf *out);
 
 /* Through vLLM's /collective_rpc. */
-extern const struct step *const extension_rpc_scripts[COLLECTIVE_CALLS];
+extern const struct admin_step *const extension_rpc_calls[COLLECTIVE_CALLS];

@@ -2,10 +2,10 @@
 
 #include "base/log.h"
 #include "engines/allowlist.h"
-#include "engines/discovery.h"
+#include "engines/dynamo/discovery.h"
 #include "engines/fleet_state.h"
 #include "engines/prober.h"
-#include "engines/versions.h"
+#include "engines/weights.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -71,7 +71,7 @@ static struct engine *revive(struct fleet *fleet, const char *url)
     engine->health = HEALTH_DETECTING;
     engine->heard_ns = clock_now();
     engine->prober.described = false;
-    versions_on_death(engine, false); /* nobody has been watching it */
+    weights_on_death(engine, false); /* nobody has been watching it */
     prober_start(engine);
     return engine;
 }
@@ -95,7 +95,7 @@ struct engine *fleet_add(struct fleet *fleet, struct str entry)
     if (i == fleet->engine_count)
         enlist(fleet, engine);
     engine->draining = engine->retired = false;
-    versions_judge(engine);
+    weights_judge(engine);
     engine_publish(engine);
     return engine;
 }
@@ -174,14 +174,14 @@ void fleet_free(struct fleet *fleet, bool save)
 
 static bool speaks(const struct engine *engine, enum route route)
 {
-    return engine->facts.kind && engine->facts.kind->routes >> route & 1;
+    return engine->capabilities.kind && engine->capabilities.kind->routes >> route & 1;
 }
 
 bool fleet_may_serve(const struct fleet *fleet, enum route route)
 {
     bool dynamo_may = fleet->discovery && kind_dynamo.routes >> route & 1;
     for (size_t i = 0; i < fleet->engine_count; i++)
-        if ((!fleet->engines[i]->facts.kind && !fleet->engines[i]->worker) || speaks(fleet->engines[i], route))
+        if ((!fleet->engines[i]->capabilities.kind && !fleet->engines[i]->worker) || speaks(fleet->engines[i], route))
             return true;
     return fleet->discovery ? dynamo_may : !fleet->engine_count;
 }
@@ -191,7 +191,8 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
     size_t count = 0;
     for (size_t i = 0; i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
-        if (!engine_problem(engine) || (engine->facts.kind && !speaks(engine, route)) || ++count > ENGINES_EXPLAINED)
+        if (!engine_problem(engine) || (engine->capabilities.kind && !speaks(engine, route)) ||
+            ++count > ENGINES_EXPLAINED)
             continue;
         buf_printf(out, "%s%s is %s (%s)", count > 1 ? "; " : "", engine->url, rank_state_name(engine->ranks[0]),
                    engine_problem(engine));
@@ -219,14 +220,15 @@ void fleet_survey(struct fleet *fleet)
         struct route_support support = {0};
         bool first = true;
         for (size_t i = 0; i < fleet->engine_count; i++) {
-            const struct facts *facts = &fleet->engines[i]->facts;
+            const struct capabilities *capabilities = &fleet->engines[i]->capabilities;
             if (!speaks(fleet->engines[i], (enum route)route))
                 continue;
-            support.kind = first || engine_kinds_generate_alike(support.kind, facts->kind) ? facts->kind : NULL;
-            support.uncuttable = support.uncuttable ? support.uncuttable : facts->uncuttable;
-            if (!support.uncuttable && route == ROUTE_COMPLETIONS && !(facts->can & CAN_RETURN_COMPLETION_IDS))
+            support.kind =
+                first || engine_kinds_generate_alike(support.kind, capabilities->kind) ? capabilities->kind : NULL;
+            support.uncuttable = support.uncuttable ? support.uncuttable : capabilities->uncuttable;
+            if (!support.uncuttable && route == ROUTE_COMPLETIONS && !(capabilities->can & CAN_RETURN_COMPLETION_IDS))
                 support.uncuttable = "the engine's release is not known to give token ids on this route";
-            support.default_limit_unknown |= facts->default_limit_unknown;
+            support.default_limit_unknown |= capabilities->default_limit_unknown;
             first = false;
         }
         if (!support.kind || support.kind == &kind_generic)
@@ -243,7 +245,7 @@ void fleet_changed(struct fleet *fleet)
 void fleet_report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls)
 {
     struct fleet *fleet = engine->fleet;
-    for (uint32_t i = 0; i < engine->facts.ranks; i++) {
+    for (uint32_t i = 0; i < engine->capabilities.ranks; i++) {
         sched_sample(fleet->sched, clock_now(), engine->ranks[i]->replica, &engine->ranks[i]->sample);
         fleet->events->polled(fleet->arg, engine->ranks[i], late_ns, missed_polls);
     }

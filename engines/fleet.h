@@ -1,7 +1,7 @@
 /* All engines, and the version of the weights that they should hold. */
 #pragma once
 
-#include "engines/dynamo_list.h"
+#include "engines/dynamo/worker_list.h"
 #include "engines/engine.h"
 #include "net/worker.h"
 

@@ -1,9 +1,9 @@
 #include "engines/fleet_state.h"
 
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "base/log.h"
-#include "engines/discovery.h"
-#include "engines/versions.h"
+#include "engines/dynamo/discovery.h"
+#include "engines/weights.h"
 #include "net/files.h"
 
 #include <errno.h>
@@ -121,9 +121,9 @@ bool fleet_state_open(struct fleet *fleet, const char *state_dir, struct error *
                   (!text.len || restore(fleet, buf_str(&text), error));
     buf_free(&text);
     if (opened && is_outdated(fleet->lock_fd))
-        versions_lose(fleet);
+        weights_lose(fleet);
     for (size_t i = 0; opened && i < fleet->engine_count; i++)
-        versions_judge(fleet->engines[i]);
+        weights_judge(fleet->engines[i]);
     return opened;
 }
 
@@ -212,7 +212,7 @@ static void queue_save(struct fleet *fleet, bool for_sync)
 {
     struct save *save = mem_zalloc(sizeof *save);
     *save = (struct save){.fleet = fleet, .for_sync = for_sync};
-    save->knows_version = !versions_are_lost(fleet);
+    save->knows_version = !weights_are_lost(fleet);
     describe(fleet, &save->text);
     fleet->saving.again = false;
     fleet->saving.queued++;

@@ -36,7 +36,7 @@ const struct hindrance *hindrance_behind_status(const struct engine *engine, int
 {
     if (status != 401 && status != 403)
         return NULL;
-    if (engine->facts.kind != &kind_sglang)
+    if (engine->capabilities.kind != &kind_sglang)
         return &other_key;
     return status == 403 ? &no_admin_key : &other_admin_key;
 }
@@ -44,21 +44,23 @@ const struct hindrance *hindrance_behind_status(const struct engine *engine, int
 /* The engine's answer to a harmless admin call decides. Where it lacks the routes for that, its flags do. */
 const struct hindrance *hindrance_to_syncs(const struct engine *engine)
 {
-    const struct facts *facts = &engine->facts;
-    if (facts->admin == ADMIN_MISSING)
+    const struct capabilities *capabilities = &engine->capabilities;
+    if (capabilities->admin == ADMIN_MISSING)
         return &no_dev_mode;
-    if (facts->admin != ADMIN_UNTRIED)
-        return facts->admin == ADMIN_OPEN ? NULL
-                                          : hindrance_behind_status(engine, facts->admin == ADMIN_LOCKED ? 403 : 401);
-    bool needs_key = release_is_known(facts->kind, facts->release) && !engine_can(engine, CAN_UPDATE_WITHOUT_KEY);
-    return facts->admin_key == KEY_UNSET && needs_key                            ? &no_admin_key
-           : facts->admin_key == KEY_SET && !engine->fleet->options.engine_token ? &other_admin_key
-                                                                                 : NULL;
+    if (capabilities->admin != ADMIN_UNTRIED)
+        return capabilities->admin == ADMIN_OPEN
+                   ? NULL
+                   : hindrance_behind_status(engine, capabilities->admin == ADMIN_LOCKED ? 403 : 401);
+    bool needs_key =
+        release_is_known(capabilities->kind, capabilities->release) && !engine_can(engine, CAN_UPDATE_WITHOUT_KEY);
+    return capabilities->admin_key == KEY_UNSET && needs_key                            ? &no_admin_key
+           : capabilities->admin_key == KEY_SET && !engine->fleet->options.engine_token ? &other_admin_key
+                                                                                        : NULL;
 }
 
 const struct hindrance *hindrance_to_joining(const struct engine *engine)
 {
-    const struct parallelism *told = &engine->facts.parallelism;
+    const struct parallelism *told = &engine->capabilities.parallelism;
     return told->lacks_transfer_engine  ? &no_transfer_engine
            : told->stages_share_ranks   ? &pipeline_stages
            : told->replicas_share_ranks ? &plain_data_parallelism
@@ -67,17 +69,17 @@ const struct hindrance *hindrance_to_joining(const struct engine *engine)
 
 const struct hindrance *hindrance_to_keeping(const struct engine *engine)
 {
-    return engine->facts.kind->project == PROJECT_SGLANG && !engine_can(engine, CAN_FLUSH_WHILE_PAUSED)
+    return engine->capabilities.kind->project == PROJECT_SGLANG && !engine_can(engine, CAN_FLUSH_WHILE_PAUSED)
                ? &no_flush_while_paused
                : NULL;
 }
 
 const struct hindrance *hindrance_to_disk_syncs(const struct engine *engine)
 {
-    return engine->facts.has_lora && !engine_can(engine, CAN_RELOAD_WITH_LORA) ? &lora_hides_weights : NULL;
+    return engine->capabilities.has_lora && !engine_can(engine, CAN_RELOAD_WITH_LORA) ? &lora_hides_weights : NULL;
 }
 
 const struct hindrance *hindrance_to_reloading(const struct engine *engine)
 {
-    return engine->facts.has_own_draft ? &draft_is_reloaded : NULL;
+    return engine->capabilities.has_own_draft ? &draft_is_reloaded : NULL;
 }

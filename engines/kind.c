@@ -19,7 +19,7 @@ const struct engine_kind *engine_kind_at(int index)
 
 static enum step_verdict read_models(const struct step_context *context)
 {
-    struct facts *facts = &context->engine->found;
+    struct capabilities *capabilities = &context->engine->found;
     if (context->status == 401) {
         error_set(context->error, "it wants an API key: set TAILGATE_ENGINE_TOKEN");
         return STEP_FAILED;
@@ -28,24 +28,24 @@ static enum step_verdict read_models(const struct step_context *context)
         return context->status == 404 ? STEP_NEXT : step_refused(context);
     struct str first = json_first(json_get(context->json, "data"));
     struct str owner = json_get(first, "owned_by");
-    facts->takes_global_ranks = json_string_is(owner, "vllm-frontend-rs"); /* vLLM's front end in Rust */
-    if (!facts->kind && facts->takes_global_ranks)
-        facts->kind = &kind_vllm;
-    for (size_t i = 0; !facts->kind && i < COUNT_OF(kinds); i++)
+    capabilities->takes_global_ranks = json_string_is(owner, "vllm-frontend-rs"); /* vLLM's front end in Rust */
+    if (!capabilities->kind && capabilities->takes_global_ranks)
+        capabilities->kind = &kind_vllm;
+    for (size_t i = 0; !capabilities->kind && i < COUNT_OF(kinds); i++)
         if (kinds[i]->owned_by && json_string_is(owner, kinds[i]->owned_by))
-            facts->kind = kinds[i];
-    facts->context_tokens = json_count_or(json_get(first, "max_model_len"), 0);
+            capabilities->kind = kinds[i];
+    capabilities->context_tokens = json_count_or(json_get(first, "max_model_len"), 0);
     engine_set_models(context->engine, context->json);
     return STEP_NEXT;
 }
 
-static bool if_not_discovered(const struct step_context *context, struct admin_call *call)
+static bool if_not_discovered(const struct step_context *context, struct admin_message *call)
 {
     (void)call;
     return !context->engine->worker;
 }
 
-static bool if_unknown(const struct step_context *context, struct admin_call *call)
+static bool if_unknown(const struct step_context *context, struct admin_message *call)
 {
     (void)call;
     return !context->engine->found.kind;
@@ -73,7 +73,7 @@ static enum step_verdict read_vllm_sign(const struct step_context *context)
     return recognise(context, "version", &kind_vllm);
 }
 
-const struct step identify_steps[] = {
+const struct admin_step identify_steps[] = {
     {.target = "/v1/models", .ask = if_not_discovered, .read = read_models, .any_status = true},
     {.target = "/model_info", .ask = if_unknown, .read = read_sglang_sign, .optional = true},
     {.target = "/props", .ask = if_unknown, .read = read_llama_sign, .optional = true},
@@ -90,5 +90,5 @@ static enum step_verdict read_health(const struct step_context *context)
 const struct engine_kind kind_generic = {
     .name = "generic",
     .routes = (1U << LANE_COUNT) - 1,
-    .poll = (const struct step[]){{.target = "/health", .read = read_health, .any_status = true}, {0}},
+    .poll = (const struct admin_step[]){{.target = "/health", .read = read_health, .any_status = true}, {0}},
 };

@@ -1,20 +1,20 @@
 /* What differs between kinds of engine. Each kind's file fills in one of these. */
 #pragma once
 
-#include "engines/body.h"
-#include "engines/script.h"
+#include "engines/call_sequence.h"
+#include "protocol/body.h"
 
 #define CALL_ID_BYTES 33 /* fixed in width, because SGLang aborts by prefix */
 
 /* What an engine is told in each phase of a sync. Any may be NULL. */
-struct sync_scripts {
-    const struct step *check;
-    const struct step *measure;                          /* before a collective: fills in its parallelism */
-    const struct step *pause, *reload;                   /* `reload` is from disk */
-    const struct step *const *native, *const *extension; /* by enum collective_call */
-    const struct step *flush, *verify;
-    const struct step *resume; /* its first step undoes the pause, as it stands */
-    const char *group_kind;    /* engines of one such kind can share a collective */
+struct sync_calls {
+    const struct admin_step *check;
+    const struct admin_step *measure;                          /* before a collective: fills in its parallelism */
+    const struct admin_step *pause, *reload;                   /* `reload` is from disk */
+    const struct admin_step *const *native, *const *extension; /* by enum collective_call */
+    const struct admin_step *flush, *verify;
+    const struct admin_step *resume; /* its first step undoes the pause, as it stands */
+    const char *group_kind;          /* engines of one such kind can share a collective */
     bool pauses_only_to_freeze;
 };
 
@@ -27,14 +27,14 @@ struct engine_kind {
     const char *owned_by; /* as /v1/models gives it */
     uint32_t routes;      /* a bit for each that it speaks */
 
-    const struct step *describe; /* at first contact, and after it has been dead */
-    const struct step *poll;
-    const struct sync_scripts *sync; /* NULL if it takes no weights */
-    bool stamp_is_label;             /* its stamp is a version that someone gave it, and not just a sign of a reload */
+    const struct admin_step *describe; /* at first contact, and after it has been dead */
+    const struct admin_step *poll;
+    const struct sync_calls *sync; /* NULL if it takes no weights */
+    bool stamp_is_label;           /* its stamp is a version that someone gave it, and not just a sign of a reload */
 
     bool behind_dynamo; /* its URL takes only admin calls: generations go to the frontend, which is told who is meant */
     enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
-    void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);
+    void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call);
     bool aborts_in_batches;        /* `abort` adds to a call that already names others */
     const char *queued_abort_text; /* is in the message of a call that was aborted while it waited, and ran no more */
     const char *paused_text;
@@ -67,4 +67,4 @@ const char *engine_kind_name(int index);
 const struct engine_kind *engine_kind_at(int index);
 
 /* Finds the engine's kind, and reads its list of models. */
-extern const struct step identify_steps[];
+extern const struct admin_step identify_steps[];

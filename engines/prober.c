@@ -6,9 +6,9 @@
 #include "engines/prober.h"
 
 #include "base/log.h"
-#include "engines/errand.h"
+#include "engines/aborts.h"
 #include "engines/fleet.h"
-#include "engines/versions.h"
+#include "engines/weights.h"
 
 #include <math.h>
 
@@ -49,17 +49,17 @@ static void set_health(struct engine *engine, enum health health, const char *pr
                                            : "asleep");
 }
 
-static void missed(struct engine *engine, enum script_outcome outcome, const char *problem)
+static void missed(struct engine *engine, enum sequence_outcome outcome, const char *problem)
 {
     struct prober *prober = &engine->prober;
-    if (outcome == SCRIPT_STARVED)
+    if (outcome == SEQUENCE_STARVED)
         return;
-    if (outcome == SCRIPT_LOST)
+    if (outcome == SEQUENCE_LOST)
         prober->misses = engine->heard_ns > prober->began_ns ? 0 : prober->misses + 1;
-    if (outcome != SCRIPT_LOST || prober->misses >= MISSES_TO_DIE) {
+    if (outcome != SEQUENCE_LOST || prober->misses >= MISSES_TO_DIE) {
         set_health(engine, HEALTH_DEAD, problem);
         prober->described = false;
-        versions_on_death(engine, outcome == SCRIPT_PORT_CLOSED);
+        weights_on_death(engine, outcome == SEQUENCE_PORT_CLOSED);
         if (engine->source == ENGINE_RECALLED && !engine->retired) /* it belonged to a run that is over */
             fleet_retire(engine);
     } else if (engine->health == HEALTH_DETECTING) {
@@ -73,16 +73,16 @@ static void end_stray_pause(struct engine *engine)
     if (!engine->seen.paused && clock_now() >= engine->stray_pause_ns)
         engine->stray_pause_ns = 0;
     bool ours = engine->weights.paused_by_us || engine->stray_pause_ns;
-    const struct sync_scripts *scripts = engine->facts.kind->sync;
-    if (!ours || engine->weights.in_doubt || engine->seen.asleep || !scripts || !scripts->resume)
+    const struct sync_calls *calls = engine->capabilities.kind->sync;
+    if (!ours || engine->weights.in_doubt || engine->seen.asleep || !calls || !calls->resume)
         return;
     if (!engine->seen.paused && engine->weights.paused_by_us) {
         engine->weights.paused_by_us = false;
         fleet_save(engine->fleet);
     } else if (engine->seen.paused && !engine->errands.count) {
-        struct admin_call call = {0};
-        buf_add_text(&call.target, scripts->resume->target);
-        buf_add_text(&call.body, scripts->resume->body);
+        struct admin_message call = {0};
+        buf_add_text(&call.target, calls->resume->target);
+        buf_add_text(&call.body, calls->resume->body);
         engine_send(engine, call);
     }
 }
@@ -94,24 +94,24 @@ static void answered(struct engine *engine)
     prober->evicted = engine->suspect = false;
     engine->heard_ns = clock_now();
     set_health(engine, engine->seen.asleep ? HEALTH_ASLEEP : engine->seen.paused ? HEALTH_PAUSED : HEALTH_ALIVE, NULL);
-    versions_on_sighting(engine);
+    weights_on_poll(engine);
     end_stray_pause(engine);
     if (engine->source == ENGINE_RECALLED)
         engine->source = ENGINE_ADDED;
 }
 
-static void conclude(void *arg, enum script_outcome outcome, const char *problem)
+static void conclude(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
-    bool broke = prober->script.broke;
-    prober->answered = outcome == SCRIPT_DONE;
-    if (outcome == SCRIPT_DONE)
+    bool broke = prober->sequence.broke;
+    prober->answered = outcome == SEQUENCE_DONE;
+    if (outcome == SEQUENCE_DONE)
         answered(engine);
     else
         missed(engine, outcome, problem);
     engine_publish(engine);
-    if (outcome == SCRIPT_DONE && prober->for_deadline_ns) {
+    if (outcome == SEQUENCE_DONE && prober->for_deadline_ns) {
         fleet_report_poll(engine, clock_now() - prober->for_deadline_ns, prober->skipped);
         prober->skipped = 0;
     }
@@ -121,7 +121,7 @@ static void conclude(void *arg, enum script_outcome outcome, const char *problem
         prober_cancel(first);
         first->done(first->arg);
     }
-    if (outcome == SCRIPT_LOST && broke && has_version_to_lose(engine))
+    if (outcome == SEQUENCE_LOST && broke && has_version_to_lose(engine))
         prober_suspect(engine);
     if (prober->waiters.count)
         prober_refresh(engine);
@@ -129,45 +129,45 @@ static void conclude(void *arg, enum script_outcome outcome, const char *problem
 
 static void poll_engine(struct engine *engine)
 {
-    engine->seen = (struct sighting){0};
+    engine->seen = (struct poll_result){0};
     for (uint32_t i = 0; i < engine->rank_count; i++)
         engine->ranks[i]->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
-    script_run(&engine->prober.script, engine->facts.kind->poll, NULL, &engine->prober.missing_routes,
-               options_of(engine)->probe_timeout_ns, conclude, engine);
+    sequence_run(&engine->prober.sequence, engine->capabilities.kind->poll, NULL, &engine->prober.missing_routes,
+                 options_of(engine)->probe_timeout_ns, conclude, engine);
 }
 
-static void on_identified(void *arg, enum script_outcome outcome, const char *problem);
+static void on_identified(void *arg, enum sequence_outcome outcome, const char *problem);
 
-static void on_described(void *arg, enum script_outcome outcome, const char *problem)
+static void on_described(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct engine *engine = arg;
-    if (outcome != SCRIPT_DONE) {
+    if (outcome != SEQUENCE_DONE) {
         conclude(engine, outcome, problem);
         return;
     }
-    bool has_gaps = engine->prober.script.passed_over || engine->found.config_withheld;
+    bool has_gaps = engine->prober.sequence.passed_over || engine->found.config_withheld;
     if (has_gaps && !(engine->prober.missing_routes & DESCRIBING_AGAIN)) {
         engine->prober.missing_routes |= DESCRIBING_AGAIN;
-        on_identified(engine, SCRIPT_DONE, NULL);
+        on_identified(engine, SEQUENCE_DONE, NULL);
         return;
     }
-    engine_adopt_facts(engine);
+    engine_adopt_capabilities(engine);
     engine->prober.described = true;
     engine->prober.missing_routes = has_gaps ? PARTLY_DESCRIBED : 0;
     poll_engine(engine);
 }
 
-static void on_identified(void *arg, enum script_outcome outcome, const char *problem)
+static void on_identified(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct engine *engine = arg;
-    if (outcome != SCRIPT_DONE) {
+    if (outcome != SEQUENCE_DONE) {
         conclude(engine, outcome, problem);
         return;
     }
     if (!engine->found.kind)
         engine->found.kind = &kind_generic;
-    script_run(&engine->prober.script, engine->found.kind->describe, NULL, NULL,
-               DESCRIBE_TIMEOUTS * options_of(engine)->probe_timeout_ns, on_described, engine);
+    sequence_run(&engine->prober.sequence, engine->found.kind->describe, NULL, NULL,
+                 DESCRIBE_TIMEOUTS * options_of(engine)->probe_timeout_ns, on_described, engine);
 }
 
 static void probe(struct engine *engine, uint64_t for_deadline_ns)
@@ -180,9 +180,9 @@ static void probe(struct engine *engine, uint64_t for_deadline_ns)
         return;
     }
     prober->missing_routes &= ~DESCRIBING_AGAIN;
-    engine->found = (struct facts){.kind = engine->given.kind, .ranks = 1};
-    script_run(&prober->script, identify_steps, NULL, NULL, options_of(engine)->probe_timeout_ns, on_identified,
-               engine);
+    engine->found = (struct capabilities){.kind = engine->given.kind, .ranks = 1};
+    sequence_run(&prober->sequence, identify_steps, NULL, NULL, options_of(engine)->probe_timeout_ns, on_identified,
+                 engine);
 }
 
 static void evict_if_silent(struct engine *engine, uint64_t now)
@@ -199,7 +199,7 @@ static void on_deadline(void *arg)
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
-    if (engine->retired && !engine_in_flight(engine) && !engine->borrowers && !prober->waiters.count) {
+    if (engine->retired && !engine_in_flight(engine) && !engine->refs && !prober->waiters.count) {
         fleet_drop(engine);
         return;
     }
@@ -211,7 +211,7 @@ static void on_deadline(void *arg)
     prober->staggered = true;
     timer_at(&prober->timer, prober->due_ns);
     evict_if_silent(engine, now);
-    bool occupied = prober->script.step || engine->updating;
+    bool occupied = prober->sequence.step || engine->updating;
     prober->skipped += prober->described ? (uint32_t)passed + occupied : 0;
     if (!occupied)
         probe(engine, deadline);
@@ -248,7 +248,7 @@ static void on_connection_dropped(void *arg)
 void prober_start(struct engine *engine)
 {
     struct prober *prober = &engine->prober;
-    script_init(&prober->script, engine);
+    sequence_init(&prober->sequence, engine);
     timer_init(&prober->timer, engine->fleet->base, on_deadline, engine);
     http_origin_watch(engine->origin, on_connection_dropped, engine);
     prober->due_ns = clock_now();
@@ -257,13 +257,13 @@ void prober_start(struct engine *engine)
 
 void prober_stop(struct engine *engine)
 {
-    script_stop(&engine->prober.script);
+    sequence_stop(&engine->prober.sequence);
     timer_stop(&engine->prober.timer);
 }
 
 void prober_refresh(struct engine *engine)
 {
-    if (!engine->prober.script.step && !engine->updating)
+    if (!engine->prober.sequence.step && !engine->updating)
         probe(engine, 0);
 }
 
@@ -291,5 +291,5 @@ void prober_cancel(struct probe_waiter *waiter)
 
 void prober_interrupt(struct engine *engine)
 {
-    script_stop(&engine->prober.script);
+    sequence_stop(&engine->prober.sequence);
 }

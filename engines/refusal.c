@@ -18,7 +18,7 @@ static bool found_no_checkpoint(const struct engine *engine, struct str json)
 {
     struct buf message = {0};
     json_decode(json_get(json, "message"), &message);
-    bool all = engine->facts.kind == &kind_sglang && engine->facts.parallelism.hosts <= 1;
+    bool all = engine->capabilities.kind == &kind_sglang && engine->capabilities.parallelism.hosts <= 1;
     for (const char *part = buf_text(&message); all && part; part = strstr(part + 1, " | "))
         all = str_starts(str_from(part + strspn(part, " |")), "Failed to get weights iterator");
     buf_free(&message);

@@ -1,7 +1,7 @@
 /* What an engine's "no" to an admin call shows. Syncs and trainers' own updates go by the same rule. */
 #pragma once
 
-#include "engines/script.h"
+#include "engines/call_sequence.h"
 
 /* Whether the reply shows that the engine turned the call away before it could touch any weights. */
 bool refusal_touched_nothing(const struct engine *engine, int status, struct str body);

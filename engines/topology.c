@@ -1,12 +1,12 @@
 #include "engines/topology.h"
 
-#include "engines/discovery.h"
+#include "engines/dynamo/discovery.h"
 
 #define PINNED_CHANNELS 8
 
 struct nccl_needs engine_nccl_needs(const struct engine *engine)
 {
-    const struct parallelism *told = &engine->facts.parallelism;
+    const struct parallelism *told = &engine->capabilities.parallelism;
     return (struct nccl_needs){
         .cumem = told->uses_cumem || (told->on_fabric && !engine_can(engine, CAN_LEAVE_CUMEM_ON_FABRIC)),
         .channels = told->pins_channels && !engine_can(engine, CAN_LEAVE_CHANNELS) ? PINNED_CHANNELS : 0};
@@ -14,9 +14,9 @@ struct nccl_needs engine_nccl_needs(const struct engine *engine)
 
 struct topology engine_topology(const struct engine *engine)
 {
-    const struct parallelism *told = &engine->facts.parallelism;
+    const struct parallelism *told = &engine->capabilities.parallelism;
     const struct engine_url *given = &engine->given;
-    struct topology topology = {.ranks = told->ranks ? told->ranks : engine->facts.ranks,
+    struct topology topology = {.ranks = told->ranks ? told->ranks : engine->capabilities.ranks,
                                 .deployment_ranks = told->deployment_ranks,
                                 .deployment = *told->deployment ? told->deployment : NULL,
                                 .lockstep = told->lockstep};

@@ -4,7 +4,7 @@
  */
 #include "net/http_server.h"
 
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "net/http_exchange.h"
 #include "net/limits.h"
 

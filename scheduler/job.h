@@ -5,7 +5,7 @@
 #include "base/list.h"
 #include "base/str.h"
 #include "predictors/predict.h"
-#include "scheduler/stake.h"
+#include "scheduler/auto/expected_load.h"
 
 #define NO_TOKEN_LIMIT UINT32_MAX
 
@@ -30,7 +30,7 @@ struct job_spec {
 };
 
 /* Within a wave: the lowest tier first, then the most tokens, then the lowest tie, then arrival. */
-struct rank {
+struct priority {
     uint32_t tier;
     double tokens;
     uint64_t tie;
@@ -61,7 +61,7 @@ struct job {
     struct job_plan plan;
 
     /* While it waits. */
-    struct rank rank;
+    struct priority rank;
     struct heap_node queue_node;
     struct link queue_link;
     uint64_t queued_ns, queued_at_admission;

@@ -1,37 +1,37 @@
 /* The orders of admission. The six named ones are those of NVIDIA's NeMo-RL, pull request 4007. */
-#include "scheduler/plan.h"
+#include "scheduler/auto/plan.h"
 #include "scheduler/policy.h"
 #include "scheduler/wave.h"
 
 enum tier { TIER_PROBE, TIER_ESTIMATED, TIER_UNSEEN };
 
-static struct rank by_estimate(const struct job *job, double tokens)
+static struct priority by_estimate(const struct job *job, double tokens)
 {
-    return (struct rank){TIER_ESTIMATED, MIN(tokens, job->spec.max_tokens), 0, "longest estimate"};
+    return (struct priority){TIER_ESTIMATED, MIN(tokens, job->spec.max_tokens), 0, "longest estimate"};
 }
 
 /* One probe of each group first. Until it ends, the rest count as the longest possible, and groups take turns. */
-static struct rank probing(const struct job *job, double tokens_once_probed)
+static struct priority probing(const struct job *job, double tokens_once_probed)
 {
     if (job->group->probed)
         return by_estimate(job, tokens_once_probed);
     if (job->group->probe == job)
-        return (struct rank){TIER_PROBE, 0, 0, "probe"};
-    return (struct rank){TIER_ESTIMATED, job->spec.max_tokens, job->sibling_index, "awaiting probe"};
+        return (struct priority){TIER_PROBE, 0, 0, "probe"};
+    return (struct priority){TIER_ESTIMATED, job->spec.max_tokens, job->sibling_index, "awaiting probe"};
 }
 
-static struct rank rank_arrival(const struct job *job)
+static struct priority rank_arrival(const struct job *job)
 {
     (void)job;
-    return (struct rank){TIER_UNSEEN, 0, 0, "arrival"};
+    return (struct priority){TIER_UNSEEN, 0, 0, "arrival"};
 }
 
-static struct rank rank_lfs(const struct job *job)
+static struct priority rank_lfs(const struct job *job)
 {
     return probing(job, job->group->longest_tokens);
 }
 
-static struct rank rank_predicted(const struct job *job)
+static struct priority rank_predicted(const struct job *job)
 {
     return by_estimate(job, MAX(job->group->evidence.hint_tokens, job->group->longest_tokens));
 }
@@ -41,17 +41,17 @@ static bool in_history(const struct job *job)
     return lengths_weight(&job->group->evidence.history) > 0;
 }
 
-static struct rank rank_history(const struct job *job)
+static struct priority rank_history(const struct job *job)
 {
     return in_history(job) ? by_estimate(job, lengths_mean(&job->group->evidence.history)) : rank_arrival(job);
 }
 
-static struct rank rank_oracle_probe(const struct job *job)
+static struct priority rank_oracle_probe(const struct job *job)
 {
     return probing(job, job->group->longest_exact_tokens);
 }
 
-static struct rank rank_exact(const struct job *job)
+static struct priority rank_exact(const struct job *job)
 {
     return by_estimate(job, (double)job->spec.exact_tokens - job->held_tokens);
 }

@@ -26,7 +26,7 @@ struct policy {
     bool uncapped;   /* sends everything at once */
 
     /* Asked again when the job's group learns something. */
-    struct rank (*rank)(const struct job *job);
+    struct priority (*rank)(const struct job *job);
     const struct placer *placer; /* without a function, the plan places and cuts: see plan.h */
 };
 

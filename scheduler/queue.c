@@ -54,7 +54,7 @@ void queue_remove(struct queue *queue, struct job *job, bool admitted)
         queue->peak = 0;
 }
 
-void queue_rerank(struct queue *queue, struct job *job, struct rank rank)
+void queue_rerank(struct queue *queue, struct job *job, struct priority rank)
 {
     job->rank = rank;
     heap_update(&queue->by_rank, &job->queue_node);

@@ -16,7 +16,7 @@ void queue_free(struct queue *queue);
 /* The job's rank must be set. */
 void queue_add(struct queue *queue, struct job *job, uint64_t now_ns);
 void queue_remove(struct queue *queue, struct job *job, bool admitted);
-void queue_rerank(struct queue *queue, struct job *job, struct rank rank);
+void queue_rerank(struct queue *queue, struct job *job, struct priority rank);
 
 /* The job to admit next, or NULL. *overdue says that it is next by age, not by rank. */
 struct job *queue_head(const struct queue *queue, bool *overdue);

@@ -6,8 +6,8 @@
  */
 #pragma once
 
+#include "scheduler/auto/plan.h"
 #include "scheduler/gate.h"
-#include "scheduler/plan.h"
 #include "scheduler/policy.h"
 #include "scheduler/queue.h"
 #include "scheduler/wave.h"

@@ -1,7 +1,7 @@
 #include "trace/transcode.h"
 
-#include "base/json.h"
-#include "base/json_write.h"
+#include "base/json/json.h"
+#include "base/json/write.h"
 
 #include <errno.h>
 #include <math.h>

@@ -2,7 +2,7 @@
 
 #include "base/base64.h"
 #include "base/hash.h"
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "sync/sender/gpu_calls.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "sync/sender/needs.h"
 
-#include "base/json.h"
+#include "base/json/json.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "sync/sender/safetensors.h"
 
-#include "base/json.h"
-#include "base/json_write.h"
+#include "base/json/json.h"
+#include "base/json/write.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

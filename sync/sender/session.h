@@ -1,8 +1,8 @@
 /* One push's dealings with the daemon: its questions, its order, and the events of the sync. */
 #pragma once
 
-#include "base/json.h"
-#include "base/json_write.h"
+#include "base/json/json.h"
+#include "base/json/write.h"
 #include "sync/sender/caller.h"
 #include "sync/sender/uplink.h"
 

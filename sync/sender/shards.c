@@ -6,7 +6,7 @@
 #include "sync/sender/shards.h"
 
 #include "base/hash.h"
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "net/files.h"
 #include "sync/sender/gpu.h"
 #include "sync/sender/safetensors.h"

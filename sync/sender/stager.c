@@ -1,6 +1,6 @@
 #include "sync/sender/stager.h"
 
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "sync/sender/gpu_calls.h"
 #include "sync/sender/packer.h"
 

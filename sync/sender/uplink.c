@@ -1,6 +1,6 @@
 #include "sync/sender/uplink.h"
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "net/url.h"
 #include "sync/sender/threads.h"
 

@@ -1,7 +1,7 @@
 #include "sync/sender/weight.h"
 
 #include "base/hash.h"
-#include "base/json_write.h"
+#include "base/json/write.h"
 
 #include <stdlib.h>
 

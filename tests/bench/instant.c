@@ -4,7 +4,7 @@
  */
 #include "net/files.h"
 #include "net/http_server.h"
-#include "net/sse.h"
+#include "protocol/sse.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* Reads documents, each after its length, and answers each with the scanner's verdict and its value as msgpack. */
-#include "base/json.h"
+#include "base/json/json.h"
 #include "trace/transcode.h"
 
 #include <stdio.h>

@@ -5,7 +5,7 @@ import re
 import pytest
 from harness import ROOT, run
 
-LAYERS = ["base", "predictors", "scheduler", "net", "engines", "trace", "sync", "dispatch", "sim", "cli"]
+LAYERS = ["base", "predictors", "scheduler", "protocol", "net", "engines", "trace", "sync", "dispatch", "sim", "cli"]
 
 
 @pytest.mark.parametrize(

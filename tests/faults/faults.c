@@ -2,7 +2,7 @@
  * Which faults a run gets. Its seed picks one cell: a fault at one call, or a mishap in one phase, of one mode and
  * means. The first run of each cell has that alone, and later ones have random faults besides.
  */
-#include "engines/versions.h"
+#include "engines/weights.h"
 #include "tests/faults/node.h"
 
 #include <stdio.h>

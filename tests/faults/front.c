@@ -1,5 +1,5 @@
 /* Stands in for net/http_server.c, and holds the daemon to one ending for each call. */
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "tests/faults/world.h"
 
 #include <stdarg.h>

@@ -2,7 +2,7 @@
  * The course of a run: the trainer syncs a few times among faults; then the faults stop, the operator restarts what is
  * stuck, and one more sync has to commit.
  */
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "tests/faults/node.h"
 
 #include <stdio.h>

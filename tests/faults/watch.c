@@ -1,5 +1,5 @@
 /* What is checked after every event, when a sync ends, and when the run does. */
-#include "engines/versions.h"
+#include "engines/weights.h"
 #include "tests/faults/node.h"
 
 #include <stdlib.h>
@@ -43,7 +43,7 @@ static void watch_sync(const struct coordinator *coordinator)
     if (coordinator->sync && coordinator->sync->began_ns != seen.sync_began_ns) {
         seen.sync_began_ns = coordinator->sync->began_ns;
         world.syncs[world.sync_count++] = (struct past_sync){
-            .version = version_number(coordinator->sync->order.version), .began_ns = seen.sync_began_ns};
+            .version = version_number(coordinator->sync->request.version), .began_ns = seen.sync_began_ns};
     }
     const struct sync *sync = coordinator->catch_up ? coordinator->catch_up : coordinator->sync;
     if (!sync) {
@@ -154,7 +154,7 @@ void watch_the_end(void)
         const struct node *node = node_of(engine);
         if (engine_problem(engine))
             violation("node %zu does not serve in the end: %s", node->index, engine_problem(engine));
-        if (engine_in_flight(engine) || engine->borrowers || engine->weights.paused_by_us || engine->outgoing ||
+        if (engine_in_flight(engine) || engine->refs || engine->weights.paused_by_us || engine->outgoing ||
             !engine->ranks[0]->replica->lanes)
             violation("the daemon has not let go of node %zu", node->index);
         if (node->pause != RUNS || node->generations.count || node_weights(node) != world.committed)

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "dispatch/daemon.h"
-#include "sync/driver.h"
+#include "sync/managed/driver.h"
 
 #define MAX_NODES 5
 #define MAX_SYNCS 64

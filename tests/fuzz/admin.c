@@ -1,8 +1,8 @@
 /* The other bodies that are read: a trainer's admin call, a whole wave, and Dynamo's list of workers. */
 #include "base/settings.h"
-#include "dispatch/admin_order.h"
-#include "dispatch/wave_order.h"
-#include "engines/dynamo_list.h"
+#include "dispatch/routes/wave_request.h"
+#include "engines/dynamo/worker_list.h"
+#include "sync/trainer/request.h"
 #include "tests/fuzz/fuzz.h"
 
 static struct http_message message_of(struct str target, struct str body)
@@ -23,18 +23,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     struct http_message message = message_of(target, body);
     const struct admin_route *route = admin_route_find(http_path(&message));
-    struct admin_order order = {0};
+    struct admin_request order = {0};
     if (route)
-        admin_order_read(route, &message, &order, &error);
-    admin_order_free(&order);
+        admin_request_read(route, &message, &order, &error);
+    admin_request_free(&order);
 
     static struct sched sched;
     static struct daemon daemon = {.sched = &sched};
     sched.policy = policy_at(choice_find(policy_name, STR("auto")));
-    struct wave_order wave = {.daemon = &daemon, .message = message, .served_routes = ~0U};
-    bool read = wave_order_read(&wave, &error);
+    struct wave_request wave = {.daemon = &daemon, .message = message, .served_routes = ~0U};
+    bool read = wave_request_read(&wave, &error);
     assert(!read || (wave.item_count && wave.samples >= wave.item_count));
-    wave_order_free(&wave);
+    wave_request_free(&wave);
 
     struct engine_url discovery;
     struct worker_list list;

@@ -1,8 +1,8 @@
 /* Generation requests and replies, through all that reads, rewrites, joins or merges them. */
 #include "engines/fleet.h"
-#include "engines/join.h"
-#include "engines/merge.h"
-#include "engines/rewrite.h"
+#include "protocol/join.h"
+#include "protocol/merge.h"
+#include "protocol/rewrite.h"
 #include "tests/fuzz/fuzz.h"
 
 static void try_request(enum route route, struct str text)

@@ -1,5 +1,5 @@
 /* The scanner says the same of a text in pieces or whole, with vectors or without; skimming agrees on what is valid. */
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/hash.h"
 #include "tests/fuzz/fuzz.h"
 #include "trace/transcode.h"

@@ -1,6 +1,6 @@
 /* What `tailgate sim` reads: CSV, and trace dumps. */
 #include "base/log.h"
-#include "sim/replay_input.h"
+#include "sim/offline/input.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,5 +1,5 @@
 /* The engines' Prometheus text. */
-#include "engines/prometheus.h"
+#include "protocol/prometheus.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,6 +1,6 @@
 /* Server-sent events: a search that goes on from where the last one stopped finds the same frames. */
-#include "net/sse.h"
-#include "engines/merge.h"
+#include "protocol/sse.h"
+#include "protocol/merge.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,8 +1,8 @@
 /* Stored traces, dumped in each format; and the same bytes as stored history. */
 #include "base/log.h"
 #include "tests/fuzz/fuzz.h"
-#include "trace/dump.h"
-#include "trace/history_codec.h"
+#include "trace/export/dump.h"
+#include "trace/store/history_codec.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

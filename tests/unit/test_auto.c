@@ -1,7 +1,7 @@
 /* The `auto` policy: what it gains on generated waves, and what it must hold to whatever engines do. */
 #include "base/settings.h"
 #include "scheduler/sched.h"
-#include "sim/replay.h"
+#include "sim/offline/simulation.h"
 #include "tests/unit/lognormal.h"
 #include "tests/unit/test.h"
 

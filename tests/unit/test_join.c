@@ -1,5 +1,5 @@
 /* Orders of calls that the end-to-end tests reach only by chance. */
-#include "engines/join.h"
+#include "protocol/join.h"
 #include "test.h"
 
 #define REPLY(ids, meta) "{\"text\":\"\",\"output_ids\":[" ids "],\"meta_info\":{" meta "}}"

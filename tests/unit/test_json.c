@@ -1,5 +1,5 @@
-#include "base/json_write.h"
-#include "base/splice.h"
+#include "base/json/splice.h"
+#include "base/json/write.h"
 #include "test.h"
 
 enum { TAG_IDS = 1, TAG_LIMIT, TAG_OTHER, TAGS };

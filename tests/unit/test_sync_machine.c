@@ -1,4 +1,4 @@
-#include "sync/machine.h"
+#include "sync/managed/machine.h"
 #include "test.h"
 
 #define MEMBERS 2

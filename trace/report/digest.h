@@ -6,8 +6,8 @@
 #pragma once
 
 #include "base/list.h"
-#include "trace/dump.h"
-#include "trace/dump_fields.h"
+#include "trace/export/dump.h"
+#include "trace/export/fields.h"
 
 #define CALLS_KEPT 4
 #define STRAGGLERS_KEPT 8 /* of the last to end, and as many of the longest */

@@ -1,0 +1,29 @@
+/* Changes a few spans of a JSON text and leaves every other byte alone. All zeros is no change. */
+#pragma once
+
+#include "base/json/json.h"
+
+struct splice {
+    struct buf edits; /* in order of position */
+    struct buf added; /* the new text of all edits */
+};
+
+void splice_free(struct splice *splice);
+
+/* Forgets the edits, and keeps the memory. */
+void splice_reset(struct splice *splice);
+
+/* The next three return a buffer to append the new text to, until the next edit. Edits must not overlap. */
+struct buf *splice_replace(struct splice *splice, struct json_span span);
+struct buf *splice_insert(struct splice *splice, size_t at);
+
+/* Replaces the `value` of an object's member or, if that is absent, adds the member at the end. */
+struct buf *splice_set(struct splice *splice, struct json_span object, const char *key, struct json_span value);
+
+/* Removes the member whose value lies at `value`, if there is one. The first member of an object becomes null. */
+void splice_remove(struct splice *splice, struct str text, struct json_span value);
+
+void splice_apply(const struct splice *splice, struct str text, struct buf *out);
+
+/* The result as at most `most` (1 or more) runs of bytes, which borrow from `text` and from the splice. */
+size_t splice_parts(struct splice *splice, struct str text, struct str *parts, size_t most);

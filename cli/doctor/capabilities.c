@@ -1,0 +1,87 @@
+#include "cli/doctor/capabilities.h"
+
+#include "engines/hindrances.h"
+#include "engines/weights.h"
+
+/* A step whose call the survey does not make, or which found no route, is passed over. */
+static void replay(struct engine *engine, const struct admin_step *steps, const struct sync_task *task,
+                   const struct survey *survey)
+{
+    for (const struct admin_step *step = steps; step->target; step++) {
+        const struct page *page = survey_page(survey, step->target);
+        struct error ignored;
+        struct step_context context = {.engine = engine, .step = step, .task = task, .error = &ignored};
+        struct admin_message unsent = {0};
+        if (step->ask) /* What it notes counts, but the survey has already chosen its calls. */
+            step->ask(&context, &unsent);
+        buf_free(&unsent.target);
+        buf_free(&unsent.body);
+        if (!page || !step->read || (page->status != 200 && !step->any_status))
+            continue;
+        context.status = page->status;
+        context.body = buf_str(&page->body);
+        context.json = page->json;
+        step->read(&context);
+    }
+}
+
+static void add_hindrance(struct findings *findings, enum finding_level level, const struct hindrance *hindrance)
+{
+    if (hindrance)
+        findings_add(findings, level, hindrance->fix, "%s", hindrance->what);
+}
+
+static void review_syncs(struct findings *findings, const struct engine *engine)
+{
+    add_hindrance(findings, FINDING_WARN, hindrance_to_syncs(engine));
+    add_hindrance(findings, FINDING_NOTE, hindrance_to_joining(engine));
+    if (release_is_known(engine->capabilities.kind, engine->capabilities.release))
+        add_hindrance(findings, FINDING_NOTE, hindrance_to_keeping(engine));
+    add_hindrance(findings, FINDING_WARN, hindrance_to_disk_syncs(engine));
+    add_hindrance(findings, FINDING_WARN, hindrance_to_reloading(engine));
+    if (weights_label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
+        findings_add(
+            findings, FINDING_WARN, "start it without --tokenizer-worker-num, or use SGLang 0.5.20 or later",
+            "its API processes disagree on which weights it holds, so any outage fences it until the next sync");
+    struct nccl_needs needs = engine_nccl_needs(engine);
+    if (needs.cumem)
+        findings_add(findings, FINDING_NOTE, "start a trainer that broadcasts with NCCL_CUMEM_ENABLE=1",
+                     "its flags turn on NCCL's cuMem buffers, on which every rank of a group must agree");
+    if (needs.channels)
+        findings_add(findings, FINDING_NOTE,
+                     "start a trainer that broadcasts with that number in NCCL_MIN_NCHANNELS and NCCL_MAX_NCHANNELS",
+                     "deterministic inference pins NCCL to %u channels, on which every rank of a group must agree",
+                     needs.channels);
+}
+
+static void review_cutting(struct findings *findings, const struct capabilities *capabilities)
+{
+    const char *no_abort = capabilities_why_no_cut_by_abort(capabilities);
+    bool told_already = capabilities->admin == ADMIN_MISSING || capabilities->admin == ADMIN_OTHER_KEY;
+    if (capabilities->uncuttable)
+        findings_add(findings, FINDING_NOTE,
+                     capabilities->kind == &kind_sglang
+                         ? "start it without --preferred-sampling-params and, before 0.5.18, without speculation"
+                         : "take the default penalty or max_new_tokens out of its generation config",
+                     "its generations cannot be cut and moved: %s", capabilities->uncuttable);
+    else if (no_abort && !told_already)
+        findings_add(findings, FINDING_NOTE, "for the mode carry, set TAILGATE_CUT_EVERY",
+                     "its generations are cut only at a limit: %s", no_abort);
+    else if (!no_abort && capabilities_aborts_may_miss(capabilities))
+        findings_add(findings, FINDING_NOTE, "run it with one API process, or a server for each rank",
+                     "it has %u API processes, and each aborts only its own requests", capabilities->api_processes);
+}
+
+void doctor_check_capabilities(struct findings *findings, const struct survey *survey,
+                               const struct fleet_options *options)
+{
+    const struct engine_kind *kind = survey_project_kind(survey);
+    struct fleet fleet = {.options = *options};
+    struct engine engine = {.fleet = &fleet, .given = survey->url, .found = {.kind = kind, .ranks = 1}};
+    replay(&engine, kind->describe, NULL, survey);
+    engine.capabilities = engine.found;
+    capabilities_settle(&engine.capabilities);
+    replay(&engine, kind->sync->check, &(struct sync_task){0}, survey);
+    review_syncs(findings, &engine);
+    review_cutting(findings, &engine.capabilities);
+}

@@ -1,0 +1,227 @@
+/*
+ * The end of a call that is one piece of a generation.
+ *
+ * Some engines report a cut without looking whether the last step drew an end token, and none says what its end tokens
+ * are. That step is then drawn again, whatever it holds. Keeping it only when it looks like an end, or dropping a step
+ * that the engine had checked, would give the sample two chances to stop there, and so favour short samples.
+ */
+#include "base/json/write.h"
+#include "base/log.h"
+#include "dispatch/request/call.h"
+#include "protocol/sse.h"
+
+#define DETOKENIZE_TIMEOUT_NS (30 * SECOND)
+
+bool piece_is_cut(const struct call *call)
+{
+    enum finish finish = call->reply.finish;
+    if (finish == FINISH_ABORT)
+        return call->cut_asked && !reply_error_status(&call->reply);
+    /* A release that is unknown may well see the end token there, and that step is drawn again like any other. */
+    bool at_limit =
+        finish == FINISH_LENGTH || (finish == FINISH_STOP && !engine_can(call->rank->engine, CAN_SEE_END_AT_LIMIT));
+    return at_limit && call->limit && tally_output_tokens(&call->tally) >= call->limit;
+}
+
+static void pass_frame(struct call *call, struct buf *data)
+{
+    buf_add_text(data, "\n\n");
+    call->sample->request->frame(call->sample, buf_str(data));
+}
+
+static void join_frames(struct call *call, bool cut, struct str detokenised)
+{
+    struct joiner *joiner = call->sample->joiner;
+    struct str rest = buf_str(&call->last);
+    struct buf out = {0};
+    bool shown = !cut || !call->llama_native; /* its frame with the ending holds nothing else */
+    buf_add_text(&out, "data: ");
+    joiner_close(joiner, &call->reply, cut, detokenised, shown ? &out : NULL);
+    if (shown)
+        pass_frame(call, &out);
+    rest = str_slice(rest, sse_frame_length(rest, 0), rest.len);
+    for (size_t length; (length = sse_frame_length(rest, 0)); rest = str_slice(rest, length, rest.len)) {
+        struct str frame = str_slice(rest, 0, length), data = sse_data(frame);
+        out.len = strlen("data: ");
+        if (json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true)) {
+            joiner_trailer(joiner, &call->reply, cut ? NULL : &out);
+            if (!cut)
+                pass_frame(call, &out);
+        } else if (!cut) {
+            call->sample->request->frame(call->sample, frame);
+        }
+    }
+    buf_free(&out);
+}
+
+/* Returns whether that is news. `why` is static. */
+static bool stop_cutting(struct call *call, const char *why)
+{
+    struct engine *engine = call->rank->engine;
+    bool is_news = !engine->capabilities.uncuttable;
+    engine->capabilities.uncuttable = why;
+    fleet_survey(engine->fleet);
+    return is_news;
+}
+
+/* True if the sample is to be drawn again in one call. One that is streamed or aborted cannot be, and is only marked.
+ */
+static bool give_up_on_unjoined_field(struct call *call)
+{
+    struct sample *sample = call->sample;
+    if (!sample->joiner->unjoined || sample->unjoined)
+        return false;
+    sample->unjoined = mem_strdup(sample->joiner->unjoined);
+    if (stop_cutting(call, "the engine's replies have a field that cannot be joined"))
+        log_error("the field %s in the replies of %s cannot be joined, so generations are no longer cut",
+                  sample->unjoined, call->rank->engine->url);
+    bool ends_by_abort = sample->aborted || (call->tally.finish == FINISH_ABORT && !call->cut_asked);
+    if (!call->streaming && !ends_by_abort)
+        return true;
+    log_warn("the field %s of request %s may cover only its last call", sample->unjoined, sample->request->id);
+    return false;
+}
+
+static void join(struct call *call, struct str detokenised)
+{
+    struct sample *sample = call->sample;
+    bool cut = piece_is_cut(call);
+    struct buf whole = {0};
+    if (call->streaming)
+        join_frames(call, cut, detokenised);
+    else
+        joiner_close(sample->joiner, &call->reply, cut, detokenised, cut ? NULL : &whole);
+    if (give_up_on_unjoined_field(call)) {
+        buf_free(&whole);
+        sample_requeue(sample, "lost", 0, REQUEUE_FAULT);
+        sample_forfeit_tokens(sample);
+        return;
+    }
+    if (!cut) {
+        call_end_sample(call, call->tally.finish, &whole);
+        return;
+    }
+    if (call->streaming)
+        sample->request->flush(sample, buf_str(&call->headers));
+    sample->cuts++;
+    sample->fruitless_cuts = sample->joiner->made_tokens ? 0 : sample->fruitless_cuts + 1;
+    sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
+}
+
+static void detokenise(struct call *call);
+
+static void on_detokenised(void *arg, const struct http_result *result)
+{
+    struct call *call = arg;
+    call->http = NULL;
+    if (result->outcome == HTTP_STALE) { /* the pool is empty now, so this happens once */
+        detokenise(call);
+        return;
+    }
+    struct buf text = {0};
+    int status = result->outcome == HTTP_REPLIED ? result->reply->status : 0;
+    struct str json = status == 200 ? json_parse(buf_str(&result->reply->body), NULL) : STR_NONE;
+    bool got = json_decode(json_get(json, "prompt"), &text) || json_decode(json_get(json, "text"), &text);
+    if (!got)
+        text_join_doubt(&call->sample->joiner->text_join, status != 404 && piece_is_cut(call));
+    join(call, got ? buf_str(&text) : STR_NONE);
+    buf_free(&text);
+}
+
+static void detokenise(struct call *call)
+{
+    static const struct http_call_handler handler = {.done = on_detokenised};
+    const struct body *body = &call->sample->request->body;
+    const struct engine *engine = call->rank->engine;
+    bool skip_special = !str_is(body_get(body, BODY_SKIP_SPECIAL), "false");
+    bool stop_is_shown = json_is_true(body_get(body, BODY_KEEP_STOP)) &&
+                         !(skip_special && engine->capabilities.kind->hides_partial_characters);
+
+    splice_reset(&call->splice); /* its memory, which lives as long as the call */
+    struct buf *json = &call->splice.added;
+    buf_add_text(json, "{\"tokens\":[");
+    bool ends_with_stop = call->reply.finish == FINISH_STOP && !piece_is_cut(call);
+    joiner_window(call->sample->joiner, &call->reply, ends_with_stop && !stop_is_shown, json);
+    json_close_array(json);
+    json_put_bool(json, "skip_special_tokens", skip_special);
+    json_close_object(json);
+    struct str part = buf_str(json);
+    struct http_request request = {.method = "POST",
+                                   .target = STR("/detokenize"),
+                                   .headers = buf_str(&engine->fleet->headers),
+                                   .body = &part,
+                                   .body_parts = 1,
+                                   .timeout_ns = DETOKENIZE_TIMEOUT_NS};
+    call->own_id = false; /* there is nothing left to abort */
+    call->http = http_call_start(engine->origin, &request, &handler, call);
+}
+
+static bool was_aborted_in_queue(const struct call *call)
+{
+    const char *text = call->rank->engine->capabilities.kind->queued_abort_text;
+    struct str message = json_get(reply_get(&call->reply, REPLY_FINISH), "message");
+    return text && message.ptr && memmem(message.ptr, message.len, text, strlen(text));
+}
+
+static bool is_listed(struct str list, struct str value)
+{
+    for (struct str rest = json_elements(list), element; json_next(&rest, NULL, &element);)
+        if (str_equal(element, value))
+            return true;
+    return false;
+}
+
+/* One, unless the request's own stop token stands earlier, which shows that the engine speculates and has not said so.
+ */
+static uint32_t tokens_of_last_step(const struct call *call)
+{
+    struct str params = body_get(&call->sample->request->body, BODY_PARAMS);
+    struct str stops = json_is_true(json_get(params, "ignore_eos")) ? STR_NONE : json_get(params, "stop_token_ids");
+    enum reply_field field = reply_ids_field(&call->reply);
+    size_t left = call->reply.at[field].count;
+    struct str rest = json_elements(reply_get(&call->reply, field)), id;
+    while (left > 1 && json_next(&rest, NULL, &id) && !is_listed(stops, id))
+        left--;
+    return (uint32_t)left;
+}
+
+/* Takes out of a cut's last message whatever cannot be relied on. */
+static void keep_only_what_is_certain(struct call *call)
+{
+    struct sample *sample = call->sample;
+    bool aborted = call->reply.finish == FINISH_ABORT;
+    if (engine_can(call->rank->engine, aborted ? CAN_SEE_END_WHEN_ABORTED : CAN_SEE_END_AT_LIMIT) ||
+        !call->reply.at[reply_ids_field(&call->reply)].count)
+        return;
+    /* A request that had been retracted returns only the tokens that it last reported, and not all of their text. */
+    if (aborted && was_aborted_in_queue(call)) {
+        sample->redraws++;
+    } else {
+        joiner_drop_tokens(sample->joiner, &call->reply, tokens_of_last_step(call), &call->trimmed);
+        reply_read(&call->reply, buf_str(&call->trimmed), NULL, call->streaming);
+    }
+    if (call->reply.at[REPLY_TEXT].end)
+        text_join_distrust(&sample->joiner->text_join);
+}
+
+void piece_end(struct call *call)
+{
+    if (!call->sample->joiner) /* It was cut by an abort. */
+        call_begin_joining(call);
+    struct joiner *joiner = call->sample->joiner;
+    bool cut = piece_is_cut(call);
+    if (cut && joiner_made_with(joiner, &call->reply) != tally_output_tokens(&call->tally)) {
+        if (stop_cutting(call, "the engine returns no token ids"))
+            log_error("%s does not return the ids of its tokens, so generations are no longer cut",
+                      call->rank->engine->url);
+        call_end_lost(call, HTTP_BROKEN, call->rank->engine->capabilities.uncuttable);
+        return;
+    }
+    if (cut)
+        keep_only_what_is_certain(call);
+    bool may_hide_character = cut && call->rank->engine->capabilities.kind->hides_partial_characters;
+    if (call->reply.at[REPLY_TEXT].end && (joiner->text_join.open || may_hide_character))
+        detokenise(call);
+    else
+        join(call, STR_NONE);
+}

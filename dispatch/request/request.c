@@ -1,0 +1,134 @@
+#include "dispatch/request/request.h"
+
+#include "protocol/rewrite.h"
+
+#include <stdlib.h>
+
+#define MAX_NAME_BYTES 256
+
+bool request_check_name(struct str name)
+{
+    return name.len && name.len <= MAX_NAME_BYTES && utf8_valid(name) && !memchr(name.ptr, 0, name.len);
+}
+
+bool request_check_hints(const struct daemon *daemon, const struct hints *hints, struct error *error)
+{
+    const struct policy *policy = daemon->sched->policy;
+    if (policy->needs == HINT_PREDICTED_TOKENS && !hints->predicted_tokens)
+        return FAIL(error, "the policy %s needs the header X-Tailgate-Predicted-Tokens", policy->name);
+    if (policy->needs == HINT_EXACT_TOKENS && !hints->exact_tokens && !hints->exact_list.ptr)
+        return FAIL(error, "the policy %s needs the header X-Tailgate-Exact-Tokens", policy->name);
+    return true;
+}
+
+static bool can_split(const struct request *request, struct buf *why_not)
+{
+    const struct body *body = &request->body;
+    if (!body->batched && body->n == 1)
+        return false;
+    if (request->daemon->options.split == TOGGLE_ON &&
+        body_can_split(body, &request->daemon->fleet->support[body->route], why_not))
+        return true;
+    if (!why_not->len)
+        buf_add_text(why_not, "splitting is off");
+    return false;
+}
+
+static bool can_cut(const struct request *request, const struct prompt *prompt, struct buf *why_not)
+{
+    if (request->daemon->options.cut == TOGGLE_ON)
+        return body_can_cut(&request->body, prompt, &request->daemon->fleet->support[request->body.route], why_not);
+    buf_add_text(why_not, "cutting is off");
+    return false;
+}
+
+bool request_has_client_id(const struct request *request)
+{
+    return json_given(body_get(&request->body, BODY_REQUEST_ID)) || http_header(request->message, "x-request-id").ptr;
+}
+
+/* Only a whole reply that carries its ids unasked can be stopped at any moment, and then only by an id of ours. */
+static bool can_abort(const struct request *request)
+{
+    const struct body *body = &request->body;
+    if (body->streamed || (body->route == ROUTE_COMPLETIONS && !json_is_true(body_get(body, BODY_RETURN_IDS))))
+        return false;
+    /* SGLang drops the tokens of a retracted request that is aborted, if it has lost their experts. */
+    return !json_is_true(body_get(body, BODY_RETURN_EXPERTS)) && !json_given(body_get(body, BODY_RID)) &&
+           !request_has_client_id(request);
+}
+
+void request_submit(struct request *request, const struct hints *hints, uint32_t copies)
+{
+    struct daemon *daemon = request->daemon;
+    const struct body *body = &request->body;
+    struct buf why_not = {0};
+    request->length_is_forced = hints->apparent_limit;
+    request->split = copies ? false : can_split(request, &why_not);
+    request->choices_per_prompt = copies ? copies : request->split ? body->n : 1;
+    request->sample_count = request->live = request->choices_per_prompt * (request->split ? body->prompts : 1);
+    request->samples = mem_zalloc(request->sample_count * sizeof *request->samples);
+    daemon_new_id(daemon, request->id);
+    list_append(&daemon->requests, &request->link);
+
+    struct str value = body_get(body, body_prompt_field(body)), batch = json_elements(value);
+    struct str exact_list = json_elements(hints->exact_list), exact;
+    struct job_spec spec = {.wave = hints->wave,
+                            .group = hints->group,
+                            .group_recurs = hints->group_recurs,
+                            .lane = body->route,
+                            .width = request->split ? 1 : body->prompts * body->n,
+                            .max_tokens = hints->apparent_limit ? hints->apparent_limit : body->max_tokens,
+                            .predicted_tokens = hints->predicted_tokens,
+                            .exact_tokens = hints->exact_tokens};
+    struct prompt prompt = {0};
+    uint64_t now = clock_now();
+    for (uint32_t i = 0; i < request->sample_count; i++) {
+        if (i % request->choices_per_prompt == 0) {
+            if (body->batched)
+                json_next(&batch, NULL, &value);
+            prompt = prompt_read(value, &daemon->scratch);
+            why_not.len = spec.width > 1 || (body->batched && !request->split) ? why_not.len : 0;
+            spec.resumable = !why_not.len && can_cut(request, &prompt, &why_not);
+            spec.abortable = spec.resumable && can_abort(request);
+            spec.prompt = prompt.canonical;
+            spec.prompt_tokens = prompt.tokens;
+        }
+        if (json_next(&exact_list, NULL, &exact))
+            spec.exact_tokens = json_count_or(exact, 0);
+        struct sample *sample = &request->samples[i];
+        *sample = (struct sample){.request = request, .index = i, .prompt = value, .prompt_is_ids = prompt.is_ids};
+        sample->whole_because = spec.resumable ? NULL : str_dup(buf_str(&why_not));
+
+        sched_submit(daemon->sched, now, &sample->job, &spec);
+    }
+    buf_free(&why_not);
+    daemon_poke(daemon);
+}
+
+struct sample *request_first_live(struct request *request)
+{
+    struct sample *sample = request->samples;
+    while (sample->job.state == JOB_ENDED)
+        sample++;
+    return sample;
+}
+
+void request_release(struct request *request)
+{
+    for (uint32_t i = 0; i < request->sample_count; i++) {
+        struct sample *sample = &request->samples[i];
+        if (sample->job.state != JOB_ENDED)
+            sample_cancel(sample);
+        struct placement *placements = (struct placement *)sample->placements.ptr;
+        for (size_t k = 0; k < sample->placements.len / sizeof *placements; k++)
+            free((char *)placements[k].version);
+        buf_free(&sample->placements);
+        free(sample->whole_because);
+        free(sample->unjoined);
+    }
+    free(request->version);
+    free(request->samples);
+    request->samples = NULL;
+    request->sample_count = 0;
+}

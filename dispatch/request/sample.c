@@ -1,0 +1,196 @@
+/* A sample's place in the scheduler, and its one ending. */
+#include "base/log.h"
+#include "dispatch/request/call.h"
+#include "dispatch/request/spans.h"
+#include "dispatch/routes/metrics.h"
+#include "engines/weights.h"
+
+#include <stdlib.h>
+
+size_t sample_placement_count(const struct sample *sample)
+{
+    return sample->placements.len / sizeof(struct placement);
+}
+
+struct placement *sample_placement(const struct sample *sample)
+{
+    return sample->placements.len ? (struct placement *)sample->placements.ptr + sample_placement_count(sample) - 1
+                                  : NULL;
+}
+
+void sample_call_began(struct sample *sample, struct rank_state *rank)
+{
+    struct placement placement = {
+        .replica = rank->replica, .version = mem_strdup(engine_version(rank->engine)), .sent_ns = sample->job.sent_ns};
+    buf_add(&sample->placements, &placement, sizeof placement);
+    sample->version_observed = rank->engine->version_observed;
+    tracer_batch_changed(&sample->request->daemon->tracer, rank);
+}
+
+static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
+{
+    struct daemon *daemon = sample->request->daemon;
+    spans_share_out(sample, made_tokens);
+    struct placement *placement = sample_placement(sample);
+    placement->outcome = outcome;
+    placement->ended_ns = now;
+    if (!made_tokens && !sample->job.held_tokens)
+        sample->first_kept_placement = (uint32_t)sample_placement_count(sample) - 1;
+    tracer_batch_changed(&daemon->tracer, sample->call->rank);
+    call_free(sample->call);
+    sample->call = NULL;
+}
+
+/* A replica that refuses at once, again and again, would otherwise grow the list without end. */
+static void fold_refusals(struct sample *sample)
+{
+    struct placement *last = sample_placement(sample);
+    size_t count = sample_placement_count(sample);
+    if (count > 8 && strcmp(last->outcome, "refused") == 0 && strcmp(last[-1].outcome, "refused") == 0) {
+        free((char *)last[-1].version);
+        last[-1] = *last;
+        sample->placements.len -= sizeof *last;
+        sample->first_kept_placement = MIN(sample->first_kept_placement, (uint32_t)count - 2);
+    }
+}
+
+void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause)
+{
+    struct daemon *daemon = sample->request->daemon;
+    uint64_t now = clock_now();
+    close_call(sample, outcome, made_tokens, now);
+    fold_refusals(sample);
+    sched_requeue(daemon->sched, now, &sample->job, made_tokens, cause);
+    daemon->aborts_due |= sample->aborted;
+    daemon_poke(daemon);
+}
+
+void sample_forfeit_tokens(struct sample *sample)
+{
+    joiner_free(sample->joiner);
+    sample->joiner = NULL;
+    sample->redraws++;
+    sample->first_kept_placement = (uint32_t)sample_placement_count(sample);
+}
+
+static enum job_ending ending_of(enum finish finish)
+{
+    switch (finish) {
+    case FINISH_LENGTH:
+        return JOB_TRUNCATED;
+    case FINISH_ABORT:
+    case FINISH_CANCELLED:
+        return JOB_ABORTED;
+    case FINISH_ERROR:
+        return JOB_FAILED;
+    default:
+        return JOB_FINISHED;
+    }
+}
+
+static void count(struct counters *counters, const struct request_record *record, enum finish finish, uint64_t now)
+{
+    const struct job *job = record->job;
+    counters->samples[finish]++;
+    counters->prompt_tokens += record->prompt_tokens;
+    counters->output_tokens += record->output_tokens;
+    counters->redraws += record->redraws;
+    counters->cuts += record->cuts;
+    histogram_add(&counters->queue_seconds, ns_to_seconds(now - job->arrived_ns - job->run_ns));
+    histogram_add(&counters->request_seconds, ns_to_seconds(now - job->arrived_ns));
+}
+
+/* The one place where a sample gives back its slot. `status` is 0 if nobody is told. */
+static void settle(struct sample *sample, enum finish finish, const struct tally *tally, int status)
+{
+    struct request *request = sample->request;
+    struct daemon *daemon = request->daemon;
+    uint64_t now = clock_now(), made = tally_output_tokens(tally),
+             held = sample->joiner ? sample->joiner->held_tokens : 0;
+    if (finish == FINISH_LENGTH && request->length_is_forced && held + made < sample->job.spec.max_tokens)
+        finish = FINISH_STOP;
+    if (sample->call)
+        close_call(sample, finish_name(finish), made, now);
+    uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
+    if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
+        staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
+    sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});
+
+    struct buf spans = {0};
+    if (sample_placement_count(sample) > 1)
+        spans_of(sample, &spans);
+    size_t span_count = spans.len / sizeof(struct version_span);
+    bool prompt_counted = tally->prompt_tokens && !held;
+    struct request_record record = {
+        .job = &sample->job,
+        .id = request->id,
+        .route = route_path((int)request->body.route),
+        .placements = (const struct placement *)sample->placements.ptr,
+        .placement_count = sample_placement_count(sample),
+        .version = spans_last_version(sample, 1),
+        .spans = (const struct version_span *)spans.ptr,
+        .span_count = span_count > 1 ? span_count : 0,
+        .staleness = staleness,
+        .redraws = sample->redraws,
+        .cuts = sample->cuts,
+        .choice = sample->index,
+        .whole_because = sample->whole_because,
+        .unjoined = sample->unjoined ? sample->unjoined
+                    : sample->joiner ? sample->joiner->unjoined
+                                     : NULL,
+        .status = status,
+        .finish_reason = finish_name(finish),
+        .prompt_tokens = prompt_counted ? tally->prompt_tokens : sample->job.spec.prompt_tokens,
+        .output_tokens = held + made,
+        .streamed = request->body.streamed,
+        .tokens_estimated = tally_is_estimate(tally) || (!prompt_counted && !sample->prompt_is_ids),
+        .version_observed = sample->version_observed,
+        .text_unrepaired = sample->joiner && sample->joiner->text_join.unrepaired,
+    };
+    tracer_request(&daemon->tracer, now, &record);
+    count(&daemon->counters, &record, finish, now);
+    buf_free(&spans);
+    joiner_free(sample->joiner);
+    sample->joiner = NULL;
+    if (--request->live == 0)
+        list_remove(&daemon->requests, &request->link);
+    daemon_poke(daemon);
+}
+
+void sample_end(struct sample *sample, const struct sample_ending *ending)
+{
+    settle(sample, ending->finish, &ending->tally, ending->delivery.status);
+    sample->request->deliver(sample, &ending->delivery);
+}
+
+static struct tally stop_call(struct sample *sample)
+{
+    if (!sample->call)
+        return (struct tally){0};
+    call_stop(sample->call);
+    return sample->call->streaming ? sample->call->tally : (struct tally){0};
+}
+
+void sample_fail(struct sample *sample, int status, const char *code, const char *message)
+{
+    struct buf json = {0};
+    http_format_error(&json, status, code, message);
+    log_warn("request %s failed: %s", sample->request->id, message);
+    sample_end(sample, &(struct sample_ending){FINISH_ERROR, stop_call(sample), {status, HTTP_JSON, buf_str(&json)}});
+    buf_free(&json);
+}
+
+void sample_give_up(struct sample *sample)
+{
+    struct buf message = {0};
+    buf_add_text(&message, "no replica was usable within TAILGATE_HOLD_TIMEOUT: ");
+    fleet_explain(sample->request->daemon->fleet, sample->request->body.route, &message);
+    sample_fail(sample, 503, "no_usable_replica", buf_text(&message));
+    buf_free(&message);
+}
+
+void sample_cancel(struct sample *sample)
+{
+    struct tally tally = stop_call(sample);
+    settle(sample, FINISH_CANCELLED, &tally, 0);
+}

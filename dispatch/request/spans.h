@@ -1,0 +1,25 @@
+/* Which of a sample's tokens came from which version of the weights. */
+#pragma once
+
+#include "dispatch/request/request.h"
+
+/* Adds the sample's struct version_span to `spans`, in order. They borrow from the sample. */
+void spans_of(const struct sample *sample, struct buf *spans);
+
+/* Adds those of each sample, summed by version, as a JSON array. Adds nothing if there is only one version. */
+void spans_describe(const struct sample *samples, size_t count, struct buf *json);
+
+/* The version that made the newest token of these samples. With no token, that of the last call; with none, NULL. */
+const char *spans_last_version(const struct sample *samples, size_t count);
+
+/* Takes what a message of the running call says of its versions, which is fresher than the last poll. */
+void spans_read_labels(struct sample *sample, const struct reply *reply);
+
+/* The call has ended: shares its tokens among the versions that it ran on, each of which is a placement. */
+void spans_share_out(struct sample *sample, uint64_t made_tokens);
+
+/* Notes how far each call has come, as they freeze. */
+void spans_freeze(struct daemon *daemon);
+
+/* What the engine's frozen calls make from here on is of `version`. */
+void spans_thaw(const struct engine *engine, const char *version);

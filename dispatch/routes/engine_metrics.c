@@ -1,0 +1,131 @@
+/* Fetches the engines' vllm:* series when /metrics is read, and gives each replica an `engine` label of its own. */
+#include "base/hash.h"
+#include "dispatch/routes/metrics.h"
+#include "engines/fanout.h"
+#include "protocol/prometheus.h"
+
+#include <stdlib.h>
+
+#define PREFIX "vllm:"
+#define SCRAPE_TIMEOUT_NS (2 * SECOND) /* prime-rl gives up after 5 s */
+
+struct scrape {
+    struct http_exchange *exchange;
+    struct fanout fanout;
+    struct buf text;
+};
+
+/* The format wants a family's series together, and its comments once. */
+struct family {
+    struct link link;
+    const struct admin_call *first;
+    struct buf comments, series;
+};
+
+struct families {
+    struct map by_name;
+    struct list in_order;
+};
+
+static struct family *family_of(struct families *families, struct str name, const struct admin_call *call)
+{
+    struct family *family = map_get(&families->by_name, hash_str(name, 0));
+    if (!family) {
+        family = mem_zalloc(sizeof *family);
+        family->first = call;
+        map_put(&families->by_name, hash_str(name, 0), family);
+        list_append(&families->in_order, &family->link);
+    }
+    return family;
+}
+
+/* The label is the replica's number in this daemon. A series that names no rank goes under the engine's first. */
+static void add_series(const struct engine *engine, const struct series *series, struct buf *out)
+{
+    struct str own = series_label(series, "engine"), labels = series->labels;
+    uint64_t rank = engine->capabilities.first_rank_label;
+    if ((own.ptr && !str_to_u64(own, &rank)) || rank - engine->capabilities.first_rank_label >= engine->rank_count)
+        return;
+    uint32_t id = engine->ranks[rank - engine->capabilities.first_rank_label]->replica->id;
+    buf_add_str(out, series->name);
+    buf_add_char(out, '{');
+    if (own.ptr) {
+        size_t at = (size_t)(own.ptr - labels.ptr);
+        buf_add_str(out, str_slice(labels, 0, at));
+        buf_add_u64(out, id);
+        buf_add_str(out, str_slice(labels, at + own.len, labels.len));
+    } else {
+        buf_printf(out, "engine=\"%u\"%s", id, labels.len ? "," : "");
+        buf_add_str(out, labels);
+    }
+    buf_add_text(out, "} ");
+    buf_add_str(out, series->value);
+    buf_add_char(out, '\n');
+}
+
+static void add_engine(struct families *families, const struct admin_call *call)
+{
+    struct str declared = STR_NONE;
+    struct series series;
+    for (struct str rest = buf_str(&call->reply.body), line; str_next(&rest, '\n', &line);) {
+        struct str words = line;
+        if ((str_skip(&words, "# HELP ") || str_skip(&words, "# TYPE ")) && str_starts(words, PREFIX)) {
+            str_next(&words, ' ', &declared);
+            struct family *family = family_of(families, declared, call);
+            if (family->first == call) {
+                buf_add_str(&family->comments, line);
+                buf_add_char(&family->comments, '\n');
+            }
+        } else if (prometheus_next(&line, PREFIX, &series) && series.value.len) {
+            bool belongs = declared.len && series.name.len >= declared.len &&
+                           str_equal(str_slice(series.name, 0, declared.len), declared);
+            add_series(call->engine, &series, &family_of(families, belongs ? declared : series.name, call)->series);
+        }
+    }
+}
+
+static void scrape_free(void *arg)
+{
+    struct scrape *scrape = arg;
+    fanout_clear(&scrape->fanout);
+    buf_free(&scrape->text);
+    free(scrape);
+}
+
+static void on_scraped(void *arg)
+{
+    struct scrape *scrape = arg;
+    struct families families = {0};
+    FOR_EACH_CALL (call, &scrape->fanout)
+        if (!call->problem)
+            add_engine(&families, call);
+    LIST_FOR_EACH (family, &families.in_order, struct family, link) {
+        buf_add_str(&scrape->text, buf_str(&family->comments));
+        buf_add_str(&scrape->text, buf_str(&family->series));
+        buf_free(&family->comments);
+        buf_free(&family->series);
+        free(family);
+    }
+    map_free(&families.by_name);
+    http_reply(scrape->exchange, 200, STR("Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"),
+               buf_str(&scrape->text));
+    scrape_free(scrape);
+}
+
+void metrics_reply(struct daemon *daemon, struct http_exchange *exchange, struct buf own)
+{
+    static const struct http_handler handler = {.gone = scrape_free};
+    struct scrape *scrape = mem_zalloc(sizeof *scrape);
+    *scrape = (struct scrape){.exchange = exchange, .text = own};
+    fanout_init(&scrape->fanout, daemon->base, on_scraped, scrape);
+    bool wanted = !str_is(query_get(http_request_of(exchange), "engines"), "false");
+    for (size_t i = 0; wanted && i < daemon->fleet->engine_count; i++) {
+        struct engine *engine = daemon->fleet->engines[i];
+        if (engine_is_there(engine) && engine->capabilities.kind == &kind_vllm)
+            fanout_add(&scrape->fanout, engine);
+    }
+    http_accept(exchange, &handler, scrape);
+    fanout_start(&scrape->fanout,
+                 &(struct fanout_request){
+                     .method = "GET", .target = STR("/metrics"), .timeout_ns = SCRAPE_TIMEOUT_NS, .repeatable = true});
+}

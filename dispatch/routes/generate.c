@@ -1,0 +1,283 @@
+/* The four generation routes: reads a request from its client, and gives back one reply. */
+#include "dispatch/request/call.h"
+#include "dispatch/request/spans.h"
+#include "dispatch/routes/routes.h"
+
+#include <stdlib.h>
+
+#define KEPT_FRAME_BYTES (16 * KIB)
+#define MAX_REPETITIONS 1024 /* a larger number is some other kind of id */
+
+struct client {
+    struct request request;
+    struct http_exchange *exchange;
+    struct http_message message;
+    struct buf frames; /* not yet written */
+    bool stream_begun;
+    struct merger merger;
+    struct buf *replies; /* of a split request's samples */
+};
+
+static struct client *client_of(const struct sample *sample)
+{
+    return CONTAINER_OF(sample->request, struct client, request);
+}
+
+static void client_free(void *arg)
+{
+    struct client *client = arg;
+    for (uint32_t i = 0; client->replies && i < client->request.sample_count; i++)
+        buf_free(&client->replies[i]);
+    free(client->replies);
+    request_release(&client->request);
+    http_message_free(&client->message);
+    buf_free(&client->frames);
+    merger_free(&client->merger);
+    free(client);
+}
+
+static struct str stamped(const struct sample *sample, struct str headers)
+{
+    const struct request *request = sample->request;
+    const struct placement *placement = sample_placement(sample);
+    struct buf *lines = &request->daemon->headers;
+    lines->len = 0;
+    buf_add_str(lines, headers);
+    const char *version = placement ? placement->version : NULL;
+    struct buf spans = {0};
+    if (!request->live) {
+        version = spans_last_version(request->samples, request->sample_count);
+        spans_describe(request->samples, request->sample_count, &spans);
+    }
+    if (placement)
+        http_add_header(lines, STR("X-Tailgate-Replica"),
+                        str_from(fleet_rank(request->daemon->fleet, placement->replica)->name));
+    if (version)
+        http_add_header(lines, STR("X-Tailgate-Version"), str_from(version));
+    if (spans.len)
+        http_add_header(lines, STR("X-Tailgate-Version-Spans"), buf_str(&spans));
+    buf_free(&spans);
+    http_add_header(lines, STR("X-Tailgate-Request"), str_from(request->id));
+    return buf_str(lines);
+}
+
+/* One reply has one version, so the other choices are held to this one's. */
+static void note_version(struct sample *sample)
+{
+    if (sample->request->split && !sample->request->version && !sample->version_observed && !sample->aborted)
+        sample->request->version = mem_strdup(sample_placement(sample)->version);
+}
+
+static void add_frame(struct sample *sample, struct str frame)
+{
+    struct client *client = client_of(sample);
+    note_version(sample);
+    if (client->request.split)
+        merge_frame(&client->merger, sample->index, client->request.choices_per_prompt, frame, &client->frames);
+    else
+        buf_add_str(&client->frames, frame);
+}
+
+/* The head waits for the first frame, so that until then the request can be placed again, or fail with a status. */
+static void begin_stream(struct sample *sample, struct str headers)
+{
+    struct client *client = client_of(sample);
+    if (!client->stream_begun)
+        http_stream_begin(client->exchange, 200, stamped(sample, headers));
+    client->stream_begun = true;
+}
+
+static bool flush_frames(struct sample *sample, struct str headers)
+{
+    struct client *client = client_of(sample);
+    if (!client->frames.len)
+        return true;
+    begin_stream(sample, headers);
+    bool room = http_stream_write(client->exchange, buf_str(&client->frames));
+    client->frames.len = 0;
+    if (client->frames.cap > KEPT_FRAME_BYTES)
+        buf_free(&client->frames);
+    return room;
+}
+
+/* An error frame for clients that read those, and no closing chunk for clients that do not. */
+static void break_stream(struct sample *sample, const struct delivery *delivery)
+{
+    struct client *client = client_of(sample);
+    struct buf message = {0};
+    struct str error = json_get(json_parse(delivery->body, NULL), "error");
+    buf_add_text(&client->frames, "data: ");
+    if (json_type_of(error) == JSON_OBJECT && !memchr(delivery->body.ptr, '\n', delivery->body.len)) {
+        buf_add_str(&client->frames, delivery->body);
+    } else {
+        buf_printf(&message, "the engine answered with status %d: %.*s", delivery->status, STR_ARG(delivery->body));
+        http_format_error(&client->frames, 502, "engine_failed", buf_text(&message));
+    }
+    buf_add_text(&client->frames, "\n\n");
+    flush_frames(sample, STR("Content-Type: text/event-stream\r\n"));
+    http_break(client->exchange);
+    buf_free(&message);
+}
+
+static void reply_merged(struct client *client, const struct sample *last, struct str headers)
+{
+    struct request *request = &client->request;
+    const struct sample *first = &request->samples[0];
+    struct buf body = {0};
+    if (merge_replies(&client->merger, client->replies, request->sample_count, request->choices_per_prompt, &body))
+        http_reply(client->exchange, 200, stamped(sample_placement(first) ? first : last, headers), buf_str(&body));
+    else
+        http_reply_error(
+            client->exchange, 502, "engine_failed",
+            "the engines' replies could not be put together; TAILGATE_SPLIT=off sends such requests whole");
+    buf_free(&body);
+}
+
+static void deliver(struct sample *sample, const struct delivery *delivery)
+{
+    struct client *client = client_of(sample);
+    struct request *request = &client->request;
+    if (!delivery->body.ptr) {
+        if (request->live) {
+            flush_frames(sample, delivery->headers);
+            return;
+        }
+        if (request->split)
+            merge_end(&client->merger, &client->frames);
+        begin_stream(sample, delivery->headers);
+        http_stream_end(client->exchange, buf_str(&client->frames));
+    } else if (client->stream_begun || client->frames.len) {
+        break_stream(sample, delivery);
+    } else if (!request->split || delivery->status != 200) {
+        http_reply(client->exchange, delivery->status, stamped(sample, delivery->headers), delivery->body);
+    } else {
+        if (!client->replies)
+            client->replies = mem_zalloc(request->sample_count * sizeof *client->replies);
+        buf_add_str(&client->replies[sample->index], delivery->body);
+        note_version(sample);
+        if (request->live)
+            return;
+        reply_merged(client, sample, delivery->headers);
+    }
+    client_free(client);
+}
+
+static bool read_name(const struct http_message *message, const char *header, char **name, struct error *error)
+{
+    struct str value = http_header(message, header);
+    if (value.ptr && !request_check_name(value))
+        return FAIL(error, "the header %s must be 1 to 256 bytes of UTF-8", header);
+    *name = value.ptr ? str_dup(value) : NULL;
+    return true;
+}
+
+static bool read_tokens(const struct http_message *message, const char *header, uint32_t *tokens, struct error *error)
+{
+    struct str value = http_header(message, header);
+    double number = 0;
+    if (value.ptr && !(str_to_double(value, &number) && number > 0 && number <= INT32_MAX))
+        return FAIL(error, "the header %s must be a positive number of tokens", header);
+    *tokens = value.ptr ? (uint32_t)MAX(number + 0.5, 1) : 0;
+    return true;
+}
+
+bool hints_from_headers(const struct http_message *message, struct hints *hints, struct error *error)
+{
+    return read_name(message, "X-Tailgate-Wave", &hints->wave, error) &&
+           read_name(message, "X-Tailgate-Group", &hints->group, error) &&
+           read_tokens(message, "X-Tailgate-Predicted-Tokens", &hints->predicted_tokens, error) &&
+           read_tokens(message, "X-Tailgate-Exact-Tokens", &hints->exact_tokens, error) &&
+           read_tokens(message, "X-Tailgate-Apparent-Limit", &hints->apparent_limit, error);
+}
+
+/* SkyRL calls a trajectory ROW_REPETITION, where the row of the data set is the same in every epoch. */
+static void group_by_session(const struct http_message *message, struct hints *hints)
+{
+    struct str id = http_header(message, "x-session-id");
+    const char *last = id.len ? memrchr(id.ptr, '_', id.len) : NULL;
+    if (hints->group || !last)
+        return;
+    struct str row = str_slice(id, 0, (size_t)(last - id.ptr));
+    uint64_t repetition;
+    hints->group_recurs = str_to_u64(str_slice(id, row.len + 1, id.len), &repetition) && repetition < MAX_REPETITIONS &&
+                          request_check_name(row);
+    hints->group = hints->group_recurs ? str_dup(row) : NULL;
+}
+
+static void on_body(void *arg, struct str so_far)
+{
+    body_scan(&((struct client *)arg)->request.body, so_far);
+}
+
+static void refuse_route(const struct fleet *fleet, enum route route, struct http_exchange *exchange)
+{
+    struct buf why = {0};
+    fleet_explain(fleet, route, &why);
+    http_reply_error(exchange, 404, "route_not_served", "%s", buf_text(&why));
+    buf_free(&why);
+}
+
+static void submit(struct request *request, struct hints *hints)
+{
+    group_by_session(request->message, hints);
+    request_submit(request, hints, 0);
+    watch_arrival(request);
+}
+
+static void on_gone(void *arg)
+{
+    struct client *client = arg;
+    if (client->request.live)
+        watch_departure(&client->request);
+    client_free(client);
+}
+
+static void on_complete(void *arg, struct http_exchange *exchange)
+{
+    struct client *client = arg;
+    struct request *request = &client->request;
+    struct daemon *daemon = request->daemon;
+    client->message = http_take_request(exchange);
+    request->target = http_target(&client->message);
+
+    struct hints hints = {0};
+    struct error error;
+    if (!body_finish(&request->body, buf_str(&client->message.body), &error))
+        http_reply_error(exchange, 400, request->body.scanner.problem ? "invalid_json" : "invalid_field", "%s",
+                         error.text);
+    else if (!hints_from_headers(&client->message, &hints, &error) || !request_check_hints(daemon, &hints, &error))
+        http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
+    else if (!fleet_may_serve(daemon->fleet, request->body.route))
+        refuse_route(daemon->fleet, request->body.route, exchange);
+    else if (!daemon_refuses_work(daemon, exchange))
+        submit(request, &hints);
+    free(hints.wave);
+    free(hints.group);
+    if (!request->samples) {
+        daemon->counters.rejected++;
+        client_free(client);
+    }
+}
+
+static void on_drained(void *arg)
+{
+    const struct request *request = &((struct client *)arg)->request;
+    for (uint32_t i = 0; i < request->sample_count; i++)
+        if (request->samples[i].call && request->samples[i].call->http)
+            http_call_set_paused(request->samples[i].call->http, false);
+}
+
+void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route)
+{
+    static const struct http_handler handler = {on_body, on_complete, on_gone, on_drained};
+    struct client *client = mem_zalloc(sizeof *client);
+    struct request *request = &client->request;
+    client->exchange = exchange;
+    request->daemon = daemon;
+    request->message = &client->message;
+    request->deliver = deliver;
+    request->frame = add_frame;
+    request->flush = flush_frames;
+    body_start(&request->body, route);
+    http_accept(exchange, &handler, client);
+}

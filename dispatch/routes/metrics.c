@@ -1,0 +1,135 @@
+/* GET /metrics, in the Prometheus text format. */
+#include "dispatch/routes/metrics.h"
+
+#include "dispatch/routes/routes.h"
+#include "engines/weights.h"
+
+#include <math.h>
+
+static const double bounds_seconds[HISTOGRAM_BUCKETS] = {0.001, 0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000};
+
+void histogram_add(struct histogram *histogram, double seconds)
+{
+    size_t bucket = 0;
+    while (bucket < HISTOGRAM_BUCKETS && seconds > bounds_seconds[bucket])
+        bucket++;
+    histogram->counts[bucket]++;
+    histogram->sum += seconds;
+}
+
+static void declare(struct buf *out, const char *name, const char *type, const char *help)
+{
+    buf_printf(out, "# HELP tailgate_%s %s\n# TYPE tailgate_%s %s\n", name, help, name, type);
+}
+
+/* `labels` is names and values in turn, ended by NULL. */
+static void put(struct buf *out, const char *name, const char *const *labels, double value)
+{
+    buf_printf(out, "tailgate_%s", name);
+    for (size_t i = 0; labels && labels[i]; i += 2) {
+        buf_printf(out, "%c%s=\"", i ? ',' : '{', labels[i]);
+        for (const char *c = labels[i + 1]; *c; c++) { /* values are printable already */
+            buf_add(out, "\\", *c == '"' || *c == '\\');
+            buf_add_char(out, *c);
+        }
+        buf_add_text(out, labels[i + 2] ? "\"" : "\"}");
+    }
+    buf_printf(out, " %.15g\n", value);
+}
+
+#define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static void put_histogram(struct buf *out, const char *name, const char *help, const struct histogram *histogram)
+{
+    declare(out, name, "histogram", help);
+    unsigned long long count = 0;
+    for (size_t i = 0; i < HISTOGRAM_BUCKETS; i++)
+        buf_printf(out, "tailgate_%s_bucket{le=\"%g\"} %llu\n", name, bounds_seconds[i], count += histogram->counts[i]);
+    count += histogram->counts[HISTOGRAM_BUCKETS];
+    buf_printf(out, "tailgate_%s_bucket{le=\"+Inf\"} %llu\n", name, count);
+    buf_printf(out, "tailgate_%s_sum %.15g\ntailgate_%s_count %llu\n", name, histogram->sum, name, count);
+}
+
+static void put_totals(const struct daemon *daemon, struct buf *out)
+{
+    const struct counters *counters = &daemon->counters;
+    const struct sched *sched = daemon->sched;
+    const struct store_status *store = &daemon->tracer.store->status;
+    const struct {
+        const char *name, *help;
+        double value;
+    } figures[] = {
+        {"queued_requests", "Samples that wait in tailgate.", (double)sched->queued + (double)sched->held.count},
+        {"in_flight_requests", "Samples on the engines.", sched->running},
+        {"admission_open", "0 while a sync or a trainer holds new requests.",
+         !sched->gate.closed || sched->gate.released},
+        {"history_prompts", "Prompts in the length history.", (double)daemon->history.by_age.count},
+        {"last_wave_seconds", "Wall time of the last wave.", counters->last_wave.seconds},
+        {"last_wave_idle_replica_seconds", "Replica time that the last wave left unused.",
+         counters->last_wave.idle_replica_seconds},
+        {"trace_buffered_bytes", "Records that wait to be stored.", (double)store->buffered_bytes},
+        {"trace_store_up", "0 while records cannot be stored.", !store->problem},
+        {"rejected_requests_total", "Generation requests refused before they were queued.", (double)counters->rejected},
+        {"queue_timeouts_total", "Requests turned away by TAILGATE_QUEUE_TIMEOUT.", (double)counters->queue_timeouts},
+        {"prompt_tokens_total", "Prompt tokens of ended samples.", (double)counters->prompt_tokens},
+        {"output_tokens_total", "Output tokens of ended samples.", (double)counters->output_tokens},
+        {"redraws_total", "Engine calls that were lost, and made again.", (double)counters->redraws},
+        {"refusals_total", "Engine calls answered with 429 or 503.", (double)counters->refusals},
+        {"cuts_total", "Times that a generation was stopped and resumed.", (double)counters->cuts},
+        {"waves_total", "Waves that have ended.", (double)counters->waves},
+        {"trace_records_written_total", "Records stored.", (double)store->written},
+        {"trace_records_dropped_total", "Records lost.", (double)store->dropped},
+    };
+    for (size_t i = 0; i < COUNT_OF(figures); i++) {
+        declare(out, figures[i].name, strstr(figures[i].name, "_total") ? "counter" : "gauge", figures[i].help);
+        put(out, figures[i].name, NULL, figures[i].value);
+    }
+    declare(out, "requests_total", "counter", "Samples that have ended.");
+    for (int finish = 0; finish < FINISH_KINDS; finish++)
+        put(out, "requests_total", LABELS("finish_reason", finish_name((enum finish)finish)),
+            (double)counters->samples[finish]);
+    declare(out, "syncs_total", "counter", "Weight syncs that have ended.");
+    for (int outcome = 0; outcome < SYNC_OUTCOMES; outcome++)
+        put(out, "syncs_total", LABELS("outcome", sync_outcome_name((enum sync_outcome)outcome)),
+            (double)counters->syncs[outcome]);
+    put_histogram(out, "queue_seconds", "Time that a sample waited in tailgate.", &counters->queue_seconds);
+    put_histogram(out, "request_seconds", "Time from a sample's arrival to its end.", &counters->request_seconds);
+}
+
+static void put_replicas(const struct daemon *daemon, struct buf *out)
+{
+    struct buf present = {0};
+    for (size_t i = 0; i < daemon->fleet->engine_count; i++)
+        buf_add(&present, daemon->fleet->engines[i]->ranks,
+                daemon->fleet->engines[i]->capabilities.ranks * sizeof(struct rank_state *));
+    struct rank_state *const *ranks = (struct rank_state *const *)present.ptr;
+    size_t count = present.len / sizeof(struct rank_state *);
+    declare(out, "replica_info", "gauge", "Each replica's state and version.");
+    for (size_t i = 0; i < count; i++) {
+        const char *version = engine_version(ranks[i]->engine);
+        put(out, "replica_info",
+            LABELS("replica", ranks[i]->name, "state", rank_state_name(ranks[i]), "version", version ? version : ""),
+            1);
+    }
+    declare(out, "replica_in_flight_requests", "gauge", "Sequences that tailgate has on each replica.");
+    for (size_t i = 0; i < count; i++)
+        put(out, "replica_in_flight_requests", LABELS("replica", ranks[i]->name), ranks[i]->replica->in_flight);
+    declare(out, "replica_kv_usage_ratio", "gauge", "The share of KV memory in use, where the engine reports it.");
+    for (size_t i = 0; i < count; i++)
+        if (isfinite(ranks[i]->replica->sample.kv_usage))
+            put(out, "replica_kv_usage_ratio", LABELS("replica", ranks[i]->name), ranks[i]->replica->sample.kv_usage);
+    buf_free(&present);
+}
+
+void metrics_route(void *arg, struct http_exchange *exchange)
+{
+    const struct daemon *daemon = arg;
+    struct buf out = {0};
+    declare(&out, "info", "gauge", "The release, the policy and the fleet's weight version.");
+    put(&out, "info",
+        LABELS("release", TAILGATE_RELEASE, "policy", daemon->sched->policy->name, "version", daemon->fleet->version),
+        1);
+    put_totals(daemon, &out);
+    put_replicas(daemon, &out);
+    metrics_reply(arg, exchange, out);
+}

@@ -1,0 +1,52 @@
+/* The engines' routes that tailgate answers by itself. */
+#include "base/json/write.h"
+#include "dispatch/routes/routes.h"
+#include "engines/fanout.h"
+
+/* slime repeats its abort until this shows no request. */
+void loads_route(void *arg, struct http_exchange *exchange)
+{
+    const struct sched *sched = ((const struct daemon *)arg)->sched;
+    struct buf json = {0};
+    buf_printf(&json, "{\"loads\":[{\"dp_rank\":0,\"num_running_reqs\":%u,\"num_waiting_reqs\":%zu}]}", sched->running,
+               sched->queued + sched->held.count);
+    http_reply_json(exchange, 200, &json);
+}
+
+/* /is_paused and /is_sleeping. The engines count too, since the trainer may have stopped them before we started. */
+void is_stopped_route(void *arg, struct http_exchange *exchange)
+{
+    const struct daemon *daemon = arg;
+    bool sleep = str_is(http_path(http_request_of(exchange)), "/is_sleeping"), some = false, all = true;
+    for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
+        const struct engine *engine = daemon->fleet->engines[i];
+        some |= engine_is_there(engine);
+        all &=
+            !engine_is_there(engine) || engine->health == HEALTH_ASLEEP || (engine->health == HEALTH_PAUSED && !sleep);
+    }
+    bool stopped = daemon->trainer.hold.asleep || (daemon->trainer.hold.paused && !sleep) || (some && all);
+    struct buf json = {0};
+    json_open_object(&json, NULL);
+    json_put_bool(&json, sleep ? "is_sleeping" : "is_paused", stopped);
+    json_close_object(&json);
+    http_reply_json(exchange, 200, &json);
+}
+
+void weight_info_route(void *arg, struct http_exchange *exchange)
+{
+    struct buf json = {0};
+    json_open_object(&json, NULL);
+    json_put_text(&json, "weight_version", ((const struct daemon *)arg)->fleet->version);
+    json_close_object(&json);
+    http_reply_json(exchange, 200, &json);
+}
+
+/* A router that pins sessions lets one go here. Ours are found by their prompts, and end with their wave. */
+void finish_session_route(void *daemon, struct http_exchange *exchange)
+{
+    (void)daemon;
+    if (query_get(http_request_of(exchange), "session_id").len)
+        http_reply(exchange, 200, HTTP_JSON, STR("{\"status\":\"ok\"}"));
+    else
+        http_reply_error(exchange, 400, "invalid_field", "the parameter session_id is missing");
+}

@@ -1,0 +1,298 @@
+/*
+ * POST /tailgate/v1/profile. A profile lives as long as its caller waits. Each of its replicas is given the order in
+ * the reply to every report until it tells the outcome, and a plugin that stops hearing the order disarms.
+ */
+#include "base/json/write.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "dispatch/routes/plugin.h"
+
+#include <stdlib.h>
+
+#define DEFAULT_TIMEOUT_NS (600 * SECOND)
+#define MAX_TIMEOUT_NS (24 * 3600 * SECOND)
+#define CHECK_NS (100 * MILLISECOND)
+
+struct target {
+    char *name, *error;
+    bool heard, done;
+    uint64_t silent_ns; /* with requests, before it was first heard */
+    int64_t first_step; /* -1 until it has stepped */
+    uint32_t steps, workers;
+};
+
+struct profile {
+    struct link link;
+    struct daemon *daemon;
+    struct http_exchange *exchange;
+    char id[CALL_ID_BYTES];
+    uint32_t start, stop;
+    uint64_t deadline_ns;
+    struct buf targets; /* struct target */
+    struct timer check;
+};
+
+static struct target *targets_of(const struct profile *profile, size_t *count)
+{
+    *count = profile->targets.len / sizeof(struct target);
+    return (struct target *)profile->targets.ptr;
+}
+
+static void profile_free(void *arg)
+{
+    struct profile *profile = arg;
+    size_t count;
+    struct target *targets = targets_of(profile, &count);
+    for (size_t i = 0; i < count; i++) {
+        free(targets[i].name);
+        free(targets[i].error);
+    }
+    list_remove(&profile->daemon->profiles, &profile->link);
+    timer_stop(&profile->check);
+    buf_free(&profile->targets);
+    free(profile);
+}
+
+/* The unfinished part that this replica has in some profile, or NULL. */
+static struct target *find_target(const struct daemon *daemon, const char *name, struct profile **owner)
+{
+    LIST_FOR_EACH (profile, &daemon->profiles, struct profile, link) {
+        size_t count;
+        struct target *targets = targets_of(profile, &count);
+        *owner = profile;
+        for (size_t i = 0; i < count; i++)
+            if (!targets[i].done && strcmp(targets[i].name, name) == 0)
+                return &targets[i];
+    }
+    return NULL;
+}
+
+static void describe_target(const struct target *target, struct buf *json)
+{
+    json_open_object(json, NULL);
+    json_put_text(json, "name", target->name);
+    json_put_text(json, "result", target->error ? "incomplete" : "complete");
+    if (target->first_step < 0)
+        json_put_text(json, "first_step", NULL);
+    else
+        json_put_int(json, "first_step", target->first_step);
+    json_put_int(json, "steps", target->steps);
+    json_put_int(json, "workers", target->workers);
+    json_put_text(json, "error", target->error);
+    json_close_object(json);
+}
+
+/* If every replica is done, answers and frees the profile. */
+static void settle(struct profile *profile)
+{
+    size_t count, failures = 0;
+    const struct target *targets = targets_of(profile, &count), *failed = NULL;
+    for (size_t i = count; i-- > 0;) {
+        if (!targets[i].done)
+            return;
+        failures += targets[i].error != NULL;
+        failed = targets[i].error ? &targets[i] : failed;
+    }
+    struct buf json = {0};
+    json_open_object(&json, NULL);
+    json_put_text(&json, "outcome", failed ? "incomplete" : "complete");
+    json_open_array(&json, "replicas");
+    for (size_t i = 0; i < count; i++)
+        describe_target(&targets[i], &json);
+    json_close_array(&json);
+    if (failed) {
+        char *message = mem_printf("the capture is incomplete on %zu of %zu replicas; %s: %s", failures, count,
+                                   failed->name, failed->error);
+        json_open_object(&json, "error");
+        json_put_text(&json, "message", message);
+        json_put_text(&json, "type", "server_error");
+        json_put_text(&json, "code", "incomplete");
+        json_close_object(&json);
+        free(message);
+    }
+    json_close_object(&json);
+    http_reply_json(profile->exchange, failed ? 502 : 200, &json);
+    profile_free(profile);
+}
+
+/* Takes over `error`, which is NULL for success. */
+static void finish(struct target *target, char *error)
+{
+    target->done = true;
+    target->error = error;
+}
+
+static void check_target(const struct profile *profile, struct target *target, bool late)
+{
+    const struct daemon *daemon = profile->daemon;
+    const struct rank_state *rank = plugin_find_replica(daemon->fleet, str_from(target->name));
+    /* A plugin is recognised by a request that it runs, so silence tells nothing while it has none. */
+    target->silent_ns += rank && rank->replica->in_flight ? CHECK_NS : 0;
+    if (!rank || rank->engine->health == HEALTH_DEAD)
+        finish(target, mem_strdup("the engine is dead"));
+    else if (!target->heard && (late || target->silent_ns > 2 * daemon->options.fleet.probe_timeout_ns))
+        finish(target, mem_strdup("no plugin has reported from it; start it with TAILGATE_PLUGIN=profile and "
+                                  "TAILGATE_URL, and send it requests"));
+    else if (late)
+        finish(target,
+               mem_printf("the time ran out after %u of %u steps", target->steps, profile->stop - profile->start));
+}
+
+static void check(void *arg)
+{
+    struct profile *profile = arg;
+    size_t count;
+    struct target *targets = targets_of(profile, &count);
+    bool late = clock_now() >= profile->deadline_ns;
+    for (size_t i = 0; i < count; i++)
+        if (!targets[i].done)
+            check_target(profile, &targets[i], late);
+    timer_after(&profile->check, CHECK_NS);
+    settle(profile);
+}
+
+static void take_progress(const struct profile *profile, struct target *target, struct str progress)
+{
+    json_to_i64(json_get(progress, "first_step"), &target->first_step);
+    target->steps = json_count_or(json_get(progress, "steps"), 0);
+    target->workers = json_count_or(json_get(progress, "workers"), 0);
+    if (!json_is_true(json_get(progress, "done")))
+        return;
+    char *error = json_string_dup(json_get(progress, "error"));
+    uint32_t wanted = profile->stop - profile->start;
+    finish(target,
+           error || target->steps == wanted ? error : mem_printf("it has %u of %u steps", target->steps, wanted));
+}
+
+void profile_hear(struct daemon *daemon, const struct rank_state *rank, struct str report, struct buf *reply)
+{
+    struct profile *profile = NULL;
+    struct target *target = rank ? find_target(daemon, rank->name, &profile) : NULL;
+    struct str progress = json_get(report, "profile");
+    if (target && !json_is_true(json_get(report, "profiles")))
+        finish(target, mem_strdup("its TAILGATE_PLUGIN does not name profile"));
+    else if (target && json_string_is(json_get(progress, "id"), profile->id))
+        take_progress(profile, target, progress);
+    if (!target || target->done) {
+        json_put_text(reply, "profile", NULL);
+        if (target)
+            settle(profile);
+        return;
+    }
+    if (!target->heard)
+        log_info("%s is armed for a profile", target->name);
+    target->heard = true;
+    json_open_object(reply, "profile");
+    json_put_text(reply, "id", profile->id);
+    json_put_int(reply, "start", profile->start);
+    json_put_int(reply, "stop", profile->stop);
+    json_put_number(reply, "seconds", ns_to_seconds(profile->deadline_ns - MIN(profile->deadline_ns, clock_now())));
+    json_close_object(reply);
+}
+
+static const char *order_key(int index)
+{
+    return (const char *const[]){"start", "stop", "replicas", "timeout", NULL}[index];
+}
+
+static bool read_bounds(struct profile *profile, struct str order, struct error *error)
+{
+    if (json_type_of(order) != JSON_OBJECT)
+        return FAIL(error, "the body must be an object, such as {\"start\": 10, \"stop\": 20}");
+    for (struct str rest = json_members(order), key, value; json_next(&rest, &key, &value);)
+        if (choice_find(order_key, str_slice(key, 1, key.len - 1)) < 0)
+            return FAIL(error, "unknown field %.*s; the fields are start, stop, replicas and timeout", STR_ARG(key));
+    struct str start = json_get(order, "start"), timeout = json_get(order, "timeout");
+    profile->start = json_given(start) ? json_count_or(start, UINT32_MAX) : 0;
+    profile->stop = json_count_or(json_get(order, "stop"), 0);
+    if (profile->start >= profile->stop)
+        return FAIL(error, "the fields start and stop must be whole numbers from 0, and stop the greater");
+    uint64_t ns = DEFAULT_TIMEOUT_NS;
+    if (json_given(timeout) &&
+        !(json_type_of(timeout) == JSON_STRING && duration_parse(str_slice(timeout, 1, timeout.len - 1), &ns) && ns &&
+          ns <= MAX_TIMEOUT_NS))
+        return FAIL(error, "the field timeout must be a duration of up to 24h, such as \"30s\"");
+    profile->deadline_ns = clock_now() + ns;
+    return true;
+}
+
+/* Adds the replica of this name, or all of the engine of this URL; or, for NULL, every one. Returns the status. */
+static int add_targets(struct profile *profile, const char *name, struct error *error)
+{
+    const struct fleet *fleet = profile->daemon->fleet;
+    bool found = false;
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        const struct engine *engine = fleet->engines[i];
+        for (uint32_t k = 0; k < MIN(engine->rank_count, MAX(engine->capabilities.ranks, 1)); k++) {
+            const char *own = engine->ranks[k]->name;
+            struct profile *owner;
+            if (name && strcmp(name, own) != 0 && strcmp(name, engine->url) != 0)
+                continue;
+            found = true;
+            if (!find_target(profile->daemon, own, &owner)) {
+                buf_add(&profile->targets, &(struct target){.name = mem_strdup(own), .first_step = -1},
+                        sizeof(struct target));
+            } else if (owner != profile) {
+                error_set(error, "another profile of %s is still running", own);
+                return 409;
+            }
+        }
+    }
+    if (!found)
+        error_set(error, "there is no replica%s%.200s; /tailgate/v1/status lists them", name ? " " : "",
+                  name ? name : "");
+    return found ? 200 : 400;
+}
+
+static int choose_targets(struct profile *profile, struct str names, struct error *error)
+{
+    if (!json_given(names))
+        return add_targets(profile, NULL, error);
+    int status = 400;
+    struct str rest = json_elements(names), value;
+    while (json_next(&rest, NULL, &value)) {
+        char *name = json_string_dup(value);
+        status = name ? add_targets(profile, name, error) : 400;
+        free(name);
+        if (!name)
+            break;
+        if (status != 200)
+            return status;
+    }
+    if (status != 200)
+        error_set(error, "the field replicas must be a list of one or more names");
+    return status;
+}
+
+void profile_route(void *arg, struct http_exchange *exchange)
+{
+    static const struct http_handler handler = {.gone = profile_free};
+    struct daemon *daemon = arg;
+    if (daemon_refuses_work(daemon, exchange))
+        return;
+    struct profile *profile = mem_zalloc(sizeof *profile);
+    *profile = (struct profile){.daemon = daemon, .exchange = exchange};
+    timer_init(&profile->check, daemon->base, check, profile);
+    list_append(&daemon->profiles, &profile->link);
+
+    struct error error;
+    struct str order = json_parse(buf_str(&http_request_of(exchange)->body), &error);
+    bool sound = order.ptr && read_bounds(profile, order, &error);
+    int status = sound ? choose_targets(profile, json_get(order, "replicas"), &error) : 400;
+    if (status != 200) {
+        http_reply_error(exchange, status, status == 409 ? "profile_running" : "invalid_profile", "%s", error.text);
+        profile_free(profile);
+        return;
+    }
+    daemon_new_id(daemon, profile->id);
+    timer_after(&profile->check, CHECK_NS);
+    http_accept(exchange, &handler, profile);
+}
+
+void profile_route_abandon(struct daemon *daemon)
+{
+    LIST_FOR_EACH (profile, &daemon->profiles, struct profile, link) {
+        http_reply_error(profile->exchange, 503, "shutting_down", "tailgate shut down before the profile finished");
+        profile_free(profile);
+    }
+}

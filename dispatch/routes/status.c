@@ -1,0 +1,234 @@
+/* GET /tailgate/v1/status: how things stand, and what any wait is for. */
+#include "base/json/write.h"
+#include "dispatch/request/call.h"
+#include "dispatch/routes/routes.h"
+#include "engines/dynamo/discovery.h"
+#include "engines/weights.h"
+#include "sync/managed/driver.h"
+
+#include <math.h>
+
+#define OLDEST_LISTED 5
+#define WAVES_LISTED 16
+
+static size_t find_oldest_running(const struct daemon *daemon, const struct sample *found[OLDEST_LISTED])
+{
+    size_t count = 0;
+    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
+        for (uint32_t i = 0; i < request->sample_count && count < OLDEST_LISTED; i++)
+            if (request->samples[i].call &&
+                (!daemon->sched->gate.closed || gate_is_holdout(&daemon->sched->gate, &request->samples[i].job)))
+                found[count++] = &request->samples[i];
+        if (count == OLDEST_LISTED || count == daemon->sched->running)
+            break;
+    }
+    return count;
+}
+
+static double seconds_since(uint64_t then_ns)
+{
+    return ns_to_seconds(clock_now() - then_ns);
+}
+
+static bool explain_stranded(const struct daemon *daemon, struct buf *out)
+{
+    for (int route = 0; route < LANE_COUNT; route++) {
+        const struct lane *lane = &daemon->sched->lanes[route];
+        if (lane->queue.by_age.count && !lane->usable) {
+            buf_printf(out, "%zu requests have no usable replica: ", lane->queue.by_age.count);
+            fleet_explain(daemon->fleet, (enum route)route, out);
+            return true;
+        }
+    }
+    return false;
+}
+
+void status_explain(const struct daemon *daemon, struct buf *out)
+{
+    const struct sched *sched = daemon->sched;
+    const struct sample *oldest[OLDEST_LISTED];
+    if (explain_stranded(daemon, out))
+        return;
+    if (!find_oldest_running(daemon, oldest)) {
+        buf_add_text(out, sched->queued ? "the replicas are pushing back, or are being probed"
+                                        : "nothing is queued or running");
+        return;
+    }
+    const struct job *job = &oldest[0]->job;
+    const struct rank_state *rank = oldest[0]->call->rank;
+    buf_printf(out, "%u requests run and %u wait for room; the oldest is %s of group %s, on %s (%s) for %.1f s",
+               sched->running, sched->queued, oldest[0]->request->id, job->group->name, rank->name,
+               rank_state_name(rank), seconds_since(job->sent_ns));
+}
+
+static void put_explanation(const struct daemon *daemon, struct buf *json)
+{
+    struct buf text = {0};
+    const struct sync *sync = daemon->syncs.sync;
+    if (daemon->stage != SERVING)
+        buf_add_text(&text, "shutting down: ");
+    if (sync)
+        buf_printf(&text, "a sync to version %s has been in its %s phase for %.1f s, and holds %zu requests: ",
+                   sync->request.version, sync_phase_name(sync->machine.phase), seconds_since(sync->phase_began_ns),
+                   daemon->sched->held.count);
+    if (sync)
+        sync_explain(sync, &text);
+    else if (!hold_explain(daemon, &text))
+        status_explain(daemon, &text);
+    json_put_str(json, "waiting_for", buf_str(&text));
+    buf_free(&text);
+}
+
+static void put_replica(const struct daemon *daemon, const struct rank_state *rank, struct buf *json)
+{
+    const struct engine *engine = rank->engine;
+    const struct replica *replica = rank->replica;
+    json_open_object(json, NULL);
+    json_put_text(json, "name", rank->name);
+    json_put_text(json, "url", engine->url);
+    json_put_int(json, "rank", rank->index);
+    json_put_text(json, "kind", engine->capabilities.kind ? engine->capabilities.kind->name : NULL);
+    json_put_text(json, "state", rank_state_name(rank));
+    json_put_number(json, "state_seconds", seconds_since(engine->health_since_ns));
+    json_put_text(json, "problem", engine_problem(engine));
+    json_put_text(json, "version", engine_version(engine));
+    json_put_bool(json, "version_observed", engine->version_observed);
+    json_put_int(json, "in_flight", replica->in_flight);
+    json_put_int(json, "slots", replica->spec.slots);
+    json_put_int(json, "max_in_flight", sched_cap(daemon->sched, replica));
+    json_put_int(json, "kv_tokens", (int64_t)replica->spec.kv_tokens);
+    json_put_number(json, "kv_usage", replica->sample.kv_usage);
+    json_put_number(json, "running", replica->sample.running);
+    json_put_number(json, "waiting", replica->sample.waiting);
+    json_put_number(json, "steps_per_second", replica->steps_per_second > 0 ? replica->steps_per_second : NAN);
+    json_close_object(json);
+}
+
+/* The longer of its longest sample's time and the time for all of its work, both at the present pace. */
+static double seconds_left(const struct sched *sched, const struct wave *wave)
+{
+    double tokens = 0, longest_seconds = 0, longest_waiting = 0, throughput = 0;
+    uint64_t now = clock_now();
+    LIST_FOR_EACH (group, &wave->groups, struct group, link) {
+        const struct job *waiting = LIST_FIRST_OF(&group->waiting, struct job, sibling_link);
+        double each = waiting ? sched_predict(sched, waiting).tokens : 0;
+        tokens += each * (double)group->waiting.count;
+        longest_waiting = fmax(longest_waiting, each);
+        LIST_FOR_EACH (job, &group->running, struct job, sibling_link) {
+            /* One that has outrun its prediction is given a quarter as much again. */
+            double made = job_progress(job, now), pace = job->replica->steps_per_second;
+            double left = fmin(fmax(sched_predict(sched, job).tokens - made, made / 4), job->spec.max_tokens - made);
+            tokens += left;
+            throughput += pace;
+            longest_seconds = pace > 0 ? fmax(longest_seconds, left / pace) : longest_seconds;
+        }
+    }
+    return throughput > 0
+               ? fmax(fmax(longest_seconds, tokens / throughput), longest_waiting * sched->running / throughput)
+               : NAN;
+}
+
+static void put_waves(const struct daemon *daemon, struct buf *json)
+{
+    size_t count = 0;
+    json_open_array(json, "waves");
+    LIST_FOR_EACH (wave, &daemon->sched->waves.lists[WAVE_ACTIVE], struct wave, link) {
+        if (count++ == WAVES_LISTED)
+            break;
+        json_open_object(json, NULL);
+        json_put_text(json, "wave", wave->name);
+        json_put_int(json, "requests", wave->stats.arrived);
+        json_put_int(json, "ended", wave->stats.ended);
+        json_put_number(json, "seconds", seconds_since(wave->stats.began_ns));
+        json_put_number(json, "estimated_seconds_left", seconds_left(daemon->sched, wave));
+        json_close_object(json);
+    }
+    json_close_array(json);
+}
+
+static void put_oldest(const struct daemon *daemon, struct buf *json)
+{
+    const struct sample *oldest[OLDEST_LISTED];
+    json_open_array(json, "oldest_running");
+    for (size_t i = 0, count = find_oldest_running(daemon, oldest); i < count; i++) {
+        const struct job *job = &oldest[i]->job;
+        json_open_object(json, NULL);
+        json_put_text(json, "id", oldest[i]->request->id);
+        json_put_text(json, "wave", job->group->wave->name);
+        json_put_text(json, "group", job->group->name);
+        json_put_text(json, "replica", oldest[i]->call->rank->name);
+        json_put_number(json, "seconds", seconds_since(job->first_sent_ns));
+        json_put_int(json, "estimated_tokens", (int64_t)job_progress(job, clock_now()));
+        json_put_int(json, "predicted_tokens", (int64_t)job->prediction.tokens);
+        json_close_object(json);
+    }
+    json_close_array(json);
+}
+
+static void put_sync(const struct daemon *daemon, struct buf *json)
+{
+    const struct sync *sync = daemon->syncs.sync;
+    json_put_raw(json, "last_sync", daemon->last_sync.len ? buf_str(&daemon->last_sync) : STR("null"));
+    if (!sync) {
+        json_put_text(json, "sync", NULL);
+        return;
+    }
+    json_open_object(json, "sync");
+    json_put_text(json, "version", sync->request.version);
+    json_put_text(json, "method", sync_method_name((int)sync->request.method));
+    json_put_text(json, "mode", sync_mode_name((int)sync->request.mode));
+    json_put_text(json, "phase", sync_phase_name(sync->machine.phase));
+    json_put_number(json, "seconds", seconds_since(sync->began_ns));
+    json_put_int(json, "held", (int64_t)daemon->sched->held.count);
+    json_open_array(json, "awaiting");
+    for (size_t i = 0; i < sync->machine.count; i++)
+        if (sync->machine.members[i].awaited)
+            json_put_text(json, NULL, sync->participants[i].engine->url);
+    buf_add_text(json, "]}");
+}
+
+static void put_stores(const struct daemon *daemon, struct buf *json)
+{
+    const struct store_status *store = &daemon->tracer.store->status;
+    json_open_object(json, "traces");
+    json_put_text(json, "store", store->kind);
+    json_put_int(json, "written", (int64_t)store->written);
+    json_put_int(json, "dropped", (int64_t)store->dropped);
+    json_put_int(json, "buffered_bytes", (int64_t)store->buffered_bytes);
+    json_put_text(json, "problem", store->problem);
+    json_close_object(json);
+    json_put_int(json, "history_prompts", (int64_t)daemon->history.by_age.count);
+    json_put_text(json, "state_problem", daemon->fleet->saving.problem);
+    json_put_text(json, "discovery_problem", discovery_problem(daemon->fleet));
+}
+
+void status_route(void *arg, struct http_exchange *exchange)
+{
+    const struct daemon *daemon = arg;
+    const struct sched *sched = daemon->sched;
+    struct buf json = {0};
+    json_open_object(&json, NULL);
+    json_put_text(&json, "version", daemon->fleet->version);
+    json_put_text(&json, "admission",
+                  (sched->gate.closed && !sched->gate.released) || daemon->stage != SERVING ? "closed" : "open");
+    json_put_int(&json, "queued", (int64_t)(sched->queued + sched->held.count));
+    json_put_int(&json, "in_flight", (int64_t)sched->in_flight);
+    put_explanation(daemon, &json);
+    json_put_text(&json, "policy", sched->policy->name);
+    json_put_text(&json, "release", TAILGATE_RELEASE);
+    json_put_number(&json, "uptime_seconds", seconds_since(daemon->started_ns));
+    json_open_array(&json, "replicas");
+    for (size_t i = 0; i < daemon->fleet->engine_count; i++)
+        for (uint32_t rank = 0; rank < daemon->fleet->engines[i]->capabilities.ranks; rank++)
+            put_replica(daemon, daemon->fleet->engines[i]->ranks[rank], &json);
+    json_close_array(&json);
+    put_waves(daemon, &json);
+    put_oldest(daemon, &json);
+    put_sync(daemon, &json);
+    hold_describe(daemon, &json);
+    json_put_number(&json, "clients_leave_after_seconds",
+                    daemon->watch.steady_age_ns ? ns_to_seconds(daemon->watch.steady_age_ns) : NAN);
+    put_stores(daemon, &json);
+    json_close_object(&json);
+    http_reply_json(exchange, 200, &json);
+}

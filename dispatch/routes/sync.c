@@ -1,0 +1,365 @@
+/* POST /tailgate/v1/sync, and the routes under it. A sync does not depend on its callers: it goes on if they leave. */
+#include "base/json/write.h"
+#include "dispatch/request/spans.h"
+#include "dispatch/routes/routes.h"
+#include "sync/managed/driver.h"
+#include "sync/managed/teardown.h"
+
+#include <stdlib.h>
+
+struct caller {
+    struct link link;
+    struct daemon *daemon;
+    struct http_exchange *exchange; /* NULL once it has left a teardown, which goes on */
+    const struct sync *sync;
+    struct teardown *teardown;
+    bool streamed;
+};
+
+static void caller_free(struct caller *caller)
+{
+    list_remove(&caller->daemon->sync_callers, &caller->link);
+    free(caller);
+}
+
+static void on_gone(void *arg)
+{
+    struct caller *caller = arg;
+    caller->exchange = NULL;
+    if (!caller->teardown)
+        caller_free(caller);
+}
+
+static struct caller *caller_new(struct daemon *daemon, struct http_exchange *exchange)
+{
+    static const struct http_handler handler = {.gone = on_gone};
+    struct caller *caller = mem_zalloc(sizeof *caller);
+    *caller = (struct caller){.daemon = daemon, .exchange = exchange};
+    list_append(&daemon->sync_callers, &caller->link);
+    http_accept(exchange, &handler, caller);
+    return caller;
+}
+
+static void describe(const struct daemon *daemon, const struct sync_record *record, const char *marker_error,
+                     struct buf *json)
+{
+    json_open_object(json, NULL);
+    json_put_text(json, "outcome", record->outcome);
+    json_put_text(json, "version", daemon->fleet->version);
+    json_put_text(json, "requested_version", record->version);
+    json_put_number(json, "seconds", ns_to_seconds(clock_now() - record->began_ns));
+    json_put_number(json, "closed_seconds", ns_to_seconds(record->closed_ns));
+    json_open_array(json, "replicas");
+    for (const struct sync_replica_record *replica = record->replicas;
+         replica < record->replicas + record->replica_count; replica++) {
+        json_open_object(json, NULL);
+        json_put_text(json, "name", replica->name);
+        json_put_str(json, "url", (struct str){replica->name, strcspn(replica->name, "#")});
+        json_put_text(json, "result", replica->result);
+        json_put_text(json, "version", replica->version);
+        json_put_text(json, "error", replica->error);
+        json_close_object(json);
+    }
+    json_close_array(json);
+    if (marker_error)
+        json_put_text(json, "marker_error", marker_error);
+    if (record->error) {
+        json_open_object(json, "error");
+        json_put_text(json, "message", record->error);
+        json_put_text(json, "type", "server_error");
+        json_put_text(json, "code", record->outcome);
+        json_close_object(json);
+    }
+    json_close_object(json);
+}
+
+void sync_note_outcome(struct daemon *daemon, enum sync_outcome outcome, const struct sync_record *record,
+                       const char *marker_error)
+{
+    daemon->counters.syncs[outcome]++;
+    tracer_sync(&daemon->tracer, record);
+    daemon->last_sync.len = 0;
+    describe(daemon, record, marker_error, &daemon->last_sync);
+}
+
+static void on_done(void *arg, const struct sync *sync, enum sync_outcome outcome, const struct sync_record *record)
+{
+    struct daemon *daemon = arg;
+    if (sync->purpose == PURPOSE_CATCH_UP) {
+        tracer_sync(&daemon->tracer, record);
+        return;
+    }
+    sync_note_outcome(daemon, outcome, record, sync->marker_error);
+    struct str reply = buf_str(&daemon->last_sync);
+    struct buf last = {0};
+    buf_add_text(&last, "{\"event\":\"done\",");
+    buf_add_str(&last, str_slice(reply, 1, reply.len));
+    buf_add_char(&last, '\n');
+    LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link) {
+        if (caller->sync != sync)
+            continue;
+        if (caller->streamed)
+            http_stream_end(caller->exchange, buf_str(&last));
+        else
+            http_reply(caller->exchange, outcome == SYNC_COMMITTED ? 200 : 502, HTTP_JSON, reply);
+        caller_free(caller);
+    }
+    buf_free(&last);
+    buf_free(&daemon->sync_events);
+    daemon_poke(daemon);
+}
+
+static void on_planned(void *arg, const struct sync *plan)
+{
+    struct daemon *daemon = arg;
+    LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link) {
+        if (caller->sync != plan)
+            continue;
+        struct buf json = {0};
+        if (plan->error)
+            http_format_error(&json, 502, "no_plan", plan->error);
+        else
+            plan_describe(plan, &json);
+        http_reply_json(caller->exchange, plan->error ? 502 : 200, &json);
+        caller_free(caller);
+    }
+}
+
+/* All but the signs of life are kept, for a caller that joins later. */
+static void announce(void *arg, struct str event)
+{
+    struct daemon *daemon = arg;
+    struct buf *kept = &daemon->sync_events;
+    size_t start = kept->len;
+    buf_add_str(kept, event);
+    buf_add_char(kept, '\n');
+    LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link)
+        if (caller->streamed)
+            http_stream_write(caller->exchange, str_slice(buf_str(kept), start, kept->len));
+    if (json_string_is(json_get(event, "event"), "waiting"))
+        kept->len = start;
+}
+
+static void name_holdouts(void *daemon, struct buf *out)
+{
+    status_explain(daemon, out);
+}
+
+static struct sample *first_holdout(const struct daemon *daemon, struct request *request)
+{
+    for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
+        if (gate_is_holdout(&daemon->sched->gate, &sample->job))
+            return sample;
+    return NULL;
+}
+
+/* An ending may free its request, so the walk goes on from the last one that had no holdout. */
+static void end_holdouts(void *arg, const char *why)
+{
+    struct daemon *daemon = arg;
+    for (struct request *request = LIST_FIRST_OF(&daemon->requests, struct request, link), *done = NULL; request;) {
+        struct sample *sample = first_holdout(daemon, request);
+        if (sample)
+            sample_fail(sample, 503, "sync_deadline", why);
+        else
+            done = request;
+        request =
+            done ? LIST_AFTER(done, struct request, link) : LIST_FIRST_OF(&daemon->requests, struct request, link);
+    }
+}
+
+static void on_frozen(void *daemon)
+{
+    spans_freeze(daemon);
+}
+
+static void on_thawed(void *daemon, const struct engine *engine, const char *version)
+{
+    (void)daemon;
+    spans_thaw(engine, version);
+}
+
+const struct sync_events sync_route_events = {name_holdouts, end_holdouts, on_frozen, on_thawed,
+                                              announce,      on_done,      on_planned};
+
+static bool any_is_fenced(const struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        if (fleet->engines[i]->fence && !fleet->engines[i]->retired)
+            return true;
+    return false;
+}
+
+/* False if it has answered. */
+static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_request *order,
+                              bool is_plan)
+{
+    const struct fleet *fleet = daemon->fleet;
+    const struct sync_request *running = daemon->syncs.sync ? &daemon->syncs.sync->request : NULL;
+    if (running && (is_plan || !sync_requests_match(running, order)))
+        http_reply_error(exchange, 409, "sync_running", "a sync to version %s by %s, in mode %s, is still running",
+                         running->version,
+                         running->method == METHOD_DISK ? running->path : sync_method_name((int)running->method),
+                         sync_mode_name((int)running->mode));
+    else if (!running && order->method == METHOD_DISK && order->path && fleet->path &&
+             strcmp(fleet->version, order->version) == 0 && strcmp(fleet->path, order->path) != 0)
+        http_reply_error(exchange, 409, "version_in_use",
+                         "version %s was committed from %s; other weights need another version", fleet->version,
+                         fleet->path);
+    else if (!running && fleet->version_counted && strcmp(fleet->version, order->version) == 0)
+        http_reply_error(exchange, 409, "version_in_use",
+                         "tailgate gave the version %s to a trainer's own update; these weights need another",
+                         fleet->version);
+    else if (!running && daemon->trainer.adapters.len && any_is_fenced(fleet))
+        http_reply_error(exchange, 409, "adapters_loaded",
+                         "a sync would bring back a fenced engine, which may lack an adapter or hold an old one: "
+                         "unload the adapters first, or remove that engine");
+    else
+        return running || !daemon_refuses_work(daemon, exchange);
+    return false;
+}
+
+static void take_order(struct daemon *daemon, struct http_exchange *exchange, enum sync_purpose purpose)
+{
+    struct sync_request order = {0};
+    struct manifest manifest = {0};
+    struct buf text = {0};
+    struct error error;
+    if (!route_read_json(http_request_of(exchange), &text, &error) ||
+        !sync_request_parse(buf_take(&text), purpose == PURPOSE_PLAN, &order, &manifest, &error)) {
+        http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
+    } else if (may_join_or_start(daemon, exchange, &order, purpose == PURPOSE_PLAN)) {
+        struct caller *caller = caller_new(daemon, exchange);
+        caller->streamed = order.wants_events && purpose == PURPOSE_SYNC;
+        caller->sync = daemon->syncs.sync;
+        if (caller->streamed)
+            http_stream_begin(exchange, 200, STR("Content-Type: application/x-ndjson\r\n"));
+        if (caller->streamed)
+            http_stream_write(exchange, buf_str(&daemon->sync_events));
+        if (!caller->sync) {
+            caller->sync = coordinator_start(&daemon->syncs, purpose, order, manifest);
+            return;
+        }
+    }
+    buf_free(&text);
+    sync_request_free(&order);
+    manifest_free(&manifest);
+}
+
+void sync_route(void *arg, struct http_exchange *exchange)
+{
+    take_order(arg, exchange, PURPOSE_SYNC);
+}
+
+void sync_plan_route(void *arg, struct http_exchange *exchange)
+{
+    take_order(arg, exchange, PURPOSE_PLAN);
+}
+
+/* A call about the running sync. `act` fails for a bad body. */
+static void steer(struct daemon *daemon, struct http_exchange *exchange, const char *const *fields,
+                  bool (*act)(struct sync *sync, struct str body, struct error *error))
+{
+    struct sync *sync = daemon->syncs.sync;
+    struct buf text = {0};
+    struct error error;
+    char *version = NULL;
+    struct str body = route_read_object(http_request_of(exchange), fields, &text, &error);
+    bool sound = body.ptr && sync_version_parse(json_get(body, "version"), &version, &error);
+    if (sound && (!sync || strcmp(sync->request.version, version) != 0))
+        http_reply_error(exchange, 409, "no_such_sync", "no sync to version %s is running", version);
+    else if (sound && act(sync, body, &error))
+        http_reply(exchange, 200, HTTP_JSON, STR("{}"));
+    else
+        http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
+    free(version);
+    buf_free(&text);
+}
+
+static bool add_bucket(struct sync *sync, struct str body, struct error *error)
+{
+    struct str tensors = json_get(body, "tensors"), more = json_get(body, "more");
+    if (json_given(json_get(body, "sent"))) {
+        uint64_t sent;
+        if (tensors.ptr || more.ptr || !str_to_u64(json_get(body, "sent"), &sent))
+            return FAIL(error, "the field sent must be a whole number, and come without tensors and more");
+        return transfer_confirm(sync, sent, error);
+    }
+    if (!json_is_true(more) && !str_is(more, "false"))
+        return FAIL(error, "the field more must be true or false");
+    bool none = !json_given(tensors) || (json_type_of(tensors) == JSON_ARRAY && !json_first(tensors).ptr);
+    return transfer_add_bucket(sync, none ? STR_NONE : tensors, json_is_true(more), error);
+}
+
+void sync_bucket_route(void *arg, struct http_exchange *exchange)
+{
+    steer(arg, exchange, (const char *const[]){"version", "tensors", "more", "sent", NULL}, add_bucket);
+}
+
+static bool give_up(struct sync *sync, struct str body, struct error *error)
+{
+    char *kind = json_string_dup(json_get(body, "kind")), *reason = json_string_dup(json_get(body, "reason"));
+    bool known = !json_given(json_get(body, "kind")) || (kind && request_group(&sync->request, kind)) ||
+                 FAIL(error, "the field kind must be that of one of the sync's groups");
+    if (known)
+        sync_give_up(sync, kind, reason ? reason : "it gave no reason");
+    free(kind);
+    free(reason);
+    return known;
+}
+
+void sync_abort_route(void *arg, struct http_exchange *exchange)
+{
+    steer(arg, exchange, (const char *const[]){"version", "reason", "kind", NULL}, give_up);
+}
+
+static void on_torn_down(void *arg, size_t engines, const char *problem)
+{
+    struct caller *caller = arg;
+    struct buf json = {0};
+    if (problem)
+        http_format_error(&json, 502, "engine_failed", problem);
+    else
+        buf_printf(&json, "{\"engines\":%zu}", engines);
+    if (caller->exchange)
+        http_reply_json(caller->exchange, problem ? 502 : 200, &json);
+    buf_free(&json);
+    caller_free(caller);
+}
+
+void sync_teardown_route(void *arg, struct http_exchange *exchange)
+{
+    struct daemon *daemon = arg;
+    struct sync_request order = {0};
+    struct error error;
+    struct str body = route_read_object(http_request_of(exchange), (const char *const[]){"name", "extension", NULL},
+                                        &order.text, &error);
+    char *name = json_string_dup(json_get(body, "name"));
+    if (!body.ptr || !(name || FAIL(&error, "the field name must be that of a group")) ||
+        !request_read_extension(json_get(body, "extension"), &order, &error)) {
+        http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
+    } else if (daemon->syncs.sync) {
+        http_reply_error(exchange, 409, "sync_running", "a sync to version %s is still running",
+                         daemon->syncs.sync->request.version);
+    } else {
+        struct caller *caller = caller_new(daemon, exchange);
+        caller->teardown = teardown_start(&daemon->syncs, name, order, on_torn_down, caller);
+        order = (struct sync_request){0};
+    }
+    sync_request_free(&order);
+    free(name);
+}
+
+void sync_route_abandon(struct daemon *daemon)
+{
+    coordinator_abandon(&daemon->syncs);
+    LIST_FOR_EACH (caller, &daemon->sync_callers, struct caller, link) {
+        if (caller->teardown)
+            teardown_free(caller->teardown);
+        if (caller->streamed)
+            http_break(caller->exchange);
+        else if (caller->exchange)
+            http_reply_error(caller->exchange, 503, "shutting_down", "tailgate shut down before the sync finished");
+        caller_free(caller);
+    }
+}

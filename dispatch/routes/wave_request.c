@@ -1,0 +1,169 @@
+#include "dispatch/routes/wave_request.h"
+
+#include "base/settings.h"
+#include "dispatch/routes/routes.h"
+#include "trace/transcode.h"
+
+#include <stdlib.h>
+
+#define MAX_SAMPLES (1U << 20)
+
+/* Finds the members called `keys` in one pass, and refuses any other. */
+static bool read_members(struct str object, const char *const *keys, struct str *values, struct error *error)
+{
+    if (json_type_of(object) != JSON_OBJECT)
+        return FAIL(error, "it must be an object");
+    for (struct str rest = json_members(object), key, value; json_next(&rest, &key, &value);) {
+        size_t i = 0;
+        while (keys[i] && !json_string_is(key, keys[i]))
+            i++;
+        if (keys[i]) {
+            values[i] = json_given(value) ? value : STR_NONE;
+            continue;
+        }
+        struct buf known = {0};
+        for (i = 0; keys[i]; i++)
+            buf_add_listed(&known, keys[i]);
+        error_set(error, "unknown field %.*s; the fields are %s", STR_ARG(key), buf_text(&known));
+        buf_free(&known);
+        return false;
+    }
+    return true;
+}
+
+static bool read_name(struct str value, const char *field, char **name, struct error *error)
+{
+    if (!value.ptr)
+        return true;
+    free(*name);
+    *name = json_type_of(value) == JSON_NUMBER ? str_dup(value) : json_string_dup(value);
+    return request_check_name(str_from(*name)) ||
+           FAIL(error, "the field %s must be a number, or a string of 1 to 256 bytes", field);
+}
+
+static bool read_count(struct str value, const char *field, uint32_t most, uint32_t *count, struct error *error)
+{
+    if (!value.ptr)
+        return true;
+    *count = json_count_or(value, 0);
+    return (*count >= 1 && *count <= most) ||
+           FAIL(error, "the field %s must be a whole number from 1 to %u", field, most);
+}
+
+static bool read_route(struct str value, int *route, struct error *error)
+{
+    char *path = json_string_dup(value);
+    *route = value.ptr ? choice_find(route_path, str_from(path)) : *route;
+    free(path);
+    if (*route >= 0)
+        return true;
+    struct buf paths = {0};
+    choice_list(route_path, &paths);
+    error_set(error, "the field route must be one of %s", buf_text(&paths));
+    buf_free(&paths);
+    return false;
+}
+
+static bool read_exact(struct str value, struct wave_item *item, struct error *error)
+{
+    if (json_type_of(value) != JSON_ARRAY)
+        return read_count(value, "exact_tokens", INT32_MAX, &item->hints.exact_tokens, error);
+    uint32_t count = 0, tokens;
+    for (struct str rest = json_elements(value), entry; json_next(&rest, NULL, &entry); count++)
+        if (!read_count(entry, "exact_tokens", INT32_MAX, &tokens, error))
+            return false;
+    item->hints.exact_list = value;
+    return count == item->samples ||
+           FAIL(error, "the field exact_tokens has %u entries for %u samples", count, item->samples);
+}
+
+static bool read_body(struct str value, int route, struct wave_item *item, struct error *error)
+{
+    struct body *body = &item->request.body;
+    if (!value.ptr)
+        return FAIL(error, "the field body is missing");
+    body_start(body, (enum route)route);
+    if (!body_finish(body, value, error))
+        return FAIL(error, "in its body, %s", error->text);
+    if (body->streamed || body->batched || body->n > 1)
+        return FAIL(error,
+                    "its body must be one prompt, with no stream and no n: the field samples sets the group's size");
+    if (!(item->order->served_routes >> route & 1))
+        return FAIL(error, "no engine serves %s", route_path(route));
+    return true;
+}
+
+static bool read_item(struct wave_request *order, struct str json, int route, struct wave_item *item,
+                      struct error *error)
+{
+    static const char *const keys[] = {"body", "samples", "group", "predicted_tokens", "exact_tokens", "route", NULL};
+    struct str values[COUNT_OF(keys)] = {0};
+    *item = (struct wave_item){.order = order, .samples = 1};
+    if (!read_members(json, keys, values, error) ||
+        !read_count(values[1], "samples", MAX_SAMPLES, &item->samples, error) ||
+        !read_name(values[2], "group", &item->hints.group, error) ||
+        !read_count(values[3], "predicted_tokens", INT32_MAX, &item->hints.predicted_tokens, error) ||
+        !read_exact(values[4], item, error) || !read_route(values[5], &route, error) ||
+        !read_body(values[0], route, item, error))
+        return false;
+    if (!request_check_hints(order->daemon, &item->hints, error))
+        return FAIL(error, "%s, which here is the field %s", error->text,
+                    order->daemon->sched->policy->needs == HINT_EXACT_TOKENS ? "exact_tokens" : "predicted_tokens");
+    return (order->samples += item->samples) <= MAX_SAMPLES ||
+           FAIL(error, "a wave holds at most %u samples", MAX_SAMPLES);
+}
+
+static bool read_wave(struct wave_request *order, struct error *error)
+{
+    static const char *const keys[] = {"requests", "wave", "route", NULL};
+    struct str values[COUNT_OF(keys)] = {0}, root = json_parse(buf_str(&order->message.body), error);
+    if (!root.ptr)
+        return false;
+    if (!read_members(root, keys, values, error))
+        return FAIL(error, "the body: %s", error->text);
+    struct hints headers = {0};
+    bool named = hints_from_headers(&order->message, &headers, error);
+    order->wave = headers.wave;
+    free(headers.group);
+    int route = -1;
+    if (!named || !read_name(values[1], "wave", &order->wave, error) ||
+        (values[2].ptr && !read_route(values[2], &route, error)))
+        return false;
+
+    size_t count = 0;
+    struct str json;
+    for (struct str rest = json_elements(values[0]); json_next(&rest, NULL, &json);)
+        count++;
+    if (!count || count > MAX_SAMPLES)
+        return FAIL(error, "the field requests must be an array of 1 to %u items", MAX_SAMPLES);
+    order->items = mem_zalloc(count * sizeof *order->items);
+    for (struct str rest = json_elements(values[0]); json_next(&rest, NULL, &json);)
+        if (!read_item(order, json, route, &order->items[order->item_count++], error))
+            return FAIL(error, "requests[%zu]: %s", order->item_count - 1, error->text);
+    return true;
+}
+
+static bool decode(struct wave_request *order, struct error *error)
+{
+    order->msgpack = route_is_msgpack(&order->message);
+    if (!order->msgpack)
+        return true;
+    struct buf packed = buf_take(&order->message.body);
+    bool decoded = msgpack_to_json(buf_str(&packed), &order->message.body, error);
+    buf_free(&packed);
+    return decoded;
+}
+
+bool wave_request_read(struct wave_request *order, struct error *error)
+{
+    return decode(order, error) && read_wave(order, error);
+}
+
+void wave_request_free(struct wave_request *order)
+{
+    for (size_t i = 0; i < order->item_count; i++)
+        free(order->items[i].hints.group);
+    http_message_free(&order->message);
+    free(order->items);
+    free(order->wave);
+}

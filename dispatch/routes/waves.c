@@ -1,0 +1,218 @@
+/*
+ * POST /tailgate/v1/waves: a whole wave in one call. Every item is checked before any is submitted, and all are
+ * submitted before any is placed. A large wave enters the scheduler in slices, and leaves it so if its client does.
+ */
+#include "base/json/write.h"
+#include "dispatch/request/spans.h"
+#include "dispatch/routes/routes.h"
+#include "dispatch/routes/wave_request.h"
+#include "net/limits.h"
+#include "trace/transcode.h"
+
+#include <stdlib.h>
+
+#define LARGE_BODY_BYTES (256 * KIB)
+
+struct batch_call {
+    struct daemon *daemon;
+    struct http_exchange *exchange; /* NULL once the client has left */
+    struct wave_request order;
+    bool reading, sound;
+    struct error error;
+
+    struct timer slice;
+    size_t submitted, released; /* items */
+    bool holds_placing;
+    uint64_t delivered, failed;
+    struct buf line, packed;
+};
+
+static void hold_placing(struct batch_call *call, bool hold)
+{
+    call->daemon->submitting += (uint32_t)hold - call->holds_placing;
+    call->holds_placing = hold;
+    daemon_poke(call->daemon);
+}
+
+static void batch_free(struct batch_call *call)
+{
+    hold_placing(call, false);
+    timer_stop(&call->slice);
+    wave_request_free(&call->order);
+    buf_free(&call->line);
+    buf_free(&call->packed);
+    free(call);
+}
+
+/* Results are finished work, so a slow reader only queues them. */
+static void send_line(struct batch_call *call, bool last)
+{
+    struct buf *out = &call->line;
+    if (call->order.msgpack) {
+        out = &call->packed;
+        json_to_msgpack(buf_str(&call->line), out);
+    } else {
+        buf_add_char(out, '\n');
+    }
+    if (last)
+        http_stream_end(call->exchange, buf_str(out));
+    else
+        http_stream_write(call->exchange, buf_str(out));
+    call->line.len = call->packed.len = 0;
+}
+
+/* As it came, if it is JSON, but on one line; otherwise as a string. */
+static void put_body(struct buf *line, struct str body)
+{
+    struct str json = json_parse(body, NULL);
+    if (!json.ptr) {
+        json_put_str(line, "body", body.ptr ? body : STR(""));
+        return;
+    }
+    size_t start = line->len;
+    json_put_raw(line, "body", json);
+    bool one_line = !memchr(json.ptr, '\n', json.len) && !memchr(json.ptr, '\r', json.len);
+    for (size_t i = start; !one_line && i < line->len; i++)
+        line->ptr[i] = line->ptr[i] == '\n' || line->ptr[i] == '\r' ? ' ' : line->ptr[i];
+}
+
+static void deliver(struct sample *sample, const struct delivery *delivery)
+{
+    struct wave_item *item = CONTAINER_OF(sample->request, struct wave_item, request);
+    struct batch_call *call = CONTAINER_OF(item->order, struct batch_call, order);
+    if (!call->exchange)
+        return;
+    const struct placement *placement = sample_placement(sample);
+    int status = delivery->body.ptr ? delivery->status : 502; /* a stream that nobody asked for */
+    struct buf *line = &call->line;
+    json_open_object(line, NULL);
+    json_put_int(line, "index", item - call->order.items);
+    json_put_int(line, "sample", sample->index);
+    json_put_int(line, "status", status);
+    json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
+    json_put_text(line, "version", spans_last_version(sample, 1));
+    struct buf spans = {0};
+    spans_describe(sample, 1, &spans);
+    if (spans.len)
+        json_put_raw(line, "version_spans", buf_str(&spans));
+    buf_free(&spans);
+    put_body(line, delivery->body);
+    json_close_object(line);
+    send_line(call, false);
+    call->failed += status != 200;
+    if (!item->request.live)
+        request_release(&item->request);
+    if (++call->delivered < call->order.samples)
+        return;
+    json_open_object(line, NULL);
+    json_put_bool(line, "done", true);
+    json_put_text(line, "wave", call->order.wave);
+    json_put_int(line, "samples", (int64_t)call->order.samples);
+    json_put_int(line, "failed", (int64_t)call->failed);
+    json_close_object(line);
+    send_line(call, true);
+    batch_free(call);
+}
+
+static void ignore_frame(struct sample *sample, struct str frame)
+{
+    (void)sample, (void)frame;
+}
+
+static bool ignore_flush(struct sample *sample, struct str headers)
+{
+    (void)sample, (void)headers;
+    return true;
+}
+
+/* A daemon that is stopping may have no further turn of its loop. */
+static bool has_time(const struct batch_call *call, uint64_t began_ns)
+{
+    return call->daemon->stage != SERVING || clock_now() < began_ns + SLICE_NS;
+}
+
+static void submit(struct batch_call *call, struct wave_item *item)
+{
+    struct request *request = &item->request;
+    request->daemon = call->daemon;
+    request->message = &call->order.message;
+    request->target = str_from(route_path((int)request->body.route));
+    request->deliver = deliver;
+    request->frame = ignore_frame;
+    request->flush = ignore_flush;
+    item->hints.wave = call->order.wave;
+    request_submit(request, &item->hints, item->samples);
+}
+
+static void take_slice(void *arg)
+{
+    struct batch_call *call = arg;
+    struct wave_request *order = &call->order;
+    uint64_t began_ns = clock_now();
+    while (call->exchange && call->submitted < order->item_count && has_time(call, began_ns))
+        submit(call, &order->items[call->submitted++]);
+    while (!call->exchange && call->released < call->submitted && has_time(call, began_ns))
+        request_release(&order->items[call->released++].request);
+    bool more = call->exchange ? call->submitted < order->item_count : call->released < call->submitted;
+    hold_placing(call, more);
+    if (more)
+        timer_after(&call->slice, 0);
+    else if (call->exchange)
+        http_stream_write(call->exchange, STR(""));
+    else
+        batch_free(call);
+}
+
+static void on_gone(void *arg)
+{
+    struct batch_call *call = arg;
+    call->exchange = NULL;
+    if (!call->reading)
+        take_slice(call);
+}
+
+static void read_order(void *arg)
+{
+    struct batch_call *call = arg;
+    call->sound = wave_request_read(&call->order, &call->error);
+}
+
+static void on_read(void *arg)
+{
+    struct batch_call *call = arg;
+    struct wave_request *order = &call->order;
+    call->reading = false;
+    if (call->exchange && !call->sound)
+        http_reply_error(call->exchange, 400, "invalid_wave", "%s", call->error.text);
+    if (!call->exchange || !call->sound || daemon_refuses_work(call->daemon, call->exchange)) {
+        batch_free(call);
+        return;
+    }
+    if (!order->wave) /* one call is one wave, whatever else is running */
+        order->wave = mem_printf("%llu", (unsigned long long)call->daemon->sched->waves.last_serial + 1);
+    http_message_charge(&order->message, &usage.memory,
+                        order->item_count * sizeof *order->items + order->samples * sizeof(struct sample));
+    http_stream_begin(call->exchange, 200,
+                      order->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
+                                     : STR("Content-Type: application/x-ndjson\r\n"));
+    take_slice(call);
+}
+
+void waves_route(void *arg, struct http_exchange *exchange)
+{
+    static const struct http_handler handler = {.gone = on_gone};
+    struct daemon *daemon = arg;
+    struct batch_call *call = mem_zalloc(sizeof *call);
+    *call = (struct batch_call){.daemon = daemon, .exchange = exchange, .reading = true};
+    call->order = (struct wave_request){.daemon = daemon, .message = http_take_request(exchange)};
+    for (int route = 0; route < LANE_COUNT; route++)
+        call->order.served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
+    timer_init(&call->slice, daemon->base, take_slice, call);
+    http_accept(exchange, &handler, call);
+    if (call->order.message.body.len > LARGE_BODY_BYTES) {
+        worker_run(daemon->wave_worker, read_order, on_read, call);
+        return;
+    }
+    read_order(call);
+    on_read(call);
+}

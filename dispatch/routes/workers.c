@@ -1,0 +1,125 @@
+/* The routes of SGLang's router, by which a trainer registers its engines. */
+#include "base/hash.h"
+#include "base/json/write.h"
+#include "base/log.h"
+#include "dispatch/routes/routes.h"
+#include "engines/fanout.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define OWN_ID "tailgate"
+#define ID_BYTES 17
+
+static const char *id_of(const struct engine *engine, char id[ID_BYTES])
+{
+    snprintf(id, ID_BYTES, "%016" PRIx64, hash_str(str_from(engine->url), 0));
+    return id;
+}
+
+/* As the caller reaches us. For free(). */
+static char *own_url(struct http_exchange *exchange)
+{
+    struct str host = http_header(http_request_of(exchange), "host");
+    return mem_printf("http://%.*s", STR_ARG(host));
+}
+
+static void put_worker(struct buf *json, bool in_full, const char *id, const char *url, bool healthy)
+{
+    if (!in_full) {
+        json_put_text(json, NULL, url);
+        return;
+    }
+    json_open_object(json, NULL);
+    json_put_text(json, "id", id);
+    json_put_text(json, "url", url);
+    json_put_text(json, "worker_type", "regular");
+    json_put_bool(json, "is_healthy", healthy);
+    json_close_object(json);
+}
+
+/* Trainers abort by calling every worker that is listed. We are on the list so that the abort reaches our queue. */
+void workers_list_route(void *arg, struct http_exchange *exchange)
+{
+    const struct fleet *fleet = ((const struct daemon *)arg)->fleet;
+    bool in_full = str_is(http_path(http_request_of(exchange)), "/workers");
+    struct buf json = {0};
+    char id[ID_BYTES], *url = own_url(exchange);
+    json_open_object(&json, NULL);
+    json_open_array(&json, in_full ? "workers" : "urls");
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        const struct engine *engine = fleet->engines[i];
+        if (!engine->retired)
+            put_worker(&json, in_full, id_of(engine, id), engine->url, !engine_problem(engine));
+    }
+    put_worker(&json, in_full, OWN_ID, url, true);
+    buf_add_text(&json, "]}");
+    http_reply_json(exchange, 200, &json);
+    free(url);
+}
+
+static void reply_with_worker(struct http_exchange *exchange, const struct engine *engine, const char *what)
+{
+    struct buf json = {0};
+    char id[ID_BYTES];
+    log_info("a trainer has %s %s", what, engine->url);
+    put_worker(&json, true, id_of(engine, id), engine->url, !engine_problem(engine));
+    http_reply_json(exchange, 200, &json);
+}
+
+/* From the query, or else the body. For free(); NULL if there is none. */
+static char *named_url(const struct http_message *request)
+{
+    struct buf url = {0};
+    url_decode(query_get(request, "url"), true, &url);
+    char *named =
+        url.len ? str_dup(buf_str(&url)) : json_string_dup(json_get(json_parse(buf_str(&request->body), NULL), "url"));
+    buf_free(&url);
+    return named;
+}
+
+void workers_add_route(void *daemon, struct http_exchange *exchange)
+{
+    const struct http_message *request = http_request_of(exchange);
+    struct str type = json_get(json_parse(buf_str(&request->body), NULL), "worker_type");
+    char *url = named_url(request), *own = own_url(exchange);
+    const struct engine *engine = NULL;
+    if (!url || strcmp(url, own) == 0)
+        http_reply_error(exchange, 400, "invalid_url", "give an engine's url, in the query or in a JSON body");
+    else if (json_given(type) && !json_string_is(type, "regular"))
+        http_reply_error(exchange, 400, "invalid_field",
+                         "the field worker_type must be regular: tailgate does not pair prefill and decode workers");
+    else
+        engine = replicas_add(daemon, exchange, url);
+    if (engine)
+        reply_with_worker(exchange, engine, "registered");
+    free(url);
+    free(own);
+}
+
+/* DELETE /workers/ID takes an escaped URL too, as routers before 0.3 did. */
+void workers_remove_route(void *arg, struct http_exchange *exchange)
+{
+    const struct fleet *fleet = ((const struct daemon *)arg)->fleet;
+    const struct http_message *request = http_request_of(exchange);
+    struct str path = http_path(request);
+    struct buf name = {0};
+    char id[ID_BYTES], *url = named_url(request);
+    if (str_skip(&path, "/workers/"))
+        url_decode(path, false, &name);
+    else
+        buf_add_str(&name, str_from(url));
+    struct engine *engine = fleet_find(fleet, buf_str(&name));
+    for (size_t i = 0; !engine && i < fleet->engine_count; i++)
+        if (!fleet->engines[i]->retired && str_is(buf_str(&name), id_of(fleet->engines[i], id)))
+            engine = fleet->engines[i];
+    if (engine) {
+        fleet_retire(engine);
+        reply_with_worker(exchange, engine, "removed");
+    } else {
+        http_reply_error(exchange, 404, "unknown_engine", "the fleet has no engine %.*s", STR_ARG(buf_str(&name)));
+    }
+    free(url);
+    buf_free(&name);
+}

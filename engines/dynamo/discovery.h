@@ -1,0 +1,77 @@
+/*
+ * Keeps the fleet in step with Dynamo's list of workers. A worker is an engine whose URL is its admin origin, and whose
+ * identity is its instance id. A list that cannot be had changes nothing. An engine keeps its identity for as long as a
+ * sync holds it, so the sync never finishes with another process than it began with.
+ */
+#pragma once
+
+#include "engines/dynamo/frontend.h"
+
+/* How the last list that could be read had a worker. */
+enum standing { STANDING_LISTED, STANDING_UNPROBED, STANDING_UNLISTED, STANDING_REPLACED };
+
+struct dynamo_worker {
+    struct link link;
+    struct engine *engine;
+    uint64_t id, former_id;
+    const struct engine_kind *kind;
+    uint32_t world_size;
+    char *model; /* NULL until it has been listed */
+    enum standing standing;
+    uint64_t unlisted_since_ns;
+    bool retired_by_us; /* if not, and it is retired, an operator has removed it */
+};
+
+struct discovery {
+    struct fleet *fleet;
+    struct engine_url url;
+    char *name;
+    struct http_origin *origin;
+    struct frontend frontend;
+    struct frontend_model model;
+    struct list workers; /* every one that there has been, as with engines */
+
+    struct worker_list list;
+    char *outage;    /* why the last call gave no list, or NULL */
+    char *complaint; /* about the first worker in the list that cannot be used, or NULL */
+    uint64_t lists;  /* read so far */
+    bool steady;     /* the last two calls gave the same list */
+
+    struct http_call *call;
+    uint64_t began_ns;
+    struct timer timer;
+    struct list waiters;
+};
+
+struct discovery *discovery_new(struct fleet *fleet);
+void discovery_free(struct discovery *discovery);
+
+/* The caller owns it. All zeros is not waiting. */
+struct discovery_waiter {
+    struct link link;
+    struct discovery *discovery;
+    uint64_t since_ns;
+    void (*done)(void *arg), *arg;
+};
+
+/* Calls `done` when a call for the list that begins after this one has ended, well or not. Waiters share a call. */
+void discovery_await(struct discovery_waiter *waiter, struct discovery *discovery, void (*done)(void *arg), void *arg);
+void discovery_cancel(struct discovery_waiter *waiter);
+
+/* What keeps the fleet from being known in full; NULL if nothing does, or if there is no discovery. */
+const char *discovery_problem(const struct fleet *fleet);
+
+/* The rest take any engine, and do nothing for one that was not discovered. */
+
+/* Why the last list does not confirm that it is the process that it was; NULL if it does. */
+const char *discovery_doubt(const struct engine *engine);
+
+/* Why no generation can reach it, or NULL. */
+const char *discovery_obstacle(const struct engine *engine);
+
+/* Adds what the frontend knows to the facts in force. */
+void discovery_complete_capabilities(struct engine *engine);
+
+/* The first writes a member of an engine's object in the state file. The second puts such an engine in the fleet. */
+void discovery_save(const struct engine *engine, struct buf *json);
+void discovery_recall(struct fleet *fleet, struct str saved);

@@ -1,0 +1,198 @@
+/*
+ * A vLLM worker of Dynamo, in its two admin dialects: vLLM's own routes, and those of the worker's system port.
+ *
+ * The system port answers a failure with 200 too. It takes an update only while it is paused, and a new process is
+ * not. So a version is given by an update call, never by set_weight_version: a worker that has restarted refuses it.
+ *
+ * No method is called on the chance that it works: vLLM 0.31, which Dynamo 1.6 runs, stops reading its ranks' answers
+ * at the first failure, and takes the rest for answers to the next call. It has no method that leaves a group.
+ */
+#include "base/json/write.h"
+#include "engines/engine.h"
+#include "engines/extension.h"
+#include "engines/refusal.h"
+#include "engines/vllm/sync.h"
+
+#define JOIN_GROUP "/engine/init_weights_update_group"
+#define UPDATE "/engine/update_weights_from_distributed"
+#define LEAVE_GROUP "/engine/destroy_weights_update_group"
+
+/* Its version while vLLM's update is open, and at any other time between its first update call and its last. */
+#define OPEN "update-open"
+#define UNFINISHED "unfinished"
+#define LABELLED(version) "\"weight_version\":\"" version "\",\"reset_prefix_cache\":false"
+
+static enum step_verdict read_status(const struct step_context *context)
+{
+    return json_string_is(json_get(context->json, "status"), "ok") ? STEP_NEXT : step_refused(context);
+}
+
+/* A `read`, with `any_status`, for a call that changes nothing if the port turns it away. */
+static enum step_verdict read_change(const struct step_context *context)
+{
+    return context->status / 100 == 2 ? read_status(context) : step_read_change(context);
+}
+
+static enum step_verdict read_version(const struct step_context *context)
+{
+    struct str version = json_get(context->json, "version");
+    bool declared = json_given(version) &&
+                    (json_is_true(json_get(context->json, "version_declared")) || !json_string_is(version, "initial"));
+    engine_see_stamp(context->engine, declared ? version : STR("\"" ENGINE_FIRST_LABEL "\""));
+    return read_status(context);
+}
+
+/* No route tells whether it is paused. So a probe ends a pause that may be ours without asking. */
+static bool if_perhaps_left_paused(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    const struct engine *engine = context->engine;
+    return !engine->weights.in_doubt && (engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns);
+}
+
+static bool if_left_open(const struct step_context *context, struct admin_message *call)
+{
+    return step_if_was_in_doubt(context, call) && strcmp(context->engine->last_stamp, OPEN) == 0;
+}
+
+static bool is_the_routes_own(struct str key)
+{
+    return json_string_is(key, "engine_rpc") || json_string_is(key, "weight_version") ||
+           json_string_is(key, "allow_unpaused") || json_string_is(key, "reset_prefix_cache");
+}
+
+static enum step_verdict read_extension_fits(const struct step_context *context)
+{
+    for (int call = 0; call < COLLECTIVE_CALLS; call++) {
+        struct str given = context->task->request->extension[call];
+        if (json_first(json_get(given, "args")).ptr) {
+            error_set(context->error, "Dynamo's system port passes only keyword arguments: give %s kwargs, not args",
+                      extension_call_name(call));
+            return STEP_FAILED;
+        }
+        for (struct str rest = json_members(json_get(given, "kwargs")), key, value; json_next(&rest, &key, &value);) {
+            if (is_the_routes_own(key)) {
+                error_set(context->error, "Dynamo's system port keeps the argument %.*s for itself", STR_ARG(key));
+                return STEP_FAILED;
+            }
+        }
+    }
+    return read_status(context);
+}
+
+static bool ask_pause(const struct step_context *context, struct admin_message *call)
+{
+    buf_printf(&call->body, "{\"mode\":\"%s\",\"clear_cache\":true}", context->task->freezes ? "keep" : "wait");
+    return true;
+}
+
+/* These four close the object that the step's body has opened. */
+static bool ask_reload(const struct step_context *context, struct admin_message *call)
+{
+    json_put_text(&call->body, "model_path", context->task->request->path);
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_init(const struct step_context *context, struct admin_message *call)
+{
+    vllm_put_init_info(context, &call->body);
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_update(const struct step_context *context, struct admin_message *call)
+{
+    vllm_put_update_info(context, &call->body);
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_label(const struct step_context *context, struct admin_message *call)
+{
+    json_put_text(&call->body, "weight_version", context->task->request->version);
+    json_close_object(&call->body);
+    return true;
+}
+
+/* The method's keyword arguments are members of the body itself. */
+static bool ask_extension(const struct step_context *context, struct admin_message *call)
+{
+    enum collective_call which = (enum collective_call)context->step->tag;
+    struct str method = extension_method(context->task, which);
+    if (!method.ptr)
+        return false;
+    struct buf arguments = {0};
+    json_open_object(&arguments, NULL);
+    extension_put_arguments(context->task, which, &arguments);
+    json_close_object(&arguments);
+    struct str kwargs = json_get(buf_str(&arguments), "kwargs");
+    json_put_raw(&call->body, "engine_rpc", method);
+    buf_add(&call->body, ",", kwargs.len > strlen("{}"));
+    buf_add_str(&call->body, str_slice(kwargs, 1, kwargs.len));
+    buf_free(&arguments);
+    return true;
+}
+
+/* clang-format off */
+#define ONCE(route, ...) {.target = (route), .read = read_status, .resend = RESEND_NEVER, __VA_ARGS__}
+#define SCRIPT(...) (const struct admin_step[]){__VA_ARGS__, {0}}
+#define EXTENSION(call, route, opening) \
+    [call] = SCRIPT(ONCE(route, .body = (opening), .ask = ask_extension, .tag = (call)))
+#define FINISH "{\"engine_rpc\":\"finish_weight_update\"," LABELLED(UNFINISHED) "}"
+#define CLOSE_OLD_UPDATE {.target = UPDATE, .body = FINISH, .ask = if_left_open, .optional = true}
+#define GET_VERSION {.target = "/engine/get_weight_version", .body = "{}", .read = read_version}
+
+static const struct sync_calls system_sync = {
+    .check = SCRIPT({.target = "/engine/liveness_probe", .body = "{}", .read = read_extension_fits}),
+    .pause = SCRIPT({.target = "/engine/pause_generation", .ask = ask_pause, .read = read_change, .any_status = true}),
+    .reload = SCRIPT(CLOSE_OLD_UPDATE,
+                     {.target = "/engine/update_weights_from_disk", .body = "{\"weight_version\":\"" UNFINISHED "\"",
+                      .ask = ask_reload, .read = read_change, .any_status = true, .resend = RESEND_IF_BUSY}),
+    .native = (const struct admin_step *const[COLLECTIVE_CALLS]){
+        [COLLECTIVE_JOIN] = SCRIPT(
+            CLOSE_OLD_UPDATE,
+            ONCE(JOIN_GROUP, .body = "{\"engine_rpc\":\"init_weight_transfer_engine\"", .ask = ask_init)),
+        [COLLECTIVE_START] = SCRIPT(ONCE(UPDATE, .body = "{\"engine_rpc\":\"start_weight_update\"," LABELLED(OPEN) "}")),
+        [COLLECTIVE_BUCKET] = SCRIPT(
+            ONCE(UPDATE, .body = "{\"engine_rpc\":\"update_weights\"," LABELLED(OPEN), .ask = ask_update)),
+        [COLLECTIVE_FINISH] = SCRIPT(ONCE(UPDATE, .body = FINISH)),
+    },
+    .extension = (const struct admin_step *const[COLLECTIVE_CALLS]){
+        EXTENSION(COLLECTIVE_JOIN, JOIN_GROUP, "{"),
+        EXTENSION(COLLECTIVE_START, UPDATE, "{" LABELLED(UNFINISHED)),
+        EXTENSION(COLLECTIVE_BUCKET, UPDATE, "{" LABELLED(UNFINISHED)),
+        EXTENSION(COLLECTIVE_FINISH, UPDATE, "{" LABELLED(UNFINISHED)),
+        EXTENSION(COLLECTIVE_LEAVE, LEAVE_GROUP, "{"),
+    },
+    .flush = SCRIPT({.target = "/engine/flush_cache", .body = "{}", .read = read_status}),
+    .verify = SCRIPT({.target = UPDATE, .body = "{\"engine_rpc\":\"check_health\",\"reset_prefix_cache\":false",
+                      .ask = ask_label, .read = read_status}, /* a method of every vLLM worker, which does nothing */
+                     GET_VERSION),
+    .resume = SCRIPT({.target = "/engine/resume_generation", .body = "{}", .read = read_status}, GET_VERSION),
+    .group_kind = "vllm",
+};
+
+/* The frontend's /inference/v1/generate is left out: it ignores the pin, and does not say who answered. */
+#define THROUGH_THE_FRONTEND \
+    .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT, .behind_dynamo = true, .stamp_is_label = true, \
+    .paused_text = "someone else paused it", .seeds_by_index = true
+
+const struct engine_kind kind_dynamo = {
+    .name = "dynamo",
+    .poll = SCRIPT({.target = "/engine/liveness_probe", .body = "{}", .read = read_status},
+                   {.target = "/engine/resume_generation", .body = "{}", .ask = if_perhaps_left_paused, .read = read_status},
+                   GET_VERSION),
+    .sync = &system_sync,
+    THROUGH_THE_FRONTEND,
+};
+
+const struct engine_kind kind_dynamo_vllm = {
+    .name = "dynamo-vllm",
+    .project = PROJECT_VLLM,
+    .describe = vllm_describe_steps,
+    .poll = vllm_poll_steps,
+    .sync = &vllm_sync,
+    THROUGH_THE_FRONTEND,
+};
+/* clang-format on */

@@ -1,0 +1,228 @@
+/*
+ * llama-server, alone or in router mode. A router runs each model in a child process on a new port, so that port serves
+ * as the stamp: it changes whenever the model is loaded again.
+ */
+#include "base/json/write.h"
+#include "engines/engine.h"
+#include "engines/llama/files.h"
+#include "protocol/prometheus.h"
+
+#include <stdlib.h>
+
+static bool is_router(const struct step_context *context)
+{
+    return context->engine->found.router;
+}
+
+static struct str status_of(struct str model)
+{
+    return json_get(json_get(model, "status"), "value");
+}
+
+/* The word after `flag` on the child's command line. */
+static struct str argument(struct str model, const char *flag)
+{
+    struct str rest = json_elements(json_get(json_get(model, "status"), "args")), word;
+    while (json_next(&rest, NULL, &word))
+        if (json_string_is(word, flag) && json_next(&rest, NULL, &word))
+            return word;
+    return STR_NONE;
+}
+
+static struct str our_model(const struct step_context *context)
+{
+    for (struct str rest = json_elements(json_get(context->json, "data")), model; json_next(&rest, NULL, &model);)
+        if (context->engine->model && json_string_is(json_get(model, "id"), context->engine->model))
+            return model;
+    return STR_NONE;
+}
+
+static bool is_up(struct str model)
+{
+    return json_string_is(status_of(model), "loaded") || json_string_is(status_of(model), "sleeping");
+}
+
+/* The one that was named, else the only one that is loaded, else the only one. */
+static enum step_verdict choose_model(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    struct str chosen = STR_NONE, last = STR_NONE;
+    size_t count = 0, loaded = 0;
+    for (struct str rest = json_elements(json_get(context->json, "data")); json_next(&rest, NULL, &last); count++) {
+        if (is_up(last)) {
+            chosen = last;
+            loaded++;
+        }
+    }
+    if (!engine->model && (loaded == 1 || count == 1))
+        engine->model = json_string_dup(json_get(loaded == 1 ? chosen : last, "id"));
+    if (our_model(context).ptr)
+        return STEP_NEXT;
+    error_set(context->error, "cannot tell which of the router's %zu models to serve: add ?model=NAME to its URL",
+              count);
+    return STEP_FAILED;
+}
+
+static bool if_router(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    return is_router(context);
+}
+
+static bool name_in_body(const struct step_context *context, struct admin_message *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "model", context->engine->model);
+    json_close_object(&call->body);
+    return is_router(context);
+}
+
+static bool name_in_query(const struct step_context *context, struct admin_message *call)
+{
+    if (is_router(context)) {
+        buf_add_text(&call->target, "?autoload=false&model=");
+        url_encode(str_from(context->engine->model), &call->target);
+    }
+    return true;
+}
+
+/* A model whose update failed is left unloaded until the next sync. */
+static bool if_trusted(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    return is_router(context) && !context->engine->weights.in_doubt;
+}
+
+static bool ask_first_load(const struct step_context *context, struct admin_message *call)
+{
+    return if_trusted(context, call) && name_in_body(context, call);
+}
+
+static enum step_verdict read_role(const struct step_context *context)
+{
+    context->engine->found.router = json_string_is(json_get(context->json, "role"), "router");
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_props(const struct step_context *context)
+{
+    struct capabilities *capabilities = &context->engine->found;
+    struct str settings = json_get(context->json, "default_generation_settings"), params = json_get(settings, "params");
+    capabilities->slots = json_count_or(json_get(context->json, "total_slots"), 0);
+    capabilities->context_tokens = json_count_or(json_get(settings, "n_ctx"), 0);
+    capabilities->kv_tokens = (uint64_t)capabilities->slots * capabilities->context_tokens;
+    capabilities->default_max_tokens = json_count_or(json_get(params, "n_predict"), 0);
+    if (json_count_or(json_get(params, "mirostat"), 0) ||
+        json_count_or(json_get(params, "seed"), UINT32_MAX) != UINT32_MAX)
+        capabilities->uncuttable = "the engine has a default seed, or mirostat";
+    free(context->engine->build);
+    context->engine->build = json_string_dup(json_get(context->json, "build_info"));
+    return STEP_NEXT;
+}
+
+static enum step_verdict await_loaded(const struct step_context *context)
+{
+    struct str model = our_model(context);
+    if (is_up(model)) {
+        engine_see_stamp(context->engine, argument(model, "--port"));
+        return STEP_NEXT;
+    }
+    bool loading = json_string_is(status_of(model), "loading");
+    error_set(context->error,
+              loading ? "the model is still loading" : "the model is not loaded; see llama-server's log");
+    return loading ? STEP_AGAIN : STEP_FAILED;
+}
+
+static enum step_verdict await_unloaded(const struct step_context *context)
+{
+    error_set(context->error, "the model is still loaded");
+    return json_string_is(status_of(our_model(context)), "unloaded") ? STEP_NEXT : STEP_AGAIN;
+}
+
+/* It notices that a client has left only in a quiet second, and reading the metrics breaks the quiet. */
+static bool ask_metrics(const struct step_context *context, struct admin_message *call)
+{
+    return clock_now() > context->engine->cancelled_ns + 3 * SECOND && name_in_query(context, call);
+}
+
+/* Its count of generated tokens moves only when a request ends, so that one is left to estimates. */
+static enum step_verdict read_metrics(const struct step_context *context)
+{
+    struct replica_sample *sample = &context->engine->ranks[0]->sample;
+    struct series series;
+    for (struct str rest = context->body; prometheus_next(&rest, "llamacpp:requests_", &series);) {
+        if (str_is(series.name, "llamacpp:requests_processing"))
+            sample->running = series_value(&series);
+        else if (str_is(series.name, "llamacpp:requests_deferred"))
+            sample->waiting = series_value(&series);
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_model_file(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    struct str model = our_model(context);
+    free(engine->model_file);
+    engine->model_file =
+        json_string_dup(argument(model, "--model").ptr ? argument(model, "--model") : argument(model, "-m"));
+    engine->is_local = http_origin_is_loopback(engine->origin);
+    if (engine->model_file)
+        return STEP_NEXT;
+    error_set(context->error, "llama-server reloads weights only in router mode: start it with --models-dir and no -m");
+    return STEP_FAILED;
+}
+
+static bool check_file(const struct step_files *files, struct error *error)
+{
+    return llama_check_file(files->path, files->model_file, files->is_local, error);
+}
+
+static bool install_file(const struct step_files *files, struct error *error)
+{
+    return !files->is_local || llama_install_file(files->path, files->model_file, error);
+}
+
+const struct engine_kind kind_llama = {
+    .name = "llama",
+    .owned_by = "llamacpp",
+    .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .describe =
+        (const struct admin_step[]){
+            {.target = "/props", .read = read_role},
+            {.target = "/models", .ask = if_router, .read = choose_model},
+            {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* as the first request would */
+            {.target = "/models", .ask = if_trusted, .read = await_loaded},
+            {.target = "/props", .ask = name_in_query, .read = read_props, .optional = true},
+            {0},
+        },
+    .poll =
+        (const struct admin_step[]){
+            {.target = "/health"},
+            {.target = "/models", .ask = if_router, .read = await_loaded},
+            {.target = "/metrics", .ask = ask_metrics, .read = read_metrics, .optional = true},
+            {0},
+        },
+    .sync =
+        &(const struct sync_calls){
+            .check =
+                (const struct admin_step[]){{.target = "/models", .read = read_model_file}, {.work = check_file}, {0}},
+            .reload =
+                (const struct admin_step[]){
+                    {.work = install_file},
+                    {.target = "/models/unload",
+                     .ask = name_in_body,
+                     .optional = true}, /* refused if it is not loaded */
+                    {.target = "/models", .read = await_unloaded},
+                    {.target = "/models/load",
+                     .ask = name_in_body,
+                     .read = step_read_success,
+                     .resend = RESEND_IF_BUSY},
+                    {.target = "/models", .read = await_loaded},
+                    {0},
+                },
+            .verify = (const struct admin_step[]){{.target = "/models", .read = await_loaded}, {0}},
+        },
+    .seeds_by_index = true,
+    .ids_only_natively = true,
+};

@@ -1,0 +1,158 @@
+/* SGLang. Its /health generates a token and fails while it is paused, so it is not polled. */
+
+#include "engines/aborts.h"
+#include "engines/fleet.h"
+#include "engines/sglang/keys.h"
+#include "engines/sglang/sync.h"
+#include "engines/weights.h"
+#include "protocol/prometheus.h"
+
+#include <math.h>
+
+#define NOT_READY_TIMEOUTS 12
+#define PROMPT_MARGIN_TOKENS 5 /* between its longest prompt and its longest sequence */
+
+/* A sequence must fit both the model's context and the KV pool. Old releases give only the longest prompt. */
+static void read_length_cap(struct capabilities *capabilities, struct str info)
+{
+    uint32_t longest_prompt = json_count_or(json_get(info, "max_req_input_len"), 0);
+    uint32_t cap = json_count_or(json_get(info, "max_req_len"), longest_prompt ? longest_prompt + PROMPT_MARGIN_TOKENS
+                                                                               : (uint32_t)capabilities->kv_tokens);
+    if (cap && (!capabilities->context_tokens || cap < capabilities->context_tokens))
+        capabilities->context_tokens = cap;
+}
+
+static enum step_verdict read_server_info(const struct step_context *context)
+{
+    struct capabilities *capabilities = &context->engine->found;
+    capabilities->config_withheld = context->status != 200;
+    if (capabilities->config_withheld)
+        return STEP_NEXT;
+    engine_see_release(context->engine, json_get(context->json, "version"));
+    capabilities->api_processes = json_count_or(json_get(context->json, "tokenizer_worker_num"), 1);
+    capabilities->speculates = json_given(json_get(context->json, "speculative_algorithm"));
+    capabilities->ranks = MIN(MAX(json_count_or(json_get(context->json, "dp_size"), 1), 1), MAX_RANKS);
+    capabilities->kv_tokens = json_count_or(json_get(context->json, "max_total_num_tokens"), 0);
+    capabilities->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
+    read_length_cap(capabilities, context->json);
+    sglang_read_parallelism(context->engine, context->json);
+    capabilities->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
+    if (json_given(json_get(context->json, "preferred_sampling_params")))
+        capabilities->uncuttable = "the engine has preferred sampling parameters";
+    return sglang_read_admin_key(context);
+}
+
+static enum step_verdict read_capacity(const struct step_context *context)
+{
+    struct capabilities *capabilities = &context->engine->found;
+    for (struct str rest = json_elements(json_get(context->json, "loads")), load; json_next(&rest, NULL, &load);) {
+        uint32_t rank = MIN(json_count_or(json_get(load, "dp_rank"), 0), MAX_RANKS - 1);
+        uint32_t slots = json_count_or(json_get(load, "max_running_requests"), 0);
+        uint32_t kv_tokens = json_count_or(json_get(load, "max_total_num_tokens"), 0);
+        capabilities->ranks = MAX(capabilities->ranks, rank + 1);
+        capabilities->slots = slots ? slots : capabilities->slots;
+        capabilities->kv_tokens = kv_tokens ? kv_tokens : capabilities->kv_tokens;
+    }
+    struct buf gpu = {0};
+    json_decode(json_get(context->json, "accelerator"), &gpu);
+    capabilities->parallelism.on_fabric =
+        capabilities->parallelism.hosts > 1 && (strstr(buf_text(&gpu), "GB200") || strstr(buf_text(&gpu), "GB300"));
+    buf_free(&gpu);
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_loads(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    for (struct str rest = json_elements(json_get(context->json, "loads")), load; json_next(&rest, NULL, &load);) {
+        uint32_t rank = json_count_or(json_get(load, "dp_rank"), 0);
+        if (rank >= engine->capabilities.ranks)
+            continue;
+        struct replica_sample *sample = &engine->ranks[rank]->sample;
+        sample->running = json_number_or(json_get(load, "num_running_reqs"), NAN);
+        sample->waiting = json_number_or(json_get(load, "num_waiting_reqs"), NAN);
+        sample->kv_usage = json_number_or(json_get(load, "token_usage"), NAN);
+    }
+    if (weights_label_is_per_process(engine) && !*engine->seen.stamp)
+        weights_see_start(engine, json_number_or(json_get(context->json, "process_start_time"), 0));
+    return STEP_NEXT;
+}
+
+/* Its count of generated tokens moves only when a request ends, and names no rank, so that one is left to estimates. */
+static enum step_verdict read_metrics(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    struct series series;
+    for (struct str rest = context->body; prometheus_next(&rest, "sglang:num_retracted_requests_total", &series);) {
+        uint64_t rank = 0;
+        str_to_u64(series_label(&series, "dp_rank"), &rank);
+        if (rank < engine->capabilities.ranks)
+            engine->ranks[rank]->sample.preemptions_total = series_value(&series);
+    }
+    return STEP_NEXT;
+}
+
+/* Anyone's /health that times out leaves it not ready until another succeeds, so in the end we send one. */
+static enum step_verdict read_ready(const struct step_context *context)
+{
+    struct engine *engine = context->engine;
+    engine->seen.paused = context->status == 503;
+    uint64_t patience_ns = NOT_READY_TIMEOUTS * engine->fleet->options.probe_timeout_ns;
+    if (engine->seen.paused && engine->health == HEALTH_PAUSED && clock_now() > engine->health_since_ns + patience_ns &&
+        engine->fleet->sched->queued && !engine->errands.count) {
+        struct admin_message call = {0};
+        buf_add_text(&call.target, "/health");
+        engine_send(engine, call);
+    }
+    return STEP_NEXT;
+}
+
+/* A release that does not show a pause has one that may be ours ended without asking. */
+static bool if_perhaps_left_paused(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    const struct engine *engine = context->engine;
+    return !engine_can(engine, CAN_SHOW_PAUSE) && !engine->weights.in_doubt &&
+           (engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns);
+}
+
+static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call)
+{
+    (void)engine, (void)route;
+    buf_add_text(&call->target, "/abort_request");
+    buf_printf(&call->body, "{\"rid\":\"%s\"}", call_id);
+}
+
+const struct engine_kind kind_sglang = {
+    .name = "sglang",
+    .project = PROJECT_SGLANG,
+    .owned_by = "sglang",
+    .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .describe =
+        (const struct admin_step[]){
+            {.target = "/server_info", .read = read_server_info, .any_status = true, .optional = true},
+            {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
+            {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true},
+            {0},
+        },
+    .poll =
+        (const struct admin_step[]){
+            {.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true},
+            {.target = "/continue_generation", .body = "{}", .ask = if_perhaps_left_paused, .optional = true},
+            {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
+            {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
+            {.target = "/metrics", .read = read_metrics, .optional = true},
+            {0},
+        },
+    .sync = &sglang_sync,
+    .stamp_is_label = true,
+    .paused_text = "it is not ready: someone else paused it, or it is starting or unhealthy",
+    .timed_out_text = "running timeout",
+    .lost_text = "etract", /* "Retracted", "Retraction", "cannot be retracted" */
+    .carries_id = ID_IN_BODY,
+    .abort = abort_call,
+    .queued_abort_text = "in waiting queue",
+    .default_max_tokens = {[ROUTE_SGLANG_GENERATE] = 128, [ROUTE_COMPLETIONS] = 16},
+    .experts_start_field = BODY_EXPERTS_START,
+    .penalises_output = true,
+};

@@ -1,0 +1,209 @@
+/*
+ * How SGLang takes new weights. An update waits for the engine to be idle by itself, so only kept requests need a
+ * pause. The flush that each update would make is off, because a refused one is fatal. The version travels with the
+ * weights: a label that was set apart from them could land on a process that has restarted.
+ */
+#include "engines/sglang/sync.h"
+
+#include "base/json/write.h"
+#include "engines/refusal.h"
+#include "engines/sglang/keys.h"
+#include "engines/weights.h"
+
+void sglang_read_parallelism(struct engine *engine, struct str info)
+{
+    struct parallelism *found = &engine->found.parallelism;
+    found->gpus = json_count_or(json_get(info, "tp_size"), 0);
+    found->hosts = json_count_or(json_get(info, "nnodes"), 1);
+    found->stages_share_ranks = json_count_or(json_get(info, "pp_size"), 1) > 1;
+    found->replicas_share_ranks =
+        json_count_or(json_get(info, "dp_size"), 1) > 1 && !json_is_true(json_get(info, "enable_dp_attention"));
+    found->uses_cumem = json_is_true(json_get(info, "enable_symm_mem")) ||
+                        json_string_is(json_get(info, "moe_a2a_backend"), "deepep_v2");
+    found->pins_channels = json_is_true(json_get(info, "enable_deterministic_inference")) && found->gpus > 1;
+
+    /* A model's own prediction layers are loaded from its checkpoint, and are trained with it. */
+    struct str draft = json_get(info, "speculative_draft_model_path");
+    engine->found.has_own_draft = json_given(json_get(info, "speculative_algorithm")) && json_given(draft) &&
+                                  !str_equal(draft, json_get(info, "model_path"));
+}
+
+bool sglang_ask_for_label(const struct step_context *context, struct admin_message *call)
+{
+    buf_add_text(&call->target, weights_label_route(context->engine));
+    return true;
+}
+
+enum step_verdict sglang_read_label(const struct step_context *context)
+{
+    if (context->status != 200)
+        return context->status == 404 ? STEP_NEXT : step_refused(context);
+    weights_see_label(context->engine, context->json);
+    return STEP_NEXT;
+}
+
+static bool ask_reload(const struct step_context *context, struct admin_message *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "model_path", context->task->request->path);
+    json_put_text(&call->body, "weight_version", context->task->request->version);
+    json_put_bool(&call->body, "flush_cache", false);
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_init(const struct step_context *context, struct admin_message *call)
+{
+    const struct sync_task *task = context->task;
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "master_address", task->group->master_address);
+    json_put_int(&call->body, "master_port", task->group->master_port);
+    json_put_int(&call->body, "rank_offset", task->rank_offset);
+    json_put_int(&call->body, "world_size", task->world_size);
+    json_put_text(&call->body, "group_name", task->group->name);
+    json_put_text(&call->body, "backend", "nccl");
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_destroy(const struct step_context *context, struct admin_message *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "group_name", context->engine->group.name);
+    json_close_object(&call->body);
+    return context->engine->group.name != NULL;
+}
+
+/* By default the policy's tensors would be loaded into the draft model too. Releases without the field do not do that.
+ */
+static void put_selector(const struct step_context *context, struct buf *out)
+{
+    if (context->engine->capabilities.has_own_draft)
+        json_put_text(out, "selector", "target");
+}
+
+static bool ask_begin(const struct step_context *context, struct admin_message *call)
+{
+    json_open_object(&call->body, NULL);
+    put_selector(context, &call->body);
+    json_close_object(&call->body);
+    return true;
+}
+
+static bool ask_update(const struct step_context *context, struct admin_message *call)
+{
+    const struct sync_task *task = context->task;
+    json_open_object(&call->body, NULL);
+    json_put_raw(&call->body, "names", buf_str(&task->bucket->names));
+    json_put_raw(&call->body, "dtypes", buf_str(&task->bucket->dtypes));
+    json_put_raw(&call->body, "shapes", buf_str(&task->bucket->shapes));
+    json_put_text(&call->body, "group_name", task->group->name);
+    json_put_bool(&call->body, "flush_cache", false);
+    put_selector(context, &call->body);
+    if (task->request->packed)
+        json_put_text(&call->body, "load_format", "flattened_bucket");
+    if (task->is_last_bucket)
+        json_put_text(&call->body, "weight_version", task->request->version);
+    json_close_object(&call->body);
+    return true;
+}
+
+/* For a bucket that was not known to be the last. The call after this one fails on a process that has restarted. */
+static bool ask_label(const struct step_context *context, struct admin_message *call)
+{
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "new_version", context->task->request->version);
+    json_put_bool(&call->body, "abort_all_requests", false);
+    json_close_object(&call->body);
+    return !context->task->label_sent;
+}
+
+static enum step_verdict read_flush(const struct step_context *context)
+{
+    if (context->status == 200)
+        return STEP_NEXT;
+    refusal_explain(context->engine, context->status, context->body, context->error);
+    return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
+}
+
+#define CLOSE_OLD_UPDATE                                                                            \
+    {                                                                                               \
+        .target = "/end_weight_update", .body = "{}", .ask = step_if_was_in_doubt, .optional = true \
+    }
+#define DESTROY_GROUP                                                                   \
+    {                                                                                   \
+        .target = "/destroy_weights_update_group", .ask = ask_destroy, .optional = true \
+    }
+
+/* Releases with no bracket answer 404. */
+#define BRACKET(route, ...)                                                                                 \
+    {                                                                                                       \
+        .target = (route), .read = step_read_change_if_present, .any_status = true, .resend = RESEND_NEVER, \
+        __VA_ARGS__                                                                                         \
+    }
+
+const struct sync_calls sglang_sync = {
+    .check = sglang_check_steps,
+    /* `retract` frees the requests' memory, so that the flush works, and they compute their context again. */
+    .pause = (const struct admin_step[]){{.target = "/pause_generation",
+                                          .body = "{\"mode\":\"retract\"}",
+                                          .ask = step_if_to_pause,
+                                          .read = step_read_change,
+                                          .any_status = true},
+                                         {0}},
+    .reload =
+        (const struct admin_step[]){
+            CLOSE_OLD_UPDATE,
+            {.target = "/update_weights_from_disk",
+             .ask = ask_reload,
+             .read = step_read_change,
+             .any_status = true,
+             .resend = RESEND_IF_BUSY},
+            {0},
+        },
+    .native =
+        (const struct admin_step *const[COLLECTIVE_CALLS]){
+            [COLLECTIVE_JOIN] =
+                (const struct admin_step[]){
+                    CLOSE_OLD_UPDATE,
+                    DESTROY_GROUP,
+                    {.target = "/init_weights_update_group",
+                     .ask = ask_init,
+                     .read = step_read_change,
+                     .any_status = true,
+                     .resend = RESEND_NEVER},
+                    {0},
+                },
+            [COLLECTIVE_START] = (const struct admin_step[]){BRACKET("/begin_weight_update", .ask = ask_begin), {0}},
+            [COLLECTIVE_BUCKET] =
+                (const struct admin_step[]){
+                    {.target = "/update_weights_from_distributed",
+                     .ask = ask_update,
+                     .read = step_read_change,
+                     .any_status = true,
+                     .resend = RESEND_NEVER},
+                    {0},
+                },
+            [COLLECTIVE_FINISH] =
+                (const struct admin_step[]){
+                    {.target = "/update_weight_version",
+                     .ask = ask_label,
+                     .read = step_read_if_present,
+                     .any_status = true,
+                     .resend = RESEND_NEVER},
+                    BRACKET("/end_weight_update", .body = "{}"),
+                    {0},
+                },
+            [COLLECTIVE_LEAVE] = (const struct admin_step[]){DESTROY_GROUP, {0}},
+        },
+    .flush =
+        (const struct admin_step[]){{.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true},
+                                    {0}},
+    .verify =
+        (const struct admin_step[]){
+            {.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true}, {0}},
+    .resume =
+        (const struct admin_step[]){{.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}, {0}},
+    .group_kind = "sglang",
+    .pauses_only_to_freeze = true,
+};

@@ -1,0 +1,238 @@
+/* vLLM. Routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
+
+#include "engines/engine.h"
+#include "engines/vllm/sync.h"
+#include "protocol/prometheus.h"
+
+#include <math.h>
+
+/* A server that fronts part of a deployment labels its ranks from where that part begins, and takes them from 0. */
+static bool rank_of(const struct capabilities *capabilities, const struct series *series, uint32_t *rank)
+{
+    uint64_t label = capabilities->first_rank_label;
+    str_to_u64(series_label(series, "engine"), &label);
+    *rank = (uint32_t)(label - capabilities->first_rank_label);
+    return label >= capabilities->first_rank_label && label - capabilities->first_rank_label < capabilities->ranks;
+}
+
+static uint64_t label_count(const struct series *series, const char *name)
+{
+    uint64_t count;
+    return str_to_u64(series_label(series, name), &count) && count <= UINT32_MAX ? count : 0;
+}
+
+static enum step_verdict read_capacity(const struct step_context *context)
+{
+    struct capabilities *capabilities = &context->engine->found;
+    struct series series;
+    uint64_t lowest = UINT64_MAX, highest = 0;
+    for (struct str rest = context->body; prometheus_next(&rest, "vllm:num_requests_running", &series);) {
+        lowest = MIN(lowest, label_count(&series, "engine"));
+        highest = MAX(highest, label_count(&series, "engine"));
+    }
+    if (lowest <= highest) {
+        capabilities->first_rank_label = (uint32_t)lowest;
+        capabilities->ranks = (uint32_t)MIN(highest - lowest + 1, MAX_RANKS);
+        capabilities->api_processes =
+            capabilities->takes_global_ranks ? 1 : capabilities->ranks; /* its default, until it says */
+        capabilities->parallelism.ranks = capabilities->ranks;
+        capabilities->parallelism.first_rank = capabilities->first_rank_label;
+    }
+    struct str rest = context->body;
+    if (prometheus_next(&rest, "vllm:cache_config_info", &series)) {
+        capabilities->kv_tokens = label_count(&series, "kv_cache_size_tokens");
+        if (!capabilities->kv_tokens) /* older releases give only the blocks, summed over the ranks */
+            capabilities->kv_tokens =
+                label_count(&series, "num_gpu_blocks") * label_count(&series, "block_size") / capabilities->ranks;
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_config(const struct step_context *context)
+{
+    struct capabilities *capabilities = &context->engine->found;
+    capabilities->config_withheld = context->status != 200;
+    if (capabilities->config_withheld)
+        return STEP_NEXT;
+    struct str config = json_get(context->json, "vllm_config");
+    capabilities->slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
+    vllm_read_parallelism(context->engine, config);
+
+    if (json_given(
+            json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
+        capabilities->uncuttable = "the engine caps each call's tokens";
+    capabilities->has_lora = json_given(json_get(config, "lora_config"));
+    capabilities->speculates = json_given(json_get(config, "speculative_config"));
+    capabilities->api_processes =
+        json_count_or(json_get(json_get(config, "parallel_config"), "_api_process_count"), capabilities->api_processes);
+    struct str hip = json_get(json_get(context->json, "system_env"), "hip_runtime_version");
+    capabilities->parallelism.on_rocm = json_given(hip) && !json_string_is(hip, "N/A");
+    capabilities->dev_mode = true;
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_release(const struct step_context *context)
+{
+    engine_see_release(context->engine, json_get(context->json, "version"));
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_dev_mode(const struct step_context *context)
+{
+    context->engine->found.dev_mode = true;
+    return STEP_NEXT;
+}
+
+/* Where the release and dev mode do not promise the route, an abort of a call that does not exist finds out. */
+static bool if_abort_is_in_doubt(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    struct capabilities *capabilities = &context->engine->found;
+    if (capabilities->dev_mode && capabilities_of(capabilities->kind, capabilities->release) & CAN_ABORT)
+        return false;
+    capabilities->shown_not_to |= CAN_ABORT;
+    return !capabilities->kind->behind_dynamo;
+}
+
+static enum step_verdict read_abort(const struct step_context *context)
+{
+    context->engine->found.shown_to |= CAN_ABORT;
+    context->engine->found.shown_not_to &= ~(uint32_t)CAN_ABORT;
+    return STEP_NEXT;
+}
+
+/* Rendering a bare request shows what generation_config.json adds to every request. */
+static enum step_verdict read_default_penalties(const struct step_context *context)
+{
+    struct str params = json_get(json_first(context->json), "sampling_params");
+    if (json_number_or(json_get(params, "presence_penalty"), 0) != 0 ||
+        json_number_or(json_get(params, "frequency_penalty"), 0) != 0)
+        context->engine->found.uncuttable = "the engine has a default penalty";
+    return STEP_NEXT;
+}
+
+/* Only a chat shows the default limit: a completion that names none gets 16. */
+static enum step_verdict read_default_limit(const struct step_context *context)
+{
+    struct capabilities *capabilities = &context->engine->found;
+    uint64_t max_tokens = json_count_or(json_get(json_get(context->json, "sampling_params"), "max_tokens"), 0),
+             prompt = 0;
+    for (struct str rest = json_elements(json_get(context->json, "token_ids")), id; json_next(&rest, NULL, &id);)
+        prompt++;
+    capabilities->default_limit_unknown = !max_tokens; /* as for a model with no chat template */
+    if (max_tokens + prompt < capabilities->context_tokens)
+        capabilities->default_max_tokens = (uint32_t)max_tokens;
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_metrics(const struct step_context *context)
+{
+    static const struct {
+        const char *name;
+        size_t offset;
+    } wanted[] = {
+        {"vllm:num_requests_running", offsetof(struct replica_sample, running)},
+        {"vllm:num_requests_waiting", offsetof(struct replica_sample, waiting)},
+        {"vllm:kv_cache_usage_perc", offsetof(struct replica_sample, kv_usage)},
+        {"vllm:generation_tokens_total", offsetof(struct replica_sample, generated_total)},
+        {"vllm:num_preemptions_total", offsetof(struct replica_sample, preemptions_total)},
+    };
+    struct engine *engine = context->engine;
+    struct series series;
+    for (struct str rest = context->body; prometheus_next(&rest, "vllm:", &series);) {
+        uint32_t rank;
+        for (size_t i = 0; i < COUNT_OF(wanted); i++)
+            if (str_is(series.name, wanted[i].name) && rank_of(&engine->capabilities, &series, &rank))
+                *(double *)((char *)&engine->ranks[rank]->sample + wanted[i].offset) = series_value(&series);
+        if (str_is(series.name, "vllm:engine_sleep_state") && str_is(series_label(&series, "sleep_state"), "awake"))
+            engine->seen.asleep |= series_value(&series) == 0 && !engine->seen.denies_sleep;
+    }
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_paused(const struct step_context *context)
+{
+    struct poll_result *seen = &context->engine->seen;
+    seen->paused = json_is_true(json_get(context->json, "is_paused"));
+    seen->asleep &= !seen->paused;
+    return STEP_NEXT;
+}
+
+static enum step_verdict read_sleeping(const struct step_context *context)
+{
+    /* It says so whenever it is paused, too. Then only the metrics tell. */
+    struct poll_result *seen = &context->engine->seen;
+    seen->asleep = json_is_true(json_get(context->json, "is_sleeping")) && !seen->paused;
+    seen->denies_sleep = str_is(json_get(context->json, "is_sleeping"), "false");
+    return STEP_NEXT;
+}
+
+/* A pause that begins or ends between the two questions looks like sleep, so both are asked once more. */
+static bool if_it_seems_asleep(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    return context->engine->seen.asleep;
+}
+
+static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call)
+{
+    if (call->body.len) {
+        call->body.len -= strlen("]}");
+        buf_add_char(&call->body, ',');
+    } else {
+        buf_add_text(&call->target, engine_can(engine, CAN_ABORT) ? "/abort_requests" : "/inference/v1/abort_requests");
+        buf_add_text(&call->body, "{\"request_ids\":[");
+    }
+    const char *prefix = route == ROUTE_VLLM_GENERATE ? "generate-tokens" : route == ROUTE_CHAT ? "chatcmpl" : "cmpl";
+    buf_printf(&call->body, "\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
+}
+
+const struct admin_step vllm_describe_steps[] = {
+    {.target = "/version", .read = read_release, .optional = true},
+    {.target = "/metrics", .read = read_capacity, .optional = true},
+    {.target = "/server_info?config_format=json", .read = read_config, .any_status = true, .optional = true},
+    {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
+    {.target = "/abort_requests",
+     .body = "{\"request_ids\":[\"tailgate-probe\"]}",
+     .ask = if_abort_is_in_doubt,
+     .read = read_abort,
+     .optional = true},
+    {.target = "/v1/completions/render", .body = "{\"prompt\":[0]}", .read = read_default_penalties, .optional = true},
+    {.target = "/v1/chat/completions/render",
+     .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
+     .read = read_default_limit,
+     .any_status = true,
+     .optional = true},
+    {0},
+};
+
+const struct admin_step vllm_poll_steps[] = {
+    {.target = "/health"},
+    {.target = "/is_paused", .read = read_paused, .optional = true},
+    {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
+    {.target = "/is_paused", .ask = if_it_seems_asleep, .read = read_paused, .optional = true},
+    {.target = "/is_sleeping", .ask = if_it_seems_asleep, .read = read_sleeping, .optional = true},
+    {.target = "/weight_info", .read = vllm_read_label, .optional = true},
+    {.target = "/metrics", .read = read_metrics, .optional = true},
+    {0},
+};
+
+const struct engine_kind kind_vllm = {
+    .name = "vllm",
+    .project = PROJECT_VLLM,
+    .owned_by = "vllm",
+    .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .describe = vllm_describe_steps,
+    .poll = vllm_poll_steps,
+    .sync = &vllm_sync,
+    .stamp_is_label = true,
+    .paused_text = "someone else paused it",
+    .carries_id = ID_IN_HEADER,
+    .abort = abort_call,
+    .aborts_in_batches = true,
+    .default_max_tokens = {[ROUTE_COMPLETIONS] = 16},
+    .experts_start_field = BODY_EXPERTS_PROMPT_START,
+    .seeds_by_index = true,
+    .hides_partial_characters = true,
+    .nulls_absent_fields = true,
+};

@@ -1,0 +1,239 @@
+#include "engines/weights.h"
+
+#include "base/log.h"
+#include "engines/fleet.h"
+
+#define REMEDY "; POST /tailgate/v1/sync brings it back"
+#define REQUIRED_BY_LOSS 2      /* a value of the option require_sync, after off and on */
+#define START_SPREAD_SECONDS 10 /* The API processes of one engine start within this of each other. */
+
+static bool same(const char *a, const char *b)
+{
+    return a && b && strcmp(a, b) == 0;
+}
+
+/* The version that someone gave the engine, or NULL.  */
+static const char *own_label(const struct engine *engine)
+{
+    const char *stamp = engine->seen.stamp;
+    bool labelled = engine->capabilities.kind && engine->capabilities.kind->stamp_is_label && *stamp &&
+                    !same(stamp, ENGINE_FIRST_LABEL);
+    return labelled ? stamp : NULL;
+}
+
+bool weights_label_is_per_process(const struct engine *engine)
+{
+    return engine->capabilities.kind == &kind_sglang && engine->capabilities.api_processes > 1;
+}
+
+const char *weights_label_route(const struct engine *engine)
+{
+    if (engine->capabilities.kind != &kind_sglang)
+        return "/weight_info";
+    return weights_label_is_per_process(engine) && engine_can(engine, CAN_SHARE_LABEL) ? "/server_info" : "/model_info";
+}
+
+/* Where the processes disagree, only the scheduler's label counts. An engine with none is one that shows no label. */
+void weights_see_label(struct engine *engine, struct str json)
+{
+    if (weights_label_is_per_process(engine))
+        json = json_first(json_get(json, "internal_states"));
+    engine_see_stamp(engine, json_get(json, "weight_version"));
+}
+
+void weights_see_start(struct engine *engine, double unix_time)
+{
+    if (unix_time <= engine->latest_start)
+        return;
+    bool restarted = engine->first_met > 0 &&
+                     (unix_time >= engine->first_met || unix_time > engine->latest_start + START_SPREAD_SECONDS);
+    if (restarted)
+        weights_on_death(engine, false);
+    if (restarted || engine->first_met <= 0)
+        engine->first_met = clock_to_unix(clock_now());
+    engine->latest_start = unix_time;
+}
+
+void weights_lose(struct fleet *fleet)
+{
+    fleet->options.require_sync = REQUIRED_BY_LOSS;
+    fleet->managed = fleet->may_be_new_run = false;
+    mem_replace(&fleet->version, FIRST_VERSION);
+    mem_replace(&fleet->path, NULL);
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        fleet->engines[i]->weights.in_doubt = fleet->engines[i]->weights.left_open =
+            fleet->engines[i]->weights.paused_by_us = true;
+}
+
+bool weights_are_lost(const struct fleet *fleet)
+{
+    return !fleet->managed && fleet->options.require_sync == REQUIRED_BY_LOSS;
+}
+
+void weights_judge(struct engine *engine)
+{
+    const struct fleet *fleet = engine->fleet;
+    bool was_fenced = engine->fence != NULL;
+    engine->fence = NULL;
+    if (engine->weights.in_doubt)
+        engine->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
+    else if (weights_are_lost(fleet))
+        engine->fence = "a sync could not be saved before the restart, so the fleet's version is not known" REMEDY;
+    else if (!fleet->managed && fleet->options.require_sync)
+        engine->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
+    else if (fleet->managed && !engine->version_observed && !engine->outgoing &&
+             !same(engine->weights.version, fleet->version))
+        engine->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
+    if (engine->fence && !was_fenced) {
+        log_warn("%s is fenced: %s", engine->url, engine->fence);
+        fleet_evict(engine, "the engine's weights may be stale");
+    }
+}
+
+static void set_version(struct engine *engine, const char *version, bool observed)
+{
+    bool moved = observed && !same(version, engine->weights.version);
+    mem_replace(&engine->weights.version, version);
+    mem_replace(&engine->weights.stamp, version ? engine->seen.stamp : NULL);
+    engine->version_observed = observed;
+    engine->outgoing = false;
+    if (moved) {
+        log_info("%s reports version %s", engine->url, version);
+        fleet_version_observed(engine->fleet, version);
+    }
+}
+
+static bool is_unchanged(const struct engine *engine)
+{
+    const char *stamp = engine->seen.stamp, *known = engine->weights.stamp;
+    if (!*stamp) /* it has none, or the call that shows it failed */
+        return !engine->was_dead && !(engine->lost_contact && known && *known);
+    /* An operator may have vouched for one with no label, and a new process has none either. */
+    bool proves_nothing =
+        same(stamp, ENGINE_FIRST_LABEL) && engine->weights.version && !same(engine->weights.version, FIRST_VERSION);
+    return same(stamp, known) && !(proves_nothing && engine->lost_contact);
+}
+
+static void judge_stamp(struct engine *engine)
+{
+    const char *label = own_label(engine);
+    if (is_unchanged(engine))
+        return;
+    if (engine->lost_contact || !label)
+        engine->group.layout = 0;
+    if (same(label, engine->fleet->version)) /* it was restarted with the right weights, and says so */
+        set_version(engine, label, false);
+    else if (label && !engine->lost_contact && !engine->fence) /* the same process, updated around us */
+        set_version(engine, label, true);
+    else
+        set_version(engine, NULL, false);
+}
+
+/*
+ * After a clean stop, a fleet in which no engine still holds the saved version has been started afresh, as in a new
+ * job on the same nodes. Fencing all of it would only hang that job.
+ */
+static void begin_anew_if_all_are_new(struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        const struct engine *engine = fleet->engines[i];
+        if (engine->health == HEALTH_DETECTING || (engine->health == HEALTH_DEAD && engine->weights.version))
+            return;
+        fleet->may_be_new_run &= !engine->weights.version;
+    }
+    if (!fleet->may_be_new_run)
+        return;
+    log_warn("no engine holds version %s any more, so this is taken as a new run, at version " FIRST_VERSION,
+             fleet->version);
+    fleet_forget_version(fleet);
+    for (size_t i = 0; i < fleet->engine_count; i++) {
+        struct engine *engine = fleet->engines[i];
+        set_version(engine, own_label(engine), own_label(engine) != NULL);
+        weights_judge(engine);
+        engine_publish(engine);
+    }
+}
+
+void weights_on_poll(struct engine *engine)
+{
+    /* If only the call for the label failed, the label that comes next must not look like a new one. */
+    if (*engine->seen.stamp || !engine->capabilities.kind || !engine->capabilities.kind->stamp_is_label)
+        memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    const char *label = engine->weights.in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
+    bool vouched_for =
+        engine->weights.version && !same(label, engine->weights.version) && same(label, engine->weights.stamp);
+    if (engine->fleet->managed)
+        judge_stamp(engine);
+    else if (!vouched_for)
+        set_version(engine, label, label != NULL);
+    engine->lost_contact = engine->was_dead = false;
+    weights_judge(engine);
+    engine->fleet->borne_out |= engine->fleet->managed && !engine->fence;
+    if (engine->fleet->may_be_new_run)
+        begin_anew_if_all_are_new(engine->fleet);
+}
+
+void weights_on_death(struct engine *engine, bool process_gone)
+{
+    engine->lost_contact = engine->was_dead = true;
+    engine->group.layout = 0;
+    if (process_gone && engine->weights.in_doubt) {
+        engine->weights.in_doubt = engine->weights.left_open = engine->weights.paused_by_us = false;
+        set_version(engine, NULL, false);
+        fleet_save(engine->fleet);
+    }
+}
+
+void weights_commit(struct engine *engine, const char *version)
+{
+    set_version(engine, version, false);
+    memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    engine->weights.in_doubt = engine->weights.left_open = engine->was_dead = false;
+    engine->lost_contact = engine->suspect;
+}
+
+void weights_vouch(struct engine *engine)
+{
+    /* Otherwise its version is the one that it reports. The label of one in doubt may be that of a sync that failed. */
+    if (engine->fleet->managed || (engine->weights.in_doubt && !same(engine->last_stamp, engine->fleet->version))) {
+        mem_replace(&engine->weights.version, engine->fleet->version);
+        mem_replace(&engine->weights.stamp, engine->last_stamp);
+        engine->version_observed = false;
+    }
+    engine->weights.in_doubt = false;
+    weights_judge(engine);
+}
+
+void weights_keep_serving(struct engine *engine)
+{
+    if (!engine->weights.version)
+        mem_replace(&engine->weights.version, FIRST_VERSION);
+    mem_replace(&engine->weights.stamp, engine->last_stamp);
+    engine->outgoing = true;
+}
+
+void weights_forget(struct engine *engine)
+{
+    mem_replace(&engine->weights.version, NULL); /* its name may be given to other weights later */
+    mem_replace(&engine->weights.stamp, engine->last_stamp);
+    engine->version_observed = engine->outgoing = false;
+}
+
+void weights_leave_behind(struct engine *engine)
+{
+    weights_forget(engine);
+    weights_judge(engine);
+}
+
+const char *engine_version(const struct engine *engine)
+{
+    if (engine->fence)
+        return NULL;
+    return engine->weights.version ? engine->weights.version : FIRST_VERSION;
+}
+
+void weights_forget_departed(const struct fleet *fleet)
+{
+    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
+        weights_forget(((struct engine **)fleet->departed.ptr)[i]);
+}

@@ -1,0 +1,75 @@
+/*
+ * Makes the calls of one generation read as a single call. Each message that goes on to the client is the engine's own,
+ * with a few spans changed. What earlier calls gave is kept as text, and is copied once into each message that has to
+ * repeat it, so the cost is linear in what the client receives.
+ *
+ * For each call: set `style`; joiner_frame() for each frame of a stream up to the one that finishes;
+ * joiner_close() for that frame, or for a whole reply; joiner_trailer() for each frame after it; joiner_end_call().
+ * A call that is lost goes to joiner_break() instead, at any point before joiner_close().
+ */
+#pragma once
+
+#include "base/json/splice.h"
+#include "protocol/experts.h"
+#include "protocol/reply.h"
+#include "protocol/text_join.h"
+#include "protocol/unknown_fields.h"
+
+struct join_style {
+    bool cumulative; /* each message repeats all of its call's output, as a whole reply does */
+    bool strip_ids;  /* the client did not ask for ids */
+    bool hides_partial_characters;
+    bool offsets_by_text;  /* a frame's text offsets begin at the length of the text before it */
+    bool nulls_absent;     /* a field that was not asked for is null, not left out */
+    uint32_t experts_from; /* the position at which the client's own request makes the experts begin */
+};
+
+struct joiner {
+    struct join_style style;
+    uint32_t prompt_tokens;
+    uint32_t held_tokens, made_tokens; /* by earlier calls, and by this one */
+    bool heard, continuing;            /* some message has been kept; one of an earlier call has */
+    bool has_text;
+    uint32_t ignored_stop;  /* the number of the first end token that an earlier call ran over; 0 for none */
+    bool has_cache_figures; /* the first call that made a token has said how much of the prompt was cached */
+    struct buf ids;         /* the inside of an array */
+    struct text_join text_join;
+    struct experts experts;
+    bool call_gave_experts, experts_skipped; /* this call has; an earlier one that was cut had tokens and gave none */
+    uint32_t surplus_tokens;                 /* that this call made, and that are drawn again */
+    struct unknown_fields unknown;
+    char *unjoined; /* the name of a field that grows with the tokens and could not be joined, or NULL */
+
+    struct buf kept[REPLY_FIELDS];
+    double earlier[REPLY_FIELDS], latest[REPLY_FIELDS]; /* figures that add up over calls */
+    struct buf latest_spans, latest_frame;
+    struct splice splice;
+};
+
+struct joiner *joiner_new(uint32_t prompt_tokens);
+void joiner_free(struct joiner *joiner);
+
+/*
+ * Writes `last` again without its final `count` tokens, which the next call will draw again. The result is what goes to
+ * joiner_close(). The message must hold that many.
+ */
+void joiner_drop_tokens(struct joiner *joiner, const struct reply *last, uint32_t count, struct buf *out);
+
+/* These three append the changed message to `out`. */
+void joiner_frame(struct joiner *joiner, const struct reply *frame, struct buf *out);
+
+/* `detokenised` is the text of joiner_window(), or absent. `out` is NULL if the client is not to see this message. */
+void joiner_close(struct joiner *joiner, const struct reply *last, bool cut, struct str detokenised, struct buf *out);
+
+/* After a cut, `out` is NULL. */
+void joiner_trailer(struct joiner *joiner, const struct reply *frame, struct buf *out);
+
+/* Both return the number of tokens that the call has added. */
+uint32_t joiner_end_call(struct joiner *joiner);
+uint32_t joiner_break(struct joiner *joiner);
+
+/* The number of ids that the call will have given, with those of `last`. */
+uint32_t joiner_made_with(const struct joiner *joiner, const struct reply *last);
+
+/* Appends the ids since the last closed seam, with those of `last`, as the inside of an array. */
+void joiner_window(const struct joiner *joiner, const struct reply *last, bool without_final_id, struct buf *out);

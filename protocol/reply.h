@@ -1,0 +1,116 @@
+/*
+ * An engine's reply, or one frame of its stream, in any dialect: where its fields lie, and how many tokens it holds.
+ * The dialects' keys do not clash, so one scan serves them all.
+ */
+#pragma once
+
+#include "base/json/json.h"
+
+enum reply_field {
+    REPLY_NONE,
+    REPLY_ROOT,
+    REPLY_CHOICES,
+    REPLY_CHOICE, /* the last one, as are the fields inside it */
+    REPLY_META,   /* SGLang's meta_info */
+    REPLY_LOGPROBS,
+    REPLY_USAGE,
+    REPLY_ERROR,
+    REPLY_NVEXT, /* Dynamo's */
+
+    REPLY_ID,
+    REPLY_CREATED,
+    REPLY_INDEX,
+    REPLY_TEXT,
+    REPLY_DELTA, /* a chat's message, or a part of it */
+    REPLY_FINISH,
+    REPLY_FINISH_LENGTH,
+    REPLY_IGNORED_STOP, /* where SGLang first ran over an end token, under ignore_eos */
+    REPLY_TOKEN_IDS,
+    REPLY_OUTPUT_IDS,
+    REPLY_NVEXT_IDS,
+    REPLY_PROMPT_IDS,
+    REPLY_SAMPLING_MASK,
+    REPLY_CONTENT_LOGPROBS,
+    REPLY_TOKENS,
+    REPLY_TOKEN_LOGPROBS,
+    REPLY_TOP_LOGPROBS,
+    REPLY_TEXT_OFFSETS,
+    REPLY_OUTPUT_LOGPROBS,
+    REPLY_OUTPUT_TOP_LOGPROBS,
+    REPLY_OUTPUT_IDS_LOGPROBS,
+    REPLY_LOGPROBS_LENGTH,
+    REPLY_INPUT_LOGPROBS,
+    REPLY_INPUT_TOP_LOGPROBS,
+    REPLY_INPUT_IDS_LOGPROBS,
+    REPLY_EXPERTS,
+    REPLY_VERSION,
+    REPLY_VERSION_SPANS,
+    REPLY_PREFILL_VERSIONS,
+    REPLY_PROMPT_TOKENS,
+    REPLY_COMPLETION_TOKENS,
+    REPLY_TOTAL_TOKENS,
+    REPLY_CACHED_TOKENS,
+    REPLY_CACHED_DETAILS, /* SGLang's own, or the `prompt_tokens_details` that holds the cached tokens */
+    REPLY_REASONING_TOKENS,
+    REPLY_DETAILED_REASONING_TOKENS,
+    REPLY_RETRACTIONS,
+    REPLY_LATENCY,
+    REPLY_FINGERPRINT,
+    REPLY_WORKER,
+    REPLY_FIELDS,
+};
+
+/* Of several choices, the later in this order stands for all. No engine says FINISH_CANCELLED: the client left. */
+enum finish { FINISH_NONE, FINISH_STOP, FINISH_LENGTH, FINISH_ABORT, FINISH_ERROR, FINISH_CANCELLED, FINISH_KINDS };
+
+const char *finish_name(enum finish finish);
+
+/* Adds up the messages of one engine call. All zeros is none. */
+struct tally {
+    enum finish finish;
+    uint64_t prompt_tokens;
+    uint64_t by_usage, by_finished_meta, by_unfinished_meta, by_ids, by_text;
+    bool has_usage, has_meta, has_ids;
+};
+
+/* From the best evidence that the replies held. */
+uint64_t tally_output_tokens(const struct tally *tally);
+bool tally_is_estimate(const struct tally *tally);
+
+struct reply {
+    struct json_scanner scanner;
+    struct json_span at[REPLY_FIELDS];
+    struct tally *tally;
+    bool is_frame;
+    enum finish finish; /* of this message */
+    struct str text;    /* after reply_finish(); borrowed */
+};
+
+/* `tally` may be NULL. The struct must not move until reply_finish(). */
+void reply_start(struct reply *reply, struct tally *tally, bool is_frame);
+void reply_scan(struct reply *reply, struct str so_far);
+
+/* False if it is not JSON; it then has no fields. */
+bool reply_finish(struct reply *reply, struct str text);
+
+/* All three steps, for a message that is whole. */
+bool reply_read(struct reply *reply, struct str text, struct tally *tally, bool is_frame);
+
+static inline struct str reply_get(const struct reply *reply, enum reply_field field)
+{
+    return json_at(reply->text, reply->at[field]);
+}
+
+/* Whichever of the dialects' fields holds the output's ids. */
+static inline enum reply_field reply_ids_field(const struct reply *reply)
+{
+    return reply->at[REPLY_OUTPUT_IDS].end  ? REPLY_OUTPUT_IDS
+           : reply->at[REPLY_NVEXT_IDS].end ? REPLY_NVEXT_IDS
+                                            : REPLY_TOKEN_IDS;
+}
+
+/* The JSON string with which the engine labelled the weights of the last token; absent if it did not. */
+struct str reply_version(const struct reply *reply);
+
+/* The HTTP status that an error inside a stream stands for; 0 if the frame is no error. */
+int reply_error_status(const struct reply *reply);

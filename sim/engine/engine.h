@@ -1,0 +1,154 @@
+/* Inside one simulated engine. */
+#pragma once
+
+#include "net/http_server.h"
+#include "protocol/body.h"
+#include "protocol/reply.h"
+#include "sim/engine/server.h"
+#include "sim/engine/text.h"
+
+#define SIM_MODEL "simulated"
+#define SIM_CONTEXT_TOKENS 131072
+#define SIM_VLLM_RELEASE "0.35.0"
+#define SIM_SGLANG_RELEASE "1.0.1"
+#define SIM_SGLANG_PROMPT_MARGIN 6 /* SGLang's longest prompt is this much shorter than its longest sequence. */
+#define SIM_EARLY_ABORTS 64
+
+enum sim_pause {
+    SIM_RUNNING,
+    SIM_REFUSING, /* New requests get a 503, and the others run on. */
+    SIM_HOLDING,  /* New requests wait at the door, and the others run on. */
+    SIM_FROZEN,   /* Nothing runs. On SGLang, new requests wait at the door. */
+};
+
+/* These are the parts of an engine that can be asleep. */
+enum { SIM_SCHEDULING = 1, SIM_WEIGHTS = 2, SIM_KV_CACHE = 4, SIM_GRAPHS = 8 };
+
+/* An adapter that has been unloaded is remembered: vLLM refuses a request for it, and SGLang loads it again. */
+struct sim_adapter {
+    struct link link;
+    char *name, *path;
+    bool loaded;
+};
+
+struct sim_rank {
+    struct sim_engine *engine;
+    struct model model;
+    struct timer timer;
+    uint64_t calls;
+};
+
+struct sim_engine {
+    const struct sim_server_options *options;
+    struct http_server *server;
+    struct sim_rank *ranks;
+    uint64_t started_ns, luck;
+    struct faults faults;
+    struct list generations, streams;
+    size_t at_door; /* These generations have not reached a rank. */
+    struct list postponed, adapters;
+    struct timer idle_timer; /* It retries the admin calls that wait for running generations. */
+    struct sim_early_abort {
+        uint64_t id_hash, until_ns;
+    } early_aborts[SIM_EARLY_ABORTS]; /* SGLang remembers an abort whose request it has not seen. */
+
+    enum sim_pause pause;
+    unsigned asleep;
+    bool ending; /* Its weights always draw the end token. */
+    char *weights_path, *label;
+    uint64_t weights; /* what the tokens depend on */
+    uint64_t aborts, disconnects, reloads, flushes;
+};
+
+struct sim_choice {
+    struct sequence sequence;
+    struct sim_generation *generation;
+    struct sim_sample sample;
+    struct buf tokens; /* uint32_t: the prompt, then the output that has been written out */
+    uint32_t prompt_tokens, limit;
+    uint32_t stop_token; /* It is the last token that the choice is to make, or 0 if the limit comes first. */
+    bool left_queue;     /* SGLang aborted it while it was not running, which gives a barer reply. */
+    enum finish finish;
+
+    struct buf text, bytes; /* what the client may see, and what waits for the rest of its character */
+    bool starts_inside_character;
+    uint32_t sent_tokens, text_offset;
+    size_t sent_text;
+    bool told_prompt, told_finish;
+    struct buf spans; /* JSON, of the labels that the engine had before this one */
+    uint32_t spans_end;
+};
+
+struct sim_generation {
+    struct sim_engine *engine;
+    struct sim_rank *rank;
+    struct link link, stream_link;
+    struct http_exchange *exchange;
+    struct http_message message;
+    struct body body;
+    char *id;
+    const struct sim_adapter *adapter; /* It is NULL for the base model. */
+    uint64_t adapter_weights;
+    struct sim_choice *choices;
+    uint32_t choice_count, unfinished;
+    bool stalled, breaks_midway;
+    bool at_door, abort_due; /* An abort can fall due only while SGLang is paused. */
+};
+
+static inline const uint32_t *sim_output(const struct sim_choice *choice)
+{
+    return (const uint32_t *)choice->tokens.ptr + choice->prompt_tokens;
+}
+
+static inline uint32_t sim_output_count(const struct sim_choice *choice)
+{
+    return (uint32_t)(choice->tokens.len / sizeof(uint32_t)) - choice->prompt_tokens;
+}
+
+static inline bool sim_is_vllm(const struct sim_engine *engine)
+{
+    return engine->options->dialect == SIM_VLLM;
+}
+
+static inline bool sim_is_idle(const struct sim_engine *engine)
+{
+    return engine->generations.count == engine->at_door;
+}
+
+/* server_plan.c. Reads the body into choices. Returns 200, or the status with which the request is refused. */
+int sim_plan(struct sim_generation *generation, struct error *error);
+
+/* The token at this position of the choice's output, under the present weights, unless it is the stop token. */
+uint32_t sim_choice_token(const struct sim_choice *choice, uint32_t position);
+
+/* Works out where the choice ends under the present weights. */
+void sim_plan_end(struct sim_choice *choice);
+
+/* The most that a prompt and its output may add up to. */
+uint32_t sim_longest_sequence(const struct sim_engine *engine);
+
+/* server_generation.c */
+void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enum route route);
+
+/* The rank's timer. Brings it up to the present, and sends what is due. */
+void sim_rank_tick(void *arg); /* a struct sim_rank */
+
+/* Call the first before changing a pause, a sleep or a fault, and the second after. */
+void sim_engine_catch_up(struct sim_engine *engine);
+void sim_engine_changed(struct sim_engine *engine);
+
+/* Ends the generations whose id is, or with `by_prefix` begins with, `id`. They return what they have. */
+void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix);
+
+/* SGLang's way: an id that it does not know is kept for a while, in case its request is still to come. */
+void sim_abort_or_remember(struct sim_engine *engine, struct str id);
+
+/* server_replies.c. The frames of what is new, or the whole reply. */
+void sim_write_frames(struct sim_generation *generation, struct buf *out);
+void sim_write_reply(struct sim_generation *generation, struct buf *out);
+
+/* Call it before the label changes: the output so far keeps the old one. */
+void sim_close_spans(struct sim_engine *engine);
+
+/* server_adapters.c. Returns NULL for a name that was never loaded. */
+struct sim_adapter *sim_adapter_find(const struct sim_engine *engine, struct str quoted_name);

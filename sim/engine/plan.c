@@ -1,0 +1,183 @@
+/* What a simulated engine makes of a request's body: its rank, its id, and where each of its choices ends. */
+#include "base/hash.h"
+#include "engines/kind.h"
+#include "protocol/rewrite.h"
+#include "sim/engine/engine.h"
+
+#include <stdlib.h>
+
+#define BYTES_PER_TOKEN 4
+
+static bool read_prompt(struct str value, struct sim_choice *choice, struct error *error)
+{
+    struct str rest = json_elements(value), id;
+    if (json_type_of(rest) == JSON_NUMBER) {
+        while (json_next(&rest, NULL, &id)) {
+            uint32_t token = json_count_or(id, UINT32_MAX);
+            if (token == UINT32_MAX)
+                return FAIL(error, "the prompt holds %.*s, which is no token id", STR_ARG(id));
+            buf_add(&choice->tokens, &token, sizeof token);
+        }
+    } else {
+        for (size_t at = 0; value.len > 2 && at < value.len; at += BYTES_PER_TOKEN) {
+            uint32_t token =
+                1000 + (uint32_t)(hash_str(str_slice(value, at, MIN(at + BYTES_PER_TOKEN, value.len)), 0) % 1000);
+            buf_add(&choice->tokens, &token, sizeof token);
+        }
+    }
+    choice->prompt_tokens = (uint32_t)(choice->tokens.len / sizeof(uint32_t));
+    for (uint32_t i = choice->prompt_tokens - MIN(choice->prompt_tokens, 3); i < choice->prompt_tokens; i++)
+        sim_token_bytes(((const uint32_t *)choice->tokens.ptr)[i], &choice->bytes);
+    buf_drop_front(&choice->bytes, choice->bytes.len - sim_unfinished_bytes(buf_str(&choice->bytes)));
+    choice->starts_inside_character = choice->bytes.len > 0;
+    return choice->prompt_tokens || FAIL(error, "the prompt is empty");
+}
+
+/* The header X-Sim-Tokens dictates the length of a new sample. */
+static uint32_t choose_length(struct sim_generation *generation, const struct sim_sample *sample, uint32_t index)
+{
+    struct sim_engine *engine = generation->engine;
+    const struct body *body = &generation->body;
+    uint64_t dictated, luck = random_next(&engine->luck);
+    int64_t seed;
+    if (str_to_u64(http_header(&generation->message, "x-sim-tokens"), &dictated))
+        return (uint32_t)MIN(MAX(dictated, 1), SIM_MAX_LENGTH);
+    if (body_is_seeded(body) && json_to_i64(body_get(body, BODY_SEED), &seed))
+        luck = ((uint64_t)seed + index % body->n) << 8;
+    struct str params = body_get(body, BODY_PARAMS);
+    bool greedy =
+        json_number_or(json_get(params, "temperature"), 1) == 0 || json_number_or(json_get(params, "min_p"), 0) == 1;
+    return sim_draw_length(sample->key + engine->options->seed, greedy ? NULL : &luck, engine->options->median_tokens);
+}
+
+uint32_t sim_choice_token(const struct sim_choice *choice, uint32_t position)
+{
+    uint64_t weights = choice->generation->engine->weights ^ choice->generation->adapter_weights;
+    return sim_token(&choice->sample, weights, choice->sample.done + position);
+}
+
+static bool is_listed(struct str ids, uint32_t token)
+{
+    for (struct str rest = json_elements(ids), id; json_next(&rest, NULL, &id);)
+        if (json_count_or(id, 0) == token)
+            return true;
+    return false;
+}
+
+/* With `ignore_eos`, SGLang ignores the stop tokens too. */
+void sim_plan_end(struct sim_choice *choice)
+{
+    const struct sim_generation *generation = choice->generation;
+    const struct sim_sample *sample = &choice->sample;
+    struct model *model = &generation->rank->model;
+    struct str params = body_get(&generation->body, BODY_PARAMS), stops = json_get(params, "stop_token_ids");
+    bool ignores_end = json_is_true(json_get(params, "ignore_eos"));
+    uint32_t least = json_count_or(body_get(&generation->body, BODY_MIN_TOKENS), 0);
+    uint32_t first = MAX(model_made(model, &choice->sequence), least) + 1;
+    uint32_t natural =
+        generation->engine->ending ? first : MAX(sample->length - MIN(sample->length, sample->done), first);
+    choice->stop_token = natural <= choice->limit && !ignores_end ? SIM_EOS : 0;
+    uint32_t length = choice->stop_token ? natural : choice->limit;
+
+    bool heeds_stops = json_first(stops).ptr && (!ignores_end || sim_is_vllm(generation->engine));
+    for (uint32_t at = first; heeds_stops && at <= length - (choice->stop_token == SIM_EOS); at++) {
+        if (is_listed(stops, sim_choice_token(choice, at - 1))) {
+            choice->stop_token = sim_choice_token(choice, at - 1);
+            length = at;
+        }
+    }
+    model_move_end(model, &choice->sequence, length);
+}
+
+uint32_t sim_longest_sequence(const struct sim_engine *engine)
+{
+    return sim_is_vllm(engine) ? SIM_CONTEXT_TOKENS : MIN(SIM_CONTEXT_TOKENS, engine->ranks->model.hardware.kv_tokens);
+}
+
+static bool plan_choice(struct sim_generation *generation, uint32_t index, struct str prompt, struct error *error)
+{
+    const struct body *body = &generation->body;
+    struct sim_choice *choice = &generation->choices[index];
+    choice->generation = generation;
+    if (!read_prompt(prompt, choice, error))
+        return false;
+    const struct capabilities capabilities = {.kind = sim_is_vllm(generation->engine) ? &kind_vllm : &kind_sglang};
+    uint32_t most = body_token_limit(body, &capabilities), least = json_count_or(body_get(body, BODY_MIN_TOKENS), 0);
+    uint32_t longest = sim_longest_sequence(generation->engine), room = longest - MIN(choice->prompt_tokens, longest);
+    if (!sim_is_vllm(generation->engine) && room < SIM_SGLANG_PROMPT_MARGIN)
+        return FAIL(error, "the prompt must leave %d of the %u tokens free", SIM_SGLANG_PROMPT_MARGIN, longest);
+    /* vLLM stops at the context's end, but its OpenAI routes refuse a limit that is longer than the whole context. */
+    bool shortens = sim_is_vllm(generation->engine) && (body->route == ROUTE_VLLM_GENERATE || most <= longest);
+    if (most == NO_TOKEN_LIMIT || shortens)
+        most = MIN(most, room);
+    if (!most || most > room || least > most)
+        return FAIL(error, "max_tokens must be at least 1 and min_tokens, and fit with the prompt in %u tokens",
+                    longest);
+    if (!sim_find_sample((const uint32_t *)choice->tokens.ptr, choice->prompt_tokens, &choice->sample))
+        choice->sample.length = choose_length(generation, &choice->sample, index);
+    choice->limit = most;
+    choice->sequence.prompt_tokens = choice->prompt_tokens;
+    sim_plan_end(choice);
+    return true;
+}
+
+static bool choose_rank(struct sim_generation *generation, struct error *error)
+{
+    struct sim_engine *engine = generation->engine;
+    bool header_counts = generation->body.route != ROUTE_SGLANG_GENERATE;
+    struct str asked = header_counts ? http_header(&generation->message, "x-data-parallel-rank") : STR_NONE;
+    if (!asked.ptr && engine->options->dialect == SIM_SGLANG)
+        asked = body_get(&generation->body, BODY_RANK);
+    uint64_t rank = 0;
+    str_to_u64(asked, &rank);
+    generation->rank = &engine->ranks[rank < engine->options->ranks ? rank : 0];
+    return rank < engine->options->ranks || FAIL(error, "the data-parallel rank is out of range");
+}
+
+static void choose_id(struct sim_generation *generation)
+{
+    static const char *const forms[][2] = {{"generate-tokens-", ""}, {"", ""}, {"cmpl-", "-0"}, {"chatcmpl-", ""}};
+    const struct body *body = &generation->body;
+    bool vllm = sim_is_vllm(generation->engine);
+    struct str header = vllm ? http_header(&generation->message, "x-request-id") : STR_NONE;
+    char *given = header.ptr ? str_dup(header) : json_string_dup(body_get(body, vllm ? BODY_REQUEST_ID : BODY_RID));
+    char *name = given ? given : mem_printf("%016llx", (unsigned long long)random_next(&generation->engine->luck));
+    generation->id = mem_printf("%s%s%s", vllm ? forms[body->route][0] : "", name, vllm ? forms[body->route][1] : "");
+    free(name);
+}
+
+/* Unlike a real vLLM, this one takes any name for its base model, but for that of an adapter which it has had. */
+static bool choose_adapter(struct sim_generation *generation, struct error *error)
+{
+    bool vllm = sim_is_vllm(generation->engine);
+    struct str name = json_get(body_get(&generation->body, BODY_ROOT), vllm ? "model" : "lora_path");
+    struct sim_adapter *adapter = sim_adapter_find(generation->engine, name);
+    if (vllm ? adapter && !adapter->loaded : !adapter && json_type_of(name) == JSON_STRING)
+        return FAIL(error, "the adapter %.*s is not loaded", STR_ARG(name));
+    if (adapter) {
+        adapter->loaded = true;
+        generation->adapter = adapter;
+        generation->adapter_weights = hash_str(str_from(adapter->path), 0);
+    }
+    return true;
+}
+
+int sim_plan(struct sim_generation *generation, struct error *error)
+{
+    const struct body *body = &generation->body;
+    if (!choose_rank(generation, error))
+        return 400;
+    if (!choose_adapter(generation, error))
+        return sim_is_vllm(generation->engine) ? 404 : 400;
+    choose_id(generation);
+    generation->choice_count = generation->unfinished = body->prompts * body->n;
+    generation->choices = mem_zalloc(generation->choice_count * sizeof *generation->choices);
+    struct str prompt = body_get(body, body_prompt_field(body)), batch = json_elements(prompt);
+    for (uint32_t i = 0; i < generation->choice_count; i++) {
+        if (body->batched && i % body->n == 0)
+            json_next(&batch, NULL, &prompt);
+        if (!plan_choice(generation, i, prompt, error))
+            return 400;
+    }
+    return 200;
+}

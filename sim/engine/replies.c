@@ -1,0 +1,360 @@
+/* What a simulated engine sends, in the shapes of vLLM 0.35 and SGLang 1.0. */
+#include "sim/engine/replies.h"
+
+#include "base/base64.h"
+#include "base/json/write.h"
+
+#define EXPERTS_PER_ROW 4
+
+static struct str param(const struct body *body, const char *key)
+{
+    return json_get(body_get(body, BODY_PARAMS), key);
+}
+
+static struct sim_view view_of(struct sim_choice *choice, bool only_news)
+{
+    const struct sim_generation *generation = choice->generation;
+    return (struct sim_view){choice,
+                             &generation->body,
+                             sim_is_vllm(generation->engine),
+                             only_news ? choice->sent_tokens : 0,
+                             sim_output_count(choice),
+                             str_slice(buf_str(&choice->text), only_news ? choice->sent_text : 0, choice->text.len)};
+}
+
+void sim_put_nulls(struct buf *out, const char *keys)
+{
+    for (struct str rest = str_from(keys), key; str_next(&rest, ' ', &key);) {
+        json_put_str(out, NULL, key);
+        buf_add_text(out, ":null");
+    }
+}
+
+static void put_ids(struct buf *out, const char *key, const uint32_t *ids, uint32_t count)
+{
+    json_open_array(out, key);
+    for (uint32_t i = 0; i < count; i++)
+        json_put_int(out, NULL, ids[i]);
+    json_close_array(out);
+}
+
+void sim_put_output_ids(struct buf *out, const char *key, const struct sim_view *view)
+{
+    put_ids(out, key, sim_output(view->choice) + view->from, view->to - view->from);
+}
+
+static void put_finish(struct buf *out, const struct sim_view *view)
+{
+    json_put_text(out, "finish_reason", view->choice->finish ? finish_name(view->choice->finish) : NULL);
+    const char *key = view->vllm ? "stop_reason" : "matched_stop";
+    if (view->choice->finish == FINISH_STOP && !(view->vllm && view->choice->stop_token == SIM_EOS))
+        json_put_int(out, key, view->choice->stop_token);
+    else
+        sim_put_nulls(out, key);
+}
+
+/* A row for each position from `start` to the last but one. vLLM wraps them as a .npy file. */
+void sim_put_experts(struct buf *out, const struct sim_view *view, struct str start_field)
+{
+    const uint32_t *tokens = (const uint32_t *)view->choice->tokens.ptr;
+    uint32_t end = view->choice->prompt_tokens + view->to - 1, start = MIN(json_count_or(start_field, 0), end);
+    struct buf file = {0};
+    if (view->vllm) {
+        buf_add(&file, "\x93NUMPY\x01\0\x76\0", 10);
+        buf_printf(&file, "{'descr': '<i4', 'fortran_order': False, 'shape': (%u, 2, 2), }", end - start);
+        buf_printf(&file, "%*s\n", (int)(127 - file.len), "");
+    }
+    for (uint32_t position = start; position < end; position++)
+        for (uint32_t i = 0; i < EXPERTS_PER_ROW; i++)
+            buf_add(&file, &(uint32_t){(tokens[position] + position * (i + 1)) % 64}, sizeof(uint32_t));
+    json_put_raw(out, "routed_experts", STR("\""));
+    base64_encode(buf_str(&file), out);
+    buf_add_char(out, '"');
+    buf_free(&file);
+}
+
+/* A real vLLM is started with or without them. Here, naming where they start asks for them. */
+static void put_vllm_experts(struct buf *out, const struct sim_view *view)
+{
+    struct str start = body_get(view->body, BODY_EXPERTS_PROMPT_START);
+    if (start.ptr && view->choice->finish && view->to)
+        sim_put_experts(out, view, start);
+    else
+        json_put_text(out, "routed_experts", NULL);
+}
+
+static void put_open_span(struct buf *out, const struct sim_choice *choice)
+{
+    if (choice->spans_end && choice->spans_end == sim_output_count(choice))
+        return;
+    json_open_object(out, NULL);
+    json_put_text(out, "version", choice->generation->engine->label);
+    json_put_int(out, "start", choice->spans_end);
+    json_put_int(out, "end", sim_output_count(choice));
+    json_close_object(out);
+}
+
+void sim_close_spans(struct sim_engine *engine)
+{
+    LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link) {
+        for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
+             choice++) {
+            if (sim_output_count(choice))
+                put_open_span(&choice->spans, choice);
+            choice->spans_end = sim_output_count(choice);
+        }
+    }
+}
+
+void sim_put_spans(struct buf *out, const struct sim_choice *choice)
+{
+    json_open_array(out, "weight_versions");
+    buf_add_str(out, buf_str(&choice->spans));
+    put_open_span(out, choice);
+    json_close_array(out);
+}
+
+static void put_vllm_versions(struct buf *out, const struct sim_view *view)
+{
+    bool asked = view->body->route == ROUTE_VLLM_GENERATE || json_is_true(param(view->body, "return_weight_versions"));
+    if (asked && view->choice->finish)
+        sim_put_spans(out, view->choice);
+    else
+        sim_put_nulls(out, "weight_versions");
+}
+
+static void open_token_logprob(struct buf *out, uint32_t token)
+{
+    json_open_object(out, NULL);
+    json_put_int(out, "token_id", token);
+    json_put_number(out, "logprob", sim_logprob(token));
+    json_put_int(out, "rank", 1);
+}
+
+static void put_token_choice(struct buf *out, const struct sim_view *view)
+{
+    put_finish(out, view);
+    sim_put_nulls(out, "sampling_mask");
+    sim_put_output_ids(out, "token_ids", view);
+    put_vllm_experts(out, view);
+    put_vllm_versions(out, view);
+    if (!json_given(param(view->body, "logprobs")) || !view->to) {
+        json_put_text(out, "logprobs", NULL);
+        return;
+    }
+    buf_add_text(out, ",\"logprobs\":{\"content\":[");
+    bool with_top = json_count_or(param(view->body, "logprobs"), 0) > 0;
+    for (uint32_t i = view->from; i < view->to; i++) {
+        open_token_logprob(out, sim_output(view->choice)[i]);
+        json_open_array(out, "top_logprobs");
+        if (with_top)
+            open_token_logprob(out, sim_output(view->choice)[i]);
+        buf_add_text(out, with_top ? "}]}" : "]}");
+    }
+    buf_add_text(out, "]}");
+}
+
+static void put_completion_logprobs(struct buf *out, const struct sim_view *view)
+{
+    struct buf offsets = {0}, values = {0}, tokens = {0}, tops = {0};
+    for (uint32_t i = view->from; i < view->to; i++) {
+        uint32_t token = sim_output(view->choice)[i];
+        json_put_int(&offsets, NULL, view->vllm ? (int64_t)view->choice->text_offset : -1);
+        json_put_number(&values, NULL, sim_logprob(token));
+        json_key(&tokens, NULL);
+        size_t before = tokens.len;
+        buf_printf(&tokens, "\"token_id:%u\"", token);
+        view->choice->text_offset += (uint32_t)(tokens.len - before - 2);
+        json_key(&tops, NULL);
+        buf_printf(&tops, "{\"token_id:%u\":%g}", token, sim_logprob(token));
+    }
+    buf_printf(out,
+               ",\"logprobs\":{\"text_offset\":[%s],\"token_logprobs\":[%s],\"tokens\":[%s],\"top_logprobs\":[%s]}",
+               buf_text(&offsets), buf_text(&values), buf_text(&tokens), buf_text(&tops));
+    struct buf *used[] = {&offsets, &values, &tokens, &tops};
+    for (size_t i = 0; i < COUNT_OF(used); i++)
+        buf_free(used[i]);
+}
+
+static void put_completion_choice(struct buf *out, const struct sim_view *view)
+{
+    const struct sim_choice *choice = view->choice;
+    bool with_ids = json_is_true(body_get(view->body, BODY_RETURN_IDS));
+    json_put_str(out, "text", view->text);
+    if (json_given(body_get(view->body, BODY_LOGPROBS)))
+        put_completion_logprobs(out, view);
+    else
+        json_put_text(out, "logprobs", NULL);
+    put_finish(out, view);
+    if (with_ids)
+        sim_put_output_ids(out, "token_ids", view);
+    else if (view->vllm)
+        json_put_text(out, "token_ids", NULL);
+    if (with_ids && !choice->told_prompt)
+        put_ids(out, "prompt_token_ids", (const uint32_t *)choice->tokens.ptr, choice->prompt_tokens);
+    else if (view->vllm)
+        json_put_text(out, "prompt_token_ids", NULL);
+    if (view->vllm)
+        put_vllm_versions(out, view);
+    if (view->vllm && !view->body->streamed) {
+        put_vllm_experts(out, view);
+        sim_put_nulls(out, "prompt_logprobs");
+    }
+}
+
+static void put_chat_choice(struct buf *out, const struct sim_view *view)
+{
+    bool streamed = view->body->streamed;
+    json_open_object(out, streamed ? "delta" : "message");
+    if (!view->choice->told_prompt)
+        json_put_text(out, "role", "assistant");
+    json_put_str(out, "content", view->text);
+    sim_put_nulls(out, !view->vllm ? "reasoning_content" : streamed ? NULL : "refusal audio function_call reasoning");
+    json_close_object(out);
+    sim_put_nulls(out, !view->vllm ? "logprobs"
+                       : streamed  ? "logprobs token_ids"
+                                   : "logprobs token_ids routed_experts");
+    put_finish(out, view);
+    if (view->vllm)
+        put_vllm_versions(out, view);
+}
+
+static void put_choice(struct buf *out, const struct sim_view *view)
+{
+    json_open_object(out, NULL);
+    json_put_int(out, "index", view->choice - view->choice->generation->choices);
+    if (view->body->route == ROUTE_VLLM_GENERATE)
+        put_token_choice(out, view);
+    else if (view->body->route == ROUTE_COMPLETIONS)
+        put_completion_choice(out, view);
+    else
+        put_chat_choice(out, view);
+    json_close_object(out);
+}
+
+static void open_envelope(struct buf *out, const struct sim_generation *generation)
+{
+    enum route route = generation->body.route;
+    struct str id = str_from(generation->id);
+    id.len -= route == ROUTE_COMPLETIONS && sim_is_vllm(generation->engine) ? strlen("-0") : 0;
+    json_open_object(out, NULL);
+    json_put_str(out, route == ROUTE_VLLM_GENERATE ? "request_id" : "id", id);
+    if (route != ROUTE_VLLM_GENERATE)
+        json_put_text(out, "object",
+                      route == ROUTE_COMPLETIONS  ? "text_completion"
+                      : generation->body.streamed ? "chat.completion.chunk"
+                                                  : "chat.completion");
+    if (route != ROUTE_VLLM_GENERATE || !generation->body.streamed) {
+        json_put_int(out, "created", (int64_t)clock_to_unix(generation->engine->started_ns));
+        json_put_text(out, "model",
+                      generation->adapter && sim_is_vllm(generation->engine) ? generation->adapter->name : SIM_MODEL);
+    }
+    json_open_array(out, "choices");
+}
+
+static void put_usage(struct buf *out, const struct sim_generation *generation)
+{
+    uint64_t prompt = 0, completion = 0;
+    for (uint32_t i = 0; i < generation->choice_count; i++) {
+        prompt += i % generation->body.n == 0 ? generation->choices[i].prompt_tokens : 0;
+        completion += sim_output_count(&generation->choices[i]);
+    }
+    json_open_object(out, "usage");
+    json_put_int(out, "prompt_tokens", (int64_t)prompt);
+    json_put_int(out, "total_tokens", (int64_t)(prompt + completion));
+    json_put_int(out, "completion_tokens", (int64_t)completion);
+    if (sim_is_vllm(generation->engine)) {
+        sim_put_nulls(out, generation->body.streamed ? NULL : "completion_tokens_details");
+    } else {
+        sim_put_nulls(out, generation->body.streamed && generation->body.route != ROUTE_CHAT ? NULL
+                                                                                             : "prompt_tokens_details");
+        buf_add_text(out, ",\"reasoning_tokens\":0,\"completion_tokens_details\":{\"reasoning_tokens\":0}");
+    }
+    json_close_object(out);
+}
+
+/* The members that are always null here: in a whole reply, and in a frame that holds a choice. */
+static const char *const vllm_nulls[][2] = {
+    [ROUTE_VLLM_GENERATE] = {"prompt_logprobs prompt_token_id_logprobs prompt_token_ids mm_placeholders mm_hashes "
+                             "metrics kv_transfer_params ec_transfer_params",
+                             "usage"},
+    [ROUTE_COMPLETIONS] = {"service_tier kv_transfer_params ec_transfer_params metrics", "kv_transfer_params"},
+    [ROUTE_CHAT] = {"service_tier prompt_logprobs prompt_token_ids prompt_text kv_transfer_params ec_transfer_params "
+                    "metrics",
+                    "prompt_token_ids prompt_text kv_transfer_params"},
+};
+
+/* `with_usage` marks a whole reply, or the frame that follows a stream's choices. */
+static void close_envelope(struct buf *out, const struct sim_generation *generation, bool with_usage, bool is_last)
+{
+    enum route route = generation->body.route;
+    bool streamed = generation->body.streamed;
+    json_close_array(out);
+    if (with_usage)
+        put_usage(out, generation);
+    if (sim_is_vllm(generation->engine)) {
+        sim_put_nulls(out, streamed && with_usage ? NULL : vllm_nulls[route][streamed]);
+        if (route == ROUTE_VLLM_GENERATE)
+            json_put_text(out, "output_mode", "tokens");
+        else if (is_last)
+            json_put_text(out, "system_fingerprint", "vllm-" SIM_VLLM_RELEASE "-simulated");
+    } else if (!streamed) {
+        json_open_object(out, "metadata");
+        sim_put_sglang_versions(out, generation->choices);
+        json_close_object(out);
+    } else if (!with_usage && route == ROUTE_COMPLETIONS) {
+        sim_put_nulls(out, "usage");
+    }
+    json_close_object(out);
+}
+
+void sim_write_reply(struct sim_generation *generation, struct buf *out)
+{
+    bool native = generation->body.route == ROUTE_SGLANG_GENERATE;
+    bool as_array = native && (generation->choice_count > 1 || generation->body.batched);
+    if (!native)
+        open_envelope(out, generation);
+    buf_add(out, "[", as_array);
+    for (uint32_t i = 0; i < generation->choice_count; i++) {
+        struct sim_view view = view_of(&generation->choices[i], false);
+        (native ? sim_put_sglang_message : put_choice)(out, &view);
+    }
+    buf_add(out, "]", as_array);
+    if (!native)
+        close_envelope(out, generation, true, true);
+}
+
+void sim_write_frames(struct sim_generation *generation, struct buf *out)
+{
+    bool native = generation->body.route == ROUTE_SGLANG_GENERATE; /* whose frames repeat all that came before */
+    struct str options = json_get(body_get(&generation->body, BODY_ROOT), "stream_options");
+    bool ends_with_usage = !native && json_is_true(json_get(options, "include_usage"));
+    for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
+         choice++) {
+        struct sim_view view = view_of(choice, !native);
+        if (choice->told_finish || (view.to == choice->sent_tokens && !choice->finish))
+            continue;
+        buf_add_text(out, "data: ");
+        if (native) {
+            sim_put_sglang_message(out, &view);
+        } else {
+            open_envelope(out, generation);
+            put_choice(out, &view);
+            close_envelope(out, generation, false, choice->finish && !ends_with_usage);
+        }
+        buf_add_text(out, "\n\n");
+        choice->sent_tokens = view.to;
+        choice->sent_text = choice->text.len;
+        choice->told_prompt = true;
+        choice->told_finish = choice->finish != FINISH_NONE;
+    }
+    if (generation->unfinished)
+        return;
+    if (ends_with_usage) {
+        buf_add_text(out, "data: ");
+        open_envelope(out, generation);
+        close_envelope(out, generation, true, true);
+        buf_add_text(out, "\n\n");
+    }
+    buf_add_text(out, "data: [DONE]\n\n");
+}

@@ -1,0 +1,114 @@
+#include "base/hash.h"
+#include "base/settings.h"
+#include "sim/engine/admin.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MAX_BODY_BYTES (1024 * MIB)
+
+const char *sim_dialect_name(int dialect)
+{
+    static const char *const names[] = {"vllm", "sglang", NULL};
+    return names[dialect];
+}
+
+static void on_request(void *arg, struct http_exchange *exchange)
+{
+    struct sim_engine *engine = arg;
+    struct str path = http_path(http_request_of(exchange));
+    int route = choice_find(route_path, path);
+    enum route foreign = engine->options->dialect == SIM_VLLM ? ROUTE_SGLANG_GENERATE : ROUTE_VLLM_GENERATE;
+    if (!str_starts(path, "/sim/") && fault_strikes(&engine->faults, FAULT_HANG))
+        return;
+    if (route >= 0 && route != (int)foreign)
+        sim_generate(engine, exchange, (enum route)route);
+    else if (!sim_admin(engine, exchange))
+        http_reply(exchange, 404, HTTP_JSON, STR("{\"detail\":\"Not Found\"}"));
+}
+
+static void route_request(void *engine, struct http_exchange *exchange)
+{
+    static const struct http_handler handler = {.complete = on_request};
+    http_accept(exchange, &handler, engine);
+}
+
+static bool engine_start(struct sim_engine *engine, struct event_base *base, const struct sim_server_options *options,
+                         uint32_t index, struct buf *urls, struct error *error)
+{
+    *engine = (struct sim_engine){
+        .options = options, .started_ns = clock_now(), .faults = options->faults, .weights = options->seed};
+    engine->luck = (uint64_t)options->seed << 48 | (uint64_t)index << 32;
+    engine->label = mem_strdup("default");
+    engine->ranks = mem_zalloc(options->ranks * sizeof *engine->ranks);
+    struct hardware hardware = hardware_preset(options->preset);
+    hardware.slots = options->slots ? options->slots : hardware.slots;
+    hardware.kv_tokens = options->kv_tokens ? options->kv_tokens : hardware.kv_tokens;
+    for (struct sim_rank *rank = engine->ranks; rank < engine->ranks + options->ranks; rank++) {
+        rank->engine = engine;
+        model_init(&rank->model, hardware);
+        timer_init(&rank->timer, base, sim_rank_tick, rank);
+    }
+    timer_init(&engine->idle_timer, base, sim_admin_retry, engine);
+    sim_engine_changed(engine);
+
+    struct endpoint endpoint = options->listen;
+    if (endpoint.port && endpoint.port + index > UINT16_MAX)
+        return FAIL(error, "--count engines do not fit between the port of --listen and 65535");
+    endpoint.port = (uint16_t)(endpoint.port ? endpoint.port + index : 0);
+    engine->server = http_server_new(base, &endpoint,
+                                     &(struct http_server_options){MAX_BODY_BYTES, NULL, route_request, engine}, error);
+    buf_add_text(urls, index ? ",http://" : "http://");
+    endpoint_format(&endpoint, urls);
+    return engine->server != NULL;
+}
+
+static void engine_stop(struct sim_engine *engine)
+{
+    http_server_free(engine->server);
+    for (uint32_t i = 0; engine->ranks && i < engine->options->ranks; i++) {
+        timer_stop(&engine->ranks[i].timer);
+        model_free(&engine->ranks[i].model);
+    }
+    timer_stop(&engine->idle_timer);
+    sim_adapters_free(engine);
+    free(engine->ranks);
+    free(engine->weights_path);
+    free(engine->label);
+}
+
+static void on_signal(evutil_socket_t number, short what, void *base)
+{
+    (void)number, (void)what;
+    event_base_loopbreak(base);
+}
+
+bool sim_serve(const struct sim_server_options *options, struct error *error)
+{
+    if (options->admin_key && options->dialect != SIM_SGLANG)
+        return FAIL(error, "--admin-api-key needs --dialect sglang, since vLLM has no such key");
+    struct event_base *base = loop_new(true);
+    struct event *signals[] = {evsignal_new(base, SIGTERM, on_signal, base),
+                               evsignal_new(base, SIGINT, on_signal, base)};
+    struct sim_engine *engines = mem_zalloc(options->count * sizeof *engines);
+    struct buf urls = {0};
+    bool started = true;
+    for (uint32_t i = 0; started && i < options->count; i++)
+        started = engine_start(&engines[i], base, options, i, &urls, error);
+    if (started) {
+        for (size_t i = 0; i < COUNT_OF(signals); i++)
+            event_add(signals[i], NULL);
+        printf("%s\n", buf_text(&urls));
+        fflush(stdout);
+        event_base_dispatch(base);
+    }
+    for (uint32_t i = 0; i < options->count; i++)
+        engine_stop(&engines[i]);
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        event_free(signals[i]);
+    buf_free(&urls);
+    free(engines);
+    event_base_free(base);
+    return started;
+}

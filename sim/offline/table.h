@@ -1,0 +1,14 @@
+/* Compares policies on one input: the rows that `tailgate sim` prints. */
+#pragma once
+
+#include "sim/offline/simulation.h"
+
+/* Each policy's name, then those of the references; NULL past the last. */
+const char *table_row_name(int row);
+
+/* The policy that a row runs. False for the lower bound, and for a row that needs hints which the input lacks. */
+bool table_row_policy(const struct input *input, int row, struct policy *policy);
+
+/* `rows` has a bit for each row. Each figure is a mean over `orders` of arrival, the first of which is the file's. */
+void table_write(const struct input *input, const struct replay_options *options, unsigned rows, uint32_t orders,
+                 bool as_json, struct buf *out);

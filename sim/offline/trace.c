@@ -1,0 +1,252 @@
+/* Lengths, and the fleet, from a trace dump. Both formats are read as JSON. */
+#include "sim/offline/trace.h"
+
+#include "base/json/json.h"
+#include "base/log.h"
+#include "sim/offline/fleet.h"
+#include "sim/offline/input.h"
+#include "sim/offline/step_fit.h"
+#include "trace/export/dump.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#define TURNS_SEARCHED 8192
+#define MAX_SEQUENCES 4096
+
+struct scan {
+    struct input *input;
+    struct buf ends; /* a double for each turn: when it ended, or NaN once another has continued it */
+    uint64_t line;
+    struct buf members;  /* a uint64_t for each replica of the fleet: the hash of its name */
+    uint64_t instance;   /* the hash of the daemon's start that the fleet is from */
+    struct map by_name;  /* of `watched` */
+    struct list watched; /* in order of first sight */
+};
+
+/* A replica with exact steps. */
+struct watched {
+    struct link link;
+    uint64_t name, instance;
+    struct hardware hardware;
+    struct buf steps; /* struct exact_step */
+};
+
+static const struct label *label_of(struct input *input, struct str value, uint64_t scope)
+{
+    struct buf text = {0};
+    if (!json_decode(value, &text))
+        buf_add_str(&text, value);
+    const struct label *label = input_label(input, buf_str(&text), scope);
+    buf_free(&text);
+    return label;
+}
+
+/* A trace names no conversations. A later turn is taken to continue the last sibling that ended before it came. */
+static void find_forerunner(struct scan *scan, struct turn *turn, double queued)
+{
+    const struct turn *turns = input_turns(scan->input);
+    double *ends = (double *)scan->ends.ptr;
+    size_t count = input_count(scan->input);
+    for (size_t i = count; ends && i-- > count - MIN(count, TURNS_SEARCHED);) {
+        if (turns[i].wave == turn->wave && turns[i].group == turn->group && ends[i] <= queued &&
+            turns[i].prompt_tokens < turn->prompt_tokens) {
+            turn->sample = turns[i].sample;
+            turn->number = turns[i].number + 1;
+            ends[i] = NAN;
+            return;
+        }
+    }
+}
+
+static uint32_t tokens_of(struct str record, const char *key)
+{
+    uint32_t tokens = json_count_or(json_get(record, key), 0);
+    return MIN(tokens, INPUT_MAX_TOKENS);
+}
+
+static void read_request(struct scan *scan, struct str record)
+{
+    struct input *input = scan->input;
+    uint32_t width = json_count_or(json_get(record, "sequences"), 1);
+    width = MAX(MIN(width, MAX_SEQUENCES), 1);
+    uint64_t scope = hash_str(json_get(record, "wave_serial"), hash_str(json_get(record, "instance"), 0));
+    bool hinted = json_string_is(json_get(record, "predicted_by"), "hint");
+    double ended = json_number_or(json_get(record, "ended"), NAN);
+    struct turn turn = {
+        .wave = label_of(input, json_get(record, "wave"), scope),
+        .group = label_of(input, json_get(record, "group"), 0),
+        .prompt_tokens = tokens_of(record, "prompt_tokens"),
+        .output_tokens = tokens_of(record, "output_tokens") / width,
+        .predicted_tokens = hinted ? tokens_of(record, "predicted_tokens") : 0,
+        .max_tokens = tokens_of(record, "max_tokens"),
+        .line = scan->line,
+    };
+    uint64_t serial = json_count_or(json_get(record, "serial"), 0);
+    for (uint32_t i = 0; i < width; i++) {
+        /* Records come in order of ending. Replayed in that order, the longest requests would always come last. */
+        turn.sample = serial << 32 | (uint32_t)input_count(input);
+        turn.number = 0;
+        turn.group_order = serial;
+        turn.request_key = trace_request_key(json_get(record, "id"), json_count_or(json_get(record, "choice"), 0) + i);
+        if (json_is_true(json_get(record, "later_turn")))
+            find_forerunner(scan, &turn, json_number_or(json_get(record, "queued"), NAN));
+        input_add(input, turn);
+        if (turn.output_tokens)
+            buf_add(&scan->ends, &ended, sizeof ended);
+    }
+}
+
+static double seconds_of(struct str replica, const char *key)
+{
+    return json_number_or(json_get(replica, key), NAN) / (double)SECOND;
+}
+
+/* The last wave with a whole fleet wins: the daemon had learned the most by then. */
+static void read_fleet(struct scan *scan, struct str record)
+{
+    struct input *input = scan->input;
+    struct buf fleet = {0}, members = {0};
+    for (struct str rest = json_elements(json_get(record, "fleet")), replica; json_next(&rest, NULL, &replica);) {
+        struct hardware hardware = {
+            seconds_of(replica, "step_ns"),
+            seconds_of(replica, "sequence_ns"),
+            seconds_of(replica, "context_token_ns"),
+            seconds_of(replica, "prefill_token_ns"),
+            json_count_or(json_get(replica, "kv_tokens"), INT32_MAX),
+            json_count_or(json_get(replica, "slots"), 0),
+        };
+        if (hardware_is_sound(&hardware)) {
+            buf_add(&fleet, &hardware, sizeof hardware);
+            buf_add(&members, &(uint64_t){hash_str(json_get(replica, "replica"), 0)}, sizeof(uint64_t));
+        }
+    }
+    if (fleet.len >= input->fleet.len) {
+        buf_free(&input->fleet);
+        input->fleet = buf_take(&fleet);
+        buf_free(&scan->members);
+        scan->members = buf_take(&members);
+        scan->instance = hash_str(json_get(record, "instance"), 0);
+    }
+    buf_free(&fleet);
+    buf_free(&members);
+}
+
+static float amount_of(struct str record, const char *key)
+{
+    double amount = json_number_or(json_get(record, key), NAN);
+    return amount >= 0 && amount < 1e15 ? (float)amount : NAN;
+}
+
+static void read_exact_step(struct scan *scan, struct str record)
+{
+    struct exact_step step = {amount_of(record, "seconds"), amount_of(record, "decode_requests"),
+                              amount_of(record, "decode_context"), amount_of(record, "prefill_tokens")};
+    if (!(step.seconds > 0) || isnan(step.decode_requests + step.decode_context + step.prefill_tokens))
+        return;
+    uint64_t name = hash_str(json_get(record, "replica"), 0);
+    struct watched *replica = map_get(&scan->by_name, name);
+    if (!replica) {
+        replica = mem_zalloc(sizeof *replica);
+        replica->name = name;
+        map_put(&scan->by_name, name, replica);
+        list_append(&scan->watched, &replica->link);
+    }
+    buf_add(&replica->steps, &step, sizeof step);
+    replica->instance = hash_str(json_get(record, "instance"), 0);
+    replica->hardware.kv_tokens = json_count_or(json_get(record, "kv_tokens"), INT32_MAX);
+    replica->hardware.slots = json_count_or(json_get(record, "slots"), 0);
+    if (!scan->members.len)
+        scan->instance = replica->instance;
+}
+
+/* Its costs replace the daemon's estimates. One that the daemon had not learned yet joins the fleet. */
+static bool take_fit(struct scan *scan, struct watched *replica)
+{
+    size_t steps = replica->steps.len / sizeof(struct exact_step), count = scan->members.len / sizeof(uint64_t), at = 0;
+    while (at < count && ((const uint64_t *)scan->members.ptr)[at] != replica->name)
+        at++;
+    if (steps < STEPS_FOR_A_FIT || (at == count && replica->instance != scan->instance))
+        return false;
+    struct hardware *known = at < count ? (struct hardware *)scan->input->fleet.ptr + at : NULL;
+    struct hardware hardware = known ? *known : replica->hardware;
+    step_fit((const struct exact_step *)replica->steps.ptr, steps, &hardware);
+    if (!hardware_is_sound(&hardware)) {
+        log_warn("a replica's exact steps are too slow for the simulator's model, or lack its slots, and are left out");
+        return false;
+    }
+    if (known)
+        *known = hardware;
+    else
+        buf_add(&scan->input->fleet, &hardware, sizeof hardware);
+    return true;
+}
+
+static void end_scan(struct scan *scan)
+{
+    size_t fitted = 0;
+    LIST_FOR_EACH (replica, &scan->watched, struct watched, link) {
+        fitted += take_fit(scan, replica);
+        buf_free(&replica->steps);
+    }
+    if (fitted)
+        log_info("the costs of %zu of the dump's %zu replicas are fitted to exact steps", fitted,
+                 scan->input->fleet.len / sizeof(struct hardware));
+    map_free_with_values(&scan->by_name);
+    buf_free(&scan->members);
+    buf_free(&scan->ends);
+}
+
+static bool read_record(struct scan *scan, struct str record, struct error *error)
+{
+    if (!store_check_format("the dump", json_number_or(json_get(record, "format"), TRACE_FORMAT), TRACE_FORMAT, error))
+        return false;
+    struct str kind = json_get(record, "kind");
+    if (json_string_is(kind, "request"))
+        read_request(scan, record);
+    else if (json_string_is(kind, "wave"))
+        read_fleet(scan, record);
+    else if (json_string_is(kind, "step") && json_is_true(json_get(record, "exact")))
+        read_exact_step(scan, record);
+    return true;
+}
+
+bool input_read_jsonl(struct input *input, struct str text, struct error *error)
+{
+    struct scan scan = {.input = input};
+    bool sound = true;
+    for (struct str line; sound && str_next(&text, '\n', &line);) {
+        scan.line++;
+        if (!str_trim(line).len || str_is(line, "\r"))
+            continue;
+        struct error cause;
+        struct str record = json_parse(line, &cause);
+        sound =
+            record.ptr ? read_record(&scan, record, error) : FAIL(error, "line %" PRIu64 ": %s", scan.line, cause.text);
+    }
+    end_scan(&scan);
+    return sound;
+}
+
+bool input_read_msgpack(struct input *input, const char *path, struct error *error)
+{
+    struct reader *reader = reader_open_file(path, error);
+    if (!reader)
+        return false;
+    struct scan scan = {.input = input};
+    struct buf json = {0};
+    struct record record;
+    enum read_result result;
+    while ((result = reader_next(reader, &record, error)) == READ_RECORD) {
+        scan.line++;
+        json.len = 0;
+        dump_json_value(&json, &record.fields);
+        if (!read_record(&scan, buf_str(&json), error))
+            break;
+    }
+    buf_free(&json);
+    end_scan(&scan);
+    reader_close(reader);
+    return result == READ_END;
+}

@@ -1,0 +1,127 @@
+#include "sync/managed/source.h"
+
+#include "base/hash.h"
+#include "net/files.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define DIGITS "0123456789"
+
+struct source_look {
+    struct source_look **owner; /* NULL once it is cancelled */
+    source_done_fn *done;
+    void *arg;
+    char *path, *marker, *writable, *publish;
+    struct source_answer answer;
+    struct error error;
+};
+
+/* A trainer may go on writing its optimizer's state beside them. */
+static bool holds_weights(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return dot && (strcmp(dot, ".safetensors") == 0 || strcmp(dot, ".gguf") == 0 ||
+                   (strcmp(dot, ".bin") == 0 && strstr(name, "model")));
+}
+
+static uint64_t file_mark(const char *name, const struct stat *status)
+{
+    const int64_t capabilities[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
+    return hash_str((struct str){(const char *)capabilities, sizeof capabilities}, hash_str(str_from(name), 0));
+}
+
+static uint64_t folder_mark(const char *path)
+{
+    DIR *folder = opendir(path);
+    uint64_t mark = 0;
+    struct stat status;
+    for (const struct dirent *entry; folder && (entry = readdir(folder));)
+        if (holds_weights(entry->d_name) && fstatat(dirfd(folder), entry->d_name, &status, 0) == 0)
+            mark += file_mark(entry->d_name, &status);
+    if (folder)
+        closedir(folder);
+    return mark;
+}
+
+/* Markers lie in the checkpoint's folder, or beside it if it is one file. */
+static void look_now(void *arg)
+{
+    struct source_look *look = arg;
+    struct stat status;
+    bool exists = stat(look->path, &status) == 0, is_file = exists && S_ISREG(status.st_mode);
+    look->answer.absent = !exists && errno == ENOENT;
+    uint64_t mark = is_file ? file_mark("", &status) : folder_mark(look->path);
+    look->answer.mark = mark ? mark >> 1 | 1 : 0;
+    const char *folder = is_file ? dirname(look->path) : look->path;
+    if (look->marker) {
+        char *marker = mem_printf("%s/%s", folder, look->marker);
+        look->answer.marker_missing = access(marker, F_OK) != 0;
+        free(marker);
+    }
+    if (!look->writable || look->answer.marker_missing)
+        return;
+    char *marker = mem_printf("%s/%s", folder, look->writable);
+    bool sound = look->publish ? replace_file(marker, str_from(look->publish), &look->error)
+                               : access(folder, W_OK) == 0 ||
+                                     FAIL(&look->error, "tailgate cannot write %s: %s", marker, strerror(errno));
+    look->answer.problem = sound ? NULL : look->error.text;
+    free(marker);
+}
+
+static void on_looked(void *arg)
+{
+    struct source_look *look = arg;
+    if (look->owner) {
+        *look->owner = NULL;
+        look->done(look->arg, &look->answer);
+    }
+    void *owned[] = {look->path, look->marker, look->writable, look->publish, look};
+    for (size_t i = 0; i < COUNT_OF(owned); i++)
+        free(owned[i]);
+}
+
+void source_look(struct source_look **look, struct worker *worker, const struct source_question *question,
+                 source_done_fn *done, void *arg)
+{
+    struct source_look *fresh = *look = mem_zalloc(sizeof *fresh);
+    *fresh = (struct source_look){.owner = look, .done = done, .arg = arg, .path = mem_strdup(question->path)};
+    mem_replace(&fresh->marker, question->marker);
+    mem_replace(&fresh->writable, question->writable);
+    mem_replace(&fresh->publish, question->publish);
+    worker_run(worker, look_now, on_looked, fresh);
+}
+
+static struct str folder_of(const char *path)
+{
+    size_t end = strlen(path);
+    while (end && path[end - 1] == '/')
+        end--;
+    while (end && path[end - 1] != '/')
+        end--;
+    return (struct str){path, end};
+}
+
+bool source_paths_are_kin(const char *one, const char *other)
+{
+    if (folder_of(one).len > 1 && str_equal(folder_of(one), folder_of(other)))
+        return true;
+    for (;; one++, other++) {
+        one += strspn(one, DIGITS);
+        other += strspn(other, DIGITS);
+        if (*one != *other || !*one)
+            return *one == *other;
+    }
+}
+
+void source_cancel(struct source_look **look)
+{
+    if (*look)
+        (*look)->owner = NULL;
+    *look = NULL;
+}

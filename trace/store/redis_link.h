@@ -1,0 +1,50 @@
+/* One asynchronous connection to Redis that looks after itself: name lookup, greeting, deadline and reconnection. */
+#pragma once
+
+#include "net/worker.h"
+#include "trace/store/redis.h"
+
+#include <hiredis/async.h>
+
+struct redis_link_events {
+    void (*up)(void *arg);
+
+    /* Commands that were sent and not answered will never be. It tries again by itself, with backoff. */
+    void (*down)(void *arg, const char *problem);
+
+    /* The reply to each command, in order. */
+    void (*reply)(void *arg, const redisReply *reply);
+};
+
+struct redis_link {
+    struct event_base *base;
+    const struct store_options *options;
+    const struct redis_link_events *events;
+    void *arg;
+
+    redisAsyncContext *context;
+    bool up, closing;
+    int greeting_step;
+    size_t unanswered;
+    bool heard; /* a reply has come since the deadline was set */
+    uint64_t backoff_ns;
+    struct timer timer;   /* the deadline while there is a context, and the next attempt otherwise */
+    struct error failure; /* set when the context is to be dropped */
+
+    struct worker *resolver;
+    struct addresses addresses;
+    struct error lookup_error;
+    size_t attempts;
+};
+
+void redis_link_start(struct redis_link *link, struct event_base *base, const struct store_options *options,
+                      const struct redis_link_events *events, void *arg);
+
+/* No event follows. */
+void redis_link_stop(struct redis_link *link);
+
+/* One formatted command, while the link is up. */
+void redis_link_send(struct redis_link *link, struct str command);
+
+/* Drops the connection, soon, and reports `problem` as the cause. */
+void redis_link_fail(struct redis_link *link, const char *problem);
