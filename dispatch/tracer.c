@@ -49,7 +49,7 @@ void tracer_wave(struct tracer *tracer, const struct wave *wave, const struct wa
 {
     if (tracer->options.level == TRACE_OFF)
         return;
-    record_wave(&tracer->record, &tracer->context, wave, summary, tracer->fleet->version);
+    record_wave(&tracer->record, &tracer->context, wave, summary, tracer->fleet->weights->version);
     store(tracer, RECORD_WAVE);
 }
 

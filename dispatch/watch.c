@@ -19,7 +19,7 @@ static void record_observed(struct daemon *daemon, const char *version)
     struct buf replicas = {0};
     for (size_t i = 0; i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
-        bool updated = engine_is_there(engine) && !engine->fence && !engine->retired;
+        bool updated = engine_is_there(engine) && !engine->weights->fence && !engine->retired;
         for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
             buf_add(&replicas,
                     &(struct sync_replica_record){engine->ranks[rank]->name,
@@ -51,7 +51,7 @@ void watch_versions(struct daemon *daemon)
         if (str_is(str_from(daemon->watch.agreed_version), version) || (agreed && strcmp(agreed, version) != 0))
             return;
         agreed = version;
-        observed &= engine->version_observed;
+        observed &= engine->weights->observed;
     }
     if (agreed && observed && daemon->watch.agreed_version)
         record_observed(daemon, agreed);

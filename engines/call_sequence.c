@@ -81,7 +81,7 @@ enum step_verdict step_read_if_present(const struct step_context *context)
 bool step_if_paused_by_us(const struct step_context *context, struct admin_message *call)
 {
     (void)call;
-    return context->engine->weights.paused_by_us;
+    return context->engine->weights->paused_by_us;
 }
 
 bool step_if_to_pause(const struct step_context *context, struct admin_message *call)
@@ -100,7 +100,7 @@ bool step_if_was_in_doubt(const struct step_context *context, struct admin_messa
 bool step_if_in_a_group(const struct step_context *context, struct admin_message *call)
 {
     (void)call;
-    return context->engine->group.name != NULL;
+    return context->engine->weights->group.name != NULL;
 }
 
 /* A closed port is not tried again: whatever opens it next is another process. */

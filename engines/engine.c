@@ -51,12 +51,12 @@ void engine_configure(struct engine *engine, struct str entry)
 struct engine *engine_new(struct fleet *fleet, struct str entry)
 {
     struct engine *engine = mem_zalloc(sizeof *engine);
-    *engine = (struct engine){.fleet = fleet, .capabilities.ranks = 1};
+    *engine = (struct engine){.fleet = fleet, .capabilities.ranks = 1, .weights = mem_zalloc(sizeof(struct weights))};
     engine_configure(engine, entry);
     engine->url = engine_url_name(&engine->given);
     engine->origin = http_origin_new(fleet->base, &engine->given.http);
     engine->health_since_ns = engine->heard_ns = clock_now();
-    engine->lost_contact = engine->was_dead = true;
+    engine->weights->lost_contact = engine->weights->was_dead = true;
     add_rank(engine);
     errands_start(engine);
     prober_start(engine);
@@ -87,9 +87,18 @@ void engine_free(struct engine *engine)
         free(engine->ranks[i]);
     }
     buf_free(&engine->models);
-    void *owned[] = {engine->ranks, engine->url,        engine->model,           engine->model_file,
-                     engine->build, engine->problem,    engine->weights.version, engine->weights.stamp,
-                     engine->entry, engine->deployment, engine->group.name};
+    void *owned[] = {engine->ranks,
+                     engine->url,
+                     engine->model,
+                     engine->model_file,
+                     engine->build,
+                     engine->problem,
+                     engine->weights->version,
+                     engine->weights->stamp,
+                     engine->entry,
+                     engine->deployment,
+                     engine->weights->group.name,
+                     engine->weights};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
     free(engine);
@@ -99,9 +108,9 @@ const char *rank_state_name(const struct rank_state *rank)
 {
     static const char *const by_health[] = {"detecting", "ready", "paused", "asleep", "dead"};
     const struct engine *engine = rank->engine;
-    if (engine->updating)
+    if (engine->weights->updating)
         return "updating";
-    if (engine->fence && engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING)
+    if (engine->weights->fence && engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING)
         return "fenced";
     if ((engine->draining || engine->retired) && engine->health == HEALTH_ALIVE)
         return "draining";
@@ -114,12 +123,12 @@ const char *rank_state_name(const struct rank_state *rank)
 
 const char *engine_problem(const struct engine *engine)
 {
-    if (engine->updating)
+    if (engine->weights->updating)
         return "a sync is updating it";
     if (engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING)
         return engine->problem ? engine->problem : "it has not answered yet";
-    if (engine->fence)
-        return engine->fence;
+    if (engine->weights->fence)
+        return engine->weights->fence;
     if (engine->health != HEALTH_ALIVE)
         return engine->health == HEALTH_PAUSED ? engine->capabilities.kind->paused_text
                                                : "someone else put it to sleep";

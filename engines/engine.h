@@ -5,10 +5,10 @@
 #include "engines/capabilities.h"
 #include "engines/engine_url.h"
 #include "engines/topology.h"
+#include "engines/weights.h"
 #include "scheduler/sched.h"
 
 #define DEFAULT_SLOTS 256
-#define STAMP_BYTES 132
 #define ENGINE_FIRST_LABEL "default" /* what vLLM and SGLang report until they are given a version */
 
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
@@ -57,15 +57,6 @@ struct rank_state {
     struct timer rest; /* set while it takes nothing new */
 };
 
-/* This part is kept across restarts. */
-struct weights {
-    char *version;  /* NULL if it is not known */
-    char *stamp;    /* as it was when `version` was committed */
-    bool in_doubt;  /* an update began, and did not end well */
-    bool left_open; /* an update may have been started, and not finished */
-    bool paused_by_us;
-};
-
 struct engine {
     struct fleet *fleet;
     char *url;
@@ -94,27 +85,10 @@ struct engine {
     enum health health;
     uint64_t health_since_ns;
     char *problem;
-    bool suspect;      /* a connection broke: it takes nothing until a probe succeeds */
-    bool lost_contact; /* since its stamp was last seen to be right, so it may have restarted */
-    bool was_dead;     /* likewise, and for long enough that an engine with no stamp is taken to have */
+    bool suspect; /* a connection broke: it takes nothing until a probe succeeds */
     uint64_t heard_ns, cancelled_ns;
 
-    struct weights weights;
-    bool version_observed; /* it reported the version itself */
-    const char *fence;     /* why it may be stale, or NULL */
-    bool updating;
-    bool failed_trial;            /* It tried a bad checkpoint for the others, and may be caught up. */
-    bool outgoing;                /* in a rolling sync, it may go on serving the version before */
-    char last_stamp[STAMP_BYTES]; /* of the last probe that went through */
-    uint64_t stray_pause_ns;      /* until then, a pause is taken for one of ours that came late */
-    double latest_start;          /* This is when its youngest API process started, in Unix time. */
-    double first_met;             /* This is when one of them first said so. */
-
-    /* The collective that it has joined, and not left. */
-    struct membership {
-        char *name;      /* NULL for none */
-        uint64_t layout; /* tells apart groups of other members, or in which bytes travel otherwise; 0 if it broke */
-    } group;
+    struct weights *weights;
 
     struct prober {
         struct call_sequence sequence;
@@ -138,6 +112,18 @@ struct engine {
 static inline bool engine_can(const struct engine *engine, enum capability capability)
 {
     return engine->capabilities.can & capability;
+}
+
+/* Whoever keeps a pointer to an engine holds a reference. An engine that is removed stays until the last has gone. */
+static inline struct engine *engine_ref(struct engine *engine)
+{
+    engine->refs++;
+    return engine;
+}
+
+static inline void engine_unref(struct engine *engine)
+{
+    engine->refs--;
 }
 
 /* `entry` has been checked. */

@@ -88,7 +88,7 @@ struct engine *fleet_add(struct fleet *fleet, struct str entry)
     if (!engine) {
         engine = engine_new(fleet, entry);
         engine->source = ENGINE_ADDED;
-    } else if (parsed.http.query.len && !engine->updating) {
+    } else if (parsed.http.query.len && !engine->weights->updating) {
         prober_interrupt(engine);
         engine_configure(engine, entry);
     }
@@ -130,8 +130,8 @@ static void release(struct fleet *fleet)
     if (fleet->lock_fd >= 0)
         close(fleet->lock_fd);
     buf_free(&fleet->headers);
-    void *owned[] = {fleet->engines, fleet->ranks,      fleet->version,
-                     fleet->path,    fleet->state_path, fleet->saving.problem};
+    void *owned[] = {fleet->engines,    fleet->ranks,          fleet->weights->version, fleet->weights->path,
+                     fleet->state_path, fleet->saving.problem, fleet->weights};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
     free(fleet);
@@ -152,7 +152,8 @@ struct fleet *fleet_new(struct event_base *base, struct sched *sched, const stru
     struct fleet *fleet = mem_zalloc(sizeof *fleet);
     *fleet =
         (struct fleet){.base = base, .sched = sched, .options = *options, .events = events, .arg = arg, .lock_fd = -1};
-    fleet->version = mem_strdup(FIRST_VERSION);
+    fleet->weights = mem_zalloc(sizeof *fleet->weights);
+    fleet->weights->version = mem_strdup(FIRST_VERSION);
     fleet->disk = worker_new(base);
     fleet_put_headers(options, &fleet->headers);
     add_engines(fleet);
@@ -258,9 +259,9 @@ void fleet_evict(struct engine *engine, const char *why)
 
 void fleet_version_observed(struct fleet *fleet, const char *version)
 {
-    if (fleet->managed || strcmp(version, fleet->version) == 0)
+    if (fleet->weights->managed || strcmp(version, fleet->weights->version) == 0)
         return;
-    mem_replace(&fleet->version, version);
+    mem_replace(&fleet->weights->version, version);
     /* A poll sees the change late. A wave that began since the last poll is already the new version's. */
     const struct wave *current = fleet->sched->waves.current;
     if (current && current->stats.began_ns + fleet->options.poll_interval_ns < clock_now())
@@ -269,8 +270,8 @@ void fleet_version_observed(struct fleet *fleet, const char *version)
 
 void fleet_forget_version(struct fleet *fleet)
 {
-    fleet->managed = fleet->may_be_new_run = fleet->version_counted = false;
-    mem_replace(&fleet->version, FIRST_VERSION);
-    mem_replace(&fleet->path, NULL);
+    fleet->weights->managed = fleet->weights->may_be_new_run = fleet->weights->version_counted = false;
+    mem_replace(&fleet->weights->version, FIRST_VERSION);
+    mem_replace(&fleet->weights->path, NULL);
     fleet_save(fleet);
 }

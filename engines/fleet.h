@@ -43,14 +43,7 @@ struct fleet {
         bool default_limit_unknown;
     } support[LANE_COUNT];
 
-    char *version;
-    char *path;           /* where that version is on disk, or NULL */
-    uint64_t path_mark;   /* of the files there when they were loaded; 0 if this host cannot see them */
-    bool version_counted; /* its name is ours, for a trainer's update that gave none */
-    bool path_reused;     /* the version before came from there too, so the next may overwrite it */
-    bool borne_out;       /* since start-up, an engine has been seen to hold the version */
-    bool managed;         /* a sync has committed */
-    bool may_be_new_run;  /* the state was saved by a clean stop, and no engine has borne it out yet */
+    struct fleet_weights *weights;
 
     struct worker *disk;
     char *state_path;

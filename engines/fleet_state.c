@@ -61,7 +61,7 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
     recall_added(fleet, saved, stopped_cleanly);
     discovery_recall(fleet, saved);
     for (size_t i = 0; i < fleet->engine_count; i++) {
-        struct weights *weights = &fleet->engines[i]->weights;
+        struct weights *weights = fleet->engines[i]->weights;
         if (!json_string_is(json_get(saved, "url"), fleet->engines[i]->url) || weights->version || weights->stamp)
             continue;
         weights->version = json_string_dup(json_get(saved, "version"));
@@ -71,7 +71,7 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
         weights->paused_by_us = json_is_true(json_get(saved, "paused_by_us"));
         uint32_t stray_seconds = json_count_or(json_get(saved, "stray_pause_seconds"),
                                                weights->paused_by_us && !stopped_cleanly ? STRAY_PAUSE_SECONDS : 0);
-        fleet->engines[i]->stray_pause_ns = stray_seconds ? clock_now() + stray_seconds * SECOND : 0;
+        fleet->engines[i]->weights->stray_pause_ns = stray_seconds ? clock_now() + stray_seconds * SECOND : 0;
         fleet->engines[i]->draining = !stopped_cleanly && json_is_true(json_get(saved, "draining"));
         return true;
     }
@@ -98,15 +98,15 @@ static bool restore(struct fleet *fleet, struct str text, struct error *error)
         same_fleet |= restore_engine(fleet, engine, stopped_cleanly);
     char *version = json_string_dup(json_get(state, "version"));
     if (version && same_fleet) {
-        mem_replace(&fleet->version, version);
-        fleet->path = json_string_dup(json_get(state, "path"));
-        fleet->managed = true;
-        fleet->may_be_new_run = stopped_cleanly;
+        mem_replace(&fleet->weights->version, version);
+        fleet->weights->path = json_string_dup(json_get(state, "path"));
+        fleet->weights->managed = true;
+        fleet->weights->may_be_new_run = stopped_cleanly;
         int64_t mark = 0;
         json_to_i64(json_get(state, "path_mark"), &mark);
-        fleet->path_mark = (uint64_t)mark;
-        fleet->version_counted = json_is_true(json_get(state, "version_counted"));
-        fleet->path_reused = !str_is(json_get(state, "path_reused"), "false");
+        fleet->weights->path_mark = (uint64_t)mark;
+        fleet->weights->version_counted = json_is_true(json_get(state, "version_counted"));
+        fleet->weights->path_reused = !str_is(json_get(state, "path_reused"), "false");
         log_info("the fleet is at version %s, by %s", version, fleet->state_path);
     }
     free(version);
@@ -141,19 +141,20 @@ static void describe_engine(const struct engine *engine, struct buf *out)
     json_put_text(out, "url", engine->url);
     discovery_save(engine, out);
     if ((engine->source == ENGINE_ADDED || engine->source == ENGINE_RECALLED) &&
-        (!engine->retired || engine->weights.in_doubt)) {
+        (!engine->retired || engine->weights->in_doubt)) {
         json_put_text(out, "added_as", engine->entry);
         json_put_bool(out, "removed", engine->retired);
     }
     json_put_bool(out, "draining", engine->draining);
-    json_put_text(out, "version", engine->weights.version);
-    json_put_text(out, "stamp", engine->weights.stamp);
-    json_put_bool(out, "in_doubt", engine->weights.in_doubt);
-    json_put_bool(out, "left_open", engine->weights.left_open);
-    json_put_bool(out, "paused_by_us", engine->weights.paused_by_us);
+    json_put_text(out, "version", engine->weights->version);
+    json_put_text(out, "stamp", engine->weights->stamp);
+    json_put_bool(out, "in_doubt", engine->weights->in_doubt);
+    json_put_bool(out, "left_open", engine->weights->left_open);
+    json_put_bool(out, "paused_by_us", engine->weights->paused_by_us);
     uint64_t now = clock_now();
-    if (engine->stray_pause_ns && !engine->fleet->stopped_cleanly)
-        json_put_int(out, "stray_pause_seconds", (int64_t)((MAX(engine->stray_pause_ns, now) - now) / SECOND) + 1);
+    if (engine->weights->stray_pause_ns && !engine->fleet->stopped_cleanly)
+        json_put_int(out, "stray_pause_seconds",
+                     (int64_t)((MAX(engine->weights->stray_pause_ns, now) - now) / SECOND) + 1);
     json_close_object(out);
 }
 
@@ -161,11 +162,11 @@ static void describe(const struct fleet *fleet, struct buf *out)
 {
     json_open_object(out, NULL);
     json_put_int(out, "format", FLEET_STATE_FORMAT);
-    json_put_text(out, "version", fleet->managed ? fleet->version : NULL);
-    json_put_text(out, "path", fleet->path);
-    json_put_int(out, "path_mark", (int64_t)fleet->path_mark);
-    json_put_bool(out, "path_reused", fleet->path_reused);
-    json_put_bool(out, "version_counted", fleet->version_counted);
+    json_put_text(out, "version", fleet->weights->managed ? fleet->weights->version : NULL);
+    json_put_text(out, "path", fleet->weights->path);
+    json_put_int(out, "path_mark", (int64_t)fleet->weights->path_mark);
+    json_put_bool(out, "path_reused", fleet->weights->path_reused);
+    json_put_bool(out, "version_counted", fleet->weights->version_counted);
     json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     json_open_array(out, "engines");
@@ -173,7 +174,7 @@ static void describe(const struct fleet *fleet, struct buf *out)
         describe_engine(fleet->engines[i], out);
     struct engine *const *departed = (struct engine *const *)fleet->departed.ptr;
     for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
-        if (departed[i]->weights.in_doubt && departed[i]->source != ENGINE_DISCOVERED)
+        if (departed[i]->weights->in_doubt && departed[i]->source != ENGINE_DISCOVERED)
             describe_engine(departed[i], out);
     buf_add_text(out, "]}\n");
 }

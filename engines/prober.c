@@ -29,7 +29,7 @@ static const struct fleet_options *options_of(const struct engine *engine)
 
 static bool has_version_to_lose(const struct engine *engine)
 {
-    return engine->fleet->managed || engine->updating || engine->version_observed;
+    return engine->fleet->weights->managed || engine->weights->updating || engine->weights->observed;
 }
 
 static void set_health(struct engine *engine, enum health health, const char *problem)
@@ -70,14 +70,14 @@ static void missed(struct engine *engine, enum sequence_outcome outcome, const c
 /* A pause of ours can outlive its sync: its reply was lost and it landed after the resume, or the resume failed. */
 static void end_stray_pause(struct engine *engine)
 {
-    if (!engine->seen.paused && clock_now() >= engine->stray_pause_ns)
-        engine->stray_pause_ns = 0;
-    bool ours = engine->weights.paused_by_us || engine->stray_pause_ns;
+    if (!engine->seen.paused && clock_now() >= engine->weights->stray_pause_ns)
+        engine->weights->stray_pause_ns = 0;
+    bool ours = engine->weights->paused_by_us || engine->weights->stray_pause_ns;
     const struct sync_calls *calls = engine->capabilities.kind->sync;
-    if (!ours || engine->weights.in_doubt || engine->seen.asleep || !calls || !calls->resume)
+    if (!ours || engine->weights->in_doubt || engine->seen.asleep || !calls || !calls->resume)
         return;
-    if (!engine->seen.paused && engine->weights.paused_by_us) {
-        engine->weights.paused_by_us = false;
+    if (!engine->seen.paused && engine->weights->paused_by_us) {
+        engine->weights->paused_by_us = false;
         fleet_save(engine->fleet);
     } else if (engine->seen.paused && !engine->errands.count) {
         struct admin_message call = {0};
@@ -211,7 +211,7 @@ static void on_deadline(void *arg)
     prober->staggered = true;
     timer_at(&prober->timer, prober->due_ns);
     evict_if_silent(engine, now);
-    bool occupied = prober->sequence.step || engine->updating;
+    bool occupied = prober->sequence.step || engine->weights->updating;
     prober->skipped += prober->described ? (uint32_t)passed + occupied : 0;
     if (!occupied)
         probe(engine, deadline);
@@ -219,19 +219,19 @@ static void on_deadline(void *arg)
 
 void prober_suspect(struct engine *engine)
 {
-    engine->lost_contact = true;
+    engine->weights->lost_contact = true;
     if (engine->suspect || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING ||
         !engine->prober.timer.due_ns)
         return;
     engine->suspect = true;
     engine_publish(engine);
-    if (!engine->updating)
+    if (!engine->weights->updating)
         probe(engine, 0); /* one that began earlier proves nothing */
 }
 
 void prober_suspect_if_unwatched(struct engine *engine)
 {
-    if (engine->updating && clock_now() > engine->heard_ns + UNWATCHED_NS)
+    if (engine->weights->updating && clock_now() > engine->heard_ns + UNWATCHED_NS)
         prober_suspect(engine);
 }
 
@@ -263,7 +263,7 @@ void prober_stop(struct engine *engine)
 
 void prober_refresh(struct engine *engine)
 {
-    if (!engine->prober.sequence.step && !engine->updating)
+    if (!engine->prober.sequence.step && !engine->weights->updating)
         probe(engine, 0);
 }
 
@@ -276,7 +276,7 @@ void prober_await(struct probe_waiter *waiter, struct engine *engine, void (*don
 
 void prober_fill_gaps(struct engine *engine)
 {
-    if (!(engine->prober.missing_routes & PARTLY_DESCRIBED) || engine->updating)
+    if (!(engine->prober.missing_routes & PARTLY_DESCRIBED) || engine->weights->updating)
         return;
     engine->prober.described = false;
     probe(engine, 0);

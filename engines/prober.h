@@ -31,5 +31,5 @@ struct probe_waiter {
 void prober_await(struct probe_waiter *waiter, struct engine *engine, void (*done)(void *arg), void *arg);
 void prober_cancel(struct probe_waiter *waiter);
 
-/* No probe runs while `engine->updating`; this drops the one that is under way. */
+/* No probe runs while `engine->weights->updating`; this drops the one that is under way. */
 void prober_interrupt(struct engine *engine);

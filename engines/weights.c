@@ -43,60 +43,62 @@ void weights_see_label(struct engine *engine, struct str json)
 
 void weights_see_start(struct engine *engine, double unix_time)
 {
-    if (unix_time <= engine->latest_start)
+    if (unix_time <= engine->weights->latest_start)
         return;
-    bool restarted = engine->first_met > 0 &&
-                     (unix_time >= engine->first_met || unix_time > engine->latest_start + START_SPREAD_SECONDS);
+    bool restarted =
+        engine->weights->first_met > 0 &&
+        (unix_time >= engine->weights->first_met || unix_time > engine->weights->latest_start + START_SPREAD_SECONDS);
     if (restarted)
         weights_on_death(engine, false);
-    if (restarted || engine->first_met <= 0)
-        engine->first_met = clock_to_unix(clock_now());
-    engine->latest_start = unix_time;
+    if (restarted || engine->weights->first_met <= 0)
+        engine->weights->first_met = clock_to_unix(clock_now());
+    engine->weights->latest_start = unix_time;
 }
 
 void weights_lose(struct fleet *fleet)
 {
     fleet->options.require_sync = REQUIRED_BY_LOSS;
-    fleet->managed = fleet->may_be_new_run = false;
-    mem_replace(&fleet->version, FIRST_VERSION);
-    mem_replace(&fleet->path, NULL);
+    fleet->weights->managed = fleet->weights->may_be_new_run = false;
+    mem_replace(&fleet->weights->version, FIRST_VERSION);
+    mem_replace(&fleet->weights->path, NULL);
     for (size_t i = 0; i < fleet->engine_count; i++)
-        fleet->engines[i]->weights.in_doubt = fleet->engines[i]->weights.left_open =
-            fleet->engines[i]->weights.paused_by_us = true;
+        fleet->engines[i]->weights->in_doubt = fleet->engines[i]->weights->left_open =
+            fleet->engines[i]->weights->paused_by_us = true;
 }
 
 bool weights_are_lost(const struct fleet *fleet)
 {
-    return !fleet->managed && fleet->options.require_sync == REQUIRED_BY_LOSS;
+    return !fleet->weights->managed && fleet->options.require_sync == REQUIRED_BY_LOSS;
 }
 
 void weights_judge(struct engine *engine)
 {
     const struct fleet *fleet = engine->fleet;
-    bool was_fenced = engine->fence != NULL;
-    engine->fence = NULL;
-    if (engine->weights.in_doubt)
-        engine->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
+    bool was_fenced = engine->weights->fence != NULL;
+    engine->weights->fence = NULL;
+    if (engine->weights->in_doubt)
+        engine->weights->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
     else if (weights_are_lost(fleet))
-        engine->fence = "a sync could not be saved before the restart, so the fleet's version is not known" REMEDY;
-    else if (!fleet->managed && fleet->options.require_sync)
-        engine->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
-    else if (fleet->managed && !engine->version_observed && !engine->outgoing &&
-             !same(engine->weights.version, fleet->version))
-        engine->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
-    if (engine->fence && !was_fenced) {
-        log_warn("%s is fenced: %s", engine->url, engine->fence);
+        engine->weights->fence =
+            "a sync could not be saved before the restart, so the fleet's version is not known" REMEDY;
+    else if (!fleet->weights->managed && fleet->options.require_sync)
+        engine->weights->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
+    else if (fleet->weights->managed && !engine->weights->observed && !engine->weights->outgoing &&
+             !same(engine->weights->version, fleet->weights->version))
+        engine->weights->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
+    if (engine->weights->fence && !was_fenced) {
+        log_warn("%s is fenced: %s", engine->url, engine->weights->fence);
         fleet_evict(engine, "the engine's weights may be stale");
     }
 }
 
 static void set_version(struct engine *engine, const char *version, bool observed)
 {
-    bool moved = observed && !same(version, engine->weights.version);
-    mem_replace(&engine->weights.version, version);
-    mem_replace(&engine->weights.stamp, version ? engine->seen.stamp : NULL);
-    engine->version_observed = observed;
-    engine->outgoing = false;
+    bool moved = observed && !same(version, engine->weights->version);
+    mem_replace(&engine->weights->version, version);
+    mem_replace(&engine->weights->stamp, version ? engine->seen.stamp : NULL);
+    engine->weights->observed = observed;
+    engine->weights->outgoing = false;
     if (moved) {
         log_info("%s reports version %s", engine->url, version);
         fleet_version_observed(engine->fleet, version);
@@ -105,13 +107,13 @@ static void set_version(struct engine *engine, const char *version, bool observe
 
 static bool is_unchanged(const struct engine *engine)
 {
-    const char *stamp = engine->seen.stamp, *known = engine->weights.stamp;
+    const char *stamp = engine->seen.stamp, *known = engine->weights->stamp;
     if (!*stamp) /* it has none, or the call that shows it failed */
-        return !engine->was_dead && !(engine->lost_contact && known && *known);
+        return !engine->weights->was_dead && !(engine->weights->lost_contact && known && *known);
     /* An operator may have vouched for one with no label, and a new process has none either. */
     bool proves_nothing =
-        same(stamp, ENGINE_FIRST_LABEL) && engine->weights.version && !same(engine->weights.version, FIRST_VERSION);
-    return same(stamp, known) && !(proves_nothing && engine->lost_contact);
+        same(stamp, ENGINE_FIRST_LABEL) && engine->weights->version && !same(engine->weights->version, FIRST_VERSION);
+    return same(stamp, known) && !(proves_nothing && engine->weights->lost_contact);
 }
 
 static void judge_stamp(struct engine *engine)
@@ -119,11 +121,12 @@ static void judge_stamp(struct engine *engine)
     const char *label = own_label(engine);
     if (is_unchanged(engine))
         return;
-    if (engine->lost_contact || !label)
-        engine->group.layout = 0;
-    if (same(label, engine->fleet->version)) /* it was restarted with the right weights, and says so */
+    if (engine->weights->lost_contact || !label)
+        engine->weights->group.layout = 0;
+    if (same(label, engine->fleet->weights->version)) /* it was restarted with the right weights, and says so */
         set_version(engine, label, false);
-    else if (label && !engine->lost_contact && !engine->fence) /* the same process, updated around us */
+    else if (label && !engine->weights->lost_contact &&
+             !engine->weights->fence) /* the same process, updated around us */
         set_version(engine, label, true);
     else
         set_version(engine, NULL, false);
@@ -137,14 +140,14 @@ static void begin_anew_if_all_are_new(struct fleet *fleet)
 {
     for (size_t i = 0; i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
-        if (engine->health == HEALTH_DETECTING || (engine->health == HEALTH_DEAD && engine->weights.version))
+        if (engine->health == HEALTH_DETECTING || (engine->health == HEALTH_DEAD && engine->weights->version))
             return;
-        fleet->may_be_new_run &= !engine->weights.version;
+        fleet->weights->may_be_new_run &= !engine->weights->version;
     }
-    if (!fleet->may_be_new_run)
+    if (!fleet->weights->may_be_new_run)
         return;
     log_warn("no engine holds version %s any more, so this is taken as a new run, at version " FIRST_VERSION,
-             fleet->version);
+             fleet->weights->version);
     fleet_forget_version(fleet);
     for (size_t i = 0; i < fleet->engine_count; i++) {
         struct engine *engine = fleet->engines[i];
@@ -158,27 +161,27 @@ void weights_on_poll(struct engine *engine)
 {
     /* If only the call for the label failed, the label that comes next must not look like a new one. */
     if (*engine->seen.stamp || !engine->capabilities.kind || !engine->capabilities.kind->stamp_is_label)
-        memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
-    const char *label = engine->weights.in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
+        memcpy(engine->weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    const char *label = engine->weights->in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
     bool vouched_for =
-        engine->weights.version && !same(label, engine->weights.version) && same(label, engine->weights.stamp);
-    if (engine->fleet->managed)
+        engine->weights->version && !same(label, engine->weights->version) && same(label, engine->weights->stamp);
+    if (engine->fleet->weights->managed)
         judge_stamp(engine);
     else if (!vouched_for)
         set_version(engine, label, label != NULL);
-    engine->lost_contact = engine->was_dead = false;
+    engine->weights->lost_contact = engine->weights->was_dead = false;
     weights_judge(engine);
-    engine->fleet->borne_out |= engine->fleet->managed && !engine->fence;
-    if (engine->fleet->may_be_new_run)
+    engine->fleet->weights->borne_out |= engine->fleet->weights->managed && !engine->weights->fence;
+    if (engine->fleet->weights->may_be_new_run)
         begin_anew_if_all_are_new(engine->fleet);
 }
 
 void weights_on_death(struct engine *engine, bool process_gone)
 {
-    engine->lost_contact = engine->was_dead = true;
-    engine->group.layout = 0;
-    if (process_gone && engine->weights.in_doubt) {
-        engine->weights.in_doubt = engine->weights.left_open = engine->weights.paused_by_us = false;
+    engine->weights->lost_contact = engine->weights->was_dead = true;
+    engine->weights->group.layout = 0;
+    if (process_gone && engine->weights->in_doubt) {
+        engine->weights->in_doubt = engine->weights->left_open = engine->weights->paused_by_us = false;
         set_version(engine, NULL, false);
         fleet_save(engine->fleet);
     }
@@ -187,36 +190,37 @@ void weights_on_death(struct engine *engine, bool process_gone)
 void weights_commit(struct engine *engine, const char *version)
 {
     set_version(engine, version, false);
-    memcpy(engine->last_stamp, engine->seen.stamp, STAMP_BYTES);
-    engine->weights.in_doubt = engine->weights.left_open = engine->was_dead = false;
-    engine->lost_contact = engine->suspect;
+    memcpy(engine->weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    engine->weights->in_doubt = engine->weights->left_open = engine->weights->was_dead = false;
+    engine->weights->lost_contact = engine->suspect;
 }
 
 void weights_vouch(struct engine *engine)
 {
     /* Otherwise its version is the one that it reports. The label of one in doubt may be that of a sync that failed. */
-    if (engine->fleet->managed || (engine->weights.in_doubt && !same(engine->last_stamp, engine->fleet->version))) {
-        mem_replace(&engine->weights.version, engine->fleet->version);
-        mem_replace(&engine->weights.stamp, engine->last_stamp);
-        engine->version_observed = false;
+    if (engine->fleet->weights->managed ||
+        (engine->weights->in_doubt && !same(engine->weights->last_stamp, engine->fleet->weights->version))) {
+        mem_replace(&engine->weights->version, engine->fleet->weights->version);
+        mem_replace(&engine->weights->stamp, engine->weights->last_stamp);
+        engine->weights->observed = false;
     }
-    engine->weights.in_doubt = false;
+    engine->weights->in_doubt = false;
     weights_judge(engine);
 }
 
 void weights_keep_serving(struct engine *engine)
 {
-    if (!engine->weights.version)
-        mem_replace(&engine->weights.version, FIRST_VERSION);
-    mem_replace(&engine->weights.stamp, engine->last_stamp);
-    engine->outgoing = true;
+    if (!engine->weights->version)
+        mem_replace(&engine->weights->version, FIRST_VERSION);
+    mem_replace(&engine->weights->stamp, engine->weights->last_stamp);
+    engine->weights->outgoing = true;
 }
 
 void weights_forget(struct engine *engine)
 {
-    mem_replace(&engine->weights.version, NULL); /* its name may be given to other weights later */
-    mem_replace(&engine->weights.stamp, engine->last_stamp);
-    engine->version_observed = engine->outgoing = false;
+    mem_replace(&engine->weights->version, NULL); /* its name may be given to other weights later */
+    mem_replace(&engine->weights->stamp, engine->weights->last_stamp);
+    engine->weights->observed = engine->weights->outgoing = false;
 }
 
 void weights_leave_behind(struct engine *engine)
@@ -227,9 +231,9 @@ void weights_leave_behind(struct engine *engine)
 
 const char *engine_version(const struct engine *engine)
 {
-    if (engine->fence)
+    if (engine->weights->fence)
         return NULL;
-    return engine->weights.version ? engine->weights.version : FIRST_VERSION;
+    return engine->weights->version ? engine->weights->version : FIRST_VERSION;
 }
 
 void weights_forget_departed(const struct fleet *fleet)

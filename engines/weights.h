@@ -6,9 +6,32 @@
  */
 #pragma once
 
-#include "engines/engine.h"
+#include "base/str.h"
 
 #define FIRST_VERSION "0"
+#define STAMP_BYTES 132
+
+struct engine;
+struct fleet;
+
+struct weights {
+    char *version, *stamp;
+    bool in_doubt, left_open, paused_by_us, observed, updating, failed_trial, outgoing, lost_contact, was_dead;
+    const char *fence;
+    char last_stamp[STAMP_BYTES];
+    uint64_t stray_pause_ns;
+    double latest_start, first_met;
+    struct membership {
+        char *name;
+        uint64_t layout;
+    } group;
+};
+
+struct fleet_weights {
+    char *version, *path;
+    uint64_t path_mark;
+    bool version_counted, path_reused, borne_out, managed, may_be_new_run;
+};
 
 /* The saved state has missed a sync. Until the next commits, not even an engine that has restarted may serve. */
 void weights_lose(struct fleet *fleet);

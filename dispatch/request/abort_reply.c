@@ -20,7 +20,7 @@ static void write_sglang(const struct sample *sample, struct buf *out)
     else
         json_put_text(out, "id", request->id);
     json_put_raw(out, "finish_reason", STR("{\"type\":\"abort\",\"message\":\"Abort in waiting queue\"}"));
-    json_put_text(out, "weight_version", version ? version : request->daemon->fleet->version);
+    json_put_text(out, "weight_version", version ? version : request->daemon->fleet->weights->version);
     json_put_int(out, "prompt_tokens", (int64_t)context_tokens(sample));
     json_put_int(out, "completion_tokens", 0);
     if (json_is_true(json_get(body_get(&request->body, BODY_ROOT), "return_logprob")))

@@ -146,7 +146,7 @@ static bool may_continue_here(const struct call *call)
     const struct engine *engine = call->rank->engine;
     if (!held_tokens(sample))
         return true;
-    bool same_weights = may_span_versions(sample) || sample->version_observed || engine->version_observed ||
+    bool same_weights = may_span_versions(sample) || sample->version_observed || engine->weights->observed ||
                         strcmp(last->version, engine_version(engine)) == 0;
     return same_weights &&
            engine_kinds_generate_alike(fleet_rank(engine->fleet, last->replica)->engine->capabilities.kind,
@@ -294,7 +294,7 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
         sample_forfeit_tokens(sample);
         stranded = false;
     }
-    stranded |= siblings && !may_span_versions(sample) && !engine->version_observed &&
+    stranded |= siblings && !may_span_versions(sample) && !engine->weights->observed &&
                 strcmp(siblings, engine_version(engine)) != 0;
     struct rewrite rewrite = {0};
     plan_identity(call, &rewrite);

@@ -23,7 +23,7 @@ void sample_call_began(struct sample *sample, struct rank_state *rank)
     struct placement placement = {
         .replica = rank->replica, .version = mem_strdup(engine_version(rank->engine)), .sent_ns = sample->job.sent_ns};
     buf_add(&sample->placements, &placement, sizeof placement);
-    sample->version_observed = rank->engine->version_observed;
+    sample->version_observed = rank->engine->weights->observed;
     tracer_batch_changed(&sample->request->daemon->tracer, rank);
 }
 

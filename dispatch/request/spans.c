@@ -100,8 +100,9 @@ void spans_read_labels(struct sample *sample, const struct reply *reply)
         return; /* A bare label is that of one API process, which need not have heard of the last update. */
     }
     char stamp[STAMP_BYTES];
-    if (call->thaws || call->rank->engine->updating || !label.ptr || json_string_is(label, placement->version) ||
-        !read_label(label, stamp) || strcmp(stamp, placement->version) == 0)
+    if (call->thaws || call->rank->engine->weights->updating || !label.ptr ||
+        json_string_is(label, placement->version) || !read_label(label, stamp) ||
+        strcmp(stamp, placement->version) == 0)
         return;
     mem_replace((char **)&placement->version, stamp);
     note_observed(sample);

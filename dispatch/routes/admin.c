@@ -98,7 +98,8 @@ static enum stage_result foresee_refusal(struct admin *admin)
     const struct fleet *fleet = admin->daemon->fleet;
     for (size_t i = 0; (admin->order.op == OP_JOIN || admin->order.op >= OP_PAUSE) && i < fleet->engine_count; i++) {
         const struct engine *engine = fleet->engines[i];
-        if (engine_is_there(engine) && !engine->fence && !engine->retired && engine->capabilities.admin == ADMIN_LOCKED)
+        if (engine_is_there(engine) && !engine->weights->fence && !engine->retired &&
+            engine->capabilities.admin == ADMIN_LOCKED)
             return admin_refuse(admin, 403, "engine_refuses", "%s: %s: %s", engine->url,
                                 hindrance_to_syncs(engine)->what, hindrance_to_syncs(engine)->fix);
     }
@@ -152,11 +153,12 @@ static size_t choose_all(struct admin *admin)
     for (size_t i = 0; i < fleet->engine_count; i++) {
         struct engine *engine = fleet->engines[i];
         if (op == OP_RESUME && update_withholds_resume(trainer, engine)) {
-            engine->weights.paused_by_us = true; /* so whatever mends its weights resumes it */
+            engine->weights->paused_by_us = true; /* so whatever mends its weights resumes it */
             withheld++;
         } else if (op == OP_RESUME && !engine_is_there(engine)) {
-            engine->weights.paused_by_us |= trainer->hold.paused;
-        } else if (engine_is_there(engine) && !fleet->discovery && !(op == OP_UNLOAD_ADAPTER && engine->fence) &&
+            engine->weights->paused_by_us |= trainer->hold.paused;
+        } else if (engine_is_there(engine) && !fleet->discovery &&
+                   !(op == OP_UNLOAD_ADAPTER && engine->weights->fence) &&
                    !(op == OP_LEAVE && trainer->group.len && !engines_have(&trainer->group, engine))) {
             fanout_add(&admin->relay, engine);
         }

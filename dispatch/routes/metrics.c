@@ -127,7 +127,8 @@ void metrics_route(void *arg, struct http_exchange *exchange)
     struct buf out = {0};
     declare(&out, "info", "gauge", "The release, the policy and the fleet's weight version.");
     put(&out, "info",
-        LABELS("release", TAILGATE_RELEASE, "policy", daemon->sched->policy->name, "version", daemon->fleet->version),
+        LABELS("release", TAILGATE_RELEASE, "policy", daemon->sched->policy->name, "version",
+               daemon->fleet->weights->version),
         1);
     put_totals(daemon, &out);
     put_replicas(daemon, &out);

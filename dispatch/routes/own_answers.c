@@ -36,7 +36,7 @@ void weight_info_route(void *arg, struct http_exchange *exchange)
 {
     struct buf json = {0};
     json_open_object(&json, NULL);
-    json_put_text(&json, "weight_version", ((const struct daemon *)arg)->fleet->version);
+    json_put_text(&json, "weight_version", ((const struct daemon *)arg)->fleet->weights->version);
     json_close_object(&json);
     http_reply_json(exchange, 200, &json);
 }

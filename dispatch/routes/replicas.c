@@ -42,16 +42,16 @@ static bool unfence(struct engine *engine, struct str body, struct http_exchange
     if (!named)
         http_reply_error(exchange, 400, "invalid_field", "to unfence an engine, say which weights it holds: %s",
                          error.text);
-    else if (strcmp(version, fleet->version) != 0 || (fleet->options.require_sync && !fleet->managed))
-        http_reply_error(exchange, 409, "wrong_version", "the fleet is at version %s%s", fleet->version,
-                         fleet->managed ? "" : ", and has not been synced");
+    else if (strcmp(version, fleet->weights->version) != 0 || (fleet->options.require_sync && !fleet->weights->managed))
+        http_reply_error(exchange, 409, "wrong_version", "the fleet is at version %s%s", fleet->weights->version,
+                         fleet->weights->managed ? "" : ", and has not been synced");
     else if (engine->refs || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING)
         http_reply_error(exchange, 409, "engine_unavailable", "%s cannot be unfenced now: %s", engine->url,
                          engine->refs ? "a sync is running" : engine_problem(engine));
     else
         done = true;
     free(version);
-    if (done && engine->fence) {
+    if (done && engine->weights->fence) {
         weights_vouch(engine);
         prober_refresh(engine); /* which ends a pause of ours */
     }
@@ -75,7 +75,7 @@ static struct engine *act(struct daemon *daemon, struct http_exchange *exchange,
     if (action == ACTION_REMOVE)
         fleet_retire(engine);
     engine_publish(engine);
-    for (uint32_t rank = 0; action != ACTION_UNFENCE && !engine->updating && rank < engine->rank_count; rank++)
+    for (uint32_t rank = 0; action != ACTION_UNFENCE && !engine->weights->updating && rank < engine->rank_count; rank++)
         gate_recall(daemon->sched, engine->ranks[rank]->replica, true, "its replica is being drained");
     fleet_save(daemon->fleet);
     return engine;

@@ -92,7 +92,7 @@ static void put_replica(const struct daemon *daemon, const struct rank_state *ra
     json_put_number(json, "state_seconds", seconds_since(engine->health_since_ns));
     json_put_text(json, "problem", engine_problem(engine));
     json_put_text(json, "version", engine_version(engine));
-    json_put_bool(json, "version_observed", engine->version_observed);
+    json_put_bool(json, "version_observed", engine->weights->observed);
     json_put_int(json, "in_flight", replica->in_flight);
     json_put_int(json, "slots", replica->spec.slots);
     json_put_int(json, "max_in_flight", sched_cap(daemon->sched, replica));
@@ -208,7 +208,7 @@ void status_route(void *arg, struct http_exchange *exchange)
     const struct sched *sched = daemon->sched;
     struct buf json = {0};
     json_open_object(&json, NULL);
-    json_put_text(&json, "version", daemon->fleet->version);
+    json_put_text(&json, "version", daemon->fleet->weights->version);
     json_put_text(&json, "admission",
                   (sched->gate.closed && !sched->gate.released) || daemon->stage != SERVING ? "closed" : "open");
     json_put_int(&json, "queued", (int64_t)(sched->queued + sched->held.count));

@@ -45,7 +45,7 @@ static void describe(const struct daemon *daemon, const struct sync_record *reco
 {
     json_open_object(json, NULL);
     json_put_text(json, "outcome", record->outcome);
-    json_put_text(json, "version", daemon->fleet->version);
+    json_put_text(json, "version", daemon->fleet->weights->version);
     json_put_text(json, "requested_version", record->version);
     json_put_number(json, "seconds", ns_to_seconds(clock_now() - record->began_ns));
     json_put_number(json, "closed_seconds", ns_to_seconds(record->closed_ns));
@@ -185,7 +185,7 @@ const struct sync_events sync_route_events = {name_holdouts, end_holdouts, on_fr
 static bool any_is_fenced(const struct fleet *fleet)
 {
     for (size_t i = 0; i < fleet->engine_count; i++)
-        if (fleet->engines[i]->fence && !fleet->engines[i]->retired)
+        if (fleet->engines[i]->weights->fence && !fleet->engines[i]->retired)
             return true;
     return false;
 }
@@ -201,15 +201,15 @@ static bool may_join_or_start(struct daemon *daemon, struct http_exchange *excha
                          running->version,
                          running->method == METHOD_DISK ? running->path : sync_method_name((int)running->method),
                          sync_mode_name((int)running->mode));
-    else if (!running && order->method == METHOD_DISK && order->path && fleet->path &&
-             strcmp(fleet->version, order->version) == 0 && strcmp(fleet->path, order->path) != 0)
+    else if (!running && order->method == METHOD_DISK && order->path && fleet->weights->path &&
+             strcmp(fleet->weights->version, order->version) == 0 && strcmp(fleet->weights->path, order->path) != 0)
         http_reply_error(exchange, 409, "version_in_use",
-                         "version %s was committed from %s; other weights need another version", fleet->version,
-                         fleet->path);
-    else if (!running && fleet->version_counted && strcmp(fleet->version, order->version) == 0)
+                         "version %s was committed from %s; other weights need another version",
+                         fleet->weights->version, fleet->weights->path);
+    else if (!running && fleet->weights->version_counted && strcmp(fleet->weights->version, order->version) == 0)
         http_reply_error(exchange, 409, "version_in_use",
                          "tailgate gave the version %s to a trainer's own update; these weights need another",
-                         fleet->version);
+                         fleet->weights->version);
     else if (!running && daemon->trainer.adapters.len && any_is_fenced(fleet))
         http_reply_error(exchange, 409, "adapters_loaded",
                          "a sync would bring back a fenced engine, which may lack an adapter or hold an old one: "

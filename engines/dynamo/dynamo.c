@@ -47,12 +47,13 @@ static bool if_perhaps_left_paused(const struct step_context *context, struct ad
 {
     (void)call;
     const struct engine *engine = context->engine;
-    return !engine->weights.in_doubt && (engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns);
+    return !engine->weights->in_doubt &&
+           (engine->weights->paused_by_us || clock_now() < engine->weights->stray_pause_ns);
 }
 
 static bool if_left_open(const struct step_context *context, struct admin_message *call)
 {
-    return step_if_was_in_doubt(context, call) && strcmp(context->engine->last_stamp, OPEN) == 0;
+    return step_if_was_in_doubt(context, call) && strcmp(context->engine->weights->last_stamp, OPEN) == 0;
 }
 
 static bool is_the_routes_own(struct str key)

@@ -90,7 +90,7 @@ static bool name_in_query(const struct step_context *context, struct admin_messa
 static bool if_trusted(const struct step_context *context, struct admin_message *call)
 {
     (void)call;
-    return is_router(context) && !context->engine->weights.in_doubt;
+    return is_router(context) && !context->engine->weights->in_doubt;
 }
 
 static bool ask_first_load(const struct step_context *context, struct admin_message *call)

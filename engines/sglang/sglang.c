@@ -112,8 +112,8 @@ static bool if_perhaps_left_paused(const struct step_context *context, struct ad
 {
     (void)call;
     const struct engine *engine = context->engine;
-    return !engine_can(engine, CAN_SHOW_PAUSE) && !engine->weights.in_doubt &&
-           (engine->weights.paused_by_us || clock_now() < engine->stray_pause_ns);
+    return !engine_can(engine, CAN_SHOW_PAUSE) && !engine->weights->in_doubt &&
+           (engine->weights->paused_by_us || clock_now() < engine->weights->stray_pause_ns);
 }
 
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call)

@@ -6,9 +6,9 @@
 #include "engines/sglang/sync.h"
 
 #include "base/json/write.h"
+#include "engines/engine.h"
 #include "engines/refusal.h"
 #include "engines/sglang/keys.h"
-#include "engines/weights.h"
 
 void sglang_read_parallelism(struct engine *engine, struct str info)
 {
@@ -69,9 +69,9 @@ static bool ask_init(const struct step_context *context, struct admin_message *c
 static bool ask_destroy(const struct step_context *context, struct admin_message *call)
 {
     json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "group_name", context->engine->group.name);
+    json_put_text(&call->body, "group_name", context->engine->weights->group.name);
     json_close_object(&call->body);
-    return context->engine->group.name != NULL;
+    return context->engine->weights->group.name != NULL;
 }
 
 /* By default the policy's tensors would be loaded into the draft model too. Releases without the field do not do that.

@@ -14,7 +14,7 @@
 static bool holds_version(const struct participant *participant)
 {
     const struct engine *engine = participant->engine;
-    return engine->fleet->managed && !engine->version_observed &&
+    return engine->fleet->weights->managed && !engine->weights->observed &&
            str_is(str_from(engine_version(engine)), participant->sync->request.version);
 }
 
@@ -82,7 +82,7 @@ static void on_refreshed(void *arg)
     struct participant *participant = arg;
     const struct engine *engine = participant->engine;
     /* A router whose model failed to load counts as dead, and a sync is what mends it. */
-    bool reachable = engine->health != HEALTH_DEAD || (engine->weights.in_doubt && engine->capabilities.router);
+    bool reachable = engine->health != HEALTH_DEAD || (engine->weights->in_doubt && engine->capabilities.router);
     if (!reachable || !engine->capabilities.kind)
         sync_report(participant, REPORT_ABSENT, engine_problem(engine));
     else if (holds_version(participant) && !engine_topology(engine).lockstep)
@@ -136,9 +136,10 @@ static bool seems_mistyped(const struct sync *sync, const struct source_answer *
     char **refused = &sync->coordinator->missing_path;
     if (sync->purpose != PURPOSE_SYNC || (sync->request.method != METHOD_DISK && !sync->request.from_disk.ptr))
         return false;
-    bool mistyped =
-        answer->absent && fleet->path && fleet->path_mark && strcmp(fleet->version, sync->request.version) != 0 &&
-        source_paths_are_kin(fleet->path, sync->request.path) && !str_is(str_from(*refused), sync->request.path);
+    bool mistyped = answer->absent && fleet->weights->path && fleet->weights->path_mark &&
+                    strcmp(fleet->weights->version, sync->request.version) != 0 &&
+                    source_paths_are_kin(fleet->weights->path, sync->request.path) &&
+                    !str_is(str_from(*refused), sync->request.path);
     mem_replace(refused, mistyped ? sync->request.path : NULL);
     return mistyped;
 }
@@ -153,8 +154,9 @@ static void on_source_seen(void *arg, const struct source_answer *answer)
         return;
     }
     sync->path_mark = answer->mark;
-    bool loaded_before = fleet->managed && fleet->path_mark && strcmp(fleet->version, sync->request.version) == 0 &&
-                         str_is(str_from(fleet->path), sync->request.path);
+    bool loaded_before = fleet->weights->managed && fleet->weights->path_mark &&
+                         strcmp(fleet->weights->version, sync->request.version) == 0 &&
+                         str_is(str_from(fleet->weights->path), sync->request.path);
     bool needed = false;
     FOR_EACH_PARTICIPANT (participant, sync)
         needed |= !holds_version(participant);
@@ -164,8 +166,8 @@ static void on_source_seen(void *arg, const struct source_answer *answer)
         sync_fail(sync,
                   "there is no %s on tailgate's host, which saw the last checkpoint at %s: check the path, or use "
                   "wait_for if it is still being written. If only the engines can see it, send the same sync again",
-                  sync->request.path, fleet->path);
-    else if (loaded_before && (needed || answer->mark) && answer->mark != fleet->path_mark)
+                  sync->request.path, fleet->weights->path);
+    else if (loaded_before && (needed || answer->mark) && answer->mark != fleet->weights->path_mark)
         sync_fail(sync,
                   "the weights in %s have changed or gone since version %s was loaded from there; other weights need "
                   "another version",
@@ -294,10 +296,10 @@ static void lay_out(struct sync *sync, struct sync_group *group)
         group->members += hash_str(str_from(participant->engine->url),
                                    (uint64_t)participant->ranks.rank_offset << 32 | group->world_size);
         group->takes_unique_id &= engine_can(participant->engine, CAN_JOIN_BY_UNIQUE_ID);
-        group->kept = participant->engine->group.name;
+        group->kept = participant->engine->weights->group.name;
     }
     FOR_EACH_PARTICIPANT (participant, sync) {
-        const struct membership *held = &participant->engine->group;
+        const struct membership *held = &participant->engine->weights->group;
         if (participant->group == group &&
             (held->layout >> 32 != group->members >> 32 || !str_is(str_from(held->name), group->kept)))
             group->kept = NULL;
@@ -326,7 +328,7 @@ static void assign(struct participant *participant)
              !engine_can(participant->engine, CAN_JOIN_BY_UNIQUE_ID) &&
              release_is_known(participant->engine->capabilities.kind, participant->engine->capabilities.release))
         sync_fail(sync, "vLLM takes nccl_unique_id_b64 only from 0.31: give master_address and master_port");
-    else if (reused && participant->engine->group.layout != group_layout(sync, group))
+    else if (reused && participant->engine->weights->group.layout != group_layout(sync, group))
         sync_fail(sync, "the group %s was formed with other values of packed, buffer_bytes or extension", group->kept);
     participant->task.group = rendezvous;
     participant->task.rank_offset = participant->ranks.rank_offset;
@@ -351,7 +353,7 @@ static void check_order(struct sync *sync)
         sync_fail(sync, "the fleet has changed since the plan was made: ask for another");
     bool same_model = false;
     FOR_EACH_PARTICIPANT (participant, sync) {
-        same_model |= participant->engine->weights.version != NULL;
+        same_model |= participant->engine->weights->version != NULL;
         if (participant->group)
             assign(participant);
     }

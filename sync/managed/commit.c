@@ -40,20 +40,20 @@ static void on_disk_timeout(struct sync *sync)
 static void put_in_doubt(struct participant *participant)
 {
     struct engine *engine = participant->engine;
-    struct weights *weights = &engine->weights;
+    struct weights *weights = engine->weights;
     const struct sync_calls *calls = engine->capabilities.kind->sync;
     bool seems_paused = engine->health == HEALTH_PAUSED, forgotten = weights_are_lost(engine->fleet);
     weights->in_doubt |= forgotten;
     weights->left_open |= forgotten;
-    weights->paused_by_us |= seems_paused && (engine->stray_pause_ns || forgotten);
+    weights->paused_by_us |= seems_paused && (engine->weights->stray_pause_ns || forgotten);
     participant->before = *weights;
-    member_of(participant)->was_fenced = engine->fence;
+    member_of(participant)->was_fenced = engine->weights->fence;
     participant->task.was_in_doubt = weights->in_doubt;
-    bool freezes = participant->task.freezes = participant->sync->mode == MODE_KEEP && !engine->fence;
+    bool freezes = participant->task.freezes = participant->sync->mode == MODE_KEEP && !engine->weights->fence;
     participant->task.was_left_open = weights->left_open;
     weights->left_open |= participant->group && !participant->sync->request.has_extension;
     weights->in_doubt = true;
-    engine->failed_trial = false;
+    engine->weights->failed_trial = false;
     /* Someone else's pause is left to them, unless calls of ours are there: it may not be one that stops them. */
     weights->paused_by_us |= calls->pause && (freezes || !calls->pauses_only_to_freeze) &&
                              (!seems_paused || (freezes && engine_in_flight(engine)));
@@ -66,7 +66,7 @@ void commit_journal(struct sync *sync)
         if (!member_of(participant)->in_round)
             continue;
         prober_interrupt(engine);
-        engine->updating = true;
+        engine->weights->updating = true;
         engine_publish(engine);
         put_in_doubt(participant);
     }
@@ -88,16 +88,16 @@ static void advance_version(struct sync *sync)
 {
     struct fleet *fleet = sync->fleet;
     const struct sync_request *request = &sync->request;
-    sync->advanced = !fleet->managed || strcmp(fleet->version, request->version) != 0;
+    sync->advanced = !fleet->weights->managed || strcmp(fleet->weights->version, request->version) != 0;
     const char *path = request->method == METHOD_DISK || request->from_disk.ptr ? request->path : NULL;
-    if (sync->advanced || (path && !fleet->path)) {
-        fleet->path_reused = path && str_is(str_from(fleet->path), path);
-        fleet->path_mark = path ? sync->path_mark : 0;
-        mem_replace(&fleet->path, path);
+    if (sync->advanced || (path && !fleet->weights->path)) {
+        fleet->weights->path_reused = path && str_is(str_from(fleet->weights->path), path);
+        fleet->weights->path_mark = path ? sync->path_mark : 0;
+        mem_replace(&fleet->weights->path, path);
     }
-    mem_replace(&fleet->version, request->version);
-    fleet->managed = fleet->borne_out = true;
-    fleet->may_be_new_run = fleet->version_counted = false;
+    mem_replace(&fleet->weights->version, request->version);
+    fleet->weights->managed = fleet->weights->borne_out = true;
+    fleet->weights->may_be_new_run = fleet->weights->version_counted = false;
     if (sync->advanced)
         weights_forget_departed(fleet);
     if (request->buckets.len) {
@@ -107,10 +107,10 @@ static void advance_version(struct sync *sync)
     }
     for (size_t i = 0; sync->advanced && i < fleet->engine_count; i++) {
         struct engine *engine = fleet->engines[i];
-        if (engine->updating)
+        if (engine->weights->updating)
             continue;
         const struct participant *participant = participant_of(sync, engine);
-        bool stays = sync->rolling && !engine->fence && (participant ? is_due(participant) : engine->retired);
+        bool stays = sync->rolling && !engine->weights->fence && (participant ? is_due(participant) : engine->retired);
         (stays ? weights_keep_serving : weights_leave_behind)(engine);
         engine_publish(engine);
     }
@@ -122,25 +122,26 @@ static void return_to_routing(struct participant *participant)
     struct engine *engine = participant->engine;
     enum member_result result = member_of(participant)->result;
     if (result == MEMBER_UNTOUCHED || result == MEMBER_SPARED) {
-        engine->weights.in_doubt = participant->before.in_doubt;
-        engine->weights.left_open = participant->before.left_open;
-        engine->weights.paused_by_us &= participant->before.paused_by_us || participant->was_paused;
+        engine->weights->in_doubt = participant->before.in_doubt;
+        engine->weights->left_open = participant->before.left_open;
+        engine->weights->paused_by_us &= participant->before.paused_by_us || participant->was_paused;
         if (result == MEMBER_SPARED && sync_machine_count(&sync->machine, MEMBER_UPDATED))
             weights_forget(engine);
     } else if (result == MEMBER_UPDATED) {
         weights_commit(engine, sync->request.version);
     } else {
-        engine->group.layout = 0;
-        engine->failed_trial = participant == sync->trial && result == MEMBER_FAILED && sync->purpose == PURPOSE_SYNC;
+        engine->weights->group.layout = 0;
+        engine->weights->failed_trial =
+            participant == sync->trial && result == MEMBER_FAILED && sync->purpose == PURPOSE_SYNC;
     }
     weights_judge(engine);
     prober_suspect_if_unwatched(engine);
     if (participant->error)
         prober_suspect(engine);
-    engine->updating = false;
-    if (participant->before.paused_by_us && !engine->weights.paused_by_us)
+    engine->weights->updating = false;
+    if (participant->before.paused_by_us && !engine->weights->paused_by_us)
         engine->health = HEALTH_ALIVE;
-    else if (engine->weights.paused_by_us && !engine->weights.in_doubt)
+    else if (engine->weights->paused_by_us && !engine->weights->in_doubt)
         engine->health = HEALTH_PAUSED; /* its resume failed, and the probes will see to that */
     engine_publish(engine);
     for (uint32_t rank = 0; sync->rolling && result == MEMBER_UPDATED && rank < engine->rank_count; rank++)
@@ -161,7 +162,7 @@ void commit_release(struct sync *sync)
     if (!sync->closed_at_ns || !fleet->sched->gate.closed)
         return;
     for (size_t i = 0; i < fleet->engine_count; i++) {
-        if (fleet->engines[i]->outgoing) {
+        if (fleet->engines[i]->weights->outgoing) {
             weights_leave_behind(fleet->engines[i]);
             engine_publish(fleet->engines[i]);
         }

@@ -18,8 +18,9 @@ static bool may_catch_up(const struct coordinator *coordinator)
 {
     const struct fleet *fleet = coordinator->fleet;
     return coordinator->options.catch_up && !coordinator->sync && !coordinator->catch_up && !coordinator->plans.count &&
-           !coordinator->suspended && clock_now() >= coordinator->catch_up_due_ns && fleet->managed && fleet->path &&
-           fleet->borne_out && (fleet->path_mark || !fleet->path_reused);
+           !coordinator->suspended && clock_now() >= coordinator->catch_up_due_ns && fleet->weights->managed &&
+           fleet->weights->path && fleet->weights->borne_out &&
+           (fleet->weights->path_mark || !fleet->weights->path_reused);
 }
 
 static void on_timer(void *arg)
@@ -32,7 +33,8 @@ static void on_timer(void *arg)
         wanted = sync_would_catch_up(fleet->engines[i]);
     if (wanted)
         coordinator_start(coordinator, PURPOSE_CATCH_UP,
-                          (struct sync_request){.version = mem_strdup(fleet->version), .path = mem_strdup(fleet->path)},
+                          (struct sync_request){.version = mem_strdup(fleet->weights->version),
+                                                .path = mem_strdup(fleet->weights->path)},
                           (struct manifest){0});
 }
 

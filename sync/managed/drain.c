@@ -11,7 +11,7 @@ static bool has_earlier_work(const struct engine *engine, bool for_long)
     for (uint32_t rank = 0; rank < engine->rank_count; rank++)
         if (gate_awaits(sched, engine->ranks[rank]->replica, for_long))
             return true;
-    bool may_serve = !engine->fence && engine->health != HEALTH_DEAD && engine->capabilities.kind &&
+    bool may_serve = !engine->weights->fence && engine->health != HEALTH_DEAD && engine->capabilities.kind &&
                      !engine->draining && !engine->retired && !engine->ranks[0]->replica->updated;
     for (int route = 0; may_serve && route < LANE_COUNT; route++)
         if (engine->capabilities.kind->routes >> route & 1 && queue_oldest(&sched->lanes[route].queue))
@@ -151,9 +151,10 @@ static void begin_rolling(struct sync *sync)
 static void close_gate(struct sync *sync)
 {
     const struct fleet *fleet = sync->fleet;
-    bool advances = !fleet->managed || strcmp(fleet->version, sync->request.version) != 0, serving = false;
+    bool advances = !fleet->weights->managed || strcmp(fleet->weights->version, sync->request.version) != 0,
+         serving = false;
     FOR_EACH_PARTICIPANT (participant, sync)
-        serving |= is_due(participant) && !participant->engine->fence;
+        serving |= is_due(participant) && !participant->engine->weights->fence;
     if (!advances && !serving)
         return;
     sync->closed_at_ns = clock_now();

@@ -116,11 +116,11 @@ static void on_sequence_done(void *arg, enum sequence_outcome outcome, const cha
     const struct sync *sync = participant->sync;
     enum sync_phase phase = sync->machine.phase;
     if (phase == PHASE_PAUSE && participant->sequence.unanswered)
-        engine->stray_pause_ns = clock_now() + sync->coordinator->options.phase_timeout_ns;
+        engine->weights->stray_pause_ns = clock_now() + sync->coordinator->options.phase_timeout_ns;
     if (phase == PHASE_PAUSE && participant->turned_away && !participant->sequence.unanswered)
-        engine->weights.paused_by_us = participant->before.paused_by_us;
+        engine->weights->paused_by_us = participant->before.paused_by_us;
     if (outcome == SEQUENCE_DONE && phase == PHASE_RESUME)
-        engine->weights.paused_by_us = false;
+        engine->weights->paused_by_us = false;
     struct error mismatch;
     if (outcome == SEQUENCE_DONE && (phase == PHASE_VERIFY || phase == PHASE_RESUME) &&
         member_of(participant)->result == MEMBER_UPDATED && engine->capabilities.kind->stamp_is_label &&
@@ -344,10 +344,10 @@ struct sync *sync_new(struct coordinator *coordinator, enum sync_purpose purpose
 
 bool sync_would_catch_up(const struct engine *engine)
 {
-    bool ready = engine->weights.in_doubt
-                     ? engine->failed_trial && (engine->health == HEALTH_ALIVE || engine->health == HEALTH_PAUSED)
-                     : engine->health == HEALTH_ALIVE;
-    return engine->fence && ready && !engine->retired && engine->capabilities.kind->sync;
+    bool ready = engine->weights->in_doubt ? engine->weights->failed_trial &&
+                                                 (engine->health == HEALTH_ALIVE || engine->health == HEALTH_PAUSED)
+                                           : engine->health == HEALTH_ALIVE;
+    return engine->weights->fence && ready && !engine->retired && engine->capabilities.kind->sync;
 }
 
 static void enrol(struct sync *sync)
@@ -379,7 +379,7 @@ static void enrol(struct sync *sync)
 void sync_begin(struct sync *sync)
 {
     sync->begun = true;
-    sync->previous_version = mem_strdup(sync->fleet->version);
+    sync->previous_version = mem_strdup(sync->fleet->weights->version);
     if (!confirm_topology(&sync->confirmation, sync, enrol))
         enrol(sync);
 }

@@ -67,11 +67,11 @@ static void on_reloaded(void *arg, enum sequence_outcome outcome, const char *pr
 static bool needs_trial(const struct sync *sync)
 {
     if (sync->request.method != METHOD_DISK || sync->machine.moved ||
-        str_is(str_from(sync->fleet->path), sync->request.path))
+        str_is(str_from(sync->fleet->weights->path), sync->request.path))
         return false;
     bool risky = !sync->path_mark;
     FOR_EACH_PARTICIPANT (participant, sync)
-        risky |= is_waiting(participant) && !sync->fleet->path && hindrance_to_reloading(participant->engine);
+        risky |= is_waiting(participant) && !sync->fleet->weights->path && hindrance_to_reloading(participant->engine);
     return risky;
 }
 

@@ -45,8 +45,8 @@ static void on_left(void *arg, enum sequence_outcome outcome, const char *proble
     struct leaver *leaver = arg;
     struct teardown *teardown = leaver->teardown;
     struct engine *engine = leaver->sequence.engine;
-    if (outcome == SEQUENCE_DONE && str_is(str_from(engine->group.name), teardown->group.name))
-        mem_replace(&engine->group.name, NULL);
+    if (outcome == SEQUENCE_DONE && str_is(str_from(engine->weights->group.name), teardown->group.name))
+        mem_replace(&engine->weights->group.name, NULL);
     if (problem && !teardown->problem)
         teardown->problem = mem_printf("%s: %s", engine->url, problem);
     if (!--teardown->awaited)
@@ -68,11 +68,11 @@ struct teardown *teardown_start(struct coordinator *coordinator, const char *nam
         const struct admin_step *const *by_call = !calls                  ? NULL
                                                   : request.has_extension ? calls->extension
                                                                           : calls->native;
-        if (!calls || !str_is(str_from(engine->group.name), name))
+        if (!calls || !str_is(str_from(engine->weights->group.name), name))
             continue;
         struct leaver *leaver = &teardown->leavers[teardown->count++];
         leaver->teardown = teardown;
-        engine->group.layout = 0;
+        engine->weights->group.layout = 0;
         engine->refs++;
         sequence_init(&leaver->sequence, engine);
         sequence_run(&leaver->sequence, by_call[COLLECTIVE_LEAVE], &teardown->task, NULL,

@@ -53,8 +53,8 @@ static void end_call(struct participant *participant, enum member_report what, c
     participant->in_call = false;
     sync->in_call--;
     if (joining) { /* whatever came of it, it may now be in the group */
-        mem_replace(&participant->engine->group.name, participant->task.group->name);
-        participant->engine->group.layout = what == REPORT_OK ? group_layout(sync, participant->group) : 0;
+        mem_replace(&participant->engine->weights->group.name, participant->task.group->name);
+        participant->engine->weights->group.layout = what == REPORT_OK ? group_layout(sync, participant->group) : 0;
     } else {
         note_effect(participant, what);
     }
@@ -73,7 +73,7 @@ static void end_call(struct participant *participant, enum member_report what, c
             if (joining || group == participant->group)
                 transfer_fail_group(sync, group, cause.text);
     } else if (joining || sync->step == COLLECTIVE_FINISH) {
-        participant->engine->weights.left_open &= joining;
+        participant->engine->weights->left_open &= joining;
         sync_report(participant, REPORT_OK, NULL);
     } else if (participant->group->failed) {
         drop_out(participant);
@@ -125,7 +125,7 @@ void transfer_fail_group(struct sync *sync, struct sync_group *group, const char
     FOR_EACH_PARTICIPANT (participant, sync) {
         if (participant->group != group)
             continue;
-        participant->engine->group.layout = 0;
+        participant->engine->weights->group.layout = 0;
         if (sync->machine.phase <= PHASE_TRANSFER && member_of(participant)->awaited && !participant->in_call)
             drop_out(participant);
     }
@@ -237,8 +237,8 @@ void transfer_begin(struct sync *sync)
 static void on_left(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct participant *participant = arg;
-    mem_replace(&participant->engine->group.name, NULL);
-    participant->engine->group.layout = 0;
+    mem_replace(&participant->engine->weights->group.name, NULL);
+    participant->engine->weights->group.layout = 0;
     bool left = outcome == SEQUENCE_DONE || outcome == SEQUENCE_REFUSED;
     sync_report(participant, left ? REPORT_OK : report_of(outcome), left ? NULL : problem);
 }

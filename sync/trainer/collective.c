@@ -75,7 +75,7 @@ static void add_calls(struct admin *admin, const struct buf *engines, const stru
     group->len = 0;
     for (size_t i = 0; i < engines_count(engines); i++) {
         struct admin_call *call = fanout_add(&admin->relay, engines_at(engines, i));
-        call->engine->group.layout = 0; /* a group that one of our own syncs had kept is replaced */
+        call->engine->weights->group.layout = 0; /* a group that one of our own syncs had kept is replaced */
         if (!order->rank_offset.ptr)
             continue;
         engines_add(group, call->engine);

@@ -167,7 +167,7 @@ enum stage_result hold_drain(struct admin *admin)
 /* A probe that is under way may have seen it still paused. */
 static void note_running(struct engine *engine)
 {
-    if (engine->updating || !engine_is_there(engine))
+    if (engine->weights->updating || !engine_is_there(engine))
         return;
     prober_interrupt(engine);
     engine->health = HEALTH_ALIVE;
@@ -180,8 +180,8 @@ static void note_pause(struct hold *hold, const struct fanout *relay)
     hold->unpaused.len = 0;
     FOR_EACH_CALL (call, relay) {
         hold->paused |= admin_call_may_have_acted(call);
-        call->engine->weights.paused_by_us = false; /* the probes must not end this pause */
-        call->engine->stray_pause_ns = 0;
+        call->engine->weights->paused_by_us = false; /* the probes must not end this pause */
+        call->engine->weights->stray_pause_ns = 0;
         if (call->problem)
             engines_add(&hold->unpaused, call->engine);
     }
@@ -206,7 +206,7 @@ enum stage_result hold_note(struct admin *admin)
         if (order->op == OP_SLEEP && admin_call_may_have_acted(call))
             hold->asleep |= order->sleep;
         if (order->op == OP_RESUME) /* the probes try again where it failed */
-            call->engine->weights.paused_by_us = call->problem;
+            call->engine->weights->paused_by_us = call->problem;
         if ((order->op == OP_RESUME || order->op == OP_WAKE) && !call->problem && hold->began_ns && !hold->paused &&
             !hold->asleep)
             note_running(call->engine);

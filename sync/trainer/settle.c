@@ -75,11 +75,11 @@ static void advance_version(struct daemon *daemon)
     struct fleet *fleet = daemon->fleet;
     const char *version = update->version ? update->version : update->label;
     mem_replace(&trainer->version_of_first_base, update_has_first_base(daemon) ? version : NULL);
-    mem_replace(&fleet->version, version);
-    mem_replace(&fleet->path, NULL);
-    fleet->managed = fleet->borne_out = true;
-    fleet->may_be_new_run = false;
-    fleet->version_counted = !update->version;
+    mem_replace(&fleet->weights->version, version);
+    mem_replace(&fleet->weights->path, NULL);
+    fleet->weights->managed = fleet->weights->borne_out = true;
+    fleet->weights->may_be_new_run = false;
+    fleet->weights->version_counted = !update->version;
     weights_forget_departed(fleet);
     trainer->updates++;
     trainer->hold.weights_changed = true;
@@ -98,15 +98,15 @@ static void return_to_routing(const struct update *update, const struct member *
     struct engine *engine = member->engine;
     if (is_updated(member)) {
         if (update->spans_versions)
-            spans_thaw(engine, engine->fleet->version);
-        weights_commit(engine, engine->fleet->version);
+            spans_thaw(engine, engine->fleet->weights->version);
+        weights_commit(engine, engine->fleet->weights->version);
     } else {
-        engine->weights.in_doubt = member->reached || member->was_in_doubt;
+        engine->weights->in_doubt = member->reached || member->was_in_doubt;
         if (update->advances)
             weights_leave_behind(engine);
     }
     weights_judge(engine);
-    engine->updating = false;
+    engine->weights->updating = false;
     engine_publish(engine);
     if (!engine->retired && (engine->suspect || member->error || engine->health != HEALTH_ALIVE))
         prober_refresh(engine);
@@ -147,7 +147,7 @@ static void record_outcome(struct daemon *daemon, const char *previous_version)
     const struct sync_phase_record phases[] = {
         {sync_phase_name(hold->quiesce == QUIESCE_DRAIN ? PHASE_DRAIN : PHASE_PAUSE), hold->began_ns, update->began_ns},
         {sync_phase_name(PHASE_TRANSFER), update->began_ns, now}};
-    struct sync_record record = {.version = refused && update->label ? update->label : daemon->fleet->version,
+    struct sync_record record = {.version = refused && update->label ? update->label : daemon->fleet->weights->version,
                                  .previous_version = previous_version,
                                  .method = "trainer",
                                  .mode = (const char *const[]){"drain", "abort", "keep"}[hold->quiesce],
@@ -178,7 +178,7 @@ enum stage_result update_settle(struct admin *admin)
     FOR_EACH_CALL (call, &admin->aside)
         check_label(update, call);
     fail_deployments(update);
-    char *previous_version = mem_strdup(daemon->fleet->version);
+    char *previous_version = mem_strdup(daemon->fleet->weights->version);
     if (update->advances)
         advance_version(daemon);
     FOR_EACH_MEMBER (member, update)

@@ -46,7 +46,7 @@ enum stage_result undo_read_labels(struct admin *admin)
         return STAGE_NEXT;
     fail_those_that_refused(admin, "the update that it had started could not be closed");
     FOR_EACH_MEMBER (member, &admin->daemon->trainer.update)
-        if (member->labelled && !member->error && *member->engine->last_stamp)
+        if (member->labelled && !member->error && *member->engine->weights->last_stamp)
             buf_add_text(&fanout_add(&admin->aside, member->engine)->target, weights_label_route(member->engine));
     admin_call_aside(admin, "GET", STR_NONE);
     return STAGE_STARTED;
@@ -67,7 +67,7 @@ enum stage_result undo_relabel(struct admin *admin)
     }
     fail_those_that_refused(admin, "its version could not be read");
     for (size_t i = 0; i < engines_count(&same); i++)
-        update_add_labelling(&admin->aside, engines_at(&same, i), engines_at(&same, i)->last_stamp);
+        update_add_labelling(&admin->aside, engines_at(&same, i), engines_at(&same, i)->weights->last_stamp);
     buf_free(&same);
     admin_call_aside(admin, "POST", STR_NONE);
     return STAGE_STARTED;
@@ -81,7 +81,7 @@ enum stage_result undo_finish(struct admin *admin)
     FOR_EACH_MEMBER (member, &admin->daemon->trainer.update) {
         member->reached = member->error;
         if (!member->error)
-            member->engine->weights.left_open = member->was_left_open;
+            member->engine->weights->left_open = member->was_left_open;
     }
     return STAGE_NEXT;
 }

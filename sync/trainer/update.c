@@ -49,13 +49,14 @@ void update_free(struct update *update)
 bool update_has_first_base(const struct daemon *daemon)
 {
     return !daemon->trainer.update.changes_base &&
-           (!daemon->fleet->managed || str_is(str_from(daemon->trainer.version_of_first_base), daemon->fleet->version));
+           (!daemon->fleet->weights->managed ||
+            str_is(str_from(daemon->trainer.version_of_first_base), daemon->fleet->weights->version));
 }
 
 bool update_withholds_resume(const struct trainer_state *trainer, const struct engine *engine)
 {
     const struct member *member = update_member(&trainer->update, engine);
-    return engine->weights.in_doubt && !(member && !member->error && trainer->hold.asleep);
+    return engine->weights->in_doubt && !(member && !member->error && trainer->hold.asleep);
 }
 
 enum stage_result update_save(struct admin *admin)
@@ -71,15 +72,15 @@ static void enrol(struct trainer_state *trainer, struct engine *engine, bool sta
     if (update_member(&trainer->update, engine))
         return;
     struct member member = {.engine = engine,
-                            .was_fenced = engine->fence,
-                            .was_in_doubt = engine->weights.in_doubt,
-                            .complete = !engine->fence};
-    member.was_left_open = engine->weights.left_open;
-    engine->weights.left_open |= starts;
+                            .was_fenced = engine->weights->fence,
+                            .was_in_doubt = engine->weights->in_doubt,
+                            .complete = !engine->weights->fence};
+    member.was_left_open = engine->weights->left_open;
+    engine->weights->left_open |= starts;
     buf_add(&trainer->update.members, &member, sizeof member);
     engine->refs++;
     prober_interrupt(engine);
-    engine->updating = engine->weights.in_doubt = true;
+    engine->weights->updating = engine->weights->in_doubt = true;
     engine_publish(engine);
     if (engines_have(&trainer->hold.unpaused, engine))
         fleet_evict(engine, "the engine did not pause, and its weights are about to change");
@@ -210,7 +211,7 @@ static char *next_version(struct daemon *daemon)
     uint64_t last;
     if (daemon->trainer.update.version)
         return mem_strdup(daemon->trainer.update.version);
-    bool counted = str_to_u64(str_from(daemon->fleet->version), &last) && last < UINT64_MAX;
+    bool counted = str_to_u64(str_from(daemon->fleet->weights->version), &last) && last < UINT64_MAX;
     return mem_printf("%" PRIu64, (counted ? last : daemon->trainer.updates) + 1);
 }
 
@@ -273,7 +274,7 @@ static void note_call(struct admin *admin, const struct admin_call *call, bool c
     enum admin_op op = admin->order.op;
     member->reached |= call->outcome == HTTP_REPLIED || admin_call_may_have_acted(call);
     if ((op == OP_START && !admin_call_was_turned_away(call)) || (op == OP_FINISH && !call->problem))
-        member->opened = call->engine->weights.left_open = op == OP_START;
+        member->opened = call->engine->weights->left_open = op == OP_START;
     if (call->problem || collective_failed) {
         struct error error;
         error_set(&error, "%.*s: %s", STR_ARG(http_path(&admin->message)),
@@ -322,7 +323,7 @@ static void forget_bracket(struct update *update)
 {
     update->bracket_open = update->bracket_empty = update->draft = false;
     FOR_EACH_MEMBER (member, update)
-        member->engine->weights.left_open = member->was_left_open;
+        member->engine->weights->left_open = member->was_left_open;
 }
 
 static bool has_opened_any(const struct update *update)

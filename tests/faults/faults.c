@@ -81,7 +81,7 @@ void faults_operate(const char *action, size_t node)
 {
     char body[160];
     snprintf(body, sizeof body, "{\"action\":\"%s\",\"url\":\"%s\",\"version\":\"%s\"}", action, nodes[node].url,
-             world.daemon ? world.daemon->fleet->version : "0");
+             world.daemon ? world.daemon->fleet->weights->version : "0");
     front_post("/tailgate/v1/replicas", body, NULL, NULL);
 }
 
@@ -129,11 +129,11 @@ static void unfence_sound_ones(void)
     for (const struct node *node = nodes; world.daemon && node < nodes + node_count; node++) {
         const struct fleet *fleet = world.daemon->fleet;
         const struct engine *engine = fleet_find(fleet, str_from(node->url));
-        if (!engine || !engine->fence || !node->up || node->twin || node->work.count ||
-            node->frozen_until_ns > world.now_ns || node_weights(node) != *fleet->version - '0')
+        if (!engine || !engine->weights->fence || !node->up || node->twin || node->work.count ||
+            node->frozen_until_ns > world.now_ns || node_weights(node) != *fleet->weights->version - '0')
             continue;
         faults_operate("unfence", node->index);
-        sightings[SIGHT_UNFENCED] += !engine->fence;
+        sightings[SIGHT_UNFENCED] += !engine->weights->fence;
     }
 }
 
@@ -256,7 +256,7 @@ static bool is_step(const struct sync_step *step, const struct http_call *call, 
 static void check_listed(const struct http_call *call, enum sync_phase phase)
 {
     const struct engine *engine = fleet_find(world.daemon->fleet, str_from(call->node->url));
-    bool listed = !engine || !engine->updating || (call->route && call->route->serve == node_abort) ||
+    bool listed = !engine || !engine->weights->updating || (call->route && call->route->serve == node_abort) ||
                   (phase <= PHASE_PAUSE && engine->errands.count); /* one that ends a stray pause */
     for (size_t i = 0; !listed && i < COUNT_OF(steps); i++)
         listed = is_step(&steps[i], call, phase);

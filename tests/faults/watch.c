@@ -154,7 +154,7 @@ void watch_the_end(void)
         const struct node *node = node_of(engine);
         if (engine_problem(engine))
             violation("node %zu does not serve in the end: %s", node->index, engine_problem(engine));
-        if (engine_in_flight(engine) || engine->refs || engine->weights.paused_by_us || engine->outgoing ||
+        if (engine_in_flight(engine) || engine->refs || engine->weights->paused_by_us || engine->weights->outgoing ||
             !engine->ranks[0]->replica->lanes)
             violation("the daemon has not let go of node %zu", node->index);
         if (node->pause != RUNS || node->generations.count || node_weights(node) != world.committed)
