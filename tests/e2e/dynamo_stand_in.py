@@ -148,7 +148,7 @@ class SystemWorker(PlainWorker):
 
 
 class Frontend(ScriptedEngine):
-    """Both listeners in one. It lists its workers in another order each time.
+    """Both listeners in one. It first lists its workers as they are given, and then in another order each time.
 
     `on_list` may answer for it. With `scripted`, generations wait in `calls`. With no `figures`, /metrics hangs.
     """
@@ -156,6 +156,7 @@ class Frontend(ScriptedEngine):
     def __init__(self, lab, workers, scripted=False):
         self.lab, self.workers, self.scripted, self.lists = lab, list(workers), scripted, 0
         self.on_list, self.figures = lambda call: None, {"context_length": 4096, "max_num_seqs": 7}
+        self.listed_before = set()
         super().__init__(lab)
 
     def daemon(self, query="", replicas=None, **settings):
@@ -170,6 +171,13 @@ class Frontend(ScriptedEngine):
         until = self.lists + count
         wait_for(lambda: self.lists >= until, "more calls for the list")
 
+    def listing_order(self):
+        """New workers keep their order, because it becomes the fleet's, whose first engine tries a checkpoint."""
+        known = [worker for worker in self.workers if worker in self.listed_before]
+        new = [worker for worker in self.workers if worker not in self.listed_before]
+        self.listed_before.update(new)
+        return random.sample(known, len(known)) + new
+
     def answer(self, method, call):
         self.seen_headers.append(call.headers)
         if call.target == "/metrics" and self.figures is None:
@@ -181,7 +189,7 @@ class Frontend(ScriptedEngine):
             self.lists += 1
             self.unfinished.append(call)
             if not self.on_list(call) and not call.done.is_set():
-                entries = [worker.entry() for worker in random.sample(self.workers, len(self.workers))]
+                entries = [worker.entry() for worker in self.listing_order()]
                 call.reply({"protocol_version": 1, "namespace": "dynamo", "workers": entries})
         elif self.scripted:
             super().answer(method, call)

@@ -169,10 +169,14 @@ RESTARTS = [
 ]
 
 
+@pytest.mark.parametrize("tries_first", [True, False], ids=["first", "second"])
 @pytest.mark.parametrize("discovery_notices", [True, False])
 @pytest.mark.parametrize(("dialect", "after"), RESTARTS)
-def test_a_restart_in_a_sync_is_never_given_the_new_version(lab, fabric, dialect, after, discovery_notices):
-    (worker, _), frontend, daemon = pair(lab, fabric, dialect, catch_up="off")
+def test_a_restart_in_a_sync_is_never_given_the_new_version(lab, fabric, dialect, after, discovery_notices, tries_first):
+    """The first worker of the fleet tries the checkpoint before the second gets it."""
+    workers, frontend, daemon = pair(lab, fabric, dialect, catch_up="off")
+    assert [replica["name"] for replica in daemon.status["replicas"]] == [each.url for each in workers]
+    worker = workers[0 if tries_first else 1]
     worker.listed = {} if discovery_notices else {"instance_id": worker.id}
     worker.faults[after] = "restart"
     outcome = daemon.sync(1).json
@@ -182,9 +186,11 @@ def test_a_restart_in_a_sync_is_never_given_the_new_version(lab, fabric, dialect
     worker.listed = {}
     frontend.await_lists()
     aborted = discovery_notices and "pause" in after
-    assert outcome["outcome"] == ("aborted" if aborted else "partially_committed")
-    wait_for(lambda: state_of(daemon, worker) == ("ready" if aborted else "fenced"))
-    assert served(daemon) == {("0", "initial") if aborted else ("1", "/weights/1")}
+    trial_refused = tries_first and not aborted and after == "/engine/pause_generation"  # It is no longer paused.
+    moved = not aborted and not trial_refused
+    assert outcome["outcome"] == ("partially_committed" if moved else "aborted" if aborted else "failed_needs_restart")
+    wait_for(lambda: state_of(daemon, worker) == ("fenced" if moved else "ready"))
+    assert served(daemon) == {("1", "/weights/1") if moved else ("0", "initial")}
 
 
 def test_no_worker_enters_a_rendezvous_that_one_has_left(lab, fabric):
