@@ -117,7 +117,7 @@ SEEDS = {
         PIECES[0],
     ],
     "settings": chosen(SETTINGS, range(120)),
-    "orders": texts(
+    "requests": texts(
         {"version": 1, "path": "/w", "mode": "rolling", "wait_for": "a"},
         {"version": "a", "method": "nccl", "groups": [GROUP], "buckets": [[TENSOR]], "packed": True, "from_disk": []},
         {
