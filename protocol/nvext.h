@@ -5,8 +5,8 @@
 #include "protocol/body.h"
 #include "protocol/reply.h"
 
-/* Whether the body's extra_fields has `field`. */
-bool nvext_asks_for(const struct body *body, const char *field);
+/* Whether the body asks for the ids of the output's tokens. */
+bool nvext_asks_for_ids(const struct body *body);
 
 /* Whether it asks for nothing that has to be put together from several calls, the output's ids aside. */
 bool nvext_is_plain(const struct body *body);

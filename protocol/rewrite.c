@@ -5,7 +5,7 @@
 #define MAX_CHOICES 131072
 #define NAME_BYTES_SHOWN 64
 
-static struct buf *set(const struct body *body, enum body_field field, struct splice *splice)
+struct buf *rewrite_field(const struct body *body, enum body_field field, struct splice *splice)
 {
     struct json_span object = body->at[field >= BODY_N ? BODY_PARAMS : BODY_ROOT];
     return splice_set(splice, object, body_key(body->route, field), body->at[field]);
@@ -31,12 +31,12 @@ static void rewrite_prompt(const struct body *body, const struct rewrite *rewrit
 static void rewrite_lengths(const struct body *body, const struct rewrite *rewrite, struct splice *splice)
 {
     if (rewrite->max_tokens)
-        buf_add_u64(set(body, BODY_MAX_TOKENS, splice), rewrite->max_tokens);
+        buf_add_u64(rewrite_field(body, BODY_MAX_TOKENS, splice), rewrite->max_tokens);
     uint32_t least = json_count_or(body_get(body, BODY_MIN_TOKENS), 0);
     uint32_t left = least - MIN(least, rewrite->held_tokens);
     left = rewrite->max_tokens ? MIN(left, rewrite->max_tokens) : left;
     if (left != least)
-        buf_add_u64(set(body, BODY_MIN_TOKENS, splice), left);
+        buf_add_u64(rewrite_field(body, BODY_MIN_TOKENS, splice), left);
 }
 
 /* /completion reads the rest of an OpenAI body as it is. */
@@ -44,7 +44,7 @@ static void rewrite_for_llama(const struct body *body, struct splice *splice)
 {
     const struct json_span root = body->at[BODY_ROOT], absent = {0};
     if (body->streamed)
-        buf_add_text(set(body, BODY_STREAM, splice), "false");
+        buf_add_text(rewrite_field(body, BODY_STREAM, splice), "false");
     buf_add_text(splice_set(splice, root, "return_tokens", absent), "true");
     buf_add_u64(splice_set(splice, root, "n_probs", absent), json_count_or(body_get(body, BODY_LOGPROBS), 0));
     buf_add_text(splice_set(splice, root, "response_fields", absent),
@@ -57,20 +57,20 @@ void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct
     rewrite_prompt(body, rewrite, splice);
     rewrite_lengths(body, rewrite, splice);
     if (rewrite->single && body->n > 1)
-        buf_add_char(set(body, BODY_N, splice), '1');
+        buf_add_char(rewrite_field(body, BODY_N, splice), '1');
     int64_t seed;
     if (rewrite->has_seed)
-        buf_add_u64(set(body, BODY_SEED, splice), rewrite->seed);
+        buf_add_u64(rewrite_field(body, BODY_SEED, splice), rewrite->seed);
     else if (rewrite->seed_offset && body_is_seeded(body) && json_to_i64(body_get(body, BODY_SEED), &seed))
-        buf_add_i64(set(body, BODY_SEED, splice), (int64_t)((uint64_t)seed + rewrite->seed_offset));
+        buf_add_i64(rewrite_field(body, BODY_SEED, splice), (int64_t)((uint64_t)seed + rewrite->seed_offset));
     if (rewrite->want_ids)
-        buf_add_text(set(body, BODY_RETURN_IDS, splice), "true");
+        buf_add_text(rewrite_field(body, BODY_RETURN_IDS, splice), "true");
     if (rewrite->experts_field && body_key(body->route, rewrite->experts_field))
-        buf_add_u64(set(body, rewrite->experts_field, splice), rewrite->experts_start);
+        buf_add_u64(rewrite_field(body, rewrite->experts_field, splice), rewrite->experts_start);
     if (rewrite->llama_native)
         rewrite_for_llama(body, splice);
     if (rewrite->rid) {
-        struct buf *out = set(body, BODY_RID, splice);
+        struct buf *out = rewrite_field(body, BODY_RID, splice);
         buf_add_char(out, '"');
         buf_add_text(out, rewrite->rid);
         buf_add_char(out, '"');
@@ -78,7 +78,7 @@ void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct
     if (rewrite->name_worker)
         nvext_ask_for_worker(body, splice);
     if (rewrite->has_rank)
-        buf_add_u64(set(body, BODY_RANK, splice), rewrite->rank);
+        buf_add_u64(rewrite_field(body, BODY_RANK, splice), rewrite->rank);
 }
 
 bool body_is_seeded(const struct body *body)
@@ -130,7 +130,7 @@ bool body_can_split(const struct body *body, const struct route_support *support
         return because_of(why_not, body, body->cut_rules.to_splitting);
     if (body->n > 1 && body_is_seeded(body) && !(kind->seeds_by_index && json_to_i64(body_get(body, BODY_SEED), &seed)))
         return because_of(why_not, body, body->at[BODY_SEED]);
-    if (!nvext_is_plain(body) || nvext_asks_for(body, "completion_token_ids")) /* it describes the whole reply */
+    if (!nvext_is_plain(body) || nvext_asks_for_ids(body)) /* it describes the whole reply */
         return because_of(why_not, body, body->at[BODY_NVEXT]);
     const enum body_field tying[] = {BODY_RID, BODY_OTHER_INPUT};
     for (size_t i = 0; i < COUNT_OF(tying); i++)
@@ -159,7 +159,7 @@ bool body_can_cut(const struct body *body, const struct prompt *prompt, const st
         return because_of(why_not, body, body->cut_rules.to_cutting);
     if (kind->behind_dynamo ? !nvext_is_plain(body) : json_members(body_get(body, BODY_NVEXT)).len > 0)
         return because_of(why_not, body, body->at[BODY_NVEXT]);
-    if (kind->behind_dynamo && !nvext_asks_for(body, "completion_token_ids")) /* its text alone cannot be joined */
+    if (kind->behind_dynamo && !nvext_asks_for_ids(body)) /* its text alone cannot be joined */
         return because(why_not, "nvext.extra_fields lacks completion_token_ids");
     if (kind->behind_dynamo && body->max_tokens == NO_TOKEN_LIMIT)
         return because(why_not, "no max_tokens, and the engine's default is unknown");

@@ -30,6 +30,9 @@ struct rewrite {
 
 void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct splice *splice);
 
+/* Returns a buffer to append the field's new value to, until the next edit. */
+struct buf *rewrite_field(const struct body *body, enum body_field field, struct splice *splice);
+
 /* -1 is how vLLM and llama-server spell none. */
 bool body_is_seeded(const struct body *body);
 

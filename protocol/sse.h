@@ -3,6 +3,9 @@
 
 #include "base/str.h"
 
+#define SSE_DONE_FRAME "data: [DONE]\n\n"
+#define SSE_CONTENT_TYPE STR("Content-Type: text/event-stream\r\n")
+
 /*
  * The length of the first whole frame in `text`, with its blank line; 0 if there is none yet.
  * `searched` is how much of `text` an earlier call has already seen without finding one.

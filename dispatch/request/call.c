@@ -67,7 +67,7 @@ static bool reply_carries_ids(const struct call *call)
 {
     const struct body *body = &call->sample->request->body;
     if (facts_of(call)->kind->behind_dynamo)
-        return nvext_asks_for(body, "completion_token_ids");
+        return nvext_asks_for_ids(body);
     return body->route != ROUTE_COMPLETIONS ||
            (json_is_true(body_get(body, BODY_RETURN_IDS)) && !facts_of(call)->kind->ids_only_natively);
 }

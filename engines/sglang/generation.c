@@ -1,0 +1,49 @@
+/* Generation calls to SGLang, which takes a call's id and its rank in the body. */
+#include "engines/generation.h"
+
+#include "protocol/rewrite.h"
+
+#include <stdlib.h>
+
+/* SGLang gives the sequences of a batch ids of its own, and must never see the same id twice. */
+static void address(struct generation_call *call, struct splice *body, struct buf *headers)
+{
+    (void)headers;
+    call->own_id = call->is_single && !(call->is_first && json_given(body_get(call->body, BODY_RID)));
+    if (call->own_id) {
+        struct buf *out = rewrite_field(call->body, BODY_RID, body);
+        buf_add_char(out, '"');
+        buf_add_text(out, call->id);
+        buf_add_char(out, '"');
+    }
+    if (call->engine->capabilities.ranks > 1)
+        buf_add_u64(rewrite_field(call->body, BODY_RANK, body), call->rank);
+}
+
+static struct str read_abort(struct str json, bool *aborts_all)
+{
+    *aborts_all = json_is_true(json_get(json, "abort_all"));
+    return json_get(json, "rid");
+}
+
+/* SGLang aborts every request whose id begins with the one given. */
+static bool abort_names(const char *id, const struct body *body, struct str header_id)
+{
+    (void)header_id;
+    char *own = json_string_dup(body_get(body, BODY_RID));
+    bool named = own && *id && str_starts(str_from(own), id);
+    free(own);
+    return named;
+}
+
+const struct generation_api generation_sglang = {
+    .dialect = {.default_max_tokens = {[ROUTE_SGLANG_GENERATE] = 128, [ROUTE_COMPLETIONS] = 16},
+                .experts_start_field = BODY_EXPERTS_START,
+                .penalises_output = true},
+    .address = address,
+    .timed_out_text = "running timeout",
+    .out_of_memory_text = "etract", /* It may say "Retracted", "Retraction" or "cannot be retracted". */
+    .queued_abort_text = "in waiting queue",
+    .read_abort = read_abort,
+    .abort_names = abort_names,
+};
