@@ -1,4 +1,4 @@
-/* A binary heap whose members know their place, so that any of them can be removed or re-ranked. It owns nothing. */
+/* A binary heap whose members know their place, so that any can be removed or given a new key. It owns nothing. */
 #pragma once
 
 #include "base/util.h"

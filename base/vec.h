@@ -30,7 +30,7 @@
 
 /* Declares `item` as a pointer to each item in turn. The body must not add or remove any. */
 #define VEC_FOR_EACH(item, vec) \
-    for (__typeof__((vec)->items) item = (vec)->items; item && item < (vec)->items + (vec)->count; item++)
+    for (__typeof__(&*(vec)->items) item = (vec)->items; item && item < (vec)->items + (vec)->count; item++)
 
 /* NOLINTEND(bugprone-macro-parentheses,bugprone-sizeof-expression) */
 

@@ -144,16 +144,48 @@ double json_number_or(struct str value, double otherwise)
     return json_type_of(value) == JSON_NUMBER && str_to_double(value, &number) ? number : otherwise;
 }
 
-bool json_string_is(struct str value, const char *text)
+static bool string_equals(struct str value, struct str text)
 {
     if (json_type_of(value) != JSON_STRING)
         return false;
     if (!memchr(value.ptr, '\\', value.len))
-        return str_is(str_slice(value, 1, value.len - 1), text);
+        return str_equal(str_slice(value, 1, value.len - 1), text);
     struct buf decoded = {0};
-    bool same = json_decode(value, &decoded) && str_is(buf_str(&decoded), text);
+    bool same = json_decode(value, &decoded) && str_equal(buf_str(&decoded), text);
     buf_free(&decoded);
     return same;
+}
+
+bool json_string_is(struct str value, const char *text)
+{
+    return string_equals(value, str_from(text));
+}
+
+bool json_array_has(struct str array, struct str text)
+{
+    double number = json_number_or(text, NAN);
+    for (struct str rest = json_elements(array), element; json_next(&rest, NULL, &element);)
+        if (string_equals(element, text) || json_number_or(element, NAN) == number)
+            return true;
+    return false;
+}
+
+bool json_check_fields(struct str object, const char *const *names, struct error *error)
+{
+    for (struct str rest = json_members(object), key, value; json_next(&rest, &key, &value);) {
+        const char *const *name = names;
+        while (*name && !json_string_is(key, *name))
+            name++;
+        if (*name)
+            continue;
+        struct buf known = {0};
+        for (name = names; *name; name++)
+            buf_add_listed(&known, *name);
+        error_set(error, "unknown field %.*s; the fields are %s", STR_ARG(key), buf_text(&known));
+        buf_free(&known);
+        return false;
+    }
+    return true;
 }
 
 static uint32_t hex4(const char *digits)

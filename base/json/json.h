@@ -56,6 +56,12 @@ static inline bool json_is_true(struct str value)
 
 bool json_string_is(struct str value, const char *text);
 
+/* Whether an element of `array` is the string whose characters are `text`, or the number that `text` spells. */
+bool json_array_has(struct str array, struct str text);
+
+/* Fails for a member of `object` that is not among `names`, which end with NULL. The error lists the names. */
+bool json_check_fields(struct str object, const char *const *names, struct error *error);
+
 /* Appends the string's characters as UTF-8; a lone surrogate becomes U+FFFD. False if it is no string. */
 bool json_decode(struct str value, struct buf *out);
 

@@ -2,10 +2,16 @@
 #pragma once
 
 #include "base/json/json.h"
+#include "base/vec.h"
+
+struct splice_edit {
+    size_t start, end;             /* the span of the text that is replaced */
+    size_t added_start, added_end; /* its replacement in `added`; the end is SIZE_MAX while it is being written */
+};
 
 struct splice {
-    struct buf edits; /* in order of position */
-    struct buf added; /* the new text of all edits */
+    VEC(struct splice_edit) edits; /* in order of position */
+    struct buf added;              /* the new text of all edits */
 };
 
 void splice_free(struct splice *splice);
@@ -13,7 +19,7 @@ void splice_free(struct splice *splice);
 /* Forgets the edits, and keeps the memory. */
 void splice_reset(struct splice *splice);
 
-/* The next three return a buffer to append the new text to, until the next edit. Edits must not overlap. */
+/* An edit returns a buffer to append the new text to, until the next edit. Edits must not overlap. */
 struct buf *splice_replace(struct splice *splice, struct json_span span);
 struct buf *splice_insert(struct splice *splice, size_t at);
 

@@ -48,20 +48,12 @@ bool needs_match_environment(const struct sender_settings *settings, struct str 
     return true;
 }
 
-static bool lists(struct str names, const char *name)
-{
-    for (struct str rest = json_elements(names), entry; json_next(&rest, NULL, &entry);)
-        if (json_string_is(entry, name))
-            return true;
-    return false;
-}
-
 bool needs_packing(struct str plan, const struct weights *weights)
 {
     for (struct str rest = json_elements(json_get(plan, "groups")), group; json_next(&rest, NULL, &group);) {
         struct str taken = json_get(group, "unpacked_dtypes");
         for (size_t i = 0; json_given(taken) && i < weights->count; i++)
-            if (weights->items[i].type->torch && !lists(taken, weights->items[i].type->torch))
+            if (weights->items[i].type->torch && !json_array_has(taken, str_from(weights->items[i].type->torch)))
                 return true;
     }
     return false;

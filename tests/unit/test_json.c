@@ -117,6 +117,26 @@ TEST(splices_leave_other_bytes_alone)
     }
 }
 
-RUN_TESTS(cmocka_unit_test(finds_wanted_spans_wherever_the_input_pauses), cmocka_unit_test(names_the_offending_byte),
+TEST(finds_strings_and_numbers_in_an_array)
+{
+    struct str array = STR("[7, 16.0, \"b\\u0066\", [3], null]");
+    assert_true(json_array_has(array, STR("7")) && json_array_has(array, STR("16")));
+    assert_true(json_array_has(array, STR("bf")));
+    assert_false(json_array_has(array, STR("3")) || json_array_has(array, STR("b")) || json_array_has(array, STR("")));
+    assert_false(json_array_has(STR("7"), STR("7")) || json_array_has(STR_NONE, STR_NONE));
+}
+
+TEST(names_an_unknown_field_and_the_known_ones)
+{
+    static const char *const names[] = {"start", "stop", NULL};
+    struct error error;
+    assert_true(json_check_fields(STR("{\"stop\": {\"inner\": 1}}"), names, &error));
+    assert_false(json_check_fields(STR("{\"stop\": 1, \"steps\": 2}"), names, &error));
+    assert_string_equal(error.text, "unknown field \"steps\"; the fields are start, stop");
+}
+
+RUN_TESTS(cmocka_unit_test(finds_strings_and_numbers_in_an_array),
+          cmocka_unit_test(names_an_unknown_field_and_the_known_ones),
+          cmocka_unit_test(finds_wanted_spans_wherever_the_input_pauses), cmocka_unit_test(names_the_offending_byte),
           cmocka_unit_test(allows_nesting_up_to_the_limit), cmocka_unit_test(reads_values),
           cmocka_unit_test(writes_commas_escapes_and_numbers), cmocka_unit_test(splices_leave_other_bytes_alone))
