@@ -12,14 +12,19 @@
 
 struct task {
     struct link link;
-    void (*work)(void *arg), (*done)(void *arg), *arg;
+    struct worker *worker;
+    struct task_type type;
+    void *job, *owner;
+    void (*plain_done)(void *arg);
+    struct task **handle;
+    bool begun; /* guarded by the worker's lock */
 };
 
 struct worker {
     pthread_t thread;
     int wake_fd;
     struct event wake;
-    size_t unreported; /* the loop's alone */
+    size_t unreported; /* tasks that have not ended; only the loop uses this */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
@@ -38,9 +43,10 @@ static void *run_tasks(void *arg)
             continue;
         }
         list_remove(&worker->waiting, &task->link);
+        task->begun = true;
         pthread_mutex_unlock(&worker->lock);
-        if (task->work)
-            task->work(task->arg);
+        if (task->type.work)
+            task->type.work(task->job);
         pthread_mutex_lock(&worker->lock);
         list_append(&worker->finished, &task->link);
         pthread_cond_broadcast(&worker->changed);
@@ -48,6 +54,20 @@ static void *run_tasks(void *arg)
     }
     pthread_mutex_unlock(&worker->lock);
     return NULL;
+}
+
+static void task_end(struct task *task)
+{
+    if (task->handle)
+        *task->handle = NULL;
+    task->worker->unreported--;
+    if (task->plain_done)
+        task->plain_done(task->job);
+    if (task->type.done)
+        task->type.done(task->owner, task->job);
+    if (task->type.free && !task->type.done_keeps_job)
+        task->type.free(task->job);
+    free(task);
 }
 
 static void report(struct worker *worker, bool wait)
@@ -58,12 +78,8 @@ static void report(struct worker *worker, bool wait)
     struct list finished = worker->finished;
     worker->finished = (struct list){0};
     pthread_mutex_unlock(&worker->lock);
-    LIST_FOR_EACH (task, &finished, struct task, link) {
-        worker->unreported--;
-        if (task->done)
-            task->done(task->arg);
-        free(task);
-    }
+    LIST_FOR_EACH (task, &finished, struct task, link)
+        task_end(task);
 }
 
 static void on_wake(evutil_socket_t fd, short what, void *arg)
@@ -107,13 +123,41 @@ void worker_free(struct worker *worker)
     free(worker);
 }
 
-void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
+void task_start(struct task **handle, struct worker *worker, const struct task_type *type, void *job, void *owner)
 {
     struct task *task = mem_zalloc(sizeof *task);
-    *task = (struct task){.work = work, .done = done, .arg = arg};
+    *task = (struct task){.worker = worker, .type = *type, .job = job, .owner = owner, .handle = handle};
+    if (handle)
+        *handle = task;
     worker->unreported++;
     pthread_mutex_lock(&worker->lock);
     list_append(&worker->waiting, &task->link);
     pthread_cond_broadcast(&worker->changed);
     pthread_mutex_unlock(&worker->lock);
+}
+
+void task_cancel(struct task **handle)
+{
+    struct task *task = *handle;
+    if (!task)
+        return;
+    *handle = NULL;
+    task->handle = NULL;
+    task->type.done = NULL;
+    task->type.done_keeps_job = false;
+    pthread_mutex_lock(&task->worker->lock);
+    bool skipped = !task->begun;
+    if (skipped)
+        list_remove(&task->worker->waiting, &task->link);
+    pthread_mutex_unlock(&task->worker->lock);
+    if (skipped)
+        task_end(task);
+}
+
+void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
+{
+    struct task *task;
+    task_start(&task, worker, &(struct task_type){.work = work}, arg, NULL);
+    task->handle = NULL;
+    task->plain_done = done;
 }

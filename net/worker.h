@@ -1,18 +1,37 @@
-/* A thread for work that can block. Tasks run one at a time, in order, and each reports back on the loop. */
+/*
+ * A thread for work that can block. Its tasks run one at a time, in order, and each reports back on the loop.
+ *
+ * A task owns a `job`: memory on the heap that holds the input and the output of its work. The work touches nothing
+ * else that the loop may change or free, so the task's owner may cancel it and go away at any moment.
+ */
 #pragma once
 
 #include "net/loop.h"
 
 struct worker;
+struct task;
+
+/* Any of the functions may be NULL. */
+struct task_type {
+    void (*work)(void *job);              /* on the worker's thread */
+    void (*done)(void *owner, void *job); /* then on the loop, unless the task was cancelled */
+    void (*free)(void *job);              /* last, on the loop, whether the task was done or cancelled */
+    bool done_keeps_job;                  /* `done` takes the job back, so only a cancelled task frees it */
+};
 
 struct worker *worker_new(struct event_base *base);
 
-/* Waits for every task and calls its `done`. Not to be called from a `done` of this worker. */
+/* Waits for every task, and reports each as usual. Not to be called from a `done` of this worker. */
 void worker_free(struct worker *worker);
 
+/* Hands `job` to a new task. *handle names the task until `done` is called; pass NULL if it is never cancelled. */
+void task_start(struct task **handle, struct worker *worker, const struct task_type *type, void *job, void *owner);
+
 /*
- * `work` runs on the worker's thread, then `done` on the loop's. Either may be NULL. From this call until `done`, the
- * loop must not read what `work` writes, nor write or free what it reads. A task whose owner can go away meanwhile
- * therefore owns copies of its input.
+ * Sets *handle to NULL, and does nothing if it is NULL already. `done` will not be called. Work that has not begun is
+ * skipped and its job is freed at once. Work that has begun runs to its end, and its job is freed then.
  */
+void task_cancel(struct task **handle);
+
+/* To be replaced by task_start(). */
 void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg);

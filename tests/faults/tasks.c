@@ -9,7 +9,12 @@
 
 struct task {
     struct link link;
-    void (*work)(void *arg), (*done)(void *arg), *arg;
+    struct worker *worker;
+    struct task_type type;
+    void *job, *owner;
+    void (*plain_done)(void *arg);
+    struct task **handle;
+    bool begun;
 };
 
 struct worker {
@@ -17,12 +22,17 @@ struct worker {
     struct timer timer;
 };
 
-static void finish_task(struct worker *worker)
+static void task_end(struct task *task)
 {
-    struct task *task = LIST_FIRST_OF(&worker->tasks, struct task, link);
-    list_remove(&worker->tasks, &task->link);
-    if (task->done)
-        task->done(task->arg);
+    if (task->handle)
+        *task->handle = NULL;
+    list_remove(&task->worker->tasks, &task->link);
+    if (task->plain_done)
+        task->plain_done(task->job);
+    if (task->type.done)
+        task->type.done(task->owner, task->job);
+    if (task->type.free && !task->type.done_keeps_job)
+        task->type.free(task->job);
     free(task);
 }
 
@@ -31,15 +41,17 @@ static void on_worker_due(void *arg)
 {
     struct worker *worker = arg;
     struct task *task = LIST_FIRST_OF(&worker->tasks, struct task, link);
+    if (!task) /* It was cancelled. */
+        return;
     if (world.now_ns < world.disk_stuck_until_ns) {
         timer_at(&worker->timer, world.disk_stuck_until_ns);
         return;
     }
-    if (task->work) {
-        task->work(task->arg);
-        task->work = NULL;
+    if (task->type.work && !task->begun) {
+        task->begun = true;
+        task->type.work(task->job);
     } else {
-        finish_task(worker);
+        task_end(task);
     }
     if (worker->tasks.count)
         timer_after(&worker->timer, random_below(3 * MILLISECOND));
@@ -58,16 +70,39 @@ void worker_free(struct worker *worker)
     if (!worker)
         return;
     while (worker->tasks.count)
-        finish_task(worker);
+        task_end(LIST_FIRST_OF(&worker->tasks, struct task, link));
     timer_stop(&worker->timer);
     free(worker);
 }
 
-void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
+void task_start(struct task **handle, struct worker *worker, const struct task_type *type, void *job, void *owner)
 {
     struct task *task = mem_zalloc(sizeof *task);
-    *task = (struct task){.work = work, .done = done, .arg = arg};
+    *task = (struct task){.worker = worker, .type = *type, .job = job, .owner = owner, .handle = handle};
+    if (handle)
+        *handle = task;
     list_append(&worker->tasks, &task->link);
     if (worker->tasks.count == 1)
         timer_after(&worker->timer, random_below(3 * MILLISECOND));
+}
+
+void task_cancel(struct task **handle)
+{
+    struct task *task = *handle;
+    if (!task)
+        return;
+    *handle = NULL;
+    task->handle = NULL;
+    task->type.done = NULL;
+    task->type.done_keeps_job = false;
+    if (!task->begun)
+        task_end(task);
+}
+
+void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
+{
+    struct task *task;
+    task_start(&task, worker, &(struct task_type){.work = work}, arg, NULL);
+    task->handle = NULL;
+    task->plain_done = done;
 }
