@@ -9,21 +9,35 @@
 
 #define REPEAT_NS (250 * MILLISECOND)
 
-static void mark(struct request *request, uint64_t until_serial)
+static void mark(struct sample *sample)
 {
-    struct daemon *daemon = request->daemon;
-    for (uint32_t i = 0; i < request->sample_count; i++)
-        request->samples[i].aborted |= request->samples[i].job.serial <= until_serial;
+    struct daemon *daemon = sample->request->daemon;
+    sample->aborted = true;
     daemon->aborts_due = true;
     daemon_poke(daemon);
     if (!daemon->abort_timer.due_ns)
         timer_after(&daemon->abort_timer, REPEAT_NS);
 }
 
+static void mark_request(struct request *request, uint64_t until_serial)
+{
+    for (uint32_t i = 0; i < request->sample_count; i++)
+        if (request->samples[i].job.serial <= until_serial)
+            mark(&request->samples[i]);
+}
+
+void aborts_mark_holdouts(struct daemon *daemon)
+{
+    LIST_FOR_EACH (request, &daemon->requests, struct request, link)
+        for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
+            if (sample->job.state != JOB_ENDED && gate_is_holdout(&daemon->sched->gate, &sample->job))
+                mark(sample);
+}
+
 void aborts_mark_until(struct daemon *daemon, uint64_t serial)
 {
     LIST_FOR_EACH (request, &daemon->requests, struct request, link)
-        mark(request, serial);
+        mark_request(request, serial);
 }
 
 /* SGLang aborts by prefix. vLLM puts its route's prefix before the client's id, and an index after a completion's. */
@@ -45,7 +59,7 @@ static void mark_named(struct daemon *daemon, struct str id, bool sglang)
     char *name = json_string_dup(id);
     LIST_FOR_EACH (request, &daemon->requests, struct request, link)
         if (is_named(request, name, sglang))
-            mark(request, UINT64_MAX);
+            mark_request(request, UINT64_MAX);
     free(name);
 }
 

@@ -7,6 +7,9 @@ struct daemon;
 
 void aborts_mark_until(struct daemon *daemon, uint64_t serial);
 
+/* Marks the samples that a drain is waiting for. */
+void aborts_mark_holdouts(struct daemon *daemon);
+
 /* By the body of SGLang's /abort_request, or else of vLLM's /abort_requests. */
 void aborts_mark(struct daemon *daemon, struct str json, bool sglang);
 
