@@ -91,6 +91,15 @@ bool step_if_to_pause(const struct step_context *context, struct admin_message *
            !(context->task->was_in_doubt && context->engine->health == HEALTH_PAUSED);
 }
 
+/* If no probe shows whether an engine is paused, a pause that may be ours is ended without asking. */
+bool step_if_perhaps_left_paused(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    const struct engine *engine = context->engine;
+    return !engine_can(engine, CAN_SHOW_PAUSE) && !engine->weights->in_doubt &&
+           (engine->weights->paused_by_us || clock_now() < engine->weights->stray_pause_ns);
+}
+
 bool step_if_was_in_doubt(const struct step_context *context, struct admin_message *call)
 {
     (void)call;

@@ -53,6 +53,9 @@ struct admin_step {
     bool optional;   /* any refusal is passed over. In a probe, a route that is missing is not asked again */
 };
 
+/* A list of steps, where an expression is wanted. */
+#define STEPS(...) ((const struct admin_step[]){__VA_ARGS__, {0}})
+
 enum sequence_outcome {
     SEQUENCE_DONE,
     SEQUENCE_REFUSED,     /* the engine answered, and said no */
@@ -106,5 +109,6 @@ enum step_verdict step_read_if_present(const struct step_context *context);
 /* Each of these is an `ask`. A pause that someone else made is theirs to end. */
 bool step_if_to_pause(const struct step_context *context, struct admin_message *call);
 bool step_if_paused_by_us(const struct step_context *context, struct admin_message *call);
+bool step_if_perhaps_left_paused(const struct step_context *context, struct admin_message *call);
 bool step_if_was_in_doubt(const struct step_context *context, struct admin_message *call);
 bool step_if_in_a_group(const struct step_context *context, struct admin_message *call);

@@ -1,5 +1,5 @@
 /*
- * What an engine can do. One table gives it by kind and release, and what the engine reports while it is being
+ * What an engine can do. Its kind's table gives that for each release, and what the engine reports while it is being
  * described refines that. Cutting, syncs and `tailgate doctor` all ask here, and none of them compares release numbers.
  */
 #pragma once
@@ -44,6 +44,23 @@ enum capability {
     CAN_RELOAD_WITH_LORA = 1 << 14,
     /* A stream counts text offsets by its tokens, as a whole reply does. Without this, it counts the text sent. */
     CAN_OFFSET_BY_TOKENS = 1 << 15,
+};
+
+#define RELEASE(major, minor, patch) ((major)*1000000U + (minor)*1000U + (patch))
+#define ANY_PATCH 999
+#define ALWAYS 0
+#define STILL 0
+
+struct release_row {
+    enum capability capability;
+    uint32_t since;                            /* This is the first release that has it, or ALWAYS. */
+    enum { ASSUME_NOT, ASSUME_SO } if_unknown; /* This holds for a release that the table does not cover. */
+    uint32_t until;                            /* This is the first release that has lost it, or STILL. */
+};
+
+struct release_table {
+    uint32_t newest;                /* This is the newest release whose source the rows were checked against. */
+    const struct release_row *rows; /* A row of zeros ends them. A kind lacks each capability that has no row. */
 };
 
 /* Whether the table covers the release. One that is missing, unreadable or newer than the table is unknown. */

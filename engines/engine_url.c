@@ -60,8 +60,12 @@ static bool read_option(struct str name, struct str value, struct engine_url *ur
             "unknown option %.*s; the options are kind, slots, ranks, kv_tokens, model, gpus, dp_rank and deployment",
             STR_ARG(name));
     int index = choice_find(engine_kind_name, value);
-    if (index < 0)
-        return FAIL(error, "kind must be vllm, sglang, llama or generic");
+    if (index < 0) {
+        error_set(error, "kind must be %s", engine_kind_name(0));
+        for (int i = 1; engine_kind_name(i); i++)
+            error_set(error, "%s%s%s", error->text, engine_kind_name(i + 1) ? ", " : " or ", engine_kind_name(i));
+        return false;
+    }
     url->kind = engine_kind_at(index);
     return true;
 }

@@ -1,8 +1,8 @@
+/* Checks the calls that a sync's request gives for a worker extension, and fills in their placeholders. */
 #include "engines/extension.h"
 
 #include "base/json/write.h"
 #include "base/settings.h"
-#include "engines/refusal.h"
 
 #define MAX_DEPTH 16
 
@@ -170,43 +170,3 @@ void extension_put_arguments(const struct sync_task *task, enum collective_call 
     }
     json_close_object(out);
 }
-
-static bool ask_rpc(const struct step_context *context, struct admin_message *call)
-{
-    enum collective_call which = (enum collective_call)context->step->tag;
-    struct str method = extension_method(context->task, which);
-    if (!method.ptr)
-        return false;
-    json_open_object(&call->body, NULL);
-    json_put_raw(&call->body, "method", method);
-    extension_put_arguments(context->task, which, &call->body);
-    json_close_object(&call->body);
-    return true;
-}
-
-/* A method fails by raising. One that returns False instead, which arrives as text, is heard too. */
-static enum step_verdict read_results(const struct step_context *context)
-{
-    for (struct str rest = json_elements(json_get(context->json, "results")), result; json_next(&rest, NULL, &result);)
-        if (json_string_is(result, "False") || str_is(result, "false") || str_is(json_get(result, "success"), "false"))
-            return step_refused(context);
-    return context->status / 100 == 2 ? STEP_NEXT : step_read_change(context);
-}
-
-#define RPC(call)                        \
-    [call] = (const struct admin_step[]) \
-    {                                    \
-        {.target = "/collective_rpc",    \
-         .ask = ask_rpc,                 \
-         .read = read_results,           \
-         .any_status = true,             \
-         .tag = (call),                  \
-         .resend = RESEND_NEVER},        \
-        {                                \
-            0                            \
-        }                                \
-    }
-
-const struct admin_step *const extension_rpc_calls[COLLECTIVE_CALLS] = {
-    RPC(COLLECTIVE_JOIN), RPC(COLLECTIVE_START), RPC(COLLECTIVE_BUCKET), RPC(COLLECTIVE_FINISH), RPC(COLLECTIVE_LEAVE),
-};

@@ -45,7 +45,10 @@ static char *problem_of(const struct engine *engine, const struct http_result *r
     if (result->outcome != HTTP_REPLIED)
         return mem_strdup(result->problem);
     struct str body = buf_str(&result->reply->body);
-    bool declined = body.len < VERDICT_BYTES && str_is(json_get(json_parse(body, NULL), "success"), "false");
+    struct str json = body.len < VERDICT_BYTES ? json_parse(body, NULL) : STR_NONE;
+    const struct engine_kind *kind = engine->capabilities.kind;
+    bool declined = json.ptr && (kind && kind->reports_failure ? kind->reports_failure(json)
+                                                               : str_is(json_get(json, "success"), "false"));
     if (result->reply->status / 100 == 2 && !declined)
         return NULL;
     struct error problem;
@@ -114,7 +117,7 @@ static void send_leg(struct admin_call *call)
     if (request->authorization.ptr)
         http_add_header(&headers, STR("Authorization"), request->authorization);
     struct str body = call->body.len ? buf_str(&call->body) : request->body;
-    struct http_request http = {.method = request->method,
+    struct http_request http = {.method = call->body.len ? "POST" : request->method,
                                 .target = call->target.len ? buf_str(&call->target) : request->target,
                                 .headers = buf_str(&headers),
                                 .body = &body,

@@ -1,6 +1,7 @@
 /*
  * What an engine's release or flags rule out for weight syncs, each with its remedy. A sync's check and `tailgate
- * doctor` both ask here. Each function goes by the engine's facts, and returns NULL if nothing stands in the way.
+ * doctor` both ask here. Each function goes by the engine's capabilities, and returns NULL if nothing stands in the
+ * way.
  */
 #pragma once
 
@@ -10,20 +11,21 @@ struct hindrance {
     const char *what, *fix;
 };
 
-/* No sync of any kind can succeed. */
-const struct hindrance *hindrance_to_syncs(const struct engine *engine);
+enum hindered {
+    HINDERS_SYNCS,        /* No sync of any kind can succeed. */
+    HINDERS_JOINING,      /* It cannot take part in an NCCL group of its own kind. */
+    HINDERS_KEEPING,      /* Requests cannot stay frozen inside it, so the mode keep carries them instead. */
+    HINDERS_DISK_SYNCS,   /* No reload from disk can succeed. */
+    HINDERS_SAFE_RELOADS, /* A reload from disk may fail or do harm, although nothing is wrong with the checkpoint. */
+};
 
-/* It cannot take part in an NCCL group of its own kind. */
-const struct hindrance *hindrance_to_joining(const struct engine *engine);
+const struct hindrance *hindrance_to(const struct engine *engine, enum hindered what);
 
-/* Requests cannot stay frozen inside it while its weights change, so the mode keep carries them instead. */
-const struct hindrance *hindrance_to_keeping(const struct engine *engine);
-
-/* No reload from disk can succeed. */
-const struct hindrance *hindrance_to_disk_syncs(const struct engine *engine);
-
-/* A reload from disk may fail or do harm, although nothing is wrong with the checkpoint. */
-const struct hindrance *hindrance_to_reloading(const struct engine *engine);
+#define hindrance_to_syncs(engine) hindrance_to(engine, HINDERS_SYNCS)
+#define hindrance_to_joining(engine) hindrance_to(engine, HINDERS_JOINING)
+#define hindrance_to_keeping(engine) hindrance_to(engine, HINDERS_KEEPING)
+#define hindrance_to_disk_syncs(engine) hindrance_to(engine, HINDERS_DISK_SYNCS)
+#define hindrance_to_reloading(engine) hindrance_to(engine, HINDERS_SAFE_RELOADS)
 
 /* The likely reason why it has answered an admin call with this status. */
 const struct hindrance *hindrance_behind_status(const struct engine *engine, int status);

@@ -1,36 +1,77 @@
-/* What differs between kinds of engine. Each kind's file fills in one of these. */
+/*
+ * What differs between kinds of engine. A kind has a folder, in which it fills in a struct engine_kind, and a line in
+ * ENGINE_KINDS. The code outside those folders asks these tables, and never tests for one kind.
+ */
 #pragma once
 
 #include "engines/call_sequence.h"
+#include "engines/capabilities.h"
+#include "engines/hindrances.h"
+#include "engines/topology.h"
 #include "protocol/body.h"
 
-#define CALL_ID_BYTES 33 /* fixed in width, because SGLang aborts by prefix */
+/* The kinds that a URL can name. Their signs are looked for in this order, so a sign that is common comes late. */
+#define ENGINE_KINDS(X) \
+    X(sglang)           \
+    X(llama)            \
+    X(vllm)             \
+    X(generic)
 
-/* What an engine is told in each phase of a sync. Any may be NULL. */
+#define CALL_ID_BYTES 33 /* Ids are fixed in width, because an engine may abort by prefix. */
+
+/* How a kind takes new weights. Any member may be NULL. */
 struct sync_calls {
+    /* These are the calls of each phase of a sync. */
     const struct admin_step *check;
-    const struct admin_step *measure;                          /* before a collective: fills in its parallelism */
-    const struct admin_step *pause, *reload;                   /* `reload` is from disk */
-    const struct admin_step *const *native, *const *extension; /* by enum collective_call */
+    const struct admin_step *measure;                          /* Fills in its parallelism before a collective. */
+    const struct admin_step *pause, *reload;                   /* `reload` is from disk. */
+    const struct admin_step *const *native, *const *extension; /* These are indexed by enum collective_call. */
     const struct admin_step *flush, *verify;
-    const struct admin_step *resume; /* its first step undoes the pause, as it stands */
-    const char *group_kind;          /* engines of one such kind can share a collective */
-    bool pauses_only_to_freeze;
-};
+    const struct admin_step *resume; /* Its first step undoes the pause, and can be sent without its `ask`. */
 
-/* Whose releases an engine's own release is one of. */
-enum project { PROJECT_OTHER, PROJECT_VLLM, PROJECT_SGLANG };
+    const char *group_kind;     /* Engines that have the same one can share a collective. */
+    const char *lost_join_text; /* This is a likely reason why a call to join a collective got no answer. */
+    struct nccl_needs (*nccl_needs)(const struct engine *engine);
+    const struct hindrance *(*hindrance)(const struct engine *engine, enum hindered what);
+    const struct hindrance *behind_401, *behind_403; /* These say why it answers an admin call with that status. */
+
+    /* Whether a reply with status 400 shows that a load failed before it wrote any weights. */
+    bool (*failed_before_loading)(const struct engine *engine, struct str json);
+    bool pauses_only_to_freeze; /* An update waits for it to be idle, so only requests that stay need a pause. */
+};
 
 struct engine_kind {
     const char *name;
-    enum project project;
-    const char *owned_by; /* as /v1/models gives it */
-    uint32_t routes;      /* a bit for each that it speaks */
+    uint32_t routes; /* This has a bit for each generation route that it serves. */
 
-    const struct admin_step *describe; /* at first contact, and after it has been dead */
+    /* It is recognised by the owner of its models in /v1/models, or else by a member of the answer to a GET. */
+    const char *owned_by[2];
+    const char *sign_route, *sign_member;
+
+    const struct release_table *releases; /* This is NULL if its releases are not told apart. */
+    const struct admin_step *describe;    /* These run at first contact, and after it has been dead. */
     const struct admin_step *poll;
-    const struct sync_calls *sync; /* NULL if it takes no weights */
-    bool stamp_is_label;           /* its stamp is a version that someone gave it, and not just a sign of a reload */
+    const struct sync_calls *sync;           /* This is NULL if it takes no weights. */
+    const struct generation_api *generation; /* This is how it takes generation calls. It is never NULL. */
+
+    const char *forwarded_metrics; /* The daemon's /metrics passes on its series that begin with this, if it is set. */
+
+    /* Whether a reply with a status of success reports a failure. If this is NULL, {"success": false} does. */
+    bool (*reports_failure)(struct str json);
+
+    /* Rewrites a trainer's admin call for this kind's own routes. False if it has no counterpart. It may be NULL. */
+    bool (*translate)(const struct engine *engine, struct str target, struct str body, const char *label,
+                      struct admin_message *out);
+
+    /* These are read through engines/stamp.h, which has defaults for those that are NULL. */
+    void (*label_ask)(const struct engine *engine, struct admin_message *call);
+    struct str (*label_in)(const struct engine *engine, struct str json);
+    const char *close_update_route;
+    bool stamp_is_label; /* Its stamp is a version that someone gave it, and not just a sign of a reload. */
+    bool
+        label_is_per_process; /* Each API process has a label, and only the one that takes an update changes its own. */
+    bool label_call_aborts;   /* A call that sets its label aborts every request, unless the call says otherwise. */
+    bool updates_only_while_paused;
 
     bool behind_dynamo; /* its URL takes only admin calls: generations go to the frontend, which is told who is meant */
     enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
@@ -51,7 +92,8 @@ struct engine_kind {
     bool ids_only_natively; /* complete ids come only from llama-server's /completion */
 };
 
-extern const struct engine_kind kind_vllm, kind_sglang, kind_llama, kind_generic;
+#define DECLARE_KIND(name) extern const struct engine_kind kind_##name;
+ENGINE_KINDS(DECLARE_KIND)
 
 /* These are discovered, and no URL can name them. */
 extern const struct engine_kind kind_dynamo, kind_dynamo_vllm;
@@ -59,7 +101,7 @@ extern const struct engine_kind kind_dynamo, kind_dynamo_vllm;
 /* Whether they take the same generation requests, and answer them in the same way. */
 static inline bool engine_kinds_generate_alike(const struct engine_kind *a, const struct engine_kind *b)
 {
-    return a == b || (a && b && a->behind_dynamo && b->behind_dynamo);
+    return a == b || (a && b && a->generation == b->generation);
 }
 
 /* The name of each kind, and NULL past the last. */

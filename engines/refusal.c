@@ -1,38 +1,25 @@
+/* Judges and explains an engine's refusal of an admin call. */
 #include "engines/refusal.h"
 
 #include "engines/engine.h"
 #include "engines/hindrances.h"
 
-/* Both engines give this type to a body that fails validation, and other types to what a handler raises. */
+/* An engine gives this type to a body that fails validation, and other types to what a handler raises. */
 static bool failed_validation(struct str json)
 {
     struct str nested = json_get(json, "error");
     return json_string_is(json_get(nested.ptr ? nested : json, "type"), "Bad Request");
 }
 
-/*
- * SGLang looks for a checkpoint's files before it writes anything, and has a message for not finding them. The reply
- * holds a message for each data-parallel rank, and none from the other hosts of an engine that spans several.
- */
-static bool found_no_checkpoint(const struct engine *engine, struct str json)
-{
-    struct buf message = {0};
-    json_decode(json_get(json, "message"), &message);
-    bool all = engine->capabilities.kind == &kind_sglang && engine->capabilities.parallelism.hosts <= 1;
-    for (const char *part = buf_text(&message); all && part; part = strstr(part + 1, " | "))
-        all = str_starts(str_from(part + strspn(part, " |")), "Failed to get weights iterator");
-    buf_free(&message);
-    return all;
-}
-
-/* A 400 is also how SGLang reports a load that broke midway. After a 408 or a 499, a proxy may have passed the call on.
- */
+/* A 400 can also report a load that broke midway. After a 408 or a 499, a proxy may have passed the call on. */
 bool refusal_touched_nothing(const struct engine *engine, int status, struct str body)
 {
     if (status != 400)
         return (status / 100 == 4 && status != 408 && status != 499) || status == 501;
     struct str json = json_parse(body, NULL);
-    return failed_validation(json) || found_no_checkpoint(engine, json);
+    const struct sync_calls *calls = engine->capabilities.kind ? engine->capabilities.kind->sync : NULL;
+    return failed_validation(json) ||
+           (calls && calls->failed_before_loading && calls->failed_before_loading(engine, json));
 }
 
 void refusal_explain(const struct engine *engine, int status, struct str body, struct error *error)

@@ -1,15 +1,12 @@
+/* Combines what an engine tells of its GPUs with what its URL says. */
 #include "engines/topology.h"
 
-#include "engines/dynamo/discovery.h"
-
-#define PINNED_CHANNELS 8
+#include "engines/engine.h"
 
 struct nccl_needs engine_nccl_needs(const struct engine *engine)
 {
-    const struct parallelism *told = &engine->capabilities.parallelism;
-    return (struct nccl_needs){
-        .cumem = told->uses_cumem || (told->on_fabric && !engine_can(engine, CAN_LEAVE_CUMEM_ON_FABRIC)),
-        .channels = told->pins_channels && !engine_can(engine, CAN_LEAVE_CHANNELS) ? PINNED_CHANNELS : 0};
+    const struct sync_calls *calls = engine->capabilities.kind ? engine->capabilities.kind->sync : NULL;
+    return calls && calls->nccl_needs ? calls->nccl_needs(engine) : (struct nccl_needs){0};
 }
 
 struct topology engine_topology(const struct engine *engine)
@@ -21,8 +18,8 @@ struct topology engine_topology(const struct engine *engine)
                                 .deployment = *told->deployment ? told->deployment : NULL,
                                 .lockstep = told->lockstep};
     topology.gpus = given->gpus ? given->gpus : told->ranks ? told->ranks * told->gpus_per_rank : told->gpus;
-    if (!topology.gpus && engine->worker)
-        topology.gpus = engine->worker->world_size;
+    if (!topology.gpus)
+        topology.gpus = told->listed_gpus;
     topology.first_gpu = (given->has_dp_rank ? given->dp_rank : told->first_rank) * (topology.gpus / topology.ranks);
     if (engine->deployment) {
         topology.deployment = engine->deployment;

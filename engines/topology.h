@@ -12,6 +12,7 @@ struct parallelism {
     uint32_t first_rank;    /* the index of the first of them in their deployment */
     uint32_t deployment_ranks;
     uint32_t gpus;        /* if only the total is known */
+    uint32_t listed_gpus; /* This is the total that discovery gives for it. */
     char deployment[320]; /* names a deployment that has more URLs than this one; otherwise empty */
     bool lockstep;        /* the deployment's ranks step together, as those of a mixture of experts do */
     bool lacks_transfer_engine;

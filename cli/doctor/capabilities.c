@@ -1,7 +1,7 @@
 #include "cli/doctor/capabilities.h"
 
 #include "engines/hindrances.h"
-#include "engines/weights.h"
+#include "engines/stamp.h"
 
 /* A step whose call the survey does not make, or which found no route, is passed over. */
 static void replay(struct engine *engine, const struct admin_step *steps, const struct sync_task *task,
@@ -39,7 +39,7 @@ static void review_syncs(struct findings *findings, const struct engine *engine)
         add_hindrance(findings, FINDING_NOTE, hindrance_to_keeping(engine));
     add_hindrance(findings, FINDING_WARN, hindrance_to_disk_syncs(engine));
     add_hindrance(findings, FINDING_WARN, hindrance_to_reloading(engine));
-    if (weights_label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
+    if (label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
         findings_add(
             findings, FINDING_WARN, "start it without --tokenizer-worker-num, or use SGLang 0.5.20 or later",
             "its API processes disagree on which weights it holds, so any outage fences it until the next sync");

@@ -3,6 +3,7 @@
 #include "cli/doctor/dynamo.h"
 
 #include "engines/dynamo/frontend.h"
+#include "engines/dynamo/worker_list.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

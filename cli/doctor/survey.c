@@ -96,7 +96,7 @@ static void recognise(struct survey *survey, struct str json)
         survey->kind = pages[survey->at].shows;
     struct str owner = json_get(json_first(json_get(json, "data")), "owned_by");
     for (int i = 0; engine_kind_name(i); i++)
-        if (engine_kind_at(i)->owned_by && json_string_is(owner, engine_kind_at(i)->owned_by))
+        if (engine_kind_at(i)->owned_by[0] && json_string_is(owner, engine_kind_at(i)->owned_by[0]))
             survey->kind = kind_called(engine_kind_name(i));
 }
 

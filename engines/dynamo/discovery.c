@@ -45,6 +45,7 @@ void discovery_complete_capabilities(struct engine *engine)
     struct capabilities *capabilities = &engine->capabilities;
     capabilities->shown_not_to |=
         CAN_ABORT; /* the frontend reports an aborted generation as one that stopped by itself */
+    capabilities->parallelism.listed_gpus = engine->worker->world_size;
     capabilities->context_tokens = model->context_tokens;
     capabilities->slots = capabilities->slots ? capabilities->slots : model->slots;
     if (!capabilities->kv_tokens && workers_are_alike(&discovery->list))
@@ -114,11 +115,12 @@ static struct dynamo_worker *admit(struct discovery *discovery, const struct lis
     }
     worker->id = listed->id;
     worker->kind = listed->kind;
-    worker->world_size = listed->world_size;
+    worker->world_size = engine->capabilities.parallelism.listed_gpus = listed->world_size;
     worker->retired_by_us = false;
     engine->source = ENGINE_DISCOVERED;
     prober_interrupt(engine);
     engine_configure(engine, str_from(entry));
+    engine->given.kind = listed->kind;
     free(entry);
     return worker;
 }
@@ -354,3 +356,39 @@ void discovery_recall(struct fleet *fleet, struct str saved)
         admit(discovery, &listed)->standing = STANDING_UNLISTED;
     free(listed.url);
 }
+
+static bool start(struct fleet *fleet, struct error *error)
+{
+    if (!dynamo_options_check(&fleet->options.dynamo, fleet->options.urls, error))
+        return false;
+    fleet->discovery = discovery_new(fleet);
+    return true;
+}
+
+static void stop(struct fleet *fleet)
+{
+    discovery_free(fleet->discovery);
+}
+
+static void explain_route(const char *path, struct buf *out)
+{
+    buf_printf(out, "Dynamo's frontend cannot pin %s to a worker: use /v1/completions", path);
+}
+
+static struct http_origin *generation_origin(const struct engine *engine)
+{
+    return engine->fleet->discovery->frontend.origin;
+}
+
+const struct discovery_hooks dynamo_discovery = {
+    .routes = DYNAMO_ROUTES,
+    .explain_route = explain_route,
+    .start = start,
+    .stop = stop,
+    .problem = discovery_problem,
+    .recall = discovery_recall,
+    .obstacle = discovery_obstacle,
+    .generation_origin = generation_origin,
+    .complete_capabilities = discovery_complete_capabilities,
+    .save = discovery_save,
+};

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "engines/dynamo/frontend.h"
+#include "engines/dynamo/worker_list.h"
 
 /* How the last list that could be read had a worker. */
 enum standing { STANDING_LISTED, STANDING_UNPROBED, STANDING_UNLISTED, STANDING_REPLACED };
@@ -42,6 +43,8 @@ struct discovery {
     struct timer timer;
     struct list waiters;
 };
+
+extern const struct discovery_hooks dynamo_discovery;
 
 struct discovery *discovery_new(struct fleet *fleet);
 void discovery_free(struct discovery *discovery);

@@ -8,13 +8,18 @@
  * at the first failure, and takes the rest for answers to the next call. It has no method that leaves a group.
  */
 #include "base/json/write.h"
-#include "engines/engine.h"
+#include "engines/dynamo/worker_list.h"
 #include "engines/extension.h"
+#include "engines/generation.h"
 #include "engines/refusal.h"
+#include "engines/stamp.h"
+#include "engines/vllm/releases.h"
 #include "engines/vllm/sync.h"
+#include "engines/vllm/vllm.h"
 
 #define JOIN_GROUP "/engine/init_weights_update_group"
 #define UPDATE "/engine/update_weights_from_distributed"
+#define GET_LABEL "/engine/get_weight_version"
 #define LEAVE_GROUP "/engine/destroy_weights_update_group"
 
 /* Its version while vLLM's update is open, and at any other time between its first update call and its last. */
@@ -22,9 +27,14 @@
 #define UNFINISHED "unfinished"
 #define LABELLED(version) "\"weight_version\":\"" version "\",\"reset_prefix_cache\":false"
 
+static bool reports_failure(struct str json)
+{
+    return !json_string_is(json_get(json, "status"), "ok");
+}
+
 static enum step_verdict read_status(const struct step_context *context)
 {
-    return json_string_is(json_get(context->json, "status"), "ok") ? STEP_NEXT : step_refused(context);
+    return reports_failure(context->json) ? step_refused(context) : STEP_NEXT;
 }
 
 /* A `read`, with `any_status`, for a call that changes nothing if the port turns it away. */
@@ -33,22 +43,26 @@ static enum step_verdict read_change(const struct step_context *context)
     return context->status / 100 == 2 ? read_status(context) : step_read_change(context);
 }
 
-static enum step_verdict read_version(const struct step_context *context)
+static void ask_for_label(const struct engine *engine, struct admin_message *call)
 {
-    struct str version = json_get(context->json, "version");
-    bool declared = json_given(version) &&
-                    (json_is_true(json_get(context->json, "version_declared")) || !json_string_is(version, "initial"));
-    engine_see_stamp(context->engine, declared ? version : STR("\"" ENGINE_FIRST_LABEL "\""));
-    return read_status(context);
+    (void)engine;
+    buf_add_text(&call->target, GET_LABEL);
+    buf_add_text(&call->body, "{}");
 }
 
-/* No route tells whether it is paused. So a probe ends a pause that may be ours without asking. */
-static bool if_perhaps_left_paused(const struct step_context *context, struct admin_message *call)
+static struct str find_label(const struct engine *engine, struct str json)
 {
-    (void)call;
-    const struct engine *engine = context->engine;
-    return !engine->weights->in_doubt &&
-           (engine->weights->paused_by_us || clock_now() < engine->weights->stray_pause_ns);
+    (void)engine;
+    struct str version = json_get(json, "version");
+    bool declared = json_given(version) &&
+                    (json_is_true(json_get(json, "version_declared")) || !json_string_is(version, "initial"));
+    return reports_failure(json) ? STR_NONE : declared ? version : STR("\"" ENGINE_FIRST_LABEL "\"");
+}
+
+static enum step_verdict read_version(const struct step_context *context)
+{
+    stamp_see(context->engine, find_label(context->engine, context->json));
+    return read_status(context);
 }
 
 static bool if_left_open(const struct step_context *context, struct admin_message *call)
@@ -137,27 +151,26 @@ static bool ask_extension(const struct step_context *context, struct admin_messa
 
 /* clang-format off */
 #define ONCE(route, ...) {.target = (route), .read = read_status, .resend = RESEND_NEVER, __VA_ARGS__}
-#define SCRIPT(...) (const struct admin_step[]){__VA_ARGS__, {0}}
 #define EXTENSION(call, route, opening) \
-    [call] = SCRIPT(ONCE(route, .body = (opening), .ask = ask_extension, .tag = (call)))
+    [call] = STEPS(ONCE(route, .body = (opening), .ask = ask_extension, .tag = (call)))
 #define FINISH "{\"engine_rpc\":\"finish_weight_update\"," LABELLED(UNFINISHED) "}"
 #define CLOSE_OLD_UPDATE {.target = UPDATE, .body = FINISH, .ask = if_left_open, .optional = true}
-#define GET_VERSION {.target = "/engine/get_weight_version", .body = "{}", .read = read_version}
+#define GET_VERSION {.target = GET_LABEL, .body = "{}", .read = read_version}
 
 static const struct sync_calls system_sync = {
-    .check = SCRIPT({.target = "/engine/liveness_probe", .body = "{}", .read = read_extension_fits}),
-    .pause = SCRIPT({.target = "/engine/pause_generation", .ask = ask_pause, .read = read_change, .any_status = true}),
-    .reload = SCRIPT(CLOSE_OLD_UPDATE,
+    .check = STEPS({.target = "/engine/liveness_probe", .body = "{}", .read = read_extension_fits}),
+    .pause = STEPS({.target = "/engine/pause_generation", .ask = ask_pause, .read = read_change, .any_status = true}),
+    .reload = STEPS(CLOSE_OLD_UPDATE,
                      {.target = "/engine/update_weights_from_disk", .body = "{\"weight_version\":\"" UNFINISHED "\"",
                       .ask = ask_reload, .read = read_change, .any_status = true, .resend = RESEND_IF_BUSY}),
     .native = (const struct admin_step *const[COLLECTIVE_CALLS]){
-        [COLLECTIVE_JOIN] = SCRIPT(
+        [COLLECTIVE_JOIN] = STEPS(
             CLOSE_OLD_UPDATE,
             ONCE(JOIN_GROUP, .body = "{\"engine_rpc\":\"init_weight_transfer_engine\"", .ask = ask_init)),
-        [COLLECTIVE_START] = SCRIPT(ONCE(UPDATE, .body = "{\"engine_rpc\":\"start_weight_update\"," LABELLED(OPEN) "}")),
-        [COLLECTIVE_BUCKET] = SCRIPT(
+        [COLLECTIVE_START] = STEPS(ONCE(UPDATE, .body = "{\"engine_rpc\":\"start_weight_update\"," LABELLED(OPEN) "}")),
+        [COLLECTIVE_BUCKET] = STEPS(
             ONCE(UPDATE, .body = "{\"engine_rpc\":\"update_weights\"," LABELLED(OPEN), .ask = ask_update)),
-        [COLLECTIVE_FINISH] = SCRIPT(ONCE(UPDATE, .body = FINISH)),
+        [COLLECTIVE_FINISH] = STEPS(ONCE(UPDATE, .body = FINISH)),
     },
     .extension = (const struct admin_step *const[COLLECTIVE_CALLS]){
         EXTENSION(COLLECTIVE_JOIN, JOIN_GROUP, "{"),
@@ -166,31 +179,36 @@ static const struct sync_calls system_sync = {
         EXTENSION(COLLECTIVE_FINISH, UPDATE, "{" LABELLED(UNFINISHED)),
         EXTENSION(COLLECTIVE_LEAVE, LEAVE_GROUP, "{"),
     },
-    .flush = SCRIPT({.target = "/engine/flush_cache", .body = "{}", .read = read_status}),
-    .verify = SCRIPT({.target = UPDATE, .body = "{\"engine_rpc\":\"check_health\",\"reset_prefix_cache\":false",
+    .flush = STEPS({.target = "/engine/flush_cache", .body = "{}", .read = read_status}),
+    .verify = STEPS({.target = UPDATE, .body = "{\"engine_rpc\":\"check_health\",\"reset_prefix_cache\":false",
                       .ask = ask_label, .read = read_status}, /* a method of every vLLM worker, which does nothing */
                      GET_VERSION),
-    .resume = SCRIPT({.target = "/engine/resume_generation", .body = "{}", .read = read_status}, GET_VERSION),
+    .resume = STEPS({.target = "/engine/resume_generation", .body = "{}", .read = read_status}, GET_VERSION),
     .group_kind = "vllm",
+    .lost_join_text = "Dynamo ends a worker that has not joined its group in DYN_RL_INIT_WEIGHTS_TIMEOUT_S, by default 30 s",
 };
 
 /* The frontend's /inference/v1/generate is left out: it ignores the pin, and does not say who answered. */
 #define THROUGH_THE_FRONTEND \
-    .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT, .behind_dynamo = true, .stamp_is_label = true, \
+    .routes = DYNAMO_ROUTES, .generation = &generation_dynamo, .behind_dynamo = true, .stamp_is_label = true, \
     .paused_text = "someone else paused it", .seeds_by_index = true
 
 const struct engine_kind kind_dynamo = {
     .name = "dynamo",
-    .poll = SCRIPT({.target = "/engine/liveness_probe", .body = "{}", .read = read_status},
-                   {.target = "/engine/resume_generation", .body = "{}", .ask = if_perhaps_left_paused, .read = read_status},
+    .poll = STEPS({.target = "/engine/liveness_probe", .body = "{}", .read = read_status},
+                   {.target = "/engine/resume_generation", .body = "{}", .ask = step_if_perhaps_left_paused, .read = read_status},
                    GET_VERSION),
     .sync = &system_sync,
+    .reports_failure = reports_failure,
+    .label_ask = ask_for_label,
+    .label_in = find_label,
+    .updates_only_while_paused = true,
     THROUGH_THE_FRONTEND,
 };
 
 const struct engine_kind kind_dynamo_vllm = {
     .name = "dynamo-vllm",
-    .project = PROJECT_VLLM,
+    .releases = &vllm_releases,
     .describe = vllm_describe_steps,
     .poll = vllm_poll_steps,
     .sync = &vllm_sync,

@@ -1,6 +1,7 @@
 #include "engines/dynamo/frontend.h"
 
 #include "base/log.h"
+#include "engines/dynamo/worker_list.h"
 #include "protocol/prometheus.h"
 
 #include <stdlib.h>

@@ -1,15 +1,12 @@
 /* Dynamo's list of workers (GET /v1/rl/workers, protocol 1), read without I/O. Nothing in it is trusted. */
 #pragma once
 
+#include "engines/discovery.h"
 #include "engines/engine_url.h"
 
 #define DYNAMO_LIST_PATH "/v1/rl/workers"
+#define DYNAMO_ROUTES (1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT)
 #define DYNAMO_MAX_REPLY_BYTES (16 * MIB)
-
-struct dynamo_options {
-    const char *url, *frontend;
-    uint64_t timeout_ns;
-};
 
 struct listed_worker {
     uint64_t id;

@@ -3,8 +3,9 @@
  * as the stamp: it changes whenever the model is loaded again.
  */
 #include "base/json/write.h"
-#include "engines/engine.h"
+#include "engines/generation.h"
 #include "engines/llama/files.h"
+#include "engines/stamp.h"
 #include "protocol/prometheus.h"
 
 #include <stdlib.h>
@@ -124,7 +125,7 @@ static enum step_verdict await_loaded(const struct step_context *context)
 {
     struct str model = our_model(context);
     if (is_up(model)) {
-        engine_see_stamp(context->engine, argument(model, "--port"));
+        stamp_see(context->engine, argument(model, "--port"));
         return STEP_NEXT;
     }
     bool loading = json_string_is(status_of(model), "loading");
@@ -185,44 +186,29 @@ static bool install_file(const struct step_files *files, struct error *error)
 
 const struct engine_kind kind_llama = {
     .name = "llama",
-    .owned_by = "llamacpp",
+    .owned_by = {"llamacpp"},
+    .sign_route = "/props",
+    .sign_member = "default_generation_settings",
     .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe =
-        (const struct admin_step[]){
-            {.target = "/props", .read = read_role},
-            {.target = "/models", .ask = if_router, .read = choose_model},
-            {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* as the first request would */
-            {.target = "/models", .ask = if_trusted, .read = await_loaded},
-            {.target = "/props", .ask = name_in_query, .read = read_props, .optional = true},
-            {0},
-        },
-    .poll =
-        (const struct admin_step[]){
-            {.target = "/health"},
-            {.target = "/models", .ask = if_router, .read = await_loaded},
-            {.target = "/metrics", .ask = ask_metrics, .read = read_metrics, .optional = true},
-            {0},
-        },
+        STEPS({.target = "/props", .read = read_role}, {.target = "/models", .ask = if_router, .read = choose_model},
+              {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* as the first request would */
+              {.target = "/models", .ask = if_trusted, .read = await_loaded},
+              {.target = "/props", .ask = name_in_query, .read = read_props, .optional = true}),
+    .poll = STEPS({.target = "/health"}, {.target = "/models", .ask = if_router, .read = await_loaded},
+                  {.target = "/metrics", .ask = ask_metrics, .read = read_metrics, .optional = true}),
     .sync =
         &(const struct sync_calls){
-            .check =
-                (const struct admin_step[]){{.target = "/models", .read = read_model_file}, {.work = check_file}, {0}},
-            .reload =
-                (const struct admin_step[]){
-                    {.work = install_file},
-                    {.target = "/models/unload",
-                     .ask = name_in_body,
-                     .optional = true}, /* refused if it is not loaded */
-                    {.target = "/models", .read = await_unloaded},
-                    {.target = "/models/load",
-                     .ask = name_in_body,
-                     .read = step_read_success,
-                     .resend = RESEND_IF_BUSY},
-                    {.target = "/models", .read = await_loaded},
-                    {0},
-                },
-            .verify = (const struct admin_step[]){{.target = "/models", .read = await_loaded}, {0}},
+            .check = STEPS({.target = "/models", .read = read_model_file}, {.work = check_file}),
+            .reload = STEPS(
+                {.work = install_file},
+                {.target = "/models/unload", .ask = name_in_body, .optional = true}, /* refused if it is not loaded */
+                {.target = "/models", .read = await_unloaded},
+                {.target = "/models/load", .ask = name_in_body, .read = step_read_success, .resend = RESEND_IF_BUSY},
+                {.target = "/models", .read = await_loaded}),
+            .verify = STEPS({.target = "/models", .read = await_loaded}),
         },
+    .generation = &generation_llama,
     .seeds_by_index = true,
     .ids_only_natively = true,
 };

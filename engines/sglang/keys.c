@@ -1,9 +1,31 @@
+/* Finds out whether SGLang's admin key lets tailgate in. */
 #include "engines/sglang/keys.h"
 
-#include "engines/engine.h"
+#include "engines/fleet.h"
 
-/* A description gathers facts, and a sync corrects those in force. */
-static struct capabilities *facts_for(const struct step_context *context)
+const struct hindrance sglang_no_admin_key = {
+    "it has no admin key, and without one this release refuses weight updates, pauses, memory release and LoRA loads; "
+    "generation, aborts and flushes need none",
+    "start SGLang with --admin-api-key KEY, and set TAILGATE_ENGINE_TOKEN to the same KEY"};
+const struct hindrance sglang_other_admin_key = {
+    "its admin key is not TAILGATE_ENGINE_TOKEN, so it refuses weight updates, pauses, flushes and aborts",
+    "make --admin-api-key, and --api-key if it has one, equal to TAILGATE_ENGINE_TOKEN"};
+
+/* The engine's answer to a harmless admin call decides. Where it lacks the routes for that, its flags do. */
+const struct hindrance *sglang_key_hindrance(const struct engine *engine)
+{
+    const struct capabilities *known = &engine->capabilities;
+    bool untried = known->admin == ADMIN_UNTRIED;
+    bool needs_key = release_is_known(known->kind, known->release) && !engine_can(engine, CAN_UPDATE_WITHOUT_KEY);
+    if (untried ? known->admin_key == KEY_UNSET && needs_key : known->admin == ADMIN_LOCKED)
+        return &sglang_no_admin_key;
+    if (untried ? known->admin_key == KEY_SET && !engine->fleet->options.engine_token : known->admin == ADMIN_OTHER_KEY)
+        return &sglang_other_admin_key;
+    return NULL;
+}
+
+/* A description gathers new capabilities, and a sync corrects those that are in force. */
+static struct capabilities *capabilities_for(const struct step_context *context)
 {
     return context->task ? &context->engine->capabilities : &context->engine->found;
 }
@@ -11,7 +33,7 @@ static struct capabilities *facts_for(const struct step_context *context)
 /* Keys are checked before anything else, so a complaint about the call itself shows that it got through. */
 enum step_verdict sglang_read_access(const struct step_context *context)
 {
-    struct capabilities *capabilities = facts_for(context);
+    struct capabilities *capabilities = capabilities_for(context);
     int status = context->status;
     capabilities->admin = status == 403                    ? ADMIN_LOCKED
                           : status == 401                  ? ADMIN_OTHER_KEY
@@ -24,7 +46,7 @@ enum step_verdict sglang_read_access(const struct step_context *context)
 enum step_verdict sglang_read_admin_key(const struct step_context *context)
 {
     struct str key = json_get(context->json, "admin_api_key");
-    facts_for(context)->admin_key = !key.ptr ? KEY_UNTOLD : json_given(key) ? KEY_SET : KEY_UNSET;
+    capabilities_for(context)->admin_key = !key.ptr ? KEY_UNTOLD : json_given(key) ? KEY_SET : KEY_UNSET;
     return STEP_NEXT;
 }
 

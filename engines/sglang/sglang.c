@@ -2,9 +2,11 @@
 
 #include "engines/aborts.h"
 #include "engines/fleet.h"
+#include "engines/generation.h"
 #include "engines/sglang/keys.h"
+#include "engines/sglang/releases.h"
 #include "engines/sglang/sync.h"
-#include "engines/weights.h"
+#include "engines/stamp.h"
 #include "protocol/prometheus.h"
 
 #include <math.h>
@@ -28,7 +30,7 @@ static enum step_verdict read_server_info(const struct step_context *context)
     capabilities->config_withheld = context->status != 200;
     if (capabilities->config_withheld)
         return STEP_NEXT;
-    engine_see_release(context->engine, json_get(context->json, "version"));
+    stamp_copy(json_get(context->json, "version"), context->engine->found.release, RELEASE_BYTES);
     capabilities->api_processes = json_count_or(json_get(context->json, "tokenizer_worker_num"), 1);
     capabilities->speculates = json_given(json_get(context->json, "speculative_algorithm"));
     capabilities->ranks = MIN(MAX(json_count_or(json_get(context->json, "dp_size"), 1), 1), MAX_RANKS);
@@ -73,7 +75,7 @@ static enum step_verdict read_loads(const struct step_context *context)
         sample->waiting = json_number_or(json_get(load, "num_waiting_reqs"), NAN);
         sample->kv_usage = json_number_or(json_get(load, "token_usage"), NAN);
     }
-    if (weights_label_is_per_process(engine) && !*engine->seen.stamp)
+    if (label_is_per_process(engine) && !*engine->seen.stamp)
         weights_see_start(engine, json_number_or(json_get(context->json, "process_start_time"), 0));
     return STEP_NEXT;
 }
@@ -107,13 +109,17 @@ static enum step_verdict read_ready(const struct step_context *context)
     return STEP_NEXT;
 }
 
-/* A release that does not show a pause has one that may be ours ended without asking. */
-static bool if_perhaps_left_paused(const struct step_context *context, struct admin_message *call)
+static void ask_for_label(const struct engine *engine, struct admin_message *call)
 {
-    (void)call;
-    const struct engine *engine = context->engine;
-    return !engine_can(engine, CAN_SHOW_PAUSE) && !engine->weights->in_doubt &&
-           (engine->weights->paused_by_us || clock_now() < engine->weights->stray_pause_ns);
+    bool from_scheduler = label_is_per_process(engine) && engine_can(engine, CAN_SHARE_LABEL);
+    buf_add_text(&call->target, from_scheduler ? "/server_info" : "/model_info");
+}
+
+/* Where the processes disagree, only the scheduler's label counts. An engine with none is one that shows no label. */
+static struct str find_label(const struct engine *engine, struct str json)
+{
+    return json_get(label_is_per_process(engine) ? json_first(json_get(json, "internal_states")) : json,
+                    "weight_version");
 }
 
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call)
@@ -125,27 +131,28 @@ static void abort_call(const struct engine *engine, enum route route, const char
 
 const struct engine_kind kind_sglang = {
     .name = "sglang",
-    .project = PROJECT_SGLANG,
-    .owned_by = "sglang",
+    .owned_by = {"sglang"},
+    .sign_route = "/model_info",
+    .sign_member = "model_path",
+    .releases = &sglang_releases,
     .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
-    .describe =
-        (const struct admin_step[]){
-            {.target = "/server_info", .read = read_server_info, .any_status = true, .optional = true},
-            {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
-            {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true},
-            {0},
-        },
+    .describe = STEPS({.target = "/server_info", .read = read_server_info, .any_status = true, .optional = true},
+                      {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
+                      {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true}),
     .poll =
-        (const struct admin_step[]){
-            {.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true},
-            {.target = "/continue_generation", .body = "{}", .ask = if_perhaps_left_paused, .optional = true},
-            {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
-            {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
-            {.target = "/metrics", .read = read_metrics, .optional = true},
-            {0},
-        },
+        STEPS({.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true},
+              {.target = "/continue_generation", .body = "{}", .ask = step_if_perhaps_left_paused, .optional = true},
+              {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
+              {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
+              {.target = "/metrics", .read = read_metrics, .optional = true}),
     .sync = &sglang_sync,
+    .generation = &generation_sglang,
+    .label_ask = ask_for_label,
+    .label_in = find_label,
+    .close_update_route = "/end_weight_update",
     .stamp_is_label = true,
+    .label_is_per_process = true,
+    .label_call_aborts = true,
     .paused_text = "it is not ready: someone else paused it, or it is starting or unhealthy",
     .timed_out_text = "running timeout",
     .lost_text = "etract", /* "Retracted", "Retraction", "cannot be retracted" */

@@ -6,9 +6,10 @@
 #include "engines/sglang/sync.h"
 
 #include "base/json/write.h"
-#include "engines/engine.h"
 #include "engines/refusal.h"
 #include "engines/sglang/keys.h"
+#include "engines/sglang/releases.h"
+#include "engines/stamp.h"
 
 void sglang_read_parallelism(struct engine *engine, struct str info)
 {
@@ -30,7 +31,7 @@ void sglang_read_parallelism(struct engine *engine, struct str info)
 
 bool sglang_ask_for_label(const struct step_context *context, struct admin_message *call)
 {
-    buf_add_text(&call->target, weights_label_route(context->engine));
+    label_ask(context->engine, call);
     return true;
 }
 
@@ -38,7 +39,7 @@ enum step_verdict sglang_read_label(const struct step_context *context)
 {
     if (context->status != 200)
         return context->status == 404 ? STEP_NEXT : step_refused(context);
-    weights_see_label(context->engine, context->json);
+    stamp_see(context->engine, label_in(context->engine, context->json));
     return STEP_NEXT;
 }
 
@@ -126,6 +127,21 @@ static enum step_verdict read_flush(const struct step_context *context)
     return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
 }
 
+/*
+ * SGLang looks for a checkpoint's files before it writes anything, and has a message for not finding them. The reply
+ * holds a message for each data-parallel rank, and none from the other hosts of an engine that spans several.
+ */
+static bool found_no_checkpoint(const struct engine *engine, struct str json)
+{
+    struct buf message = {0};
+    json_decode(json_get(json, "message"), &message);
+    bool all = engine->capabilities.parallelism.hosts <= 1;
+    for (const char *part = buf_text(&message); all && part; part = strstr(part + 1, " | "))
+        all = str_starts(str_from(part + strspn(part, " |")), "Failed to get weights iterator");
+    buf_free(&message);
+    return all;
+}
+
 #define CLOSE_OLD_UPDATE                                                                            \
     {                                                                                               \
         .target = "/end_weight_update", .body = "{}", .ask = step_if_was_in_doubt, .optional = true \
@@ -145,65 +161,46 @@ static enum step_verdict read_flush(const struct step_context *context)
 const struct sync_calls sglang_sync = {
     .check = sglang_check_steps,
     /* `retract` frees the requests' memory, so that the flush works, and they compute their context again. */
-    .pause = (const struct admin_step[]){{.target = "/pause_generation",
-                                          .body = "{\"mode\":\"retract\"}",
-                                          .ask = step_if_to_pause,
-                                          .read = step_read_change,
-                                          .any_status = true},
-                                         {0}},
-    .reload =
-        (const struct admin_step[]){
-            CLOSE_OLD_UPDATE,
-            {.target = "/update_weights_from_disk",
-             .ask = ask_reload,
-             .read = step_read_change,
-             .any_status = true,
-             .resend = RESEND_IF_BUSY},
-            {0},
-        },
+    .pause = STEPS({.target = "/pause_generation",
+                    .body = "{\"mode\":\"retract\"}",
+                    .ask = step_if_to_pause,
+                    .read = step_read_change,
+                    .any_status = true}),
+    .reload = STEPS(CLOSE_OLD_UPDATE, {.target = "/update_weights_from_disk",
+                                       .ask = ask_reload,
+                                       .read = step_read_change,
+                                       .any_status = true,
+                                       .resend = RESEND_IF_BUSY}),
     .native =
         (const struct admin_step *const[COLLECTIVE_CALLS]){
-            [COLLECTIVE_JOIN] =
-                (const struct admin_step[]){
-                    CLOSE_OLD_UPDATE,
-                    DESTROY_GROUP,
-                    {.target = "/init_weights_update_group",
-                     .ask = ask_init,
-                     .read = step_read_change,
-                     .any_status = true,
-                     .resend = RESEND_NEVER},
-                    {0},
-                },
-            [COLLECTIVE_START] = (const struct admin_step[]){BRACKET("/begin_weight_update", .ask = ask_begin), {0}},
-            [COLLECTIVE_BUCKET] =
-                (const struct admin_step[]){
-                    {.target = "/update_weights_from_distributed",
-                     .ask = ask_update,
-                     .read = step_read_change,
-                     .any_status = true,
-                     .resend = RESEND_NEVER},
-                    {0},
-                },
-            [COLLECTIVE_FINISH] =
-                (const struct admin_step[]){
-                    {.target = "/update_weight_version",
-                     .ask = ask_label,
-                     .read = step_read_if_present,
-                     .any_status = true,
-                     .resend = RESEND_NEVER},
-                    BRACKET("/end_weight_update", .body = "{}"),
-                    {0},
-                },
-            [COLLECTIVE_LEAVE] = (const struct admin_step[]){DESTROY_GROUP, {0}},
+            [COLLECTIVE_JOIN] = STEPS(CLOSE_OLD_UPDATE, DESTROY_GROUP,
+                                      {.target = "/init_weights_update_group",
+                                       .ask = ask_init,
+                                       .read = step_read_change,
+                                       .any_status = true,
+                                       .resend = RESEND_NEVER}),
+            [COLLECTIVE_START] = STEPS(BRACKET("/begin_weight_update", .ask = ask_begin)),
+            [COLLECTIVE_BUCKET] = STEPS({.target = "/update_weights_from_distributed",
+                                         .ask = ask_update,
+                                         .read = step_read_change,
+                                         .any_status = true,
+                                         .resend = RESEND_NEVER}),
+            [COLLECTIVE_FINISH] = STEPS({.target = "/update_weight_version",
+                                         .ask = ask_label,
+                                         .read = step_read_if_present,
+                                         .any_status = true,
+                                         .resend = RESEND_NEVER},
+                                        BRACKET("/end_weight_update", .body = "{}")),
+            [COLLECTIVE_LEAVE] = STEPS(DESTROY_GROUP),
         },
-    .flush =
-        (const struct admin_step[]){{.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true},
-                                    {0}},
-    .verify =
-        (const struct admin_step[]){
-            {.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true}, {0}},
-    .resume =
-        (const struct admin_step[]){{.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}, {0}},
+    .flush = STEPS({.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true}),
+    .verify = STEPS({.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true}),
+    .resume = STEPS({.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}),
     .group_kind = "sglang",
+    .nccl_needs = sglang_nccl_needs,
+    .hindrance = sglang_hindrance,
+    .behind_401 = &sglang_other_admin_key,
+    .behind_403 = &sglang_no_admin_key,
+    .failed_before_loading = found_no_checkpoint,
     .pauses_only_to_freeze = true,
 };

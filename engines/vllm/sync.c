@@ -2,9 +2,10 @@
 #include "engines/vllm/sync.h"
 
 #include "base/json/write.h"
-#include "engines/engine.h"
 #include "engines/extension.h"
 #include "engines/refusal.h"
+#include "engines/stamp.h"
+#include "engines/vllm/releases.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,7 +50,7 @@ void vllm_read_parallelism(struct engine *engine, struct str config)
 
 enum step_verdict vllm_read_label(const struct step_context *context)
 {
-    engine_see_stamp(context->engine, json_get(context->json, "weight_version"));
+    stamp_see(context->engine, json_get(context->json, "weight_version"));
     return STEP_NEXT;
 }
 
@@ -183,87 +184,88 @@ static bool if_left_open(const struct step_context *context, struct admin_messag
     return context->task->was_left_open;
 }
 
+static bool ask_rpc(const struct step_context *context, struct admin_message *call)
+{
+    enum collective_call which = (enum collective_call)context->step->tag;
+    struct str method = extension_method(context->task, which);
+    if (!method.ptr)
+        return false;
+    json_open_object(&call->body, NULL);
+    json_put_raw(&call->body, "method", method);
+    extension_put_arguments(context->task, which, &call->body);
+    json_close_object(&call->body);
+    return true;
+}
+
+/* A method fails by raising. One that returns False instead, which arrives as text, is heard too. */
+static enum step_verdict read_results(const struct step_context *context)
+{
+    for (struct str rest = json_elements(json_get(context->json, "results")), result; json_next(&rest, NULL, &result);)
+        if (json_string_is(result, "False") || str_is(result, "false") || str_is(json_get(result, "success"), "false"))
+            return step_refused(context);
+    return context->status / 100 == 2 ? STEP_NEXT : step_read_change(context);
+}
+
+#define RPC(call)                                \
+    [call] = STEPS({.target = "/collective_rpc", \
+                    .ask = ask_rpc,              \
+                    .read = read_results,        \
+                    .any_status = true,          \
+                    .tag = (call),               \
+                    .resend = RESEND_NEVER})
+
 #define CLOSE_OLD_UPDATE                                                                       \
     {                                                                                          \
         .target = "/finish_weight_update", .body = "{}", .ask = if_left_open, .optional = true \
     }
 
 const struct sync_calls vllm_sync = {
-    .check = (const struct admin_step[]){{.target = "/is_paused", .read = read_dev_mode, .any_status = true}, {0}},
-    .measure =
-        (const struct admin_step[]){
-            {.target = "/get_world_size", .ask = ask_size, .read = read_size, .optional = true},
-            {0},
-        },
-    .pause =
-        (const struct admin_step[]){
-            {.target = "/pause", .body = "{}", .ask = ask_pause, .read = step_read_change, .any_status = true}, {0}},
-    .reload = (const struct admin_step[]){CLOSE_OLD_UPDATE,
-                                          {.target = "/collective_rpc",
-                                           .ask = ask_reload,
-                                           .read = step_read_change,
-                                           .any_status = true,
-                                           .resend = RESEND_IF_BUSY},
-                                          {0}},
+    .check = STEPS({.target = "/is_paused", .read = read_dev_mode, .any_status = true}),
+    .measure = STEPS({.target = "/get_world_size", .ask = ask_size, .read = read_size, .optional = true}),
+    .pause = STEPS({.target = "/pause", .body = "{}", .ask = ask_pause, .read = step_read_change, .any_status = true}),
+    .reload = STEPS(CLOSE_OLD_UPDATE, {.target = "/collective_rpc",
+                                       .ask = ask_reload,
+                                       .read = step_read_change,
+                                       .any_status = true,
+                                       .resend = RESEND_IF_BUSY}),
     .native =
         (const struct admin_step *const[COLLECTIVE_CALLS]){
-            [COLLECTIVE_JOIN] =
-                (const struct admin_step[]){
-                    CLOSE_OLD_UPDATE,
-                    {.target = "/shutdown_weight_transfer_engine",
-                     .body = "{}",
-                     .ask = step_if_in_a_group,
-                     .optional = true},
-                    {.target = "/init_weight_transfer_engine",
-                     .ask = ask_init,
-                     .read = step_read_change,
-                     .any_status = true,
-                     .resend = RESEND_NEVER},
-                    {0},
-                },
-            [COLLECTIVE_START] =
-                (const struct admin_step[]){
-                    {.target = "/start_weight_update",
-                     .body = "{}",
-                     .read = step_read_change_if_present,
-                     .any_status = true,
-                     .resend = RESEND_NEVER},
-                    {0},
-                },
-            [COLLECTIVE_BUCKET] = (const struct admin_step[]){{.target = "/update_weights",
-                                                               .ask = ask_update,
-                                                               .read = step_read_change,
-                                                               .any_status = true,
-                                                               .resend = RESEND_NEVER},
-                                                              {0}},
-            [COLLECTIVE_FINISH] =
-                (const struct admin_step[]){
-                    {.target = "/finish_weight_update",
-                     .body = "{}",
-                     .read = step_read_if_present,
-                     .any_status = true,
-                     .resend = RESEND_NEVER},
-                    {0},
-                },
-            [COLLECTIVE_LEAVE] =
-                (const struct admin_step[]){
-                    {.target = "/shutdown_weight_transfer_engine", .body = "{}", .optional = true}, {0}},
+            [COLLECTIVE_JOIN] = STEPS(CLOSE_OLD_UPDATE,
+                                      {.target = "/shutdown_weight_transfer_engine",
+                                       .body = "{}",
+                                       .ask = step_if_in_a_group,
+                                       .optional = true},
+                                      {.target = "/init_weight_transfer_engine",
+                                       .ask = ask_init,
+                                       .read = step_read_change,
+                                       .any_status = true,
+                                       .resend = RESEND_NEVER}),
+            [COLLECTIVE_START] = STEPS({.target = "/start_weight_update",
+                                        .body = "{}",
+                                        .read = step_read_change_if_present,
+                                        .any_status = true,
+                                        .resend = RESEND_NEVER}),
+            [COLLECTIVE_BUCKET] = STEPS({.target = "/update_weights",
+                                         .ask = ask_update,
+                                         .read = step_read_change,
+                                         .any_status = true,
+                                         .resend = RESEND_NEVER}),
+            [COLLECTIVE_FINISH] = STEPS({.target = "/finish_weight_update",
+                                         .body = "{}",
+                                         .read = step_read_if_present,
+                                         .any_status = true,
+                                         .resend = RESEND_NEVER}),
+            [COLLECTIVE_LEAVE] = STEPS({.target = "/shutdown_weight_transfer_engine", .body = "{}", .optional = true}),
         },
-    .extension = extension_rpc_calls,
-    .flush =
-        (const struct admin_step[]){
-            {.target = "/reset_prefix_cache", .body = "{}", .ask = ask_reset, .read = read_reset}, {0}},
+    .extension = (const struct admin_step *const[COLLECTIVE_CALLS]){RPC(COLLECTIVE_JOIN), RPC(COLLECTIVE_START),
+                                                                    RPC(COLLECTIVE_BUCKET), RPC(COLLECTIVE_FINISH),
+                                                                    RPC(COLLECTIVE_LEAVE)},
+    .flush = STEPS({.target = "/reset_prefix_cache", .body = "{}", .ask = ask_reset, .read = read_reset}),
     .verify =
-        (const struct admin_step[]){
-            {.target = "/update_weight_version", .ask = ask_label, .read = step_read_if_present, .any_status = true},
-            {.target = "/is_paused", .read = read_still_paused},
-            {0},
-        },
-    .resume =
-        (const struct admin_step[]){
-            {.target = "/resume", .body = "{}", .ask = step_if_paused_by_us},
-            {.target = "/weight_info", .read = vllm_read_label, .optional = true},
-            {0},
-        },
+        STEPS({.target = "/update_weight_version", .ask = ask_label, .read = step_read_if_present, .any_status = true},
+              {.target = "/is_paused", .read = read_still_paused}),
+    .resume = STEPS({.target = "/resume", .body = "{}", .ask = step_if_paused_by_us},
+                    {.target = "/weight_info", .read = vllm_read_label, .optional = true}),
     .group_kind = "vllm",
+    .hindrance = vllm_hindrance,
 };

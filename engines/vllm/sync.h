@@ -4,7 +4,6 @@
 #include "engines/kind.h"
 
 extern const struct sync_calls vllm_sync;
-extern const struct admin_step vllm_describe_steps[], vllm_poll_steps[];
 
 /* `config` is the "vllm_config" of /server_info. */
 void vllm_read_parallelism(struct engine *engine, struct str config);

@@ -1,10 +1,13 @@
 /* vLLM. Routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
+#include "engines/vllm/vllm.h"
 
-#include "engines/engine.h"
+#include "engines/generation.h"
+#include "engines/stamp.h"
+#include "engines/vllm/releases.h"
 #include "engines/vllm/sync.h"
 #include "protocol/prometheus.h"
 
-#include <math.h>
+#define RUST_FRONT_END "vllm-frontend-rs" /* It gives this as the owner of its models. */
 
 /* A server that fronts part of a deployment labels its ranks from where that part begins, and takes them from 0. */
 static bool rank_of(const struct capabilities *capabilities, const struct series *series, uint32_t *rank)
@@ -71,9 +74,18 @@ static enum step_verdict read_config(const struct step_context *context)
     return STEP_NEXT;
 }
 
+/* This `ask` never skips its step. It reads the list of models, which has come by now. */
+static bool note_front_end(const struct step_context *context, struct admin_message *call)
+{
+    (void)call;
+    struct str first = json_first(json_get(json_parse(buf_str(&context->engine->models), NULL), "data"));
+    context->engine->found.takes_global_ranks = json_string_is(json_get(first, "owned_by"), RUST_FRONT_END);
+    return true;
+}
+
 static enum step_verdict read_release(const struct step_context *context)
 {
-    engine_see_release(context->engine, json_get(context->json, "version"));
+    stamp_copy(json_get(context->json, "version"), context->engine->found.release, RELEASE_BYTES);
     return STEP_NEXT;
 }
 
@@ -188,7 +200,7 @@ static void abort_call(const struct engine *engine, enum route route, const char
 }
 
 const struct admin_step vllm_describe_steps[] = {
-    {.target = "/version", .read = read_release, .optional = true},
+    {.target = "/version", .ask = note_front_end, .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
     {.target = "/server_info?config_format=json", .read = read_config, .any_status = true, .optional = true},
     {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
@@ -219,12 +231,16 @@ const struct admin_step vllm_poll_steps[] = {
 
 const struct engine_kind kind_vllm = {
     .name = "vllm",
-    .project = PROJECT_VLLM,
-    .owned_by = "vllm",
+    .owned_by = {"vllm", RUST_FRONT_END},
+    .sign_route = "/version",
+    .sign_member = "version",
+    .releases = &vllm_releases,
     .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe = vllm_describe_steps,
     .poll = vllm_poll_steps,
     .sync = &vllm_sync,
+    .generation = &generation_vllm,
+    .forwarded_metrics = "vllm:",
     .stamp_is_label = true,
     .paused_text = "someone else paused it",
     .carries_id = ID_IN_HEADER,

@@ -1,0 +1,46 @@
+/* Reads stamps and labels. A kind that names no routes of its own for them is sent those that most trainers call. */
+#include "engines/stamp.h"
+
+#include <stdio.h>
+
+void stamp_copy(struct str value, char *text, size_t size)
+{
+    struct buf decoded = {0}, printable = {0};
+    if (!json_decode(value, &decoded) && json_type_of(value) == JSON_NUMBER)
+        buf_add_str(&decoded, value);
+    buf_add_printable(&printable, buf_str(&decoded));
+    snprintf(text, size, "%s", buf_text(&printable));
+    buf_free(&decoded);
+    buf_free(&printable);
+}
+
+void stamp_see(struct engine *engine, struct str value)
+{
+    stamp_copy(value, engine->seen.stamp, STAMP_BYTES);
+}
+
+void label_ask(const struct engine *engine, struct admin_message *call)
+{
+    const struct engine_kind *kind = engine->capabilities.kind;
+    if (kind && kind->label_ask)
+        kind->label_ask(engine, call);
+    else
+        buf_add_text(&call->target, "/weight_info");
+}
+
+struct str label_in(const struct engine *engine, struct str json)
+{
+    const struct engine_kind *kind = engine->capabilities.kind;
+    return kind && kind->label_in ? kind->label_in(engine, json) : json_get(json, "weight_version");
+}
+
+bool label_is_per_process(const struct engine *engine)
+{
+    return engine->capabilities.api_processes > 1 && engine->capabilities.kind->label_is_per_process;
+}
+
+const char *close_update_route(const struct engine *engine)
+{
+    const struct engine_kind *kind = engine->capabilities.kind;
+    return kind && kind->close_update_route ? kind->close_update_route : "/finish_weight_update";
+}

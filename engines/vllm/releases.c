@@ -1,0 +1,43 @@
+/* What each release of vLLM can do, and what its release or its flags rule out for weight syncs. */
+#include "engines/vllm/releases.h"
+
+static const struct release_row rows[] = {
+    {CAN_ABORT, RELEASE(0, 26, 0), ASSUME_NOT, STILL}, /* It also takes dev mode, and can be tried. */
+    {CAN_SEE_END_WHEN_ABORTED, ALWAYS, ASSUME_SO, STILL},
+    {CAN_SEE_END_AT_LIMIT, ALWAYS, ASSUME_SO, STILL},
+    {CAN_RETURN_COMPLETION_IDS, ALWAYS, ASSUME_SO, STILL},
+    {CAN_SKIP_EXPERT_ROWS, ALWAYS, ASSUME_SO, STILL},
+    {CAN_PACK_IN_INIT, RELEASE(0, 28, 0), ASSUME_SO, STILL},
+    {CAN_JOIN_BY_UNIQUE_ID, RELEASE(0, 31, 0), ASSUME_NOT, STILL},
+    {CAN_UPDATE_WITHOUT_KEY, ALWAYS, ASSUME_SO, STILL},
+    {CAN_FLUSH_WHILE_PAUSED, ALWAYS, ASSUME_SO, STILL},
+    {CAN_SHARE_LABEL, ALWAYS, ASSUME_SO, STILL},
+    {CAN_SHOW_PAUSE, ALWAYS, ASSUME_SO, STILL},
+    {CAN_OFFSET_BY_TOKENS, RELEASE(0, 32, 0), ASSUME_SO, STILL},
+    {CAN_RELOAD_WITH_LORA, RELEASE(0, 28, 0), ASSUME_SO, STILL},
+    {0},
+};
+
+const struct release_table vllm_releases = {.newest = RELEASE(0, 35, ANY_PATCH), .rows = rows};
+
+static const struct hindrance no_dev_mode = {"it has no routes for weight syncs, pauses or aborts",
+                                             "start vLLM with VLLM_SERVER_DEV_MODE=1 in its environment"};
+static const struct hindrance no_transfer_engine = {"it takes new weights only from disk",
+                                                    "for NCCL, add --weight-transfer-config '{\"backend\":\"nccl\"}'"};
+static const struct hindrance lora_hides_weights = {
+    "with LoRA enabled, its release cannot reload a checkpoint from disk",
+    "start it without --enable-lora, or use vLLM 0.28 or later"};
+
+const struct hindrance *vllm_hindrance(const struct engine *engine, enum hindered what)
+{
+    const struct capabilities *capabilities = &engine->capabilities;
+    if (what == HINDERS_SYNCS && capabilities->admin == ADMIN_OTHER_KEY)
+        return hindrance_behind_status(engine, 401);
+    if (what == HINDERS_SYNCS && capabilities->admin == ADMIN_MISSING)
+        return &no_dev_mode;
+    if (what == HINDERS_JOINING && capabilities->parallelism.lacks_transfer_engine)
+        return &no_transfer_engine;
+    if (what == HINDERS_DISK_SYNCS && capabilities->has_lora && !engine_can(engine, CAN_RELOAD_WITH_LORA))
+        return &lora_hides_weights;
+    return NULL;
+}
