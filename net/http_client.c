@@ -5,7 +5,7 @@
 #include "net/conn.h"
 #include "net/http_reader.h"
 #include "net/limits.h"
-#include "net/worker.h"
+#include "net/lookup.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -15,18 +15,13 @@
 #define STALE_NS SECOND      /* a close any later than this after reuse was not a keep-alive race */
 #define CONNECT_NS (10 * SECOND)
 
-struct lookup {
-    struct addresses found;
-    struct error error;
-};
-
 struct http_origin {
     struct event_base *base;
     struct endpoint endpoint;
     char *prefix;
-    struct buf host_line, head;
+    struct buf host_line;
     struct addresses addresses; /* none while a name is unresolved */
-    struct worker *resolver;    /* NULL for a literal address */
+    bool has_name;              /* and not a literal address */
     struct lookup *lookup;      /* while one runs */
     struct error lookup_error;  /* of the last one; empty if it succeeded */
     struct list idle, busy;
@@ -41,10 +36,13 @@ struct http_call {
     struct http_reader reader;
     const struct http_call_handler *handler; /* NULL while idle, and once cancelled */
     void *arg;
+    struct buf head;                           /* of the request, kept with its body's parts to send it again */
+    struct str parts[1 + HTTP_MAX_BODY_PARTS]; /* the head, then the borrowed body */
+    size_t part_count;
     uint64_t reused_ns, deadline_ns;
     size_t next_address;
     int connect_errno;
-    bool idle, awaits_lookup, in_handler, paused;
+    bool idle, awaits_lookup, in_handler, paused, retry_stale, retried;
 };
 
 static void call_free(struct http_call *call)
@@ -53,6 +51,7 @@ static void call_free(struct http_call *call)
     timer_stop(&call->timer);
     list_remove(call->idle ? &call->origin->idle : &call->origin->busy, &call->link);
     http_message_free(&call->reader.message);
+    buf_free(&call->head);
     free(call);
 }
 
@@ -76,6 +75,7 @@ static void end_call(struct http_call *call, enum http_outcome outcome, const ch
     const struct http_call_handler *handler = call->handler;
     void *arg = call->arg;
     struct http_message reply = call->reader.message;
+    struct http_result result = {outcome, problem, &reply};
     call->reader.message = (struct http_message){0};
     if (reusable) {
         call->handler = NULL;
@@ -86,19 +86,8 @@ static void end_call(struct http_call *call, enum http_outcome outcome, const ch
     } else {
         call_free(call);
     }
-    handler->done(arg, &(struct http_result){outcome, problem, &reply});
+    handler->done(arg, &result);
     http_message_free(&reply);
-}
-
-static void broke(struct http_call *call, const char *problem)
-{
-    bool stale = call->reused_ns && !call->reader.begun && clock_now() - call->reused_ns < STALE_NS;
-    struct http_origin *origin = call->origin;
-    if (stale)
-        empty_pool(origin);
-    end_call(call, stale ? HTTP_STALE : HTTP_BROKEN, problem, false);
-    if (stale && origin->dropped)
-        origin->dropped(origin->dropped_arg);
 }
 
 static void arm_deadline(struct http_call *call)
@@ -142,7 +131,7 @@ static void never_connected(struct http_call *call)
 {
     int cause = call->connect_errno ? call->connect_errno : ETIMEDOUT;
     bool starved = cause == EMFILE || cause == ENFILE || cause == ENOBUFS || cause == ENOMEM || cause == EADDRNOTAVAIL;
-    if (call->origin->resolver && !starved)
+    if (call->origin->has_name && !starved)
         call->origin->addresses.count = 0; /* the name may have moved */
     const char *unresolved = call->origin->lookup_error.text;
     enum http_outcome outcome = starved ? HTTP_STARVED : cause == ECONNREFUSED ? HTTP_PORT_CLOSED : HTTP_UNREACHABLE;
@@ -163,30 +152,20 @@ static void on_timer(void *arg)
     else if (call->deadline_ns && clock_now() >= call->deadline_ns)
         end_call(call, HTTP_TIMED_OUT, "no reply in time", false);
     else
-        arm_deadline(call); /* that was the deadline for connecting */
+        arm_deadline(call); /* What fired was the deadline for connecting. */
 }
 
-static void look_up(void *arg)
+static void on_looked_up(void *arg, const struct addresses *found, const struct error *error)
 {
     struct http_origin *origin = arg;
-    struct lookup *lookup = origin->lookup;
-    endpoint_resolve(&origin->endpoint, false, &lookup->found, &lookup->error);
-}
-
-static void on_looked_up(void *arg)
-{
-    struct http_origin *origin = arg;
-    struct lookup *lookup = origin->lookup;
-    origin->lookup = NULL;
-    origin->addresses = lookup->found;
-    origin->lookup_error = lookup->error;
+    origin->addresses = *found;
+    origin->lookup_error = *error;
     LIST_FOR_EACH (call, &origin->busy, struct http_call, link) {
         if (call->awaits_lookup) {
             call->awaits_lookup = false;
             connect_next(call);
         }
     }
-    free(lookup);
 }
 
 static void open_connection(struct http_call *call)
@@ -203,10 +182,29 @@ static void open_connection(struct http_call *call)
     }
     call->awaits_lookup = true;
     await_connection(call);
-    if (!origin->lookup) {
-        origin->lookup = mem_zalloc(sizeof *origin->lookup);
-        worker_run(origin->resolver, look_up, on_looked_up, origin);
+    if (!origin->lookup)
+        lookup_start(&origin->lookup, origin->base, &origin->endpoint, on_looked_up, origin);
+}
+
+static void broke(struct http_call *call, const char *problem)
+{
+    bool stale = call->reused_ns && !call->reader.begun && clock_now() - call->reused_ns < STALE_NS;
+    struct http_origin *origin = call->origin;
+    if (stale)
+        empty_pool(origin);
+    if (stale && call->retry_stale) {
+        conn_close(&call->conn);
+        conn_init(&call->conn, call->conn.events);
+        call->reused_ns = call->next_address = 0;
+        call->connect_errno = 0;
+        call->retried = true;
+        conn_write(&call->conn, call->parts, call->part_count, 0);
+        open_connection(call);
+    } else {
+        end_call(call, stale ? HTTP_STALE : HTTP_BROKEN, problem, false);
     }
+    if (stale && origin->dropped)
+        origin->dropped(origin->dropped_arg);
 }
 
 /* False if the handler cancelled the call, which is then gone. */
@@ -291,8 +289,7 @@ struct http_origin *http_origin_new(struct event_base *base, const struct http_u
     endpoint_format(&url->endpoint, &origin->host_line);
     buf_add_text(&origin->host_line, "\r\n");
     struct error not_literal;
-    if (!endpoint_resolve(&url->endpoint, true, &origin->addresses, &not_literal))
-        origin->resolver = worker_new(base);
+    origin->has_name = !endpoint_resolve(&url->endpoint, true, &origin->addresses, &not_literal);
     return origin;
 }
 
@@ -303,9 +300,8 @@ void http_origin_free(struct http_origin *origin)
     empty_pool(origin);
     LIST_FOR_EACH (call, &origin->busy, struct http_call, link)
         call_free(call);
-    worker_free(origin->resolver);
+    lookup_cancel(&origin->lookup);
     buf_free(&origin->host_line);
-    buf_free(&origin->head);
     free(origin->prefix);
     free(origin);
 }
@@ -342,13 +338,12 @@ static struct http_call *take_connection(struct http_origin *origin, bool fresh)
 static void send_request(struct http_call *call, const struct http_request *request)
 {
     struct http_origin *origin = call->origin;
-    struct str parts[1 + HTTP_MAX_BODY_PARTS];
     size_t length = 0;
     for (size_t i = 0; i < request->body_parts; i++) {
-        parts[1 + i] = request->body[i];
+        call->parts[1 + i] = request->body[i];
         length += request->body[i].len;
     }
-    struct buf *head = &origin->head;
+    struct buf *head = &call->head;
     head->len = 0;
     buf_add_text(head, request->method);
     buf_add_char(head, ' ');
@@ -362,8 +357,9 @@ static void send_request(struct http_call *call, const struct http_request *requ
         buf_add_text(head, "\r\n");
     }
     buf_add_text(head, "\r\n");
-    parts[0] = buf_str(head);
-    conn_write(&call->conn, parts, 1 + request->body_parts, 1);
+    call->parts[0] = buf_str(head);
+    call->part_count = 1 + request->body_parts;
+    conn_write(&call->conn, call->parts, call->part_count, 0);
 }
 
 struct http_call *http_call_start(struct http_origin *origin, const struct http_request *request,
@@ -372,6 +368,8 @@ struct http_call *http_call_start(struct http_origin *origin, const struct http_
     struct http_call *call = take_connection(origin, request->fresh);
     call->handler = handler;
     call->arg = arg;
+    call->retry_stale = request->retry_stale;
+    call->retried = false;
     call->reader.max_body = request->max_body ? request->max_body : UINT64_MAX;
     call->deadline_ns = request->timeout_ns ? clock_now() + request->timeout_ns : 0;
     send_request(call, request);

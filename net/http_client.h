@@ -21,10 +21,10 @@ struct http_request {
     struct str headers;     /* whole lines, without Host and the framing headers */
     const struct str *body; /* the bytes are borrowed until the call ends */
     size_t body_parts;
-    uint64_t
-        timeout_ns;    /* for the whole call. 0 for none: it is then bulk work, and leaves the reserve of descriptors */
-    uint64_t max_body; /* of the reply; 0 for no limit */
-    bool fresh;        /* on a new connection, which cannot have gone stale in the pool */
+    uint64_t timeout_ns; /* for the whole call. With 0 for none it is bulk work, which leaves descriptors in reserve */
+    uint64_t max_body;   /* of the reply; 0 for no limit */
+    bool fresh;          /* Use a new connection, which cannot have gone stale in the pool. */
+    bool retry_stale;    /* Instead of ending as HTTP_STALE, send it again on a new connection, by the same deadline. */
 };
 
 enum http_outcome {
@@ -52,7 +52,7 @@ struct http_call_handler {
 
 struct http_origin *http_origin_new(struct event_base *base, const struct http_url *url);
 
-/* Calls that are still open end without a word. Not to be called from a handler. */
+/* Calls that are still open end without a call to `done`. Not to be called from a handler. */
 void http_origin_free(struct http_origin *origin);
 
 /* `dropped` is called when the server closes a pooled connection early, as one that is restarting does. */

@@ -1,5 +1,8 @@
-/* Written to hiredis 0.14, which has no timeouts and resolves names by blocking; both are done here. */
+/* Written to hiredis 0.14, which has no timeouts and resolves names by blocking; deadlines and lookups are done here.
+ */
 #include "trace/store/redis_link.h"
+
+#include "base/backoff.h"
 
 #include <hiredis/adapters/libevent.h>
 #include <netdb.h>
@@ -18,7 +21,7 @@ static void went_down(struct redis_link *link, const char *problem)
     struct error error;
     redis_explain(&link->options->redis, *link->failure.text ? link->failure.text : problem, &error);
     link->failure.text[0] = '\0';
-    link->backoff_ns = MIN(MAX(2 * link->backoff_ns, FIRST_BACKOFF_NS), LAST_BACKOFF_NS);
+    link->backoff_ns = backoff_next(link->backoff_ns, FIRST_BACKOFF_NS, LAST_BACKOFF_NS);
     timer_after(&link->timer, link->backoff_ns);
     link->events->down(link->arg, error.text);
 }
@@ -109,22 +112,14 @@ static void attach(struct redis_link *link, redisAsyncContext *context)
     greet(link);
 }
 
-static void look_up(void *arg)
+static void on_looked_up(void *arg, const struct addresses *found, const struct error *error)
 {
     struct redis_link *link = arg;
-    endpoint_resolve(&link->options->redis.endpoint, false, &link->addresses, &link->lookup_error);
-}
-
-static void on_looked_up(void *arg)
-{
-    struct redis_link *link = arg;
-    if (link->closing)
-        return;
-    if (!link->addresses.count) {
-        went_down(link, link->lookup_error.text);
+    if (!found->count) {
+        went_down(link, error->text);
         return;
     }
-    const struct address *address = &link->addresses.items[link->attempts++ % link->addresses.count];
+    const struct address *address = &found->items[link->attempts++ % found->count];
     char host[NI_MAXHOST] = "";
     getnameinfo((const struct sockaddr *)&address->storage, address->length, host, sizeof host, NULL, 0,
                 NI_NUMERICHOST);
@@ -134,8 +129,8 @@ static void on_looked_up(void *arg)
 static void on_timer(void *arg)
 {
     struct redis_link *link = arg;
-    if (!link->context && link->resolver) {
-        worker_run(link->resolver, look_up, on_looked_up, link);
+    if (!link->context && !*link->options->redis.socket_path) {
+        lookup_start(&link->lookup, link->base, &link->options->redis.endpoint, on_looked_up, link);
     } else if (!link->context) {
         attach(link, redisAsyncConnectUnix(link->options->redis.socket_path));
     } else if (*link->failure.text || (link->unanswered && !link->heard)) {
@@ -150,7 +145,6 @@ void redis_link_start(struct redis_link *link, struct event_base *base, const st
                       const struct redis_link_events *events, void *arg)
 {
     *link = (struct redis_link){.base = base, .options = options, .events = events, .arg = arg};
-    link->resolver = *options->redis.socket_path ? NULL : worker_new(base);
     timer_init(&link->timer, base, on_timer, link);
     timer_soon(&link->timer);
 }
@@ -158,7 +152,7 @@ void redis_link_start(struct redis_link *link, struct event_base *base, const st
 void redis_link_stop(struct redis_link *link)
 {
     link->closing = true;
-    worker_free(link->resolver);
+    lookup_cancel(&link->lookup);
     if (link->context)
         drop_context(link);
     timer_stop(&link->timer);

@@ -1,7 +1,7 @@
 /* One asynchronous connection to Redis that looks after itself: name lookup, greeting, deadline and reconnection. */
 #pragma once
 
-#include "net/worker.h"
+#include "net/lookup.h"
 #include "trace/store/redis.h"
 
 #include <hiredis/async.h>
@@ -31,10 +31,8 @@ struct redis_link {
     struct timer timer;   /* the deadline while there is a context, and the next attempt otherwise */
     struct error failure; /* set when the context is to be dropped */
 
-    struct worker *resolver;
-    struct addresses addresses;
-    struct error lookup_error;
-    size_t attempts;
+    struct lookup *lookup;
+    size_t attempts; /* Each attempt to connect takes the next of the host's addresses. */
 };
 
 void redis_link_start(struct redis_link *link, struct event_base *base, const struct store_options *options,
