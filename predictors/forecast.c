@@ -1,4 +1,4 @@
-/* Levels and offsets are in bins throughout. */
+/* Infers each group's distribution of lengths on a grid of bins, which are the unit of levels and offsets here. */
 #include "predictors/forecast.h"
 
 #include <math.h>
@@ -14,7 +14,7 @@
 #define FIRST_SPREAD 7.0 /* of levels: a factor of 3.4 */
 #define FIRST_DRIFT 2.0  /* of a level about its clue: a factor of 1.3 */
 #define FIRST_NOISE 2.2  /* the scale of a Student's t with 4 degrees of freedom */
-#define PRIOR_GROUPS 4.0 /* how much these count */
+#define PRIOR_GROUPS 4.0 /* the assumptions count as so many groups, and so many samples */
 #define PRIOR_SAMPLES 192.0
 
 #define LEAST_SPREAD 0.6
@@ -123,11 +123,11 @@ static void normalise(float *levels)
 }
 
 static void weigh_sibling(float *restrict levels, const struct population *population,
-                          const struct sightings *sightings, int sibling)
+                          const struct sibling_progress *progress, int sibling)
 {
-    double bins = to_bins(sightings->tokens[sibling]);
+    double bins = to_bins(progress->tokens[sibling]);
     int at = (int)bins + NO_OFFSET;
-    bool finished = sightings->finished >> sibling & 1;
+    bool finished = progress->finished >> sibling & 1;
     float own = finished ? 1 : (float)(floor(bins) + 1 - bins), beyond = finished ? 0 : 1;
     const float *noise = &population->noise[at], *tail = &population->noise_tail[at + 1];
     for (ptrdiff_t i = 0; i < LENGTH_BINS; i++)
@@ -136,11 +136,11 @@ static void weigh_sibling(float *restrict levels, const struct population *popul
 }
 
 /* Each sample's own progress conditions its outlook, so the level must not count it as well: one is left out. */
-static int furthest_unfinished(const struct sightings *sightings)
+static int furthest_unfinished(const struct sibling_progress *progress)
 {
     int furthest = -1;
-    for (int i = 0; i < SIGHTED_SIBLINGS; i++)
-        if (!(sightings->finished >> i & 1) && sightings->tokens[i] > (furthest < 0 ? 0 : sightings->tokens[furthest]))
+    for (int i = 0; i < TRACKED_SIBLINGS; i++)
+        if (!(progress->finished >> i & 1) && progress->tokens[i] > (furthest < 0 ? 0 : progress->tokens[furthest]))
             furthest = i;
     return furthest;
 }
@@ -160,7 +160,7 @@ static void spread_levels(struct forecast *restrict forecast, const struct popul
 }
 
 static void infer(struct forecast *forecast, struct population *population, const struct evidence *evidence,
-                  const struct sightings *sightings, float *levels, bool for_siblings)
+                  const struct sibling_progress *progress, float *levels, bool for_siblings)
 {
     double x;
     enum clue clue = find_clue(evidence, &x);
@@ -168,14 +168,14 @@ static void infer(struct forecast *forecast, struct population *population, cons
     if (clue)
         add_clued_prior(levels, 1 - WRONG_CLUES, population, clue, x);
     normalise(levels);
-    int left_out = furthest_unfinished(sightings);
-    for (int i = 0; i < SIGHTED_SIBLINGS; i++)
-        if (sightings->tokens[i] && i != left_out)
-            weigh_sibling(levels, population, sightings, i);
+    int left_out = furthest_unfinished(progress);
+    for (int i = 0; i < TRACKED_SIBLINGS; i++)
+        if (progress->tokens[i] && i != left_out)
+            weigh_sibling(levels, population, progress, i);
     if (for_siblings)
         spread_levels(forecast, population, levels);
     if (left_out >= 0)
-        weigh_sibling(levels, population, sightings, left_out);
+        weigh_sibling(levels, population, progress, left_out);
 
     double y = 0, yy = 0;
     for (int i = 0; i < LENGTH_BINS; i++) {
@@ -185,7 +185,7 @@ static void infer(struct forecast *forecast, struct population *population, cons
     forecast->clue = clue;
     forecast->vote = (struct regression){0};
     regression_add(&forecast->vote, &(struct regression){1, x, y, x * x, x * y, yy},
-                   left_out >= 0 || sightings->finished);
+                   left_out >= 0 || progress->finished);
 }
 
 /* Every group tells what levels are like, with a clue or without. */
@@ -197,16 +197,16 @@ static void cast_vote(struct regression *sums, const struct forecast *forecast, 
 }
 
 void forecast_update(struct forecast *forecast, struct population *population, const struct evidence *evidence,
-                     const struct sightings *sightings)
+                     const struct sibling_progress *progress)
 {
     float levels[LENGTH_BINS] = {0};
     cast_vote(population->live, forecast, -1);
-    infer(forecast, population, evidence, sightings, levels, true);
+    infer(forecast, population, evidence, progress, levels, true);
     cast_vote(population->live, forecast, 1);
 }
 
 /* A sample that was stopped is spread over the offsets that it might have reached. */
-static void learn_noise(struct population *population, const struct sightings *sightings, const float *levels)
+static void learn_noise(struct population *population, const struct sibling_progress *progress, const float *levels)
 {
     float drawn[NOISE_BINS] = {0}, reversed[LENGTH_BINS];
     double stopped[NOISE_BINS] = {0}, reaching = 0;
@@ -214,11 +214,11 @@ static void learn_noise(struct population *population, const struct sightings *s
         reversed[i] = levels[LENGTH_BINS - 1 - i];
     for (int i = 0; i < NOISE_BINS; i++)
         population->noise_counts[i] *= 1 - 1 / GROUPS_REMEMBERED;
-    for (int sibling = 0; sibling < SIGHTED_SIBLINGS; sibling++) {
-        if (!sightings->tokens[sibling])
+    for (int sibling = 0; sibling < TRACKED_SIBLINGS; sibling++) {
+        if (!progress->tokens[sibling])
             continue;
-        int at = (int)to_bins(sightings->tokens[sibling]) + NO_OFFSET;
-        bool finished = sightings->finished >> sibling & 1;
+        int at = (int)to_bins(progress->tokens[sibling]) + NO_OFFSET;
+        bool finished = progress->finished >> sibling & 1;
         for (int i = 0; finished && i < LENGTH_BINS; i++)
             drawn[at - (LENGTH_BINS - 1) + i] += reversed[i];
         for (int i = 0; !finished && i < LENGTH_BINS; i++)
@@ -232,18 +232,18 @@ static void learn_noise(struct population *population, const struct sightings *s
 }
 
 void forecast_retire(struct forecast *forecast, struct population *population, const struct evidence *evidence,
-                     const struct sightings *sightings)
+                     const struct sibling_progress *progress)
 {
     float levels[LENGTH_BINS] = {0};
     cast_vote(population->live, forecast, -1);
-    if (!sightings->finished && furthest_unfinished(sightings) < 0)
+    if (!progress->finished && furthest_unfinished(progress) < 0)
         return;
-    infer(forecast, population, evidence, sightings, levels, false);
+    infer(forecast, population, evidence, progress, levels, false);
     for (int clue = 0; clue < CLUES; clue++)
         regression_add(&population->past[clue], &population->past[clue], -1 / GROUPS_REMEMBERED);
     cast_vote(population->past, forecast, 1);
-    if (sightings->finished & (sightings->finished - 1)) /* one sample cannot tell noise from level */
-        learn_noise(population, sightings, levels);
+    if (progress->finished & (progress->finished - 1)) /* one sample cannot tell noise from level */
+        learn_noise(population, progress, levels);
 }
 
 static double survival_at(const struct forecast *forecast, double bins)

@@ -9,11 +9,11 @@
 
 #define LENGTH_BINS 64 /* four to a doubling, from 4 tokens to 262,144 */
 #define NOISE_BINS (2 * LENGTH_BINS - 1)
-#define SIGHTED_SIBLINGS 32 /* the first to arrive, which are a fair sample of a larger group */
+#define TRACKED_SIBLINGS 32 /* the first to arrive, which are a fair sample of a larger group */
 
 /* How far each sibling has got. All zeros is a group that has not begun. */
-struct sightings {
-    uint32_t tokens[SIGHTED_SIBLINGS];
+struct sibling_progress {
+    uint32_t tokens[TRACKED_SIBLINGS];
     uint32_t finished; /* a bit for each that has reached its own end */
 };
 
@@ -31,7 +31,7 @@ struct population {
     float noise[NOISE_BINS], noise_tail[NOISE_BINS + 1]; /* the chance of each offset, and of it or a larger one */
 };
 
-/* All zeros is one that has not been made yet. */
+/* The distribution of one group's lengths. All zeros is a forecast that has not been made yet. */
 struct forecast {
     float survival[LENGTH_BINS + 1]; /* the chance that a sibling reaches each bin */
     enum clue clue;
@@ -42,7 +42,7 @@ struct forecast {
 struct outlook {
     double remaining;
     double moment, next_moment; /* of what remains: the power URGENCY_POWER, and the one after it */
-    double steps, step_squares; /* that it runs within the span asked about, and the square of that */
+    double steps, step_squares; /* the decode steps that it runs within the span asked about, and their square */
     double squares;             /* of what remains */
 };
 
@@ -52,11 +52,11 @@ void population_init(struct population *population);
 
 /* Makes the forecast, or makes it again, and lets the population learn from it. */
 void forecast_update(struct forecast *forecast, struct population *population, const struct evidence *evidence,
-                     const struct sightings *sightings);
+                     const struct sibling_progress *progress);
 
-/* For a group with nothing left to run: what it showed becomes the population's past. */
+/* Call it when a group has nothing left to run: what it showed becomes the population's past. */
 void forecast_retire(struct forecast *forecast, struct population *population, const struct evidence *evidence,
-                     const struct sightings *sightings);
+                     const struct sibling_progress *progress);
 
 /* The chance that a sample is longer than `tokens`. */
 double forecast_survival(const struct forecast *forecast, double tokens);
@@ -64,8 +64,8 @@ double forecast_survival(const struct forecast *forecast, double tokens);
 /* The length that this share of samples stays within. */
 double forecast_quantile(const struct forecast *forecast, double share);
 
-/* For a sample that has `made` tokens and stops at `limit`. */
+/* The outlook of a sample that has `made` tokens and stops at `limit`. */
 struct outlook forecast_outlook(const struct forecast *forecast, double made, double limit, double span);
 
-/* For a sample with exactly so much left. */
+/* The outlook of a sample with exactly so much left. */
 struct outlook outlook_certain(double remaining, double span);

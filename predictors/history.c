@@ -1,3 +1,4 @@
+/* A map of prompts to their lengths, with a list by age that bounds it. */
 #include "predictors/history.h"
 
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* Weighted sums of exact lengths and of lower bounds. */
 #include "predictors/lengths.h"
 
 void lengths_add(struct lengths *lengths, double tokens, bool lower_bound)

@@ -94,14 +94,6 @@ void conversations_hold(struct map *holders, const struct job *job, uint32_t tok
     *holder = (struct holder){job->replica, tokens};
 }
 
-void conversations_free_holders(struct map *holders)
-{
-    size_t cursor = 0;
-    for (struct holder *holder; (holder = map_next(holders, &cursor));)
-        free(holder);
-    map_free(holders);
-}
-
 const struct holder *conversations_holder(const struct map *holders, struct str prompt)
 {
     const struct holder *found = NULL;

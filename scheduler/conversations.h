@@ -24,9 +24,8 @@ struct holder {
     uint32_t tokens;
 };
 
-/* `holders` maps the whole blocks of a prompt to the replica that ran it last, as prefix caches work in blocks too. */
+/* `holders` maps the whole blocks of a prompt, which is what engines cache, to a holder that it owns. */
 void conversations_hold(struct map *holders, const struct job *job, uint32_t tokens);
-void conversations_free_holders(struct map *holders);
 
 /* The holder of the longest known beginning of `prompt`, or NULL. */
 const struct holder *conversations_holder(const struct map *holders, struct str prompt);

@@ -1,5 +1,4 @@
-/* What a decode step costs on one replica, fitted online. Only the proportions have a prior; the time scale has none.
- */
+/* What a decode step costs on one replica, fitted online. The proportions have a prior, and the time scale none. */
 #pragma once
 
 #include "base/util.h"
@@ -19,12 +18,12 @@ struct stretch {
     double prefill_tokens;
 };
 
-/* All zeros is one that has seen nothing. */
+/* All zeros is a fit that has seen nothing. */
 struct cost_fit {
     double xx[COST_TERMS][COST_TERMS], xy[COST_TERMS];
     double surprise;                       /* the logarithm of recent step times over fitted ones */
     double usual_sequences, usual_context; /* the load at which the fit is surest */
-    double pools;                          /* that it has learned from, each by how far it was trusted */
+    double pools;                          /* how many it has learned from, each counted by how far it was trusted */
     struct pool {
         double seconds, steps, tokens, context_area, prefill_tokens;
     } pool;                        /* stretches that it has yet to learn from */

@@ -1,4 +1,7 @@
-#include "scheduler/sched.h"
+/* Sorts jobs into earlier and later while a weight sync runs, and holds the later ones until they have a replica. */
+#include "scheduler/gate.h"
+
+#include "scheduler/state.h"
 
 #define RELEASED_AT_ONCE 256
 
@@ -30,30 +33,26 @@ bool gate_is_holdout(const struct gate *gate, const struct job *job)
            (gate->earlier == EARLIER_CUT || must_finish(gate, job));
 }
 
-void gate_sort(struct gate *gate, struct job *job)
+void gate_defer_if_due(struct gate *gate, struct job *job)
 {
     if (gate->closed && !gate_is_later(gate, job) && !must_finish(gate, job)) {
         job->cohort = gate->cohort + 1;
-        job->plan.home = NULL; /* its cache is about to be flushed */
+        job->home = NULL; /* its cache is about to be flushed */
     }
-}
-
-static struct job *job_on(const struct replica *replica, size_t index)
-{
-    return CONTAINER_OF(replica->shortest.nodes[index], struct job, shortest_node);
 }
 
 static bool can_recall(const struct job *job)
 {
-    return plan_can_abort(job) || (job->spec.resumable && job->spec.abortable && job->replica->spec.can_recall);
+    const struct replica_spec *spec = &job->replica->spec;
+    return job->spec.resumable && job->spec.abortable && (spec->can_abort || spec->can_recall);
 }
 
 void gate_recall(struct sched *s, struct replica *replica, bool all, const char *reason)
 {
     for (size_t i = 0; i < replica->shortest.count; i++) {
-        struct job *job = job_on(replica, i);
-        if (can_recall(job) && job->plan.cut == CUT_NONE && (all || !must_finish(&s->gate, job)))
-            plan_cut(&s->plan, job, NULL, reason);
+        struct job *job = replica_job(replica, i);
+        if (can_recall(job) && job->cut == CUT_NONE && (all || !must_finish(&s->gate, job)))
+            sched_cut(s, job, reason);
     }
 }
 
@@ -63,8 +62,8 @@ bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_
     if (replica->updated || (gate->earlier == EARLIER_FREEZE && gate->max_staleness == ANY_STALENESS))
         return false;
     for (size_t i = 0; i < replica->shortest.count; i++) {
-        const struct job *job = job_on(replica, i);
-        if (must_finish(gate, job) || (gate->earlier == EARLIER_CUT && !(for_long && job->plan.cut != CUT_NONE)))
+        const struct job *job = replica_job(replica, i);
+        if (must_finish(gate, job) || (gate->earlier == EARLIER_CUT && !(for_long && job->cut != CUT_NONE)))
             return true;
     }
     return false;
@@ -74,17 +73,17 @@ bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_
 static void sort_lane(struct sched *s, uint64_t now_ns, struct lane *lane)
 {
     LIST_FOR_EACH (job, &lane->queue.by_age, struct job, queue_link) {
-        gate_sort(&s->gate, job);
-        if (sched_lane_of(s, job) != lane) {
+        gate_defer_if_due(&s->gate, job);
+        if (sched_queue_of(s, job) != &lane->queue) {
             queue_remove(&lane->queue, job, false);
-            queue_add(&sched_lane_of(s, job)->queue, job, now_ns);
+            queue_add(sched_queue_of(s, job), job, now_ns);
         }
     }
 }
 
 void gate_close(struct sched *s)
 {
-    while (gate_is_releasing(s)) /* they are earlier than this sync */
+    while (gate_is_releasing(s)) /* jobs that the last sync held are earlier than this one */
         gate_release_some(s, s->gate_released_ns);
     s->gate.closed = true;
     waves_boundary(&s->waves);
@@ -121,7 +120,7 @@ void gate_release_some(struct sched *s, uint64_t now_ns)
     struct job *job;
     for (int i = 0; i < RELEASED_AT_ONCE && (job = LIST_FIRST_OF(&s->held, struct job, queue_link)); i++) {
         list_remove(&s->held, &job->queue_link);
-        waves_recall(&s->waves, job->group); /* the drained wave has joined the history since */
+        waves_read_history(&s->waves, job->group); /* the drained wave has joined the history since */
         wave_stats_release(&job->group->wave->stats, now_ns);
         sched_enqueue(s, now_ns, job);
     }

@@ -17,7 +17,7 @@ struct sched;
 enum earlier {
     EARLIER_FINISH,
     EARLIER_CUT, /* they are deferred: at once if they wait, and otherwise when their call has been cut, or is lost */
-    EARLIER_FREEZE, /* likewise, but calls are left to freeze in their engines */
+    EARLIER_FREEZE, /* those that wait are deferred, and running calls are left to freeze in their engines */
 };
 
 struct gate {
@@ -27,8 +27,8 @@ struct gate {
     enum earlier earlier;
     uint32_t max_staleness;
     uint32_t carried_staleness; /* the limit under which jobs were last deferred */
-    uint32_t cohort;            /* a job of a higher one is later */
-    uint32_t weights;           /* times that they have changed */
+    uint32_t cohort;            /* times that it has opened; a job with a higher `cohort` is later */
+    uint32_t weights;           /* times that the weights have changed */
     uint64_t deferred_until;    /* jobs up to this serial may go on under other weights than they began with */
 };
 
@@ -40,7 +40,7 @@ void gate_roll(struct sched *s);
 /* A job whose first token is already `max_staleness` versions old is not deferred, and finishes. */
 void gate_defer(struct sched *s, uint64_t now_ns, enum earlier earlier, uint32_t max_staleness);
 
-/* From now on it serves later jobs. It must be running no earlier ones, but those that froze. */
+/* From now on the replica serves later jobs. It must be running no earlier ones, other than those that froze. */
 void gate_mark_updated(struct sched *s, uint64_t now_ns, struct replica *replica);
 
 void gate_open(struct sched *s, uint64_t now_ns, bool weights_changed);
@@ -50,26 +50,23 @@ bool gate_is_later(const struct gate *gate, const struct job *job);
 /* The changes of weights since the job's first token. */
 uint32_t gate_staleness(const struct gate *gate, const struct job *job);
 
-/* Whether it may go on from its tokens under other weights than made them. */
+/* Whether the job may go on from its tokens under other weights than made them. */
 bool gate_may_span(const struct gate *gate, const struct job *job);
 
-/* Whether calls on it must end before its weights change. With `for_long`, not counting those that are being cut. */
+/* Whether calls must end before the replica's weights change. `for_long` leaves out those that are being cut. */
 bool gate_awaits(const struct sched *s, const struct replica *replica, bool for_long);
 
-/* Whether a drain is waiting for it. */
+/* Whether a drain is waiting for the job. */
 bool gate_is_holdout(const struct gate *gate, const struct job *job);
 
-/* Asks for the calls on it that can be cut: `all`, or those whose jobs need not finish as they are. */
+/* Cuts the replica's calls where that is possible: `all`, or those whose jobs need not finish as they are. */
 void gate_recall(struct sched *s, struct replica *replica, bool all, const char *reason);
 
-/* The rest is for the core. */
+/* The rest is for sched.c. */
 
 /* Held jobs join the queue a few at a time, so that no call takes long. None is placed until all have. */
 bool gate_is_releasing(const struct sched *s);
 void gate_release_some(struct sched *s, uint64_t now_ns);
 
 /* Makes a job that is about to be queued later, if that is due. */
-void gate_sort(struct gate *gate, struct job *job);
-
-/* Marks one more unit of replicas as leaving, if that is due. In roll.c. */
-bool gate_free_one(struct sched *s, uint64_t now_ns);
+void gate_defer_if_due(struct gate *gate, struct job *job);

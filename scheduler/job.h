@@ -5,14 +5,16 @@
 #include "base/list.h"
 #include "base/str.h"
 #include "predictors/predict.h"
-#include "scheduler/auto/expected_load.h"
+#include "scheduler/cost.h"
 
 #define NO_TOKEN_LIMIT UINT32_MAX
 
 /* Replicas differ in the routes that they speak. Each route has its own queue, so that none blocks another. */
 #define LANE_COUNT 4
 
-/* The quantiles of its forecast that each job is checked against. */
+#define JOB_POLICY_BYTES 112 /* callers allocate jobs, so a policy's room in each is fixed */
+
+/* Each job's length is checked against so many quantiles of its forecast, if the policy makes one. */
 #define CALIBRATION_POINTS 3
 extern const double calibration_shares[CALIBRATION_POINTS];
 
@@ -22,14 +24,14 @@ struct job_spec {
     bool group_recurs;        /* its name means the same task in later waves, whatever the prompt is then */
     uint32_t lane;
     uint32_t width;         /* sequences that it runs at once, each taking a slot; at least 1 */
-    uint32_t prompt_tokens; /* of one sequence, as are the rest */
+    uint32_t prompt_tokens; /* this and the counts below are of one sequence */
     uint32_t max_tokens;
     uint32_t predicted_tokens, exact_tokens; /* hints; 0 for none */
     bool resumable;                          /* it can be stopped and continued from its tokens */
-    bool abortable;                          /* an abort, too, leaves us with all its tokens */
+    bool abortable;                          /* an aborted call still gives us all the tokens that it made */
 };
 
-/* Within a wave: the lowest tier first, then the most tokens, then the lowest tie, then arrival. */
+/* A job's place in the queue. Within a wave the lowest tier goes first, then most tokens, lowest tie, and arrival. */
 struct priority {
     uint32_t tier;
     double tokens;
@@ -39,12 +41,19 @@ struct priority {
 
 enum job_state { JOB_ENDED, JOB_HELD, JOB_QUEUED, JOB_RUNNING };
 
+enum cut_state {
+    CUT_NONE,
+    CUT_WANTED, /* sched_next() has yet to hand it out */
+    CUT_ASKED,
+    CUT_LOST, /* the call has gone on for so long since that it is no longer expected to stop */
+};
+
 struct job {
     struct job_spec spec; /* without its borrowed text */
     uint64_t serial;      /* in order of arrival, from 1 */
     struct group *group;
     uint32_t sibling_index;         /* in order of arrival, from 0 */
-    uint32_t cohort, first_weights; /* see gate.h */
+    uint32_t cohort, first_weights; /* the gate's `cohort` that it is in, and `weights` at its first token */
     enum job_state state;
     struct prompt_mark {
         uint64_t blocks_hash, hash;
@@ -58,24 +67,29 @@ struct job {
     uint64_t run_ns;      /* spent in earlier calls */
     struct link sibling_link;
     float quantile_tokens[CALIBRATION_POINTS]; /* forecast when it was first sent; 0 for none */
-    struct job_plan plan;
+    struct replica *home;                      /* where its first `home_tokens` are probably cached; or NULL */
+    uint32_t home_tokens;
+    _Alignas(8) char policy_state[JOB_POLICY_BYTES];
 
     /* While it waits. */
-    struct priority rank;
+    struct priority priority;
     struct heap_node queue_node;
     struct link queue_link;
     uint64_t queued_ns, queued_at_admission;
     const struct replica *avoid; /* where it failed last */
 
-    /* While it runs, and of its last call afterwards. */
+    /* These describe the running call, and stay as they are when it has ended. */
     struct replica *replica;
     uint64_t sent_ns;
     double load_tokens;           /* its part of the replica's load */
     double context_offset;        /* its context, less the replica's step count */
-    uint32_t prefill_tokens;      /* of its context, that the replica is thought not to have had */
-    uint32_t shared_tokens;       /* of its prompt, that a sibling there stores */
+    uint32_t prefill_tokens;      /* the part of its context that the replica is thought not to have cached */
+    uint32_t shared_tokens;       /* the part of its prompt that a sibling on the replica stores */
     struct stretch served_before; /* the replica's totals when the call began */
     struct heap_node shortest_node, longest_node;
+    enum cut_state cut;
+    const char *cut_reason; /* for the trace */
+    struct link cut_link;
 };
 
 /* A call that only scores its prompt says nothing about how long samples are. */

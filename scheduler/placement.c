@@ -1,17 +1,27 @@
-#include "scheduler/policy.h"
+/* Ways to choose a replica that several policies share. */
+#include "scheduler/placement.h"
+
 #include "scheduler/wave.h"
 
-static struct replica *fewest_requests(const struct job *job, struct replica *const *ready, size_t count)
+static struct replica *best_of(const struct offer *offer,
+                               bool (*better)(const struct replica *, const struct replica *))
 {
-    (void)job;
-    struct replica *best = ready[0];
-    for (size_t i = 1; i < count; i++) {
-        const struct replica *other = ready[i];
-        if (other->in_flight != best->in_flight ? other->in_flight < best->in_flight
-                                                : other->last_admission < best->last_admission)
-            best = ready[i];
-    }
+    struct replica *best = offer->replicas[0];
+    for (size_t i = 1; i < offer->count; i++)
+        if (better(offer->replicas[i], best))
+            best = offer->replicas[i];
     return best;
+}
+
+static bool emptier(const struct replica *a, const struct replica *b)
+{
+    return a->in_flight != b->in_flight ? a->in_flight < b->in_flight : a->last_admission < b->last_admission;
+}
+
+struct replica *place_fewest_requests(struct sched *s, struct offer *offer)
+{
+    (void)s;
+    return best_of(offer, emptier);
 }
 
 static bool lighter(const struct replica *a, const struct replica *b)
@@ -21,25 +31,19 @@ static bool lighter(const struct replica *a, const struct replica *b)
     return a->load_tokens != b->load_tokens ? a->load_tokens < b->load_tokens : a->last_admission < b->last_admission;
 }
 
-void count_siblings(const struct job *job, struct replica *const *replicas, size_t count)
+void count_siblings(const struct offer *offer)
 {
-    for (size_t i = 0; i < count; i++)
-        replicas[i]->siblings = 0;
-    const struct link *link = job->group->running.last;
+    for (size_t i = 0; i < offer->count; i++)
+        offer->replicas[i]->siblings = 0;
+    const struct link *link = offer->job->group->running.last;
     for (int seen = 0; link && seen < SIBLINGS_COUNTED; seen++, link = link->prev)
         CONTAINER_OF(link, struct job, sibling_link)->replica->siblings++;
 }
 
 /* Siblings are alike in length, so a long group on one replica would set the length of the wave. */
-static struct replica *fewest_tokens(const struct job *job, struct replica *const *ready, size_t count)
+struct replica *place_fewest_tokens(struct sched *s, struct offer *offer)
 {
-    count_siblings(job, ready, count);
-    struct replica *best = ready[0];
-    for (size_t i = 1; i < count; i++)
-        if (lighter(ready[i], best))
-            best = ready[i];
-    return best;
+    (void)s;
+    count_siblings(offer);
+    return best_of(offer, lighter);
 }
-
-const struct placer place_fewest_requests = {"fewest in flight", fewest_requests};
-const struct placer place_fewest_tokens = {"fewest siblings, then fewest expected tokens", fewest_tokens};

@@ -1,6 +1,8 @@
-/* The orders of admission. The six named ones are those of NVIDIA's NeMo-RL, pull request 4007. */
-#include "scheduler/auto/plan.h"
-#include "scheduler/policy.h"
+/* The table of policies, and those that only order the queue, which follow NVIDIA's NeMo-RL, pull request 4007. */
+#include "scheduler/policies.h"
+
+#include "scheduler/auto/auto.h"
+#include "scheduler/placement.h"
 #include "scheduler/wave.h"
 
 enum tier { TIER_PROBE, TIER_ESTIMATED, TIER_UNSEEN };
@@ -10,7 +12,8 @@ static struct priority by_estimate(const struct job *job, double tokens)
     return (struct priority){TIER_ESTIMATED, MIN(tokens, job->spec.max_tokens), 0, "longest estimate"};
 }
 
-/* One probe of each group first. Until it ends, the rest count as the longest possible, and groups take turns. */
+/* One probe of each group goes first. Until it ends, its siblings count as the longest possible, and groups take turns.
+ */
 static struct priority probing(const struct job *job, double tokens_once_probed)
 {
     if (job->group->probed)
@@ -20,18 +23,18 @@ static struct priority probing(const struct job *job, double tokens_once_probed)
     return (struct priority){TIER_ESTIMATED, job->spec.max_tokens, job->sibling_index, "awaiting probe"};
 }
 
-static struct priority rank_arrival(const struct job *job)
+struct priority priority_by_arrival(const struct job *job)
 {
     (void)job;
     return (struct priority){TIER_UNSEEN, 0, 0, "arrival"};
 }
 
-static struct priority rank_lfs(const struct job *job)
+static struct priority priority_lfs(const struct job *job)
 {
     return probing(job, job->group->longest_tokens);
 }
 
-static struct priority rank_predicted(const struct job *job)
+static struct priority priority_predicted(const struct job *job)
 {
     return by_estimate(job, MAX(job->group->evidence.hint_tokens, job->group->longest_tokens));
 }
@@ -41,40 +44,41 @@ static bool in_history(const struct job *job)
     return lengths_weight(&job->group->evidence.history) > 0;
 }
 
-static struct priority rank_history(const struct job *job)
+static struct priority priority_history(const struct job *job)
 {
-    return in_history(job) ? by_estimate(job, lengths_mean(&job->group->evidence.history)) : rank_arrival(job);
+    return in_history(job) ? by_estimate(job, lengths_mean(&job->group->evidence.history)) : priority_by_arrival(job);
 }
 
-static struct priority rank_oracle_probe(const struct job *job)
+static struct priority priority_oracle_probe(const struct job *job)
 {
     return probing(job, job->group->longest_exact_tokens);
 }
 
-static struct priority rank_exact(const struct job *job)
+static struct priority priority_exact(const struct job *job)
 {
     return by_estimate(job, (double)job->spec.exact_tokens - job->held_tokens);
 }
 
-static const struct placer place_by_plan = {"most gain for the end of the wave", NULL};
+#define FEWEST_TOKENS .place = place_fewest_tokens, .place_rule = "fewest siblings, then fewest expected tokens"
 
-static const struct policy policies[] = {
-    {"auto", HINT_NONE, false, plan_rank, &place_by_plan},
-    {"least_in_flight", HINT_NONE, true, rank_arrival, &place_fewest_requests},
-    {"fcfs", HINT_NONE, false, rank_arrival, &place_fewest_tokens},
-    {"lfs", HINT_NONE, false, rank_lfs, &place_fewest_tokens},
-    {"predicted_lfs", HINT_PREDICTED_TOKENS, false, rank_predicted, &place_fewest_tokens},
-    {"history_lfs", HINT_NONE, false, rank_history, &place_fewest_tokens},
-    {"oracle_probe_lfs", HINT_EXACT_TOKENS, false, rank_oracle_probe, &place_fewest_tokens},
-    {"exact_length_lpt", HINT_EXACT_TOKENS, false, rank_exact, &place_fewest_tokens},
+static const struct policy *const policies[] = {
+    &policy_auto,
+    &(const struct policy){"least_in_flight", .uncapped = true, .priority = priority_by_arrival,
+                           .place = place_fewest_requests, .place_rule = "fewest in flight"},
+    &(const struct policy){"fcfs", .priority = priority_by_arrival, FEWEST_TOKENS},
+    &(const struct policy){"lfs", .priority = priority_lfs, FEWEST_TOKENS},
+    &(const struct policy){"predicted_lfs", HINT_PREDICTED_TOKENS, .priority = priority_predicted, FEWEST_TOKENS},
+    &(const struct policy){"history_lfs", .priority = priority_history, FEWEST_TOKENS},
+    &(const struct policy){"oracle_probe_lfs", HINT_EXACT_TOKENS, .priority = priority_oracle_probe, FEWEST_TOKENS},
+    &(const struct policy){"exact_length_lpt", HINT_EXACT_TOKENS, .priority = priority_exact, FEWEST_TOKENS},
 };
 
 const char *policy_name(int index)
 {
-    return (size_t)index < COUNT_OF(policies) ? policies[index].name : NULL;
+    return (size_t)index < COUNT_OF(policies) ? policies[index]->name : NULL;
 }
 
 const struct policy *policy_at(int index)
 {
-    return &policies[index];
+    return policies[index];
 }

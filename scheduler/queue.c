@@ -1,3 +1,4 @@
+/* A heap by priority, beside a list by age that catches the jobs which the heap keeps passing over. */
 #include "scheduler/queue.h"
 
 #include "scheduler/wave.h"
@@ -14,11 +15,11 @@ static bool job_goes_before(const struct job *a, const struct job *b)
 {
     if (a->group->wave != b->group->wave)
         return a->group->wave->serial < b->group->wave->serial;
-    if (a->rank.tier != b->rank.tier)
-        return a->rank.tier < b->rank.tier;
-    if (a->rank.tokens != b->rank.tokens)
-        return a->rank.tokens > b->rank.tokens;
-    return a->rank.tie != b->rank.tie ? a->rank.tie < b->rank.tie : a->serial < b->serial;
+    if (a->priority.tier != b->priority.tier)
+        return a->priority.tier < b->priority.tier;
+    if (a->priority.tokens != b->priority.tokens)
+        return a->priority.tokens > b->priority.tokens;
+    return a->priority.tie != b->priority.tie ? a->priority.tie < b->priority.tie : a->serial < b->serial;
 }
 
 static bool node_before(const struct heap_node *a, const struct heap_node *b)
@@ -28,36 +29,36 @@ static bool node_before(const struct heap_node *a, const struct heap_node *b)
 
 void queue_init(struct queue *queue)
 {
-    *queue = (struct queue){.by_rank.before = node_before};
+    *queue = (struct queue){.by_priority.before = node_before};
 }
 
 void queue_free(struct queue *queue)
 {
-    heap_free(&queue->by_rank);
+    heap_free(&queue->by_priority);
 }
 
 void queue_add(struct queue *queue, struct job *job, uint64_t now_ns)
 {
     job->queued_ns = now_ns;
     job->queued_at_admission = queue->admissions;
-    heap_push(&queue->by_rank, &job->queue_node);
+    heap_push(&queue->by_priority, &job->queue_node);
     list_append(&queue->by_age, &job->queue_link);
     queue->peak = MAX(queue->peak, queue->by_age.count);
 }
 
 void queue_remove(struct queue *queue, struct job *job, bool admitted)
 {
-    heap_remove(&queue->by_rank, &job->queue_node);
+    heap_remove(&queue->by_priority, &job->queue_node);
     list_remove(&queue->by_age, &job->queue_link);
     queue->admissions += admitted;
     if (!queue->by_age.count)
         queue->peak = 0;
 }
 
-void queue_rerank(struct queue *queue, struct job *job, struct priority rank)
+void queue_set_priority(struct queue *queue, struct job *job, struct priority priority)
 {
-    job->rank = rank;
-    heap_update(&queue->by_rank, &job->queue_node);
+    job->priority = priority;
+    heap_update(&queue->by_priority, &job->queue_node);
 }
 
 struct job *queue_oldest(const struct queue *queue)
@@ -69,5 +70,5 @@ struct job *queue_head(const struct queue *queue, bool *overdue)
 {
     struct job *oldest = queue_oldest(queue);
     *overdue = oldest && queue->admissions - oldest->queued_at_admission > OVERDUE_QUEUES * queue->peak + OVERDUE_SLACK;
-    return !oldest || *overdue ? oldest : CONTAINER_OF(heap_top(&queue->by_rank), struct job, queue_node);
+    return !oldest || *overdue ? oldest : CONTAINER_OF(heap_top(&queue->by_priority), struct job, queue_node);
 }

@@ -1,10 +1,10 @@
-/* The jobs that wait in one lane: in order of rank, but so that none is passed over for ever. */
+/* The jobs that wait in one lane: in order of priority, but so that none is passed over for ever. */
 #pragma once
 
 #include "scheduler/job.h"
 
 struct queue {
-    struct heap by_rank;
+    struct heap by_priority;
     struct list by_age;
     uint64_t admissions;
     size_t peak; /* the longest that it has been since it was last empty */
@@ -13,11 +13,11 @@ struct queue {
 void queue_init(struct queue *queue);
 void queue_free(struct queue *queue);
 
-/* The job's rank must be set. */
+/* The job's priority must be set. */
 void queue_add(struct queue *queue, struct job *job, uint64_t now_ns);
 void queue_remove(struct queue *queue, struct job *job, bool admitted);
-void queue_rerank(struct queue *queue, struct job *job, struct priority rank);
+void queue_set_priority(struct queue *queue, struct job *job, struct priority priority);
 
-/* The job to admit next, or NULL. *overdue says that it is next by age, not by rank. */
+/* The job to admit next, or NULL. *overdue says that it is next by age, not by priority. */
 struct job *queue_head(const struct queue *queue, bool *overdue);
 struct job *queue_oldest(const struct queue *queue);

@@ -1,6 +1,7 @@
+/* Estimates each replica's progress, pace and memory from what was sent to it and what its polls say. */
 #include "scheduler/replica.h"
 
-#include "base/buf.h"
+#include "base/vec.h"
 
 #include <math.h>
 
@@ -31,7 +32,6 @@ static bool longer(const struct heap_node *a, const struct heap_node *b)
 void replica_init(struct replica *replica, uint32_t id)
 {
     *replica = (struct replica){.id = id, .shortest.before = shorter, .longest.before = longer};
-    replica->plan.cost = typical_proportions;
     replica->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
 }
 
@@ -163,20 +163,17 @@ static double context_share(const struct replica *replica, const struct replica_
     return sample->waiting > 0 && !(stored > 0) ? sample->running / (sample->running + sample->waiting) : 1;
 }
 
-/* A job that was sent since the last sample has seen only part of the steps, and so takes only part of the correction.
- */
+/* A job sent since the last sample has seen only part of the steps, and so takes only part of the correction. */
 static void correct_steps(struct replica *replica, double measured_steps)
 {
     double estimated_steps = replica->steps - replica->steps_at_sample;
     replica->steps = replica->steps_at_sample + measured_steps;
-    struct buf newcomers = {0};
-    for (size_t i = 0; estimated_steps > 0 && i < replica->shortest.count; i++) {
-        struct job *job = CONTAINER_OF(replica->shortest.nodes[i], struct job, shortest_node);
-        if (job->sent_ns > replica->sampled_ns)
-            buf_add(&newcomers, &job, sizeof(struct job *));
-    }
-    for (size_t i = 0; i < newcomers.len / sizeof(struct job *); i++) {
-        struct job *job = ((struct job **)newcomers.ptr)[i];
+    VEC(struct job *) newcomers = {0};
+    for (size_t i = 0; estimated_steps > 0 && i < replica->shortest.count; i++)
+        if (replica_job(replica, i)->sent_ns > replica->sampled_ns)
+            VEC_ADD(&newcomers, replica_job(replica, i));
+    for (size_t i = 0; i < newcomers.count; i++) {
+        struct job *job = newcomers.items[i];
         double missed =
             (double)job->spec.prompt_tokens + job->held_tokens - job->context_offset - replica->steps_at_sample;
         double change = missed * (1 - measured_steps / estimated_steps);
@@ -185,10 +182,10 @@ static void correct_steps(struct replica *replica, double measured_steps)
         heap_update(&replica->shortest, &job->shortest_node);
         heap_update(&replica->longest, &job->longest_node);
     }
-    buf_free(&newcomers);
+    VEC_FREE(&newcomers);
 }
 
-/* Until then, its batch is not the one that we count, and says nothing about its costs. */
+/* Until the engine has taken in what we sent, its batch is not the one that we count, and tells nothing of costs. */
 static bool has_taken_in(const struct replica_sample *sample, double sent)
 {
     return sample->running + fmax(sample->waiting, 0) >= TAKEN_IN_SHARE * sent;

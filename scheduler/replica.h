@@ -15,7 +15,7 @@ struct replica_spec {
     uint32_t slots;
     uint64_t kv_tokens; /* 0 if unknown */
     bool can_abort;     /* it answers an aborted call with the tokens so far */
-    bool can_recall;    /* it does so only after several tries, which is good enough for a sync or a drain */
+    bool can_recall;    /* an abort works, if only after several tries, which is enough for a sync or a drain */
 };
 
 /* What the engine itself reported. NaN where it did not say. */
@@ -31,7 +31,7 @@ struct replica {
 
     /* While the gate is closed. */
     bool updated, leaving;
-    uint32_t unit;      /* the id of a replica. Those of one unit are updated together. The caller sets it */
+    uint32_t unit;      /* replicas that are updated together share the id of one of them; the caller sets it */
     double unit_weight; /* scratch of roll.c */
 
     uint32_t in_flight;      /* sequences */
@@ -41,17 +41,16 @@ struct replica {
 
     /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
     double steps, steps_per_second, generated_tokens;
-    double offset_sum;
-    double most_tokens;   /* of context, if every job ran to its limit */
-    double shared_tokens; /* of its context, that take no memory of their own */
+    double offset_sum;    /* of its sequences' `context_offset` */
+    double most_tokens;   /* its context if every job ran to its limit */
+    double shared_tokens; /* the part of its context that takes no memory of its own */
     uint64_t advanced_ns;
     struct heap shortest, longest;
 
     struct replica_sample sample;
     uint64_t sampled_ns;
 
-    /* What a step costs is learned from samples, or from finished calls until the engine's counter is seen to be live.
-     */
+    /* A step's cost is learned from the engine's token counter, and from finished calls until that proves live. */
     struct cost_fit fit;
     struct stretch served, served_at_sample; /* totals, without steps */
     double steps_at_sample;                  /* NaN if the batch has been empty since */
@@ -60,10 +59,10 @@ struct replica {
     bool counter_live;      /* it counts tokens as they are made, not as requests end */
     double seen_capacity;   /* the context that would fill its KV memory; 0 until that is seen */
 
-    struct replica_plan plan;
+    _Alignas(8) char policy_state[];
 };
 
-/* Estimates, but for `running`, which counts what we sent. */
+/* A replica's batch. `running` counts what we sent, and the rest are estimates. */
 struct batch {
     uint32_t running;
     double context_sum, context_min, context_max;
@@ -95,6 +94,18 @@ double replica_capacity(const struct replica *replica);
 
 /* The engine's own count when it was last sampled, if it has one, plus an estimate since. */
 double replica_generated_total(const struct replica *replica, uint64_t now_ns);
+
+/* Its running jobs, in no order, for an `index` below `shortest.count`. */
+static inline struct job *replica_job(const struct replica *replica, size_t index)
+{
+    return CONTAINER_OF(replica->shortest.nodes[index], struct job, shortest_node);
+}
+
+/* Whether one abort stops a running job's call and keeps its tokens. */
+static inline bool job_can_abort(const struct job *job)
+{
+    return job->spec.resumable && job->spec.abortable && job->replica->spec.can_abort;
+}
 
 /* The estimated output of each of a running job's sequences so far. */
 double job_progress(const struct job *job, uint64_t now_ns);

@@ -2,11 +2,11 @@
  * A rolling sync: which replicas the earlier jobs can do without. Replicas leave in units, which are updated as one. A
  * unit that leaves takes no more earlier jobs, and hands back those that can be cut.
  */
-#include "scheduler/sched.h"
+#include "scheduler/roll.h"
 
 #include <math.h>
 
-#define GROWTH 1.25 /* of the context that is there now, which must fit at least */
+#define GROWTH 1.25 /* the replicas that stay must hold at least so many times the earlier jobs' present context */
 
 /*
  * How many times more crowded than the earlier jobs the later ones must be, to get more than their first unit. The
@@ -45,7 +45,7 @@ static double hindrance(const struct replica *replica, uint64_t now_ns)
     return replica->spec.can_abort ? tokens : 2 * tokens;
 }
 
-/* The id of the unit; one that is wholly down goes first. False if none is staying. */
+/* Finds the staying unit that is cheapest to free; one that is wholly down goes first. False if none is staying. */
 static bool lightest_unit(struct sched *s, uint64_t now_ns, uint32_t *unit)
 {
     for (size_t i = 0; i < s->replica_count; i++)
@@ -102,7 +102,7 @@ static bool can_do_without(const struct sched *s, uint64_t now_ns, uint32_t unit
            (first ? 1 : LATER_CROWDING) * earlier.sequences / rest.replicas <= later_sequences / later_replicas;
 }
 
-bool gate_free_one(struct sched *s, uint64_t now_ns)
+bool roll_free_unit(struct sched *s, uint64_t now_ns)
 {
     bool stranded = false;
     uint32_t unit = 0;

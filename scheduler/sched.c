@@ -1,8 +1,12 @@
 /*
+ * The core: a job's life from its arrival to its end, and the choice of what to decide next.
+ *
  * Invariants: a job is in exactly one of the held list, its lane's queue and a replica's batch; it is in its group's
  * `running` list if it runs, and otherwise in `waiting`. Only begin_call() and end_call() change what is in flight.
  */
 #include "scheduler/sched.h"
+
+#include "scheduler/roll.h"
 
 #include <assert.h>
 #include <math.h>
@@ -15,14 +19,15 @@ struct sched *sched_new(const struct sched_options *options, struct history *his
     struct sched *s = mem_zalloc(sizeof *s);
     s->options = *options;
     s->policy = options->own_policy ? options->own_policy : policy_at(options->policy);
-    s->planning = !s->policy->placer->place;
-    plan_init(&s->plan);
     s->waves = (struct waves){.history = history,
                               .gap_ns = options->wave_gap_ns,
                               .max_jobs = options->wave_max_requests,
+                              .policy_bytes = s->policy->group_bytes,
                               .last_serial = last_wave};
     for (size_t i = 0; i < COUNT_OF(s->lanes); i++)
         queue_init(&s->lanes[i].queue);
+    if (s->policy->start)
+        s->policy->start(s);
     return s;
 }
 
@@ -30,8 +35,9 @@ void sched_free(struct sched *s)
 {
     if (!s)
         return;
+    if (s->policy->stop)
+        s->policy->stop(s);
     waves_free(&s->waves);
-    plan_free(&s->plan);
     for (size_t i = 0; i < COUNT_OF(s->lanes); i++)
         queue_free(&s->lanes[i].queue);
     for (size_t i = 0; i < s->replica_count; i++) {
@@ -45,7 +51,7 @@ void sched_free(struct sched *s)
 
 struct replica *sched_add_replica(struct sched *s)
 {
-    struct replica *replica = mem_zalloc(sizeof *replica);
+    struct replica *replica = mem_zalloc(sizeof *replica + s->policy->replica_bytes);
     replica_init(replica, (uint32_t)s->replica_count++);
     replica->unit = replica->id;
     s->replicas = mem_resize(s->replicas, s->replica_count * sizeof(struct replica *));
@@ -53,33 +59,12 @@ struct replica *sched_add_replica(struct sched *s)
     return s->replicas[replica->id] = replica;
 }
 
-void sched_refresh_lanes(struct sched *s, uint64_t now_ns, struct replica *replica)
-{
-    bool usable = replica->spec.availability != REPLICA_DOWN && !replica->leaving;
-    uint32_t lanes = usable ? replica->spec.lanes << (replica->updated ? LANE_COUNT : 0) : 0;
-    for (size_t i = 0; i < COUNT_OF(s->lanes); i++) {
-        struct lane *lane = &s->lanes[i];
-        if (lane->usable)
-            lane->stranded_since_ns = now_ns;
-        lane->usable = lane->usable + (lanes >> i & 1) - (replica->lanes >> i & 1);
-    }
-    replica->lanes = lanes;
-}
-
 void sched_set_replica(struct sched *s, uint64_t now_ns, struct replica *replica, struct replica_spec spec)
 {
     spec.lanes &= (1U << LANE_COUNT) - 1;
-    s->survey_due = true;
+    s->fleet_changed = true;
     replica->spec = spec;
     sched_refresh_lanes(s, now_ns, replica);
-}
-
-/* Once for all the replicas that have changed together, since it looks at each. */
-static void survey_if_due(struct sched *s)
-{
-    if (s->planning && s->survey_due)
-        plan_survey(s);
-    s->survey_due = false;
 }
 
 void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, const struct replica_sample *sample)
@@ -87,13 +72,8 @@ void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, con
     LIST_FOR_EACH (wave, &s->waves.lists[WAVE_ACTIVE], struct wave, link)
         wave_stats_sample(&wave->stats, replica, sample, now_ns);
     replica_take_sample(replica, sample, now_ns);
-    if (s->planning && !replica->plan.review_ns) /* its pace may be known only now */
-        plan_book_review(&s->plan, now_ns, replica, true);
-}
-
-uint32_t sched_cap(const struct sched *s, const struct replica *replica)
-{
-    return s->options.max_inflight ? s->options.max_inflight : replica->spec.slots;
+    if (s->policy->replica_changed)
+        s->policy->replica_changed(s, now_ns, replica);
 }
 
 struct prediction sched_predict(const struct sched *s, const struct job *job)
@@ -105,33 +85,10 @@ struct prediction sched_predict(const struct sched *s, const struct job *job)
     return prediction;
 }
 
-static struct queue *queue_of(struct sched *s, const struct job *job)
-{
-    return &sched_lane_of(s, job)->queue;
-}
-
-void sched_enqueue(struct sched *s, uint64_t now_ns, struct job *job)
-{
-    job->state = JOB_QUEUED;
-    survey_if_due(s);
-    if (s->planning)
-        plan_job_queued(s, now_ns, job);
-    gate_sort(&s->gate, job);
-    job->rank = s->policy->rank(job);
-    queue_add(queue_of(s, job), job, now_ns);
-    s->queued++;
-}
-
-static void rerank(struct sched *s, struct job *job)
-{
-    if (job->state == JOB_QUEUED)
-        queue_rerank(queue_of(s, job), job, s->policy->rank(job));
-}
-
-static void rerank_group(struct sched *s, struct group *group)
+static void reprioritise_group(struct sched *s, struct group *group)
 {
     LIST_FOR_EACH (job, &group->waiting, struct job, sibling_link)
-        rerank(s, job);
+        sched_reprioritise(s, job);
 }
 
 void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec)
@@ -149,14 +106,17 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
     if (spec->predicted_tokens > group->evidence.hint_tokens || job->spec.exact_tokens > group->longest_exact_tokens) {
         group->evidence.hint_tokens = MAX(group->evidence.hint_tokens, spec->predicted_tokens);
         group->longest_exact_tokens = MAX(group->longest_exact_tokens, job->spec.exact_tokens);
-        rerank_group(s, group);
+        reprioritise_group(s, group);
     }
     if (!group->probed && !group->probe && !job_is_scoring(job))
         group->probe = job;
     list_append(&group->waiting, &job->sibling_link);
     job->prediction = sched_predict(s, job);
-    if (s->planning)
-        plan_job_arrived(job, spec->prompt);
+    const struct holder *holder = job->later_turn ? conversations_holder(&group->wave->holders, spec->prompt) : NULL;
+    if (holder) {
+        job->home = holder->replica;
+        job->home_tokens = MIN(holder->tokens, spec->prompt_tokens);
+    }
     if (s->gate.closed && !s->gate.released) {
         job->state = JOB_HELD;
         list_append(&s->held, &job->queue_link);
@@ -167,7 +127,7 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
 
 static void begin_call(struct sched *s, uint64_t now_ns, struct job *job, struct replica *replica)
 {
-    queue_remove(queue_of(s, job), job, true);
+    queue_remove(sched_queue_of(s, job), job, true);
     s->queued--;
     s->running++;
     s->in_flight += job->spec.width;
@@ -190,13 +150,16 @@ static void begin_call(struct sched *s, uint64_t now_ns, struct job *job, struct
 
 static void end_call(struct sched *s, uint64_t now_ns, struct job *job, double made_tokens)
 {
-    if (s->planning || job->plan.cut != CUT_NONE)
-        plan_call_ended(&s->plan, job);
+    if (s->policy->call_ending)
+        s->policy->call_ending(job);
+    if (job->cut == CUT_WANTED)
+        list_remove(&s->cuts, &job->cut_link);
+    job->cut = CUT_NONE;
     wave_stats_call_ended(&job->group->wave->stats, job, made_tokens, now_ns);
     replica_remove_job(job->replica, job, made_tokens, now_ns);
     list_remove(&job->group->running, &job->sibling_link);
-    if (s->planning && !job->replica->plan.review_ns)
-        plan_book_review(&s->plan, now_ns, job->replica, true);
+    if (s->policy->replica_changed)
+        s->policy->replica_changed(s, now_ns, job->replica);
     job->run_ns += now_ns - job->sent_ns;
     s->running--;
     s->in_flight -= job->spec.width;
@@ -209,11 +172,14 @@ void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t m
     job->held_tokens += made_tokens;
     job->group->wave->stats.cuts += cause == REQUEUE_CUT;
     job->avoid = cause == REQUEUE_FAULT ? job->replica : NULL;
+    job->home = job->avoid ? NULL : job->replica;
+    job->home_tokens = (uint32_t)MIN((uint64_t)job->spec.prompt_tokens + job->held_tokens, UINT32_MAX);
     list_append(&job->group->waiting, &job->sibling_link);
+    gate_defer_if_due(&s->gate, job);
     sched_enqueue(s, now_ns, job);
 }
 
-/* One that already runs will tell soonest. */
+/* A sibling that already runs makes the best probe, since it will end soonest. */
 static void replace_probe(struct sched *s, struct group *group)
 {
     group->probe = NULL;
@@ -222,7 +188,7 @@ static void replace_probe(struct sched *s, struct group *group)
         LIST_FOR_EACH (job, lists[i], struct job, sibling_link) {
             if (!job_is_scoring(job)) {
                 group->probe = job;
-                rerank(s, job);
+                sched_reprioritise(s, job);
                 return;
             }
         }
@@ -260,6 +226,9 @@ static void learn(struct sched *s, struct job *job, const struct job_result *res
         group->shortest_tokens = MIN(group->shortest_tokens, tokens);
         conversations_add(&s->waves.conversations, group);
     }
+    if (job->replica && result->ending <= JOB_TRUNCATED)
+        conversations_hold(&group->wave->holders, job,
+                           (uint32_t)MIN((uint64_t)job->spec.prompt_tokens + tokens, UINT32_MAX));
     if (group->probe == job && ran_out) {
         group->probe = NULL;
         group->probed = changed = true;
@@ -267,7 +236,7 @@ static void learn(struct sched *s, struct job *job, const struct job_result *res
         replace_probe(s, group);
     }
     if (changed)
-        rerank_group(s, group);
+        reprioritise_group(s, group);
 }
 
 void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result)
@@ -281,14 +250,14 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
         if (job->state == JOB_HELD) {
             list_remove(&s->held, &job->queue_link);
         } else {
-            queue_remove(queue_of(s, job), job, false);
+            queue_remove(sched_queue_of(s, job), job, false);
             s->queued--;
         }
     }
     job->state = JOB_ENDED;
     learn(s, job, result);
-    if (s->planning)
-        plan_job_ended(s, now_ns, job, result);
+    if (s->policy->job_ended)
+        s->policy->job_ended(s, now_ns, job, result);
     wave_stats_job_ended(&job->group->wave->stats, job, result, now_ns);
     waves_leave(&s->waves, job, now_ns);
 }
@@ -335,7 +304,7 @@ static struct job *first_head(const struct sched *s, uint32_t passed, bool *over
         struct job *head = queue_head(&s->lanes[i].queue, &late);
         if (!head || !s->lanes[i].usable || passed >> i & 1)
             continue;
-        /* Ranks alone would let one lane starve another, so within a wave the lane that has waited longest goes. */
+        /* Priorities would let one lane starve another, so within a wave the lane that has waited longest goes. */
         if (!first || head->group->wave->serial < first->group->wave->serial ||
             (head->group->wave == first->group->wave &&
              queue_oldest(&s->lanes[i].queue)->serial <
@@ -347,25 +316,19 @@ static struct job *first_head(const struct sched *s, uint32_t passed, bool *over
     return first;
 }
 
-static struct replica *place(struct sched *s, uint64_t now_ns, struct job **job, size_t count, bool overdue)
-{
-    if (s->planning)
-        return plan_place(s, now_ns, job, count, overdue);
-    (*job)->prefill_tokens = (*job)->spec.prompt_tokens + (*job)->held_tokens;
-    return s->policy->placer->place(*job, s->ready, count);
-}
-
 static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
     bool overdue = false;
     uint32_t blocked = 0;
     for (struct job *job; (job = first_head(s, blocked, &overdue)) && fits_fleet(s, job);) {
-        size_t count = find_ready(s, job, blocked);
-        struct replica *replica = count ? place(s, now_ns, &job, count, overdue) : NULL;
+        struct offer offer = {job, s->ready, find_ready(s, job, blocked), overdue, now_ns};
+        job->prefill_tokens = job->spec.prompt_tokens + job->held_tokens;
+        struct replica *replica = offer.count ? s->policy->place(s, &offer) : NULL;
         if (replica) {
+            job = offer.job;
             begin_call(s, now_ns, job, replica);
-            uint32_t chunk_tokens = s->planning ? plan_call_began(s, now_ns, job) : 0;
-            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, count, overdue, chunk_tokens};
+            uint32_t chunk = s->policy->call_began ? s->policy->call_began(s, now_ns, job) : 0;
+            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, offer.count, overdue, chunk};
             return true;
         }
         blocked |= 1U << sched_lane_index(s, job);
@@ -384,15 +347,19 @@ static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
 
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
-    survey_if_due(s);
+    sched_report_fleet(s);
     if (gate_is_releasing(s))
         gate_release_some(s, now_ns);
     if (gate_is_releasing(s))
         return false;
-    while (s->gate.rolling && !s->plan.cuts.count && gate_free_one(s, now_ns))
+    while (s->gate.rolling && !s->cuts.count && roll_free_unit(s, now_ns))
         continue;
-    struct job *cut = plan_next_cut(s, now_ns);
+    if (!s->cuts.count && s->review_ns && s->review_ns <= now_ns)
+        s->policy->review(s, now_ns);
+    struct job *cut = LIST_FIRST_OF(&s->cuts, struct job, cut_link);
     if (cut) {
+        list_remove(&s->cuts, &cut->cut_link);
+        cut->cut = CUT_ASKED;
         *decision = (struct decision){.kind = DECIDE_CUT, .job = cut, .wave = cut->group->wave};
         return true;
     }
@@ -413,7 +380,7 @@ uint64_t sched_wake_ns(const struct sched *s)
 {
     uint64_t wake = gate_is_releasing(s) ? 1 : waves_wake_ns(&s->waves);
     if (s->running)
-        keep_earlier(&wake, s->plan.review_ns);
+        keep_earlier(&wake, s->review_ns);
     for (size_t i = 0; i < LANE_COUNT; i++)
         keep_earlier(&wake, give_up_ns(s, &s->lanes[i]));
     return wake;

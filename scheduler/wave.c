@@ -1,3 +1,4 @@
+/* Sorts jobs into waves and groups, and saves the lengths of a wave that has ended. */
 #include "scheduler/wave.h"
 
 #include "base/hash.h"
@@ -23,7 +24,6 @@ static void wave_free(struct waves *waves, struct wave *wave)
 {
     LIST_FOR_EACH (group, &wave->groups, struct group, link) {
         conversations_remove(&waves->conversations, group);
-        free(group->forecast);
         free(group->name);
         free(group);
     }
@@ -31,7 +31,7 @@ static void wave_free(struct waves *waves, struct wave *wave)
         map_remove(&waves->by_name, name_key(wave->name));
     list_remove(&waves->lists[wave->state], &wave->link);
     map_free(&wave->groups_by_key);
-    conversations_free_holders(&wave->holders);
+    map_free_with_values(&wave->holders);
     wave_stats_free(&wave->stats);
     free(wave->name);
     free(wave);
@@ -46,7 +46,7 @@ void waves_free(struct waves *waves)
     conversations_free(&waves->conversations);
 }
 
-/* Of an idle wave, and of at most so many groups. True once all are saved. */
+/* Adds the lengths of at most `most` of an idle wave's groups to the history. True once all are saved. */
 static bool save_lengths(struct waves *waves, struct wave *wave, size_t most)
 {
     for (struct group *group; most && (group = wave->first_unsaved); most--) {
@@ -108,7 +108,7 @@ static struct wave *choose_wave(struct waves *waves, const char *name, const str
     return has_room(waves, current) ? current : wave_new(waves, NULL);
 }
 
-void waves_recall(const struct waves *waves, struct group *group)
+void waves_read_history(const struct waves *waves, struct group *group)
 {
     const struct lengths *known = history_find(waves->history, group->mark.hash);
     if (!known && group->recurring_key)
@@ -125,11 +125,11 @@ static struct group *choose_group(struct waves *waves, struct wave *wave, const 
     struct group *group = map_get(&wave->groups_by_key, key);
     if (group)
         return group;
-    group = mem_zalloc(sizeof *group);
+    group = mem_zalloc(sizeof *group + waves->policy_bytes);
     *group = (struct group){.wave = wave, .mark = *mark, .shortest_tokens = UINT32_MAX};
     group->name = name ? mem_strdup(name) : mem_printf("%016" PRIx64, key);
     group->recurring_key = spec->group_recurs ? key : 0;
-    waves_recall(waves, group);
+    waves_read_history(waves, group);
     map_put(&wave->groups_by_key, key, group);
     list_append(&wave->groups, &group->link);
     return group;

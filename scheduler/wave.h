@@ -6,7 +6,6 @@
  */
 #pragma once
 
-#include "predictors/forecast.h"
 #include "predictors/history.h"
 #include "scheduler/conversations.h"
 #include "scheduler/wave_stats.h"
@@ -25,18 +24,13 @@ struct group {
 
     uint32_t arrived;
     struct list waiting, running; /* jobs */
-    struct job *probe;            /* until `probed` */
+    struct job *probe;            /* the job that is run first to learn the group's length, until `probed` */
     bool probed;
     uint32_t shortest_tokens, longest_tokens; /* of finished samples */
     uint32_t longest_exact_tokens;            /* of the hints */
     double expected_tokens;                   /* what the loads of its running jobs were last based on */
     uint32_t prompt_tokens;                   /* of its first job */
-
-    /* Of the `auto` policy. */
-    struct sightings sightings;
-    struct forecast *forecast; /* owned, while it has jobs */
-    struct link forecast_link;
-    uint32_t unrevised_endings;
+    _Alignas(8) char policy_state[];
 };
 
 enum wave_state { WAVE_ACTIVE, WAVE_IDLE, WAVE_ENDED };
@@ -54,7 +48,7 @@ struct wave {
     struct map groups_by_key;
     struct list groups;
     struct group *first_unsaved; /* while idle: the lengths of those before it are in the history */
-    struct map holders;          /* of its conversations' prefixes */
+    struct map holders;          /* which replica has the prefix of each of its conversations */
     struct wave_stats stats;
 };
 
@@ -62,6 +56,7 @@ struct waves {
     struct history *history;
     uint64_t gap_ns;
     uint32_t max_jobs;
+    size_t policy_bytes; /* of each group's `policy_state` */
     uint64_t last_serial;
 
     uint64_t epoch;       /* counts boundaries */
@@ -90,4 +85,4 @@ struct wave *waves_end_one(struct waves *waves, uint64_t now_ns);
 uint64_t waves_wake_ns(const struct waves *waves);
 
 /* Reads the history again, for a group that has not yet run anything. */
-void waves_recall(const struct waves *waves, struct group *group);
+void waves_read_history(const struct waves *waves, struct group *group);

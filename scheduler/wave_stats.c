@@ -1,3 +1,4 @@
+/* Counts what a wave's jobs do, and sums that up when the wave has ended. */
 #include "scheduler/wave_stats.h"
 
 #include <math.h>
@@ -5,13 +6,14 @@
 
 #define KV_FULL 0.95
 
-/* The verdict: each is the least at which its cause is named, in this order. */
+/* A wave's limit is put down to the first of these causes that reaches its threshold. */
 #define SLOW_FACTOR 1.3
 #define KV_FULL_SHARE 0.25
 #define TAIL_SHARE 0.3
 
 const double calibration_shares[CALIBRATION_POINTS] = {0.5, 0.9, 0.99};
 
+/* How one wave used one replica. */
 struct use {
     uint32_t running;
     uint64_t busy_since_ns, busy_ns, kv_full_ns;
@@ -28,7 +30,7 @@ const char *wave_limit_name(enum wave_limit limit)
 void wave_stats_free(struct wave_stats *stats)
 {
     map_free_with_values(&stats->uses);
-    buf_free(&stats->end_times);
+    VEC_FREE(&stats->end_times);
 }
 
 void wave_stats_arrive(struct wave_stats *stats, uint64_t now_ns)
@@ -80,7 +82,7 @@ void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const
     stats->prompt_tokens += (uint64_t)job->spec.prompt_tokens * job->spec.width;
     stats->output_tokens += result->output_tokens;
     stats->longest_tokens = MAX(stats->longest_tokens, each);
-    buf_add(&stats->end_times, &now_ns, sizeof now_ns);
+    VEC_ADD(&stats->end_times, now_ns);
     if (result->ending <= JOB_TRUNCATED && each && !job_is_scoring(job)) {
         stats->log_error_sum += fabs(log(fmax(job->prediction.tokens, 1) / (double)each));
         stats->predictions++;
@@ -154,7 +156,7 @@ static double bound_by_costs(const struct wave_stats *stats, const struct use *a
 
 struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct replica *const *replicas, size_t count)
 {
-    const uint64_t *ends = (const uint64_t *)stats->end_times.ptr;
+    const uint64_t *ends = stats->end_times.items;
     uint64_t ended_ns = ends[stats->ended - 1];
     uint64_t began_ns = MIN(stats->began_ns, ended_ns);
     uint32_t before_tail = stats->ended * 9 / 10;

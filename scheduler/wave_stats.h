@@ -1,8 +1,8 @@
 /* What happened in one wave, and what held it up. docs/traces.md defines each figure. */
 #pragma once
 
-#include "base/buf.h"
 #include "base/map.h"
+#include "base/vec.h"
 #include "scheduler/replica.h"
 
 struct straggler {
@@ -17,7 +17,7 @@ struct straggler {
 struct wave_stats {
     uint32_t arrived, ended, truncated, unfinished;
     uint64_t began_ns;
-    struct buf end_times; /* uint64_t, ascending */
+    VEC(uint64_t) end_times; /* ascending */
     uint64_t prompt_tokens, output_tokens, longest_tokens;
     double best_pace;     /* the fewest seconds per token of any request */
     double log_error_sum; /* of predictions */

@@ -194,8 +194,8 @@ static void pack_waves_during(struct pack *parent, const struct waves *waves, ui
     struct pack list = pack_inner_array(parent, STR("waves"));
     for (int state = WAVE_ACTIVE; state <= WAVE_ENDED; state++) {
         LIST_FOR_EACH (wave, &waves->lists[state], struct wave, link) {
-            const struct buf *ends = &wave->stats.end_times;
-            bool over = !wave->live && ends->len && ((const uint64_t *)(ends->ptr + ends->len))[-1] < began_ns;
+            size_t ended = wave->stats.end_times.count;
+            bool over = !wave->live && ended && wave->stats.end_times.items[ended - 1] < began_ns;
             if (wave->stats.began_ns <= ended_ns && !over && list.count < STEP_WAVES_KEPT)
                 pack_text(&list, STR_NONE, wave->name);
         }
@@ -337,14 +337,14 @@ void record_decision(struct buf *out, const struct record_context *context, uint
     pack_text(&pack, STR("policy"), context->sched->policy->name);
     bool cut = decision->kind == DECIDE_CUT;
     pack_text(&pack, STR("action"), cut ? "cut" : "send");
-    pack_text(&pack, STR("cut_because"), cut ? job->plan.cut_reason : NULL);
+    pack_text(&pack, STR("cut_because"), cut ? job->cut_reason : NULL);
     if (cut)
         return;
     pack_rounded(&pack, STR("chunk_tokens"), decision->chunk_tokens ? (double)decision->chunk_tokens : NAN);
-    pack_text(&pack, STR("next_because"), decision->overdue ? "overdue" : job->rank.reason);
-    pack_rounded(&pack, STR("rank_tokens"), job->rank.tokens < NO_TOKEN_LIMIT ? job->rank.tokens : NAN);
+    pack_text(&pack, STR("next_because"), decision->overdue ? "overdue" : job->priority.reason);
+    pack_rounded(&pack, STR("rank_tokens"), job->priority.tokens < NO_TOKEN_LIMIT ? job->priority.tokens : NAN);
     pack_text(&pack, STR("placed_by"),
-              decision->candidate_count > 1 ? context->sched->policy->placer->rule : "only replica with room");
+              decision->candidate_count > 1 ? context->sched->policy->place_rule : "only replica with room");
     struct pack candidates = pack_inner_array(&pack, STR("candidates"));
     for (size_t i = 0; i < MIN(decision->candidate_count, CANDIDATES_KEPT); i++) {
         const struct replica *replica = decision->candidates[i];

@@ -1,39 +1,31 @@
-/* What the `auto` policy keeps for each job and each replica. plan.h says how it is used. */
+/* Keeps each group's forecast and each job's expected load up to date, with their sums and the jobs' priorities. */
 #pragma once
 
-#include "base/list.h"
-#include "scheduler/cost.h"
+#include "scheduler/auto/state.h"
 
-/* What is expected of a job from here on. Stakes add up. */
-struct expected_load {
-    double jobs;
-    double urgency, urgent_tokens; /* a high moment of the tokens that remain, and the next */
-    double remaining_tokens, remaining_area;
-    double sequences, context_tokens; /* means over the span that is planned for */
-    double growth_tokens;             /* of its KV memory, in the near future */
-};
+/* The tokens that the wave's last job probably has left, and the part of them over which gains are reckoned. */
+double auto_horizon(const struct auto_state *state);
+double auto_span(const struct auto_state *state);
 
-struct job_plan {
-    struct expected_load expected_load;
-    struct replica *counted_on; /* whose sum holds the stake: where it runs, or is bound for; or NULL */
-    double context_tokens;      /* of all its sequences, when it was last appraised */
-    double slot_tokens;         /* the plan's, at that time */
+/* The length that the job has left if it proves long. */
+double auto_urgent_tokens(const struct job *job);
+struct priority auto_priority(const struct job *job);
 
-    struct replica *home; /* where its first `home_tokens` are probably cached; or NULL */
-    uint32_t home_tokens;
+/* Works out the job's expected load afresh. */
+void auto_appraise(struct sched *s, uint64_t now_ns, struct job *job);
 
-    enum { CUT_NONE, CUT_WANTED, CUT_ASKED, CUT_LOST } cut;
-    const char *cut_reason;
-    double moving_tokens; /* what it takes off its replica, and brings to `counted_on` */
-    double cut_at_step;
-    uint32_t cuts;
-    struct link cut_link;
-};
+/* Makes the group's forecast afresh, and then the loads and priorities of its queued jobs. */
+void auto_revise_group(struct sched *s, uint64_t now_ns, struct group *group);
 
-struct replica_plan {
-    struct expected_load sum;
-    struct step_cost cost; /* its own, or the fleet's until that is known */
-    double moving_tokens;  /* of context on its way here, less what is about to leave */
-    uint64_t review_ns;    /* when its batch is next looked over; 0 for never */
-    uint64_t thorough_ns;  /* when that is next done for more than its memory */
-};
+/* Moves the job's load into the sum of `replica`, which may be NULL. */
+void auto_count_on(struct job *job, struct replica *replica);
+
+/* Gives back the memory that a cut has set aside for the job's move. */
+void auto_forget_move(struct job *job);
+
+/* Adds up the loads afresh, on the rare occasions when rounding errors have come to matter. */
+void auto_mend_sums(struct sched *s);
+
+/* These are the policy's hooks of the same names. */
+void auto_job_queued(struct sched *s, uint64_t now_ns, struct job *job);
+void auto_job_ended(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result);

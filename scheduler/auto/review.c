@@ -1,31 +1,28 @@
-/* Looks over one replica's batch every so many steps, and picks the jobs that should leave it. */
-#include "scheduler/sched.h"
+/* Moves running jobs that another replica suits better, and parks the least urgent when KV memory runs short. */
+#include "scheduler/auto/review.h"
+
+#include "scheduler/auto/expected_load.h"
+#include "scheduler/auto/place.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #define REVIEWS_PER_HORIZON 32
 #define LEAST_REVIEW_STEPS 24
 #define GROUPS_PER_REVIEW 256
-#define DESTINATIONS 16 /* that are weighed for one move; in a larger fleet they take turns */
+#define DESTINATIONS 16 /* so many replicas are weighed for one move; in a larger fleet they take turns */
 
-/* KV memory for so many steps of the batch: below the first, jobs are parked until there is the second. */
+/* When KV memory will not last the batch SHORTAGE_STEPS, jobs are parked until it lasts RELIEF_STEPS. */
 #define SHORTAGE_STEPS (2.0 * LEAST_REVIEW_STEPS)
 #define RELIEF_STEPS (2.5 * LEAST_REVIEW_STEPS)
 
 #define CALL_TOKENS 700   /* a move is charged as much prefill on top of its own, for the abort and the new call */
-#define SETTLE_TOKENS 256 /* that a call makes before it can be moved */
+#define SETTLE_TOKENS 256 /* a call makes so many before its job can be moved */
 #define MOST_CUTS 16      /* of one job */
-#define LOST_STEPS 1024   /* after which an abort is taken to be lost */
-
-struct member {
-    struct job *job;
-    double tokens; /* of its rank */
-};
+#define LOST_STEPS 1024   /* an abort that has had no effect for so long is taken to be lost */
 
 static bool can_cut(const struct job *job)
 {
-    return plan_can_abort(job) && job->plan.cut == CUT_NONE && job->plan.cuts < MOST_CUTS;
+    return job_can_abort(job) && job->cut == CUT_NONE && auto_job(job)->cuts < MOST_CUTS;
 }
 
 /* Older waves go first, so behind one a move would become a wait. */
@@ -37,56 +34,40 @@ static bool can_move(const struct sched *s, const struct job *job, uint64_t now_
            (!head || head->group->wave->serial >= job->group->wave->serial);
 }
 
-void plan_cut(struct plan *plan, struct job *job, struct replica *bound_for, const char *reason)
-{
-    job->plan.cut = CUT_WANTED;
-    job->plan.cut_reason = reason;
-    job->plan.cut_at_step = job->replica->steps;
-    job->plan.cuts++;
-    job->plan.moving_tokens = job->plan.context_tokens - job->shared_tokens;
-    job->replica->plan.moving_tokens -= job->plan.moving_tokens;
-    if (bound_for)
-        bound_for->plan.moving_tokens += job->plan.moving_tokens;
-    plan_count_on(job, bound_for);
-    list_append(&plan->cuts, &job->plan.cut_link);
-}
-
 /* The reverse of the queue's order, in which older waves go first. */
 static int least_urgent_first(const void *left, const void *right)
 {
-    const struct member *a = left, *b = right;
+    const struct candidate *a = left, *b = right;
     if (a->job->group->wave != b->job->group->wave)
         return a->job->group->wave->serial > b->job->group->wave->serial ? -1 : 1;
-    if (a->tokens != b->tokens)
-        return a->tokens < b->tokens ? -1 : 1;
+    if (a->priority_tokens != b->priority_tokens)
+        return a->priority_tokens < b->priority_tokens ? -1 : 1;
     return a->job->serial > b->job->serial ? -1 : 1;
 }
 
 /* Appraises the batch afresh, and lists the jobs that can be cut. */
-static size_t list_batch(struct sched *s, uint64_t now_ns, struct replica *replica)
+static void list_candidates(struct sched *s, uint64_t now_ns, struct replica *replica)
 {
-    struct buf *batch = &s->plan.batch;
-    batch->len = 0;
+    struct auto_state *state = auto_of(s);
+    state->candidates.count = 0;
     for (size_t i = 0; i < replica->shortest.count; i++) {
-        struct job *job = CONTAINER_OF(replica->shortest.nodes[i], struct job, shortest_node);
-        if (job->plan.cut == CUT_ASKED && replica->steps > job->plan.cut_at_step + LOST_STEPS) {
-            plan_forget_move(job);
-            plan_count_on(job, replica);
-            job->plan.cut = CUT_LOST;
+        struct job *job = replica_job(replica, i);
+        if (job->cut == CUT_ASKED && replica->steps > auto_job(job)->cut_at_step + LOST_STEPS) {
+            auto_forget_move(job);
+            auto_count_on(job, replica);
+            job->cut = CUT_LOST;
         }
-        plan_appraise(s, now_ns, job);
+        auto_appraise(s, now_ns, job);
         if (can_cut(job))
-            buf_add(batch, &(struct member){job, plan_rank(job).tokens}, sizeof(struct member));
+            VEC_ADD(&state->candidates, (struct candidate){job, auto_priority(job).tokens});
     }
-    size_t count = batch->len / sizeof(struct member);
-    if (count)
-        qsort(batch->ptr, count, sizeof(struct member), least_urgent_first);
-    return count;
+    if (state->candidates.count)
+        qsort(state->candidates.items, state->candidates.count, sizeof(struct candidate), least_urgent_first);
 }
 
 static bool has_slot(const struct sched *s, const struct replica *replica, const struct job *job)
 {
-    double bound_here = fmax(replica->plan.sum.jobs - (double)replica->shortest.count, 0);
+    double bound_here = fmax(auto_replica(replica)->sum.jobs - (double)replica->shortest.count, 0);
     return replica->spec.availability == REPLICA_OPEN && replica->lanes >> sched_lane_index(s, job) & 1 &&
            replica->in_flight + bound_here + job->spec.width <= sched_cap(s, replica);
 }
@@ -94,45 +75,50 @@ static bool has_slot(const struct sched *s, const struct replica *replica, const
 static void consider_move(struct sched *s, uint64_t now_ns, const struct prices *prices, struct job *job)
 {
     struct replica *best = NULL;
-    double missing = MOVE_MARGIN * (job->plan.context_tokens + CALL_TOKENS);
-    double best_gain = plan_gain(prices, job->replica, job, 0);
+    double missing = MOVE_MARGIN * (auto_job(job)->context_tokens + CALL_TOKENS);
+    double best_gain = auto_gain(prices, job->replica, job, 0);
     for (size_t i = 0; i < MIN(s->replica_count, DESTINATIONS); i++) {
-        if (++s->plan.last_destination >= s->replica_count)
-            s->plan.last_destination = 0;
-        struct replica *other = s->replicas[s->plan.last_destination];
+        if (++auto_of(s)->last_destination >= s->replica_count)
+            auto_of(s)->last_destination = 0;
+        struct replica *other = s->replicas[auto_of(s)->last_destination];
         if (other == job->replica || !has_slot(s, other, job))
             continue;
-        double gain = plan_gain(prices, other, job, missing);
-        if (gain > best_gain && plan_fits(other, job, 0, now_ns)) {
+        double gain = auto_gain(prices, other, job, missing);
+        if (gain > best_gain && auto_fits(other, job, 0, now_ns)) {
             best = other;
             best_gain = gain;
         }
     }
-    if (best)
-        plan_cut(&s->plan, job, best, "another replica suits it better");
+    if (best) {
+        sched_cut(s, job, "another replica suits it better");
+        auto_replica(best)->moving_tokens += auto_job(job)->moving_tokens;
+        auto_count_on(job, best);
+    }
 }
 
 static bool lacks_room(const struct replica *replica, uint64_t now_ns, double steps)
 {
-    return plan_room(replica, now_ns) <= steps * replica->in_flight;
+    return auto_room(replica, now_ns) <= steps * replica->in_flight;
 }
 
 /* The engine would preempt its newest request, which may well be the most urgent. */
-static void relieve(struct plan *plan, uint64_t now_ns, struct replica *replica, const struct member *batch,
-                    size_t count)
+static void relieve(struct sched *s, uint64_t now_ns, struct replica *replica)
 {
-    for (size_t i = 0; i < count && replica->plan.sum.jobs > 1 && lacks_room(replica, now_ns, RELIEF_STEPS); i++)
-        if (can_cut(batch[i].job))
-            plan_cut(plan, batch[i].job, NULL, "KV memory is about to run out");
+    VEC_FOR_EACH (candidate, &auto_of(s)->candidates) {
+        if (auto_replica(replica)->sum.jobs <= 1 || !lacks_room(replica, now_ns, RELIEF_STEPS))
+            return;
+        if (can_cut(candidate->job))
+            sched_cut(s, candidate->job, "KV memory is about to run out");
+    }
 }
 
 /* Each replica revises its share of the groups, so that all are revised about once between two of its reviews. */
 static void revise_groups(struct sched *s, uint64_t now_ns, const struct replica *replica)
 {
-    const struct list *groups = &s->plan.forecasts;
+    const struct list *groups = &auto_of(s)->groups;
     double share = (double)replica->shortest.count / s->running;
     for (size_t left = (size_t)fmin(ceil(share * (double)groups->count), GROUPS_PER_REVIEW); left; left--)
-        plan_revise(s, now_ns, LIST_FIRST_OF(groups, struct group, forecast_link));
+        auto_revise_group(s, now_ns, LIST_FIRST_OF(groups, struct auto_group, link)->group);
 }
 
 static uint64_t after_steps(const struct replica *replica, uint64_t now_ns, double steps)
@@ -140,77 +126,64 @@ static uint64_t after_steps(const struct replica *replica, uint64_t now_ns, doub
     return now_ns + 1 + (uint64_t)fmin(fmax(steps, LEAST_REVIEW_STEPS) / replica->steps_per_second * SECOND, 0x1p60);
 }
 
-/* One that comes early, for the sake of memory, looks at nothing else. */
+/* A review that comes early, for the sake of memory, looks at nothing else. */
 static void review(struct sched *s, uint64_t now_ns, struct replica *replica)
 {
-    struct plan *plan = &s->plan;
-    if (replica_steps_unseen(replica, now_ns) > plan_horizon(plan))
+    struct auto_state *state = auto_of(s);
+    if (replica_steps_unseen(replica, now_ns) > auto_horizon(state))
         return; /* our picture of it is stale; the next news books a review */
-    bool thorough = now_ns >= replica->plan.thorough_ns;
+    bool thorough = now_ns >= auto_replica(replica)->thorough_ns;
     if (thorough) {
-        plan_survey(s);
+        auto_survey_fleet(s);
         revise_groups(s, now_ns, replica);
     } else if (!lacks_room(replica, now_ns, SHORTAGE_STEPS)) {
-        plan_book_review(plan, now_ns, replica, true);
+        auto_book_review(s, now_ns, replica, true);
         return;
     }
-    size_t count = list_batch(s, now_ns, replica);
-    const struct member *batch = (const struct member *)plan->batch.ptr;
+    list_candidates(s, now_ns, replica);
     if (replica->spec.availability == REPLICA_OPEN && replica->fit.cost.step > 0 && s->gate.earlier != EARLIER_FREEZE) {
-        plan_mend_sums(s);
-        struct prices prices = plan_prices(plan);
-        for (size_t i = 0; thorough && i < count; i++)
-            if (can_move(s, batch[i].job, now_ns))
-                consider_move(s, now_ns, &prices, batch[i].job);
+        auto_mend_sums(s);
+        struct prices prices = auto_prices(state);
+        VEC_FOR_EACH (candidate, &state->candidates)
+            if (thorough && can_move(s, candidate->job, now_ns))
+                consider_move(s, now_ns, &prices, candidate->job);
         if (lacks_room(replica, now_ns, SHORTAGE_STEPS))
-            relieve(plan, now_ns, replica, batch, count);
+            relieve(s, now_ns, replica);
     }
     if (thorough)
-        replica->plan.thorough_ns = 0;
-    plan_book_review(plan, now_ns, replica, count > 0);
+        auto_replica(replica)->thorough_ns = 0;
+    auto_book_review(s, now_ns, replica, state->candidates.count > 0);
 }
 
-void plan_book_review(struct plan *plan, uint64_t now_ns, struct replica *replica, bool can_relieve)
+void auto_book_review(struct sched *s, uint64_t now_ns, struct replica *replica, bool can_relieve)
 {
     if (replica->steps_per_second <= 0 || !replica->in_flight)
         return;
-    keep_earlier(&replica->plan.thorough_ns, after_steps(replica, now_ns, plan_horizon(plan) / REVIEWS_PER_HORIZON));
-    keep_earlier(&replica->plan.review_ns, replica->plan.thorough_ns);
-    double steps_to_full = plan_room(replica, now_ns) / replica->in_flight;
+    struct auto_replica *own = auto_replica(replica);
+    keep_earlier(&own->thorough_ns, after_steps(replica, now_ns, auto_horizon(auto_of(s)) / REVIEWS_PER_HORIZON));
+    keep_earlier(&own->review_ns, own->thorough_ns);
+    double steps_to_full = auto_room(replica, now_ns) / replica->in_flight;
     if (can_relieve)
-        keep_earlier(&replica->plan.review_ns, after_steps(replica, now_ns, steps_to_full - LEAST_REVIEW_STEPS));
-    keep_earlier(&plan->review_ns, replica->plan.review_ns);
+        keep_earlier(&own->review_ns, after_steps(replica, now_ns, steps_to_full - LEAST_REVIEW_STEPS));
+    keep_earlier(&s->review_ns, own->review_ns);
 }
 
-/* One at a time, so that a large fleet's reviews are spread over many calls. */
-static void review_one(struct sched *s, uint64_t now_ns)
+void auto_review(struct sched *s, uint64_t now_ns)
 {
     struct replica *due = NULL;
     uint64_t next_ns = 0;
     for (size_t i = 0; i < s->replica_count; i++) {
         struct replica *replica = s->replicas[i];
         if (!replica->in_flight)
-            replica->plan.review_ns = replica->plan.thorough_ns = 0;
-        else if (replica->plan.review_ns == s->plan.review_ns && !due)
+            auto_replica(replica)->review_ns = auto_replica(replica)->thorough_ns = 0;
+        else if (auto_replica(replica)->review_ns == s->review_ns && !due)
             due = replica;
         else
-            keep_earlier(&next_ns, replica->plan.review_ns);
+            keep_earlier(&next_ns, auto_replica(replica)->review_ns);
     }
-    s->plan.review_ns = next_ns;
+    s->review_ns = next_ns;
     if (due) {
-        due->plan.review_ns = 0;
+        auto_replica(due)->review_ns = 0;
         review(s, now_ns, due);
     }
-}
-
-struct job *plan_next_cut(struct sched *s, uint64_t now_ns)
-{
-    if (!s->plan.cuts.count && s->plan.review_ns && s->plan.review_ns <= now_ns)
-        review_one(s, now_ns);
-    struct job *job = LIST_FIRST_OF(&s->plan.cuts, struct job, plan.cut_link);
-    if (job) {
-        list_remove(&s->plan.cuts, &job->plan.cut_link);
-        job->plan.cut = CUT_ASKED;
-    }
-    return job;
 }

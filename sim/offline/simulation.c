@@ -12,21 +12,14 @@
 #define TURN_BYTES 64 /* of the text that stands for a prompt */
 #define HISTORY_DECAY 0.5
 
-static struct priority rank_equal(const struct job *job)
+static struct replica *place_pinned(struct sched *s, struct offer *offer)
 {
-    (void)job;
-    return (struct priority){.reason = "arrival"};
+    (void)s;
+    return offer->replicas[CONTAINER_OF(offer->job, struct episode, job)->group_index % offer->count];
 }
 
-static struct replica *place_pinned(const struct job *job, struct replica *const *ready, size_t count)
-{
-    return ready[CONTAINER_OF(job, struct episode, job)->group_index % count];
-}
-
-const struct policy policy_pinned_groups = {.name = "pinned_groups",
-                                            .uncapped = true,
-                                            .rank = rank_equal,
-                                            .placer = &(const struct placer){"its group's replica", place_pinned}};
+const struct policy policy_pinned_groups = {"pinned_groups", .uncapped = true, .priority = priority_by_arrival,
+                                            .place = place_pinned, .place_rule = "its group's replica"};
 
 static bool sooner(const struct heap_node *left, const struct heap_node *right)
 {

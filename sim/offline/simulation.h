@@ -1,7 +1,7 @@
 /* Runs recorded lengths through the daemon's own scheduler and the engine model, in simulated time. */
 #pragma once
 
-#include "scheduler/policy.h"
+#include "scheduler/policies.h"
 #include "sim/offline/input.h"
 
 enum cutting { CUT_BY_ABORT, CUT_BY_CHUNK, CUT_NEVER };

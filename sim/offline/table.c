@@ -1,6 +1,7 @@
 #include "sim/offline/table.h"
 
 #include "base/settings.h"
+#include "scheduler/auto/auto.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -34,7 +35,7 @@ bool table_row_policy(const struct input *input, int row, struct policy *policy)
         *policy = policy_pinned_groups;
         return true;
     case TRUE_LENGTHS:
-        *policy = *policy_at(choice_find(policy_name, STR("auto")));
+        *policy = policy_auto;
         policy->name = table_row_name(row);
         policy->needs = HINT_EXACT_TOKENS;
         return true;

@@ -1,5 +1,6 @@
 /* The `auto` policy: what it gains on generated waves, and what it must hold to whatever engines do. */
 #include "base/settings.h"
+#include "scheduler/auto/state.h"
 #include "scheduler/sched.h"
 #include "sim/offline/simulation.h"
 #include "tests/unit/lognormal.h"
@@ -288,10 +289,10 @@ TEST(every_job_ends_and_the_books_balance_whatever_happens)
             }
         }
         assert_true(storm.cuts > 0 && storm.chunks > 0);
-        assert_true(s->plan.sum.jobs == 0 && !s->plan.forecasts.count && !s->plan.cuts.count);
+        assert_true(auto_of(s)->sum.jobs == 0 && !auto_of(s)->groups.count && !s->cuts.count);
         for (size_t i = 0; i < s->replica_count; i++) {
-            assert_near(s->replicas[i]->plan.sum.jobs, 0, 0);
-            assert_near(s->replicas[i]->plan.moving_tokens, 0, 1e-3);
+            assert_near(auto_replica(s->replicas[i])->sum.jobs, 0, 0);
+            assert_near(auto_replica(s->replicas[i])->moving_tokens, 0, 1e-3);
             assert_true(isfinite(s->replicas[i]->fit.cost.step));
         }
         sched_free(s);

@@ -1,0 +1,82 @@
+/* What `auto` keeps in the `policy_state` of the scheduler and of each job, replica and group. */
+#pragma once
+
+#include "base/vec.h"
+#include "predictors/forecast.h"
+#include "scheduler/state.h"
+
+/* What a job is expected to ask of a replica from here on. The loads of several jobs add up. */
+struct expected_load {
+    double jobs;
+    double urgency, urgent_tokens;           /* a high moment of the tokens that remain, and the next moment */
+    double remaining_tokens, remaining_area; /* the area is the sum of the context behind each remaining token */
+    double sequences, context_tokens;        /* means over auto_span() */
+    double growth_tokens;                    /* of its KV memory, in the near future */
+};
+
+struct auto_job {
+    struct expected_load expected_load;
+    struct replica *counted_on; /* the replica whose sum holds its load: where it runs, or is bound for; or NULL */
+    double context_tokens;      /* of all its sequences, when it was last appraised */
+    double slot_tokens;         /* the fleet's, when it was last appraised */
+    double moving_tokens;       /* what a cut takes off its replica, and brings to `counted_on` */
+    double cut_at_step;
+    uint32_t cuts;
+};
+
+struct auto_replica {
+    struct expected_load sum;
+    struct step_cost cost; /* its own, or the fleet's until that is known */
+    double moving_tokens;  /* the context that is on its way here, less what is about to leave */
+    uint64_t review_ns;    /* when its batch is next reviewed; 0 for never */
+    uint64_t thorough_ns;  /* when a review next looks at more than its memory */
+};
+
+struct auto_group {
+    struct sibling_progress progress;
+    struct forecast *forecast; /* owned; it and the next two are set while the group has jobs */
+    struct group *group;
+    struct link link;
+    uint32_t unrevised_endings;
+};
+
+/* A running job that a review may cut. */
+struct candidate {
+    struct job *job;
+    double priority_tokens;
+};
+
+struct auto_state {
+    struct population population;
+    struct list groups;               /* those with a forecast, the longest unrevised first */
+    struct expected_load sum;         /* of all jobs */
+    double peak_urgency;              /* of that sum, since it was last added up afresh */
+    double longest_tokens;            /* of any sample */
+    struct step_cost cost;            /* of the mean replica */
+    double open_replicas;             /* at least 1 */
+    double slot_tokens;               /* the KV memory that there is for each slot; infinite if unknown */
+    size_t last_destination;          /* the replica that was last weighed for a move */
+    VEC(struct candidate) candidates; /* scratch of a review */
+};
+
+_Static_assert(sizeof(struct auto_job) <= JOB_POLICY_BYTES, "raise JOB_POLICY_BYTES");
+
+static inline struct auto_state *auto_of(const struct sched *s)
+{
+    return s->policy_state;
+}
+
+static inline struct auto_job *auto_job(const struct job *job)
+{
+    return (struct auto_job *)job->policy_state;
+}
+
+static inline struct auto_replica *auto_replica(const struct replica *replica)
+{
+    return (struct auto_replica *)replica->policy_state;
+}
+
+static inline struct auto_group *auto_group(const struct group *group)
+{
+    return (struct auto_group *)group->policy_state;
+}
