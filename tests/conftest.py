@@ -1,7 +1,21 @@
-"""Points the Python package at the build under test."""
+"""Points the Python package at the build under test, and holds the fixtures that every tier shares."""
 
-from harness import BUILD
+import pytest
+from collective import Fabric
+from harness import BUILD, Lab
 
 from tailgate import _native
 
 _native.folders[:] = [BUILD]
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def fabric(lab):
+    return Fabric(lab)

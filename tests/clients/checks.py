@@ -5,10 +5,9 @@ import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from collective import Fabric
-from harness import Lab, wait_for
+from collective import Fabric, Rank0
+from harness import wait_for
 from stand_ins import MODEL, Engine, Nccl, install_vllm, save_tokenizer
-from trainer_engines import Rank0
 
 PROMPTS = [[10 + row, 20, 30] for row in range(4)]
 UPDATE_INFO = {"names": ["w"], "dtype_names": ["float32"], "shapes": [[2]]}
@@ -38,13 +37,6 @@ class Fleet:
 
     async def await_held(self, count):
         await asyncio.to_thread(self.daemon.await_status, admission="closed", queued=count)
-
-
-@pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
 
 
 def skyrl_client(fleet):

@@ -2,16 +2,19 @@
 
 import importlib.abc
 import importlib.machinery
+import json
 import sys
 import types
 
-import trainer_engines
+from collective import Rank0
 from harness import COMPLETIONS, VLLM_GENERATE
+from http_stub import forward
+from scripted import PrimeVllm, Vllm
 
 MODEL = "simulated"
 
 
-class Engine(trainer_engines.PrimeVllm):
+class Engine(PrimeVllm):
     """Its admin routes block in collectives, and a simulated engine makes its tokens.
 
     `generated` has the weights that it held at each generation. With `prime`, it has prime-rl's /update_weights and the
@@ -22,21 +25,21 @@ class Engine(trainer_engines.PrimeVllm):
         self.simulated, self.prime, self.generated = lab.engine(median_tokens=30), prime, []
         super().__init__(lab, fabric, **shape)
 
-    def answer(self, method, target, body, headers):
-        if target in (COMPLETIONS, VLLM_GENERATE):
+    def reply_to(self, call):
+        if call.target in (COMPLETIONS, VLLM_GENERATE):
             self.generated.append("torn" if self.updating or self.paused or self.asleep else " ".join(self.words))
-        elif target not in ("/detokenize", "/v1/models", "/metrics"):
-            return super().answer(method, target, body, headers)
-        reply = self.simulated.post(target, body) if method == "POST" else self.simulated.get(target)
-        if not (self.prime and target == VLLM_GENERATE):
-            return reply.status, reply.body.decode()
-        older = reply.json
+        elif call.target not in ("/detokenize", "/v1/models", "/metrics"):
+            return super().reply_to(call)
+        status, reply = forward(self.simulated.address, call.method, call.target, call.body)
+        if not (self.prime and call.target == VLLM_GENERATE):
+            return status, reply
+        older = json.loads(reply)
         for entry in older["choices"][0]["logprobs"]["content"]:
             entry["token"] = f"token_id:{entry.pop('token_id')}"
-        return reply.status, older
+        return status, older
 
     def on_update_weights(self, body):
-        (trainer_engines.PrimeVllm if self.prime else trainer_engines.Vllm).on_update_weights(self, body)
+        (PrimeVllm if self.prime else Vllm).on_update_weights(self, body)
 
     def on_server_info(self, query):
         info = super().on_server_info(query)
@@ -46,7 +49,7 @@ class Engine(trainer_engines.PrimeVllm):
     def on_tokenize(self, body):
         return {"tokens": list(body["prompt"].encode())}
 
-    on_skyrl_v1_load_lora_adapter = trainer_engines.Vllm.on_v1_load_lora_adapter
+    on_skyrl_v1_load_lora_adapter = Vllm.on_v1_load_lora_adapter
 
 
 class Nccl:
@@ -57,7 +60,7 @@ class Nccl:
     @classmethod
     def trainer_init(cls, info):
         key = (info["master_address"], info["master_port"])
-        group = trainer_engines.Rank0(cls.fabric, info["world_size"], key)
+        group = Rank0(cls.fabric, info["world_size"], key)
         group.group = types.SimpleNamespace(store=None)
         cls.fabric.meet(key, "init", [0], group.world_size)
         return group

@@ -8,11 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from collective import SYNC, Fabric, Trainer
-from dynamo_stand_in import LIST, PlainWorker, SystemWorker
-from harness import CHAT, COMPLETIONS, ROOT, VLLM_GENERATE, Lab, Server, receive, wait_for
-from test_collectives import words
-from test_dynamo_sync import EXTENSION
+from collective import EXTENSION, SYNC, Fabric, Trainer, words
+from harness import CHAT, COMPLETIONS, ROOT, VLLM_GENERATE, Server, receive, wait_for
+from scripted.dynamo import LIST, PlainWorker, SystemWorker
 
 PIN = "X-Dynamo-Worker-Instance-Id"
 BODY = {
@@ -27,7 +25,7 @@ BODY = {
 class Core(SystemWorker):
     """The engine inside a worker."""
 
-    answer, restart = PlainWorker.answer, PlainWorker.restart
+    reply_to, restart = PlainWorker.reply_to, PlainWorker.restart
 
 
 def write_model(folder):
@@ -62,7 +60,7 @@ class Dynamo:
         self.environment = os.environ | dict.fromkeys(hosts, "127.0.0.1")
         self.environment |= {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(lab.folder / "kv"), "DYN_LOG": "warn"}
         self.environment |= {"DYN_REQUEST_PLANE": "tcp", "DYN_EVENT_PLANE": "zmq", "HF_HUB_OFFLINE": "1"}
-        self.environment |= {"HOME": str(lab.folder), "PYTHONPATH": str(ROOT / "tests/e2e")}
+        self.environment |= {"HOME": str(lab.folder), "PYTHONPATH": str(ROOT / "tests/support")}
         self.frontend, self.discovery = Server("http://127.0.0.1:8000"), Server("http://127.0.0.1:8001")
 
     def start_frontend(self, *options, **environment):
@@ -101,10 +99,8 @@ class Dynamo:
 
 
 @pytest.fixture
-def dynamo(tmp_path):
-    lab = Lab(tmp_path)
-    yield Dynamo(lab)
-    lab.close()
+def dynamo(lab):
+    return Dynamo(lab)
 
 
 def generate(daemon, count=24):

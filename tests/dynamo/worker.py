@@ -20,7 +20,7 @@ import dynamo.common
 import dynamo.mocker.main as mocker
 from dynamo.common.rl import RLRouteRegistry, register_rl_routes
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
-from dynamo_stand_in import ROUTES
+from scripted.dynamo import ROUTES
 
 MODEL, ENGINE, WORLD_SIZE, MODE = sys.argv[1:5]
 END_OF_TEXT, LENGTH = 256, 40

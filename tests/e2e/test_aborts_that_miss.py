@@ -1,15 +1,13 @@
 """vLLM engines on which an abort may do nothing, and the ranks that each front end takes."""
 
 import itertools
-import json
 import threading
 
 import pytest
 from harness import VLLM_GENERATE, body_for, receive
-from scripted import ScriptedEngine
+from scripted import ScriptedEngine, Vllm
 
 DEV_MODE = {"/is_paused": {"is_paused": False}, "/version": {"version": "0.35.0"}}
-SYNC_ROUTES = {path: {} for path in ("/pause", "/resume", "/collective_rpc", "/reset_prefix_cache")}
 
 
 def ranks(*labels):
@@ -20,24 +18,22 @@ def api_processes(count):
     return {"/server_info": {"vllm_config": {"parallel_config": {"_api_process_count": count}}}}
 
 
-class SeveralProcesses(ScriptedEngine):
+class SeveralProcesses(Vllm):
     """Connections go to four API processes in turn. Each aborts only its own calls, and says 200 either way."""
 
     def __init__(self, lab, pages):
         self.turns, self.process_of, self.running, self.lock = itertools.count(), {}, {}, threading.Lock()
-        super().__init__(lab, "vllm", DEV_MODE | SYNC_ROUTES | pages)
+        super().__init__(lab, pages={"/server_info": 404} | pages)
 
-    def answer(self, method, call):
+    def route(self, call):
         with self.lock:
             if call.socket not in self.process_of:
                 self.process_of[call.socket] = next(self.turns) % 4
-            process, path = self.process_of[call.socket], call.target.partition("?")[0]
-            if path in ("/pause", "/resume"):
-                self.pages["/is_paused"] = {"is_paused": path == "/pause"}
+            process, path = self.process_of[call.socket], call.path
             if path == VLLM_GENERATE:
                 self.running[f"generate-tokens-{call.headers['x-request-id']}"] = call
             if path != "/abort_requests":
-                return super().answer(method, call)
+                return super().route(call)
             for name in call.json["request_ids"] or list(self.running):
                 if name in self.running and self.process_of[self.running[name].socket] == process:
                     self.running.pop(name).reply({"choices": [{"finish_reason": "abort", "token_ids": [5, 6]}]})
@@ -102,7 +98,7 @@ def test_the_abort_route_is_tried_where_the_release_does_not_promise_it(lab, rel
     engine = ScriptedEngine(lab, "vllm", pages)
     _, _, [call] = start(lab, engine, 1)
     assert (call.json["sampling_params"]["max_tokens"] < 4000) == by_limit
-    assert [json.loads(body)["request_ids"] for path, body in engine.posts if "abort" in path] == [["tailgate-probe"]]
+    assert [body["request_ids"] for path, body in engine.posts if "abort" in path] == [["tailgate-probe"]]
 
 
 def test_an_engine_that_refuses_an_abort_is_cut_by_limit_from_then_on(lab):

@@ -5,8 +5,10 @@ import random
 
 import msgpack
 import pytest
-from collective import SYNC, TENSORS, Fabric, Sglang, Trainer, Vllm
+from collective import SYNC, TENSORS, Trainer, words
 from harness import COMPLETIONS, body_for, receive, wait_for
+from outcomes import results, weights
+from scripted import Sglang, Vllm
 
 PRIME_RL = {
     "init": {
@@ -16,11 +18,6 @@ PRIME_RL = {
     "update": {"method": "update_weights_from_path", "kwargs": {"weight_dir": "$$HOME/step"}},
     "counts_sender": False,
 }
-
-
-@pytest.fixture
-def fabric(lab):
-    return Fabric(lab)
 
 
 def start(lab, fabric, engines, **settings):
@@ -36,19 +33,6 @@ def mixed_fleet(lab, fabric, seed):
     return random.Random(seed).sample(engines, len(engines))
 
 
-def words(version):
-    return [f"{version}.{index}" for index in range(len(TENSORS))]
-
-
-def results(outcome):
-    return [replica["result"] for replica in outcome["replicas"]]
-
-
-def served(daemon):
-    replies = daemon.post_all(COMPLETIONS, [body_for(COMPLETIONS, prompt=[i]) for i in range(12)])
-    return {(reply.headers["X-Tailgate-Version"], reply.json["choices"][0]["text"]) for reply in replies}
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_every_gpu_of_a_mixed_fleet_gets_one_rank_whatever_the_order(lab, fabric, seed):
     engines = [*mixed_fleet(lab, fabric, seed), Sglang(lab, fabric, tp=4), Sglang(lab, fabric, tp=2, bracket=False)]
@@ -61,7 +45,7 @@ def test_every_gpu_of_a_mixed_fleet_gets_one_rank_whatever_the_order(lab, fabric
 
     assert trainer.sync(1)["outcome"] == "committed"
     assert all(engine.words == words(1) and not engine.groups and engine.label == "1" for engine in engines)
-    assert served(daemon) == {("1", " ".join(words(1)))}
+    assert weights(daemon) == {("1", " ".join(words(1)))}
     reversed_daemon = lab.daemon(engines[::-1], state_dir=lab.folder / "other")
     assert Trainer(reversed_daemon, fabric).plan(2)["topology"] == plan["topology"]
 
@@ -133,7 +117,7 @@ def test_a_worker_extension_that_leaves_the_sender_out_of_its_count(lab, fabric)
     engines = mixed_fleet(lab, fabric, 4)
     daemon, trainer = start(lab, fabric, engines)
     assert trainer.sync(1, extension=PRIME_RL, buckets=None, world_size=25)["outcome"] == "committed"
-    assert served(daemon) == {("1", "1.0")}
+    assert weights(daemon) == {("1", "1.0")}
     init, update = engines[0].sent("/collective_rpc")
     assert init["args"][3:] == [25, 1200] and update["kwargs"] == {"weight_dir": "$HOME/step"}
 
@@ -146,7 +130,7 @@ def test_nixl_passes_ranks_and_the_transfers_id(lab, fabric):
         "transfer_id": "t-1",
         "extension": {"init": "nixl_init", "update": "nixl_pull"},
     }
-    assert daemon.post(SYNC, order).status == 200 and served(daemon) == {("1", "t-1")}
+    assert daemon.post(SYNC, order).status == 200 and weights(daemon) == {("1", "t-1")}
 
 
 def test_some_engines_reload_from_disk_in_the_same_sync(lab, fabric):
@@ -185,7 +169,7 @@ def test_buckets_can_be_named_as_they_come(lab, fabric):
 
     trainer.on_event = name_the_next
     assert trainer.sync(1, buckets=None, more=True)["outcome"] == "committed"
-    assert served(daemon) == {("1", " ".join(words(1)))}
+    assert weights(daemon) == {("1", " ".join(words(1)))}
     assert daemon.post(f"{SYNC}/bucket", {"version": 1, "more": False}).status == 409
 
 
@@ -238,7 +222,7 @@ def test_one_failure_fences_its_whole_group_and_spares_the_other(lab, fabric, pa
     outcome = trainer.sync(1)
     assert outcome["outcome"] == "partially_committed" and results(outcome)[2] == "updated"
     assert daemon.states == ["fenced", "fenced", "ready"] and "/resume" not in engines[1].calls
-    assert served(daemon) == {("1", " ".join(words(1)))}
+    assert weights(daemon) == {("1", " ".join(words(1)))}
     assert results(trainer.sync(1)) == ["updated", "updated", "current"]
     daemon.await_states("ready", "ready", "ready")
     assert all(engine.words == words(1) and not engine.paused for engine in engines)
@@ -249,7 +233,7 @@ def test_a_failed_rendezvous_touches_nothing(lab, fabric):
     daemon, trainer = start(lab, fabric, engines)
     engines[0].faults["/init_weight_transfer_engine"] = "fail"
     assert trainer.sync(1)["outcome"] == "aborted"
-    assert served(daemon) == {("0", "initial")} and not engines[2].groups
+    assert weights(daemon) == {("0", "initial")} and not engines[2].groups
 
 
 def test_an_engine_that_is_stuck_in_the_rendezvous_gets_no_requests(lab, fabric):
@@ -257,7 +241,7 @@ def test_an_engine_that_is_stuck_in_the_rendezvous_gets_no_requests(lab, fabric)
     daemon, trainer = start(lab, fabric, engines, sync_timeout="500ms")
     trainer.on_event = lambda event: True  # it never turns up
     assert trainer.sync(1)["outcome"] == "unknown_transfer_state"
-    assert daemon.states == ["fenced", "ready"] and served(daemon) == {("0", "initial")}
+    assert daemon.states == ["fenced", "ready"] and weights(daemon) == {("0", "initial")}
 
 
 @pytest.mark.parametrize(("when", "outcome"), [({"phase": "join"}, "aborted"), ({"index": 1}, "failed_needs_restart")])

@@ -56,8 +56,8 @@ def test_a_sound_engine_draws_no_advice_and_is_only_read(lab, kind, pages, name,
     engine = ScriptedEngine(lab, kind if listed else None, pages | ({"/health": None} if kind == "sglang" else {}))
     visit = Visit(lab, engine, engine_token="key")
     assert visit.engines == f'Engines\n  ok    {name}, serving "m", 64 slots\n        on:  {engine.url}'
-    assert {target for target, _ in engine.posts} <= {"/v1/completions/render"} and engine.calls.empty()
-    assert {headers["authorization"] for headers in engine.seen_headers} == {"Bearer key"}
+    assert {target for target, _ in engine.posts} <= {"/v1/completions/render"} and engine.generations.empty()
+    assert {call.headers["authorization"] for call in engine.received} == {"Bearer key"}
     assert not (lab.folder / "state").exists()
 
 

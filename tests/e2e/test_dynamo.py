@@ -2,9 +2,10 @@
 
 import pytest
 from collective import Fabric
-from dynamo_stand_in import Frontend, PlainWorker, SystemWorker, completion, frame
 from harness import CHAT, COMPLETIONS, VLLM_GENERATE, body_for, free_port, receive, run, wait_for
-from scripted import STREAM_HEAD, ScriptedEngine, chunk
+from http_stub import STREAM_HEAD, chunk
+from scripted import ScriptedEngine
+from scripted.dynamo import Frontend, PlainWorker, SystemWorker, completion, frame
 
 PIN = "x-dynamo-worker-instance-id"
 WITH_IDS = {"nvext": {"extra_fields": ["completion_token_ids"]}}
@@ -170,7 +171,7 @@ def test_a_frontend_that_cannot_be_used_is_named(lab, frontend, trouble):
     daemon = lab.daemon([], dynamo_url=frontend.url, dynamo_frontend=url, hold_timeout="100ms")
     daemon.await_states("dead")
     reply = daemon.post(COMPLETIONS, body_for(COMPLETIONS))
-    assert reply.status == 503 and trouble in reply.error and frontend.calls.empty()
+    assert reply.status == 503 and trouble in reply.error and frontend.generations.empty()
 
 
 def test_a_request_does_not_wait_for_ever_on_a_silent_frontend(frontend, worker):
@@ -192,7 +193,7 @@ def test_doctor_asks_discovery_the_frontend_and_each_allowed_worker(lab, fronten
     frontend.workers.append(outsider := SystemWorker(lab, worker.fabric, host="127.0.0.2"))
     frontend.figures, worker.faults["/engine/liveness_probe"] = {}, "error"
     broken = run("doctor", **settings)
-    assert broken.returncode == 1 and not outsider.tokens and not worker.mutations
+    assert broken.returncode == 1 and not outsider.received and not worker.mutations
     assert all(why in broken.stdout for why in ("127.0.0.2 is not allowed", "out of memory", "does not serve m"))
     frontend.on_list = lambda call: call.reply(status=404)
     assert "DYN_ENABLE_RL" in run("doctor", **settings).stdout
@@ -217,7 +218,8 @@ def test_a_host_off_the_allowlist_gets_no_call_and_no_credentials(lab, frontend,
     daemon.await_log("the host 127.0.0.2 is not allowed")
     reply = daemon.sync(1)
     assert reply.json["outcome"] == "aborted" and "TAILGATE_ALLOWED_HOSTS" in reply.error
-    assert daemon.states == ["ready"] and not outsider.tokens and worker.tokens == {"Bearer secret"}
+    assert daemon.states == ["ready"] and not outsider.received
+    assert {call.headers["authorization"] for call in worker.received} == {"Bearer secret"}
 
     allowed = frontend.daemon(allowed_hosts="127.0.0.2/32", state_dir=lab.folder / "other")
     assert allowed.sync(1).json["outcome"] == "committed" and outsider.words == ["/weights/1"]
@@ -253,7 +255,7 @@ def test_a_worker_that_cannot_be_used_is_named_and_not_called(lab, frontend, wor
     twin.listed = {"system_url": worker.url}
     frontend.on_list = lambda call: call.reply({"workers": [twin.entry(), twin.entry() | {"instance_id": 1}]})
     daemon.await_log("another worker advertises")
-    assert not daemon.states and not worker.tokens and "hunter2" not in daemon.process.log
+    assert not daemon.states and not worker.received and "hunter2" not in daemon.process.log
 
 
 def test_a_list_that_cannot_be_read_changes_nothing(lab, frontend, worker):
@@ -274,18 +276,18 @@ def test_a_list_that_cannot_be_read_changes_nothing(lab, frontend, worker):
         frontend.on_list = answer
         daemon.await_log(why)
         assert daemon.states == ["ready"]
-    assert not elsewhere.seen_headers
+    assert not elsewhere.received
 
 
 def test_a_workers_redirect_is_not_followed(lab, frontend, worker):
     elsewhere, mover = ScriptedEngine(lab), ScriptedEngine(lab)
-    mover.answer = lambda _, call: call.reply(status=308, headers=f"Location: {elsewhere.url}/\r\n".encode())
+    mover.reply_to = lambda call: call.reply(status=308, headers=f"Location: {elsewhere.url}/\r\n".encode())
     worker.listed = {"system_url": mover.url}
-    assert frontend.daemon().states == ["dead"] and not elsewhere.seen_headers
+    assert frontend.daemon().states == ["dead"] and not elsewhere.received
 
 
 def test_the_url_picks_one_of_several_models(lab, frontend, worker):
     frontend.workers.append(judge := SystemWorker(lab, worker.fabric))
     judge.listed = {"model": "judge"}
     daemon = frontend.daemon("?model=m", replicas=1)
-    assert daemon.sync(1).json["outcome"] == "committed" and not judge.tokens
+    assert daemon.sync(1).json["outcome"] == "committed" and not judge.received

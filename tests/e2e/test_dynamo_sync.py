@@ -3,18 +3,12 @@
 import threading
 
 import pytest
-from collective import SYNC, TENSORS, Fabric, Trainer
-from dynamo_stand_in import Frontend, PlainWorker, SystemWorker
+from collective import EXTENSION, SYNC, TENSORS, Trainer, words
 from harness import receive, wait_for
-from test_collectives import served, words
+from outcomes import weights
+from scripted.dynamo import Frontend, PlainWorker, SystemWorker
 
 DIALECTS = pytest.mark.parametrize("dialect", [SystemWorker, PlainWorker])
-EXTENSION = {"init": "init_receiver", "start": "begin", "update": "receive", "finish": "end", "destroy": "forget"}
-
-
-@pytest.fixture
-def fabric(lab):
-    return Fabric(lab)
 
 
 def pair(lab, fabric, dialect=SystemWorker, **settings):
@@ -45,7 +39,7 @@ def test_every_method_reaches_a_mixed_fleet(lab, fabric, dialects):
 
     def all_hold(version, held):
         assert [(each.words, each.label, each.paused) for each in workers] == [(held, version, False)] * len(workers)
-        assert served(daemon) == {(version, " ".join(held))}
+        assert weights(daemon) == {(version, " ".join(held))}
 
     assert daemon.sync(1).json["outcome"] == "committed"
     all_hold("1", ["/weights/1"])
@@ -92,7 +86,7 @@ def test_the_calls_that_the_system_port_gets(lab, fabric, mode, pause):
 def test_the_other_modes(lab, fabric, mode):
     _, _, daemon = pair(lab, fabric)
     assert daemon.sync(1, mode=mode).json["outcome"] == "committed"
-    assert served(daemon) == {("1", "/weights/1")}
+    assert weights(daemon) == {("1", "/weights/1")}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +106,7 @@ def test_an_error_in_the_body_of_a_200_fences_the_worker_until_the_next_sync(lab
     bad.faults["/engine/update_weights_from_disk"] = "error"
     reply = daemon.sync(1, path)
     assert reply.json["outcome"] == "partially_committed" and "out of memory" in reply.error
-    assert served(daemon) == {("1", str(path))}
+    assert weights(daemon) == {("1", str(path))}
     assert bad.paused and not bad.ranks_asked and state_of(daemon, bad) == "fenced"
     assert daemon.sync(2).json["outcome"] == "committed"
     assert not bad.paused and bad.words == good.words
@@ -125,7 +119,7 @@ def test_an_update_that_was_left_open_is_closed_by_the_next(lab, fabric):
     workers[0].faults["update_weights"] = "error"
     assert trainer.sync(1)["outcome"] == "failed_needs_restart" and workers[1].updating
     assert trainer.sync(2)["outcome"] == "committed"
-    assert served(daemon) == {("2", " ".join(words(2)))}
+    assert weights(daemon) == {("2", " ".join(words(2)))}
 
 
 def test_a_pause_whose_resume_failed_is_ended_by_a_probe(lab, fabric):
@@ -143,13 +137,13 @@ def test_a_restarted_worker_waits_for_the_current_weights(lab, fabric, dialect):
     trainer = Trainer(daemon, fabric)
     assert trainer.sync(1, keep_groups=True)["outcome"] == "committed"
     worker.restart()
-    assert served(daemon) == {("1", " ".join(words(1)))}
+    assert weights(daemon) == {("1", " ".join(words(1)))}
     frontend.await_lists()
     wait_for(lambda: state_of(daemon, worker) == "fenced")
-    assert served(daemon) == {("1", " ".join(words(1)))} and not worker.ranks_asked
+    assert weights(daemon) == {("1", " ".join(words(1)))} and not worker.ranks_asked
     assert trainer.plan(2)["groups"][0]["kept"] is None
     assert trainer.sync(2)["outcome"] == "committed"
-    assert served(daemon) == {("2", " ".join(words(2)))} and worker.ranks_asked
+    assert weights(daemon) == {("2", " ".join(words(2)))} and worker.ranks_asked
 
 
 @DIALECTS
@@ -172,7 +166,9 @@ RESTARTS = [
 @pytest.mark.parametrize("tries_first", [True, False], ids=["first", "second"])
 @pytest.mark.parametrize("discovery_notices", [True, False])
 @pytest.mark.parametrize(("dialect", "after"), RESTARTS)
-def test_a_restart_in_a_sync_is_never_given_the_new_version(lab, fabric, dialect, after, discovery_notices, tries_first):
+def test_a_restart_in_a_sync_is_never_given_the_new_version(
+    lab, fabric, dialect, after, discovery_notices, tries_first
+):
     """The first worker of the fleet tries the checkpoint before the second gets it."""
     workers, frontend, daemon = pair(lab, fabric, dialect, catch_up="off")
     assert [replica["name"] for replica in daemon.status["replicas"]] == [each.url for each in workers]
@@ -190,7 +186,7 @@ def test_a_restart_in_a_sync_is_never_given_the_new_version(lab, fabric, dialect
     moved = not aborted and not trial_refused
     assert outcome["outcome"] == ("partially_committed" if moved else "aborted" if aborted else "failed_needs_restart")
     wait_for(lambda: state_of(daemon, worker) == ("fenced" if moved else "ready"))
-    assert served(daemon) == {("1", "/weights/1") if moved else ("0", "initial")}
+    assert weights(daemon) == {("1", "/weights/1") if moved else ("0", "initial")}
 
 
 def test_no_worker_enters_a_rendezvous_that_one_has_left(lab, fabric):
@@ -214,7 +210,7 @@ def test_a_worker_that_dies_in_its_init_aborts_the_sync(lab, fabric):
     outcome = Trainer(daemon, fabric).sync(1)
     assert outcome["outcome"] == "unknown_transfer_state"
     daemon.await_log("DYN_RL_INIT_WEIGHTS_TIMEOUT_S")
-    assert served(daemon) == {("0", "initial")} and not other.paused
+    assert weights(daemon) == {("0", "initial")} and not other.paused
 
 
 def test_each_phase_asks_discovery_once_however_many_workers_there_are(lab, fabric):
@@ -254,12 +250,12 @@ def test_trouble_with_discovery_neither_empties_the_fleet_nor_lets_a_sync_throug
     wait_for(lambda: daemon.status["sync"])
     frontend.await_lists(4)
     assert daemon.states == ["dead" if trouble == "empty" else "ready"] * 2
-    assert trouble == "empty" or served(daemon) == {("1", "/weights/1")}
+    assert trouble == "empty" or weights(daemon) == {("1", "/weights/1")}
     assert [len(worker.mutations) for worker in workers] == before
 
     frontend.on_list, frontend.workers, workers[0].listed = lambda _: None, workers, {}
     assert receive(waiting).json["outcome"] == "committed"
-    assert served(daemon) == {("2", "/weights/2")}
+    assert weights(daemon) == {("2", "/weights/2")}
 
 
 def test_a_worker_in_error_is_named_and_can_be_removed(lab, fabric):
@@ -299,7 +295,7 @@ def test_after_a_crash_the_version_and_the_doubt_are_known(lab, fabric, dialect)
     restarted.restart()
     daemon = frontend.daemon(catch_up="off")
     wait_for(lambda: [state_of(daemon, each) for each in (bad, good, restarted)] == ["fenced", "ready", "fenced"])
-    assert served(daemon) == {("1", "/weights/1")} and not bad.ranks_asked + restarted.ranks_asked
+    assert weights(daemon) == {("1", "/weights/1")} and not bad.ranks_asked + restarted.ranks_asked
 
 
 @pytest.mark.parametrize("route", ["pause_generation", "update_weights_from_disk"])

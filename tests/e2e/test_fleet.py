@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 from harness import CHAT, COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, free_port, lasting, receive, wait_for
-from scripted import STREAM_HEAD, ScriptedEngine, chunk
+from http_stub import STREAM_HEAD, chunk
+from scripted import ScriptedEngine
 
 PLAIN = body_for(CHAT)
 
@@ -192,7 +193,7 @@ def test_a_stream_that_cannot_be_resumed_breaks_visibly(lab):
     client = lab.daemon([engine]).send("POST", CHAT, body_for(CHAT, stream=True))
     engine.next_call().finish(STREAM_HEAD + chunk(b'data: {"a":1}\n\ndata: {"ha'), close=True)
     reply = receive(client)
-    assert not reply.complete and engine.calls.empty()
+    assert not reply.complete and engine.generations.empty()
     assert reply.frames[0] == {"a": 1} and "middle of the stream" in reply.frames[1]["error"]["message"]
 
 
@@ -215,7 +216,7 @@ def test_an_engine_whose_core_is_busy_is_not_dead(lab):
     daemon = lab.daemon([engine], probe_timeout="300ms", engine_timeout="1ms")
     client, call = daemon.send("POST", CHAT, PLAIN), engine.next_call()
     engine.pages["/is_paused"] = None
-    wait_for(lambda: len(engine.unfinished) > 5)
+    wait_for(lambda: len(engine.unanswered) > 5)
     call.reply()
     assert receive(client).status == 200 and daemon.states == ["ready"]
 
@@ -242,7 +243,7 @@ def test_sglang_that_stays_not_ready_is_asked_for_its_health(lab):
     engine = ScriptedEngine(lab, "sglang", {"/ready": 503, "/health": None})
     daemon = lab.daemon([engine], probe_timeout="100ms")
     client = daemon.send("POST", CHAT, PLAIN)
-    assert wait_for(lambda: engine.unfinished)[0].target == "/health"
+    assert wait_for(lambda: engine.unanswered)[0].target == "/health"
     client.close()
 
 

@@ -9,7 +9,8 @@ import threading
 
 import pytest
 from harness import CHAT, COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, free_port, lasting, receive, wait_for
-from scripted import STREAM_HEAD, ScriptedEngine, chunk
+from http_stub import STREAM_HEAD, chunk
+from scripted import ScriptedEngine
 
 SMALL = json.dumps(body_for(COMPLETIONS, max_tokens=3)).encode()
 
@@ -253,7 +254,7 @@ def test_a_request_with_two_readings_reaches_no_engine_and_ends_its_connection(l
     with lab.daemon([engine]).connect() as sock, sock.makefile("rb") as reader:
         sock.sendall(request_bytes + b"GET /health HTTP/1.1\r\n\r\n")
         status, body = read_reply(reader)
-        assert status == 400 and named in body and reader.read() == b"" and engine.calls.empty()
+        assert status == 400 and named in body and reader.read() == b"" and engine.generations.empty()
 
 
 def test_an_absolute_target_is_guarded_routed_and_forwarded_by_its_path(lab):
@@ -263,7 +264,7 @@ def test_an_absolute_target_is_guarded_routed_and_forwarded_by_its_path(lab):
     call = engine.next_call()
     call.reply()
     assert receive(client).status == 200
-    assert (call.target, call.headers["host"]) == (f"{COMPLETIONS}?a=%20", f"127.0.0.1:{engine.port}")
+    assert (call.target, call.headers["host"]) == (f"{COMPLETIONS}?a=%20", f"127.0.0.1:{engine.server.server_port}")
     assert daemon.post(f"{base}/reset_prefix_cache?b=1").status == 200
     assert "/reset_prefix_cache?b=1" in dict(engine.posts)
     assert base in daemon.get(f"{base}/list_workers", {"Host": "ignored"}).json["urls"]
@@ -324,7 +325,7 @@ def test_vllm_is_aborted_by_its_own_form_of_our_id_and_never_by_a_clients(lab, r
         ids.append(engine.next_call().headers["x-request-id"])
         client.close()
         daemon.await_status(in_flight=0)
-    aborts = wait_for(lambda: [json.loads(body) for target, body in engine.posts if target == "/abort_requests"])
+    aborts = wait_for(lambda: engine.sent("/abort_requests"))
     assert ids[0] == "mine" and aborts == [{"request_ids": [engine_id.format(ids[1])]}]
 
 
@@ -363,7 +364,7 @@ def test_the_token_guards_all_but_health_and_stays_here(lab):
     client = daemon.send("POST", COMPLETIONS, SMALL)
     engine.next_call().reply()
     assert receive(client).status == 200
-    assert {headers["authorization"] for headers in engine.seen_headers} == {"Bearer other"}
+    assert {call.headers["authorization"] for call in engine.received} == {"Bearer other"}
     assert "s3cret" not in daemon.process.log
 
 

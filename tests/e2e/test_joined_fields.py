@@ -5,7 +5,8 @@ import json
 
 import pytest
 from harness import COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, receive, wait_for
-from scripted import STREAM_HEAD, ScriptedEngine, chunk
+from http_stub import STREAM_HEAD, chunk
+from scripted import ScriptedEngine, Sglang
 
 PROMPT, LENGTH = [11, 12, 13], 10
 SGLANG = {"/server_info": {"version": "1.0.1"}, "/model_info": {"weight_version": "default"}, "/ready": {}}
@@ -165,16 +166,8 @@ def assert_versions(daemon, reply, version, spans):
     assert (record["version"], [tuple(span.values()) for span in record["version_spans"] or []]) == (version, spans)
 
 
-class UpdatingSglang(ScriptedEngine):
-    def __init__(self, lab):
-        admin = ["/abort_request", "/pause_generation", "/continue_generation", "/flush_cache"]
-        super().__init__(lab, "sglang", SGLANG | {path: {} for path in admin})
-
-    def answer(self, method, call):
-        if call.target == "/update_weights_from_disk" and "weight_version" in call.json:
-            self.pages["/model_info"] = {"weight_version": call.json["weight_version"]}
-            return call.reply({"success": True})
-        return super().answer(method, call)
+def updating_sglang(lab, **info):
+    return Sglang(lab, info=info, pages={"/ready": {}, "/abort_request": {}})
 
 
 @pytest.mark.parametrize(
@@ -186,7 +179,7 @@ class UpdatingSglang(ScriptedEngine):
     ],
 )
 def test_the_spans_of_a_kept_sample_are_the_engines_own(lab, told, version, spans):
-    engine = UpdatingSglang(lab)
+    engine = updating_sglang(lab)
     daemon = lab.daemon([engine], policy="fcfs")
     client, call = daemon.send("POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE)), engine.next_call()
     assert daemon.sync("1", mode="keep").json["outcome"] == "committed"
@@ -195,7 +188,7 @@ def test_the_spans_of_a_kept_sample_are_the_engines_own(lab, told, version, span
 
 
 def test_so_are_those_of_an_update_that_went_around_us(lab):
-    engine = UpdatingSglang(lab)
+    engine = updating_sglang(lab)
     daemon = lab.daemon([engine], policy="fcfs")
     client = daemon.send("POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE))
     engine.next_call().reply(sglang_reply([5] * 20, **engines_spans(("default", 4), ("a", 9), ("b", 20))))
@@ -203,8 +196,7 @@ def test_so_are_those_of_an_update_that_went_around_us(lab):
 
 
 def test_the_label_of_one_api_process_among_several_is_not_believed(lab):
-    engine = UpdatingSglang(lab)
-    engine.pages["/server_info"] = {"version": "0.5.12", "tokenizer_worker_num": 2}
+    engine = updating_sglang(lab, version="0.5.12", tokenizer_worker_num=2)
     daemon = lab.daemon([engine], policy="fcfs")
     assert [daemon.sync(version).json["outcome"] for version in "12"] == ["committed"] * 2
     client = daemon.send("POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE))
@@ -215,14 +207,14 @@ def test_the_label_of_one_api_process_among_several_is_not_believed(lab):
 def carry(daemon, engine, calls, reply):
     sync = daemon.send("POST", "/tailgate/v1/sync", {"version": "1", "path": "/weights/1", "mode": "carry"})
     for call in calls:
-        wait_for(lambda rid=call.json["rid"]: any(rid.encode() in body for _, body in engine.posts), "its abort")
+        wait_for(lambda rid=call.json["rid"]: any(rid in str(body) for _, body in engine.posts), "its abort")
         call.reply(reply)
     assert receive(sync).json["outcome"] == "committed"
 
 
 @pytest.mark.parametrize("ending", ["abort", "client leaves", "error"])
 def test_new_weights_that_made_no_token_get_no_credit(lab, ending):
-    engine = UpdatingSglang(lab)
+    engine = updating_sglang(lab)
     daemon = lab.daemon([engine], policy="fcfs")
     client = daemon.send("POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE))
     carry(daemon, engine, [engine.next_call()], sglang_reply([5] * 8, "abort", **engines_spans(("default", 8))))
@@ -242,7 +234,7 @@ def test_new_weights_that_made_no_token_get_no_credit(lab, ending):
     [((0, 0), "0", []), ((2, 0), "1", [("0", 14, False), ("1", 2, False)])],
 )
 def test_a_split_request_has_the_version_of_its_newest_token(lab, made, version, spans):
-    engine = UpdatingSglang(lab)
+    engine = updating_sglang(lab)
     daemon = lab.daemon([engine], policy="fcfs")
     client = daemon.send("POST", SGLANG_GENERATE, body_for(SGLANG_GENERATE, n=2))
     carry(daemon, engine, [engine.next_call(), engine.next_call()], sglang_reply([5] * 8, "abort"))

@@ -3,9 +3,9 @@
 import re
 import select
 
-from collective import SYNC, Fabric, Vllm
+from collective import SYNC, Fabric
 from harness import COMPLETIONS, PATIENCE, ROOT, body_for, receive, wait_for
-from scripted import ScriptedEngine
+from scripted import ScriptedEngine, Vllm
 
 BODY = body_for(COMPLETIONS)
 
@@ -28,8 +28,8 @@ def test_polls_never_reset_the_count_of_requests_in_flight(lab):
     engine = ScriptedEngine(lab, "vllm", {"/metrics": metrics})
     daemon = lab.daemon([engine])
     client, call = daemon.send("POST", COMPLETIONS, BODY), engine.next_call()
-    polls = len(engine.seen_headers)
-    wait_for(lambda: len(engine.seen_headers) > polls + 10)
+    polls = len(engine.received)
+    wait_for(lambda: len(engine.received) > polls + 10)
     assert [(replica["running"], replica["in_flight"]) for replica in daemon.status["replicas"]] == [(0, 1)]
     call.reply()
     assert receive(client).status == 200

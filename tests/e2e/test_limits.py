@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import COMPLETIONS, TAILGATE, body_for, clean_environment, receive, run, wait_for
-from scripted import ScriptedEngine, chunk
+from http_stub import chunk
+from scripted import ScriptedEngine
 
 BODY = body_for(COMPLETIONS)
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: h\r\n"

@@ -6,8 +6,8 @@ import pytest
 from collective import Fabric
 from harness import PATIENCE, TAILGATE
 from pushing import SENDER_TOOLS, Receiver, environment, fill, hashes, model, save
+from scripted import EagerSglang
 from test_push_nccl import push
-from test_sync_releases import EagerSglang
 
 PINNED = {"enable_deterministic_inference": True, "enable_symm_mem": True}
 MATCHING = {"NCCL_CUMEM_ENABLE": "1", "NCCL_MIN_NCHANNELS": "8", "NCCL_MAX_NCHANNELS": "8"}

@@ -8,18 +8,13 @@ import threading
 
 import numpy
 import pytest
-from collective import Fabric, RefusedError, Sglang, Vllm
+from collective import RefusedError
 from harness import COMPLETIONS, PATIENCE, body_for, wait_for
-from test_sync_releases import EagerSglang
+from scripted import EagerSglang, Sglang, Vllm
 
 import tailgate
 
 BUCKETS = [{f"layers.{i}.weight": numpy.zeros((8, 4), "float16")} for i in range(3)]
-
-
-@pytest.fixture
-def fabric(lab):
-    return Fabric(lab)
 
 
 class RankZero:

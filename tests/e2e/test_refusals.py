@@ -1,9 +1,10 @@
 """An engine that turns a call away keeps its weights and goes on serving, in a sync and under a trainer's calls."""
 
 import pytest
-from collective import Fabric, Sglang, Trainer
+from collective import Rank0, Trainer
 from harness import COMPLETIONS, body_for, receive, wait_for
-from trainer_engines import Rank0, Vllm, served, weights
+from outcomes import results, served, weights
+from scripted import Sglang, Vllm
 
 UNTOUCHED = {("0", "initial")}
 GUARDED = "/hicache/storage-backend"
@@ -17,24 +18,9 @@ PAUSES = {Vllm: ("/pause?mode=keep", "/resume"), Sglang: ("/pause_generation", "
 KINDS = pytest.mark.parametrize("kind", [Vllm, Sglang])
 
 
-@pytest.fixture
-def fabric(lab):
-    return Fabric(lab)
-
-
 def refuse(engines, status, *paths):
     for engine in engines:
         engine.refusals |= dict.fromkeys(paths, status)
-
-
-def visible(lab, name):
-    (folder := lab.folder / name).mkdir(parents=True)
-    (folder / "model.safetensors").write_text(name)
-    return folder
-
-
-def results(outcome):
-    return [replica["result"] for replica in outcome["replicas"]]
 
 
 def assert_as_before(daemon, engines):
@@ -74,7 +60,7 @@ def test_a_reload_that_is_turned_away_aborts_the_sync(lab, fabric, kind, mode, s
     engines = [kind(lab, fabric), kind(lab, fabric)]
     daemon = lab.daemon(engines)
     refuse(engines, status, RELOADS[kind][0])
-    reply = daemon.sync("1", visible(lab, "1"), mode=mode)
+    reply = daemon.sync("1", lab.checkpoint("1"), mode=mode)
     assert (reply.json["outcome"], results(reply.json)) == ("aborted", ["untouched"] * 2)
     assert f"status {status}" in reply.error and ("TAILGATE_ENGINE_TOKEN" in reply.error) == (status in (401, 403))
     assert_as_before(daemon, engines)
@@ -92,7 +78,7 @@ def test_a_pause_that_is_turned_away_is_not_ended(lab, fabric, kind):
 @KINDS
 def test_an_engine_that_alone_refuses_is_left_behind_and_caught_up_when_it_relents(lab, fabric, kind):
     good, stubborn = kind(lab, fabric), kind(lab, fabric)
-    daemon, path = lab.daemon([good, stubborn]), visible(lab, "1")
+    daemon, path = lab.daemon([good, stubborn]), lab.checkpoint("1")
     refuse([stubborn], 401, RELOADS[kind][0])
     reply = daemon.sync("1", path)
     assert (reply.json["outcome"], results(reply.json)) == ("partially_committed", ["updated", "untouched"])

@@ -1,8 +1,9 @@
 """Engines that come and go: an operator's calls, catching up, marker files, and a daemon that is killed."""
 
 import pytest
-from collective import SYNC, Fabric, Trainer, Vllm
+from collective import SYNC, Fabric, Trainer
 from harness import COMPLETIONS, body_for, free_port, receive, wait_for
+from scripted import Vllm
 
 GREEDY = body_for(COMPLETIONS, temperature=0)
 

@@ -4,11 +4,9 @@ import html
 import json
 import re
 import subprocess
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -26,6 +24,7 @@ from dumps import (
     write_records,
 )
 from harness import program
+from http_stub import Call, HttpStub
 
 
 @dataclass
@@ -79,21 +78,13 @@ def serve(reply: Callable[[int], bytes | None]) -> Iterator[tuple[str, list[str]
     """Answers the nth request with reply(n), or 503 for None. Gives the server's URL, and the paths asked for."""
     paths: list[str] = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            body = reply(len(paths))
-            paths.append(self.path)
-            self.send_response(200 if body else 503)
-            self.send_header("Content-Type", "text/html; charset=utf-8")
-            self.end_headers()
-            self.wfile.write(body or b"")
+    def answer(call: Call) -> None:
+        body = reply(len(paths))
+        paths.append(call.target)
+        call.reply(body or b"", 200 if body else 503, content_type=b"text/html; charset=utf-8")
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", paths
-        finally:
-            server.shutdown()
+    with closing(HttpStub(answer)) as server:
+        yield server.url, paths
 
 
 def fragment_of(instance: str, name: str, serial: int | None) -> str:

@@ -1,9 +1,9 @@
 """No sample goes on past its end, however it is cut, and no cut gives it a second chance to end."""
 
 import pytest
-from ending_sglang import END, EndingSglang, rows_of, text_of, tokens_of
 from harness import COMPLETIONS, SGLANG_GENERATE, body_for, receive, wait_for
 from scripted import ScriptedEngine
+from scripted.ending_sglang import END, EndingSglang, rows_of, text_of, tokens_of
 
 OLD, CURRENT = "0.5.10.post1", "1.0.1"
 
@@ -55,8 +55,8 @@ def test_under_speculation_nothing_is_cut_where_the_last_step_is_unchecked(lab):
     engine = ScriptedEngine(lab, "sglang", {"/server_info": {"version": CURRENT, "speculative_algorithm": "EAGLE"}})
     daemon = lab.daemon([engine], cut_after="1ms", cut_every=4, policy="fcfs")
     client, call = daemon.send("POST", SGLANG_GENERATE, ask(9)), engine.next_call()
-    polls = len(engine.seen_headers)
-    wait_for(lambda: len(engine.seen_headers) > polls + 10, "more polls")
+    polls = len(engine.received)
+    wait_for(lambda: len(engine.received) > polls + 10, "more polls")
     call.reply()
     receive(client)
     assert call.json["sampling_params"]["max_new_tokens"] == 4 and not engine.posts

@@ -1,6 +1,7 @@
 """Timings of polls that must not bring an engine with stale weights back into service."""
 
-from harness import receive, wait_for
+from harness import wait_for
+from http_stub import forward
 from scripted import ScriptedEngine
 
 
@@ -8,14 +9,13 @@ def test_a_poll_that_misses_the_label_does_not_let_a_reused_version_name_revive_
     behind, away = lab.engine(), ScriptedEngine(lab)
     failing, refused = [], []
 
-    def answer(method, call):
+    def reply_to(call):
         if call.target.startswith(tuple(failing)):
             refused.append(call.target)
-            return call.reply(status=503)
-        reply = receive(behind.send(method, call.target, call.body or None))
-        return call.reply(reply.body, reply.status)
+            return 503, {}
+        return forward(behind.address, call.method, call.target, call.body)
 
-    away.answer = answer
+    away.reply_to = reply_to
     daemon = lab.daemon([lab.engine(), away], catch_up="off")
     assert daemon.sync("5").status == 200
     failing.append("/weight_info")

@@ -1,12 +1,11 @@
 """POST /tailgate/v1/sync, and the promise that no token comes from stale weights."""
 
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import COMPLETIONS, SGLANG_GENERATE, body_for, free_port, lasting, receive, wait_for
-from scripted import ScriptedEngine
+from scripted import ScriptedEngine, Vllm
 
 GREEDY = body_for(COMPLETIONS, temperature=0)
 SYNC = "/tailgate/v1/sync"
@@ -62,12 +61,11 @@ def test_earlier_requests_end_on_the_old_weights_and_later_ones_wait(lab, dialec
 
 
 def test_the_calls_that_vllm_gets(lab):
-    routes = ["/is_paused", "/pause", "/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/resume"]
-    engine = ScriptedEngine(lab, "vllm", {route: {} for route in routes})
+    engine = Vllm(lab)
     daemon = lab.daemon([engine])
-    engine.posts.clear()
+    engine.received.clear()
     assert daemon.sync(3, '/a "b"').status == 200
-    assert [(target, json.loads(body)) for target, body in engine.posts] == [
+    assert engine.posts == [
         ("/pause?mode=wait&clear_cache=true", {}),
         ("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": '/a "b"'}}),
         ("/reset_prefix_cache", {}),

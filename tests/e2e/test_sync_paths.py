@@ -1,9 +1,9 @@
 """A checkpoint path that is wrong, or that only the engines can see."""
 
 import pytest
-from collective import Fabric, RefusedError, Sglang
-from test_refusals import results, visible
-from trainer_engines import Vllm, served, weights
+from collective import Fabric, RefusedError
+from outcomes import results, served, weights
+from scripted import Sglang, Vllm
 
 
 class PickyVllm(Vllm):
@@ -66,7 +66,7 @@ def test_the_engine_that_tried_a_mistyped_path_gets_the_last_checkpoint_back(lab
 def test_a_path_that_is_missing_where_the_last_was_seen_is_refused_once(lab, first, second):
     engines = fleet(lab, Vllm)
     daemon = lab.daemon(engines)
-    assert daemon.sync("1", visible(lab, first)).status == 200
+    assert daemon.sync("1", lab.checkpoint(first)).status == 200
     reply = daemon.sync("2", lab.folder / second)
     assert reply.json["outcome"] == "aborted" and "send the same sync again" in reply.error
     assert [len(engine.sent("/collective_rpc")) for engine in engines] == [1] * 3
@@ -75,7 +75,7 @@ def test_a_path_that_is_missing_where_the_last_was_seen_is_refused_once(lab, fir
 
 def test_a_path_elsewhere_that_only_the_engines_see_needs_no_second_try(lab):
     daemon = lab.daemon(fleet(lab, Vllm))
-    assert daemon.sync("1", visible(lab, "1")).status == daemon.sync("2", "/their/own/disk").status == 200
+    assert daemon.sync("1", lab.checkpoint("1")).status == daemon.sync("2", "/their/own/disk").status == 200
 
 
 def test_sglang_finds_a_mistyped_path_before_it_loads_and_nothing_is_fenced(lab):

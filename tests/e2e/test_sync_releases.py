@@ -3,17 +3,12 @@
 import itertools
 
 import pytest
-from collective import SYNC, TENSORS, Fabric, Sglang, Trainer
+from collective import SYNC, TENSORS, Trainer
 from harness import COMPLETIONS, body_for, receive, run, wait_for
-from scripted import ScriptedEngine
-from trainer_engines import Vllm, weights
+from outcomes import weights
+from scripted import EagerSglang, Sglang, Vllm
 
 EAGLE = {"model_path": "m", "speculative_algorithm": "EAGLE", "speculative_draft_model_path": "draft"}
-
-
-@pytest.fixture
-def fabric(lab):
-    return Fabric(lab)
 
 
 def await_polls(engine, count=10):
@@ -23,7 +18,7 @@ def await_polls(engine, count=10):
 
     def count_poll(_):
         seen[0] = next(polls)
-        return 200, getattr(engine, "metrics", "")
+        return 200, getattr(engine, "metrics", b"")
 
     engine.on_metrics = count_poll
     wait_for(lambda: seen[0] >= count)
@@ -31,7 +26,7 @@ def await_polls(engine, count=10):
 
 class Watched:
     def on_metrics(self, _):
-        return 200, ""
+        return 200, b""
 
 
 class ManyWorkers(Watched, Sglang):
@@ -131,13 +126,6 @@ def test_a_dtype_that_vllm_takes_only_packed_is_refused_before_the_pause(lab, fa
     assert trainer.sync(1, buckets=buckets, packed=True)["outcome"] == "committed"
 
 
-class EagerSglang(Sglang):
-    """It answers for a bucket as soon as its broadcast is queued."""
-
-    def receive(self, name):
-        self.words.append("queued")
-
-
 def test_the_transfer_lasts_until_the_sender_has_finished(lab, fabric):
     engine = EagerSglang(lab, fabric)
     daemon = lab.daemon([engine])
@@ -210,16 +198,14 @@ def test_a_pause_that_begins_during_a_probe_is_not_taken_for_sleep(lab, fabric):
 def test_a_metric_that_missed_the_end_of_a_sleep_holds_nothing_back(lab, fabric):
     engine = SleepyVllm(lab, fabric)
     daemon = lab.daemon([engine])
-    engine.metrics = 'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0.0\n'
+    engine.metrics = b'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0.0\n'
     await_polls(engine, 3)
     assert daemon.states == ["ready"]
 
 
 @pytest.mark.parametrize(("release", "outcome"), [("0.25.1", "aborted"), ("0.28.0", "committed")])
 def test_a_vllm_that_cannot_reload_under_lora_is_found_before_the_pause(lab, release, outcome):
-    pages = {path: {} for path in ("/is_paused", "/pause", "/resume", "/collective_rpc", "/reset_prefix_cache")}
-    pages |= {"/version": {"version": release}, "/server_info": {"vllm_config": {"lora_config": {"max_loras": 1}}}}
-    engine = ScriptedEngine(lab, "vllm", pages)
+    engine = Vllm(lab, release=release, pages={"/server_info": {"vllm_config": {"lora_config": {"max_loras": 1}}}})
     daemon = lab.daemon([engine])
     reply, refused = daemon.sync("1"), outcome == "aborted"
     assert (reply.json["outcome"], daemon.states) == (outcome, ["ready"])

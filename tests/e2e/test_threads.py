@@ -65,8 +65,8 @@ def test_a_sync_can_be_abandoned_while_its_work_waits_for_a_slow_disk(lab):
     model = {"id": "m", "status": {"value": "loaded", "args": ["--model", str(served), "--port", "1"]}}
     engine = ScriptedEngine(lab, "llamacpp", {"/props": {"role": "router"}, "/models": {"data": [model]}})
     daemon = lab.daemon([engine], poll_interval="1h")
-    answered, answer = [], engine.answer
-    engine.answer = lambda method, call: (answer(method, call), answered.append(call.target))
+    answered = []
+    engine.server.answer = lambda call: (engine.answer(call), answered.append(call.target))
     stall = daemon.state_dir / "state.json.new"  # Opening a FIFO blocks the thread that saves the state.
     wait_for(lambda: make_fifo(stall))
     assert daemon.post("/tailgate/v1/replicas", {"action": "add", "url": engine.url}).status == 200

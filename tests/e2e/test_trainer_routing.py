@@ -159,7 +159,8 @@ def test_tokenizing_passes_through_during_a_pause(lab):
     daemon = lab.daemon([engine])
     daemon.post("/pause?mode=keep")
     assert daemon.post("/tokenize?a=b", b'{"prompt":  "x"}').json == {"tokens": [7]}
-    assert engine.posts[-1] == ("/tokenize?a=b", b'{"prompt":  "x"}') and daemon.post("/detokenize").status == 400
+    assert (engine.admin_calls[-1].target, engine.admin_calls[-1].body) == ("/tokenize?a=b", b'{"prompt":  "x"}')
+    assert daemon.post("/detokenize").status == 400
     assert [daemon.post(f"/finish_session{query}", None).status for query in ("?session_id=4_0", "")] == [200, 400]
 
 
@@ -198,7 +199,7 @@ def test_the_bound_on_queueing_turns_away_only_what_has_not_begun(lab):
     assert (refused.status, refused.headers.get_content_type()) == (503, "text/plain")
     assert b"TAILGATE_QUEUE_TIMEOUT" in refused.body and daemon.metric("tailgate_queue_timeouts_total") == 1
     call.reply()
-    assert receive(running).status == 200 and engine.calls.empty()
+    assert receive(running).status == 200 and engine.generations.empty()
 
 
 def test_clients_that_leave_at_a_steady_age_draw_a_warning(lab):

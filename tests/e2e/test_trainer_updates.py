@@ -1,19 +1,15 @@
 """tailgate posing as one engine. The call sequences are those in each trainer's source: see docs/trainers.md."""
 
 import pytest
-from collective import Fabric, Sglang
+from collective import Rank0
 from harness import COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, lasting, receive, wait_for
-from trainer_engines import ArealVllm, PrimeVllm, Rank0, Vllm, served, weights
+from outcomes import served, weights
+from scripted import ArealVllm, PrimeVllm, Sglang, Vllm
 
 KEEP = "/pause?mode=keep&clear_cache=false"
 BUCKET = {"update_info": {"names": ["w"], "dtype_names": ["bfloat16"], "shapes": [[2]]}}
 RELOAD = {"method": "reload_weights", "kwargs": {"weights_path": "/new"}}
 ASK = body_for(COMPLETIONS)
-
-
-@pytest.fixture
-def fabric(lab):
-    return Fabric(lab)
 
 
 def succeed(daemon, *calls):

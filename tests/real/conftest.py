@@ -22,10 +22,3 @@ def patience():
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     return [write_checkpoint(tmp_path_factory.mktemp("checkpoint"), seed) for seed in (1, 2)]
-
-
-@pytest.fixture
-def lab(tmp_path):
-    lab = harness.Lab(tmp_path)
-    yield lab
-    lab.close()

@@ -80,7 +80,7 @@ def environment_of(release, folder, **settings):
     kind = kind_of(release)
     environment = clean_environment(**settings) | COMMON_VARIABLES | VARIABLES[kind] | VARIABLES.get(release, {})
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    paths = [ROOT / "python", ROOT / "tests" / "e2e", HERE, folder, *install(release)]
+    paths = [ROOT / "python", ROOT / "tests" / "support", HERE, folder, *install(release)]
     if kind == "vllm":
         write_entry_points(folder)
         environment["CUDA_STAND_IN"] = str(folder / "cuda.log")

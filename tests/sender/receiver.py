@@ -4,7 +4,6 @@ Its one argument is the JSON of `Receiver`'s fields, and it prints its URL. `GET
 """
 
 import hashlib
-import http.client
 import json
 import math
 import os
@@ -14,10 +13,12 @@ import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import ranks
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+from http_stub import HttpStub, forward
 
 
 def tensor_bytes(dtype, shape):
@@ -156,13 +157,16 @@ class Receiver:
         return {"ranks": self.holdings, "buckets": self.buckets, "times": self.times}
 
     def forward(self, method, target, body):
-        connection = http.client.HTTPConnection(self.behind)
+        host, _, port = self.behind.rpartition(":")
+        return forward((host, int(port)), method, target, body)
+
+    def take(self, call):
         try:
-            connection.request(method, target, body, {"Content-Type": "application/json"})
-            reply = connection.getresponse()
-            return reply.status, reply.read()
-        finally:
-            connection.close()
+            status, reply = self.answer(call.method, call.target, call.body)
+        except Exception as failure:
+            print(call.target, repr(failure), file=sys.stderr)
+            status, reply = 500, {"error": {"message": repr(failure)}}
+        call.reply(reply, status)
 
     def answer(self, method, target, body):
         path = target.partition("?")[0]
@@ -177,8 +181,8 @@ class Receiver:
             action(self, json.loads(body))
             return 200, b'{"success": true, "message": "done"}'
         if path in ("/collective_rpc", "/update_weights_from_disk"):
-            order = json.loads(body)
-            self.reload(order.get("model_path") or order["kwargs"]["weights_path"])
+            request = json.loads(body)
+            self.reload(request.get("model_path") or request["kwargs"]["weights_path"])
         elif path == "/pause":
             self.log.append("pause")
         status, reply = self.forward(method, target, body)
@@ -202,26 +206,7 @@ ACTIONS = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_GET(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        try:
-            status, reply = self.server.receiver.answer(self.command, self.path, body)
-        except Exception as failure:
-            print(self.path, repr(failure), file=sys.stderr)
-            status, reply = 500, json.dumps({"error": {"message": repr(failure)}}).encode()
-        head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-        self.wfile.write(head % (status, len(reply)) + reply)
-
-    do_POST = do_GET
-
-
 if __name__ == "__main__":
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.receiver = Receiver(**json.loads(sys.argv[1]))
-    print(f"http://127.0.0.1:{server.server_address[1]}", flush=True)
+    print(HttpStub(Receiver(**json.loads(sys.argv[1])).take).url, flush=True)
     os.dup2(2, 1)  # NCCL_DEBUG writes there, and nobody reads on
-    server.serve_forever()
+    threading.Event().wait()

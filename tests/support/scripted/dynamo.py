@@ -3,9 +3,11 @@
 import json
 import random
 
-from collective import RefusedError, Vllm
+from collective import RefusedError
 from harness import wait_for
-from scripted import ScriptedEngine
+
+from .engine import ScriptedEngine
+from .vllm import Vllm
 
 ROUTES = [
     *["liveness_probe", "pause_generation", "resume_generation", "flush_cache", "get_weight_version"],
@@ -27,16 +29,12 @@ class PlainWorker(Vllm):
     url_field = "admin_base_url"
 
     def __init__(self, lab, fabric, **more):
-        self.listed, self.ranks_asked, self.tokens = {}, [], set()
+        self.listed, self.ranks_asked = {}, []
         super().__init__(lab, fabric, **more)
 
     def restart(self):
         super().restart()
         self.id = new_id()
-
-    def answer(self, method, target, body, headers):
-        self.tokens.add(headers.get("Authorization"))
-        return super().answer(method, target, body, headers)
 
     def entry(self):
         entry = {"component": "backend", "instance_id": self.id, "model": "m", "routes": ROUTES}
@@ -45,7 +43,7 @@ class PlainWorker(Vllm):
 
     def on_metrics(self, _):
         ranks = range(self.dp) if self.dp_rank is None else [self.dp_rank]
-        return 200, "".join(f'vllm:num_requests_running{{engine="{rank}"}} 0\n' for rank in ranks)
+        return 200, b"".join(b'vllm:num_requests_running{engine="%d"} 0\n' % rank for rank in ranks)
 
     def rpc_init_receiver(self, master_address, master_port, rank_offset, world_size):
         self.join(None, (master_address, master_port), self.ranks(rank_offset), world_size)
@@ -77,19 +75,19 @@ class SystemWorker(PlainWorker):
         polls = ("/engine/liveness_probe", "/engine/get_weight_version")
         return [(path.removeprefix("/engine/"), body) for path, body in self.posts if path not in polls]
 
-    def answer(self, method, target, body, headers):
-        if not target.startswith("/engine/"):
-            return 404, "Route not found"
-        if body.get("engine_rpc") in self.faults:
-            self.faults[target] = self.faults.pop(body["engine_rpc"])
-        if self.faults.get(target) == "forbidden":
-            return 403, {"status": self.faults.pop(target)}
-        if self.faults.get(target) == "error":
-            return 200, {"status": self.faults.pop(target), "message": "out of memory"}
-        answer = super().answer(method, target, body, headers)
-        if answer and "success" in answer[1]:
-            return 200, {"status": "ok"} if answer[1]["success"] else {"status": "error"} | answer[1]
-        return answer
+    def reply_to(self, call):
+        if not call.path.startswith("/engine/"):
+            return 404, b"Route not found"
+        if call.json.get("engine_rpc") in self.faults:
+            self.faults[call.path] = self.faults.pop(call.json["engine_rpc"])
+        if self.faults.get(call.path) == "forbidden":
+            return 403, {"status": self.faults.pop(call.path)}
+        if self.faults.get(call.path) == "error":
+            return 200, {"status": self.faults.pop(call.path), "message": "out of memory"}
+        reply = super().reply_to(call)
+        if reply and "success" in reply[1]:
+            return 200, {"status": "ok"} if reply[1]["success"] else {"status": "error"} | reply[1]
+        return reply
 
     def rpc(self, body, reserved):
         method = getattr(self, f"rpc_{body['engine_rpc']}", None)
@@ -150,7 +148,7 @@ class SystemWorker(PlainWorker):
 class Frontend(ScriptedEngine):
     """Both listeners in one. It first lists its workers as they are given, and then in another order each time.
 
-    `on_list` may answer for it. With `scripted`, generations wait in `calls`. With no `figures`, /metrics hangs.
+    `on_list` may answer for it. With `scripted`, generations wait for `next_call`. With no `figures`, /metrics hangs.
     """
 
     def __init__(self, lab, workers, scripted=False):
@@ -178,23 +176,17 @@ class Frontend(ScriptedEngine):
         self.listed_before.update(new)
         return random.sample(known, len(known)) + new
 
-    def answer(self, method, call):
-        self.seen_headers.append(call.headers)
-        if call.target == "/metrics" and self.figures is None:
-            self.unfinished.append(call)
-        elif call.target == "/metrics":
+    def route(self, call):
+        if call.target == "/metrics" and self.figures is not None:
             lines = (f'dynamo_frontend_model_{name}{{model="m"}} {value}\n' for name, value in self.figures.items())
             call.reply("".join(lines).encode())
         elif call.target == LIST:
             self.lists += 1
-            self.unfinished.append(call)
             if not self.on_list(call) and not call.done.is_set():
                 entries = [worker.entry() for worker in self.listing_order()]
                 call.reply({"protocol_version": 1, "namespace": "dynamo", "workers": entries})
-        elif self.scripted:
-            super().answer(method, call)
-        else:
-            self.generate(call)
+        elif call.target != "/metrics":
+            return super().route(call) if self.scripted else self.generate(call)
 
     def generate(self, call):
         worker = next(

@@ -237,6 +237,12 @@ class Lab:
             wait_for(lambda: "detecting" not in daemon.states, "detection")
         return daemon
 
+    def checkpoint(self, name):
+        """A folder that the daemon can see, with a weight file in it."""
+        (folder := self.folder / name).mkdir(parents=True)
+        (folder / "model.safetensors").write_text(name)
+        return folder
+
     def close(self):
         failures = []
         for stop in [process.stop for process in reversed(self.processes) if process.popen.args[0] == str(TAILGATE)]:

@@ -4,7 +4,8 @@ import base64
 import threading
 
 from harness import PATIENCE
-from scripted import ScriptedEngine
+
+from .sglang import Sglang
 
 END, FIRST_WORD, ROW_BYTES = 2, 1000, 8
 
@@ -21,32 +22,27 @@ def rows_of(positions):
     return base64.b64encode(b"".join(position.to_bytes(ROW_BYTES, "big") for position in positions)).decode()
 
 
-class EndingSglang(ScriptedEngine):
+class EndingSglang(Sglang):
     """A call waits for its abort before the step that draws token number `waits_at`, once."""
 
     def __init__(self, lab, release, limit_first=False, waits_at=None, skips_rows=True, **info):
         self.limit_first, self.waits_at, self.skips_rows = limit_first, waits_at, skips_rows
         self.aborted, self.asked = threading.Event(), []
-        pages = {"/server_info": {"version": release} | info, "/model_info": {"weight_version": "default"}}
-        super().__init__(lab, "sglang", pages)
+        super().__init__(lab, info={"version": release} | info)
 
-    def answer(self, method, call):
-        if call.target == "/generate":
-            return call.reply(self.generate(call.json))
-        if call.target == "/abort_request":
-            self.aborted.set()
-            return call.reply()
-        if call.target == "/detokenize":  # As SentencePiece does, it drops the first space.
-            return call.reply({"text": text_of(call.json["tokens"]).removeprefix(" ")})
-        return super().answer(method, call)
+    def on_abort_request(self, _):
+        self.aborted.set()
 
-    def generate(self, body):
+    def on_detokenize(self, body):
+        return {"text": text_of(body["tokens"]).removeprefix(" ")}  # As SentencePiece does, it drops the first space.
+
+    def on_generate(self, body):
         self.asked.append(body)
         (length, *held), limit = body["input_ids"], body["sampling_params"]["max_new_tokens"]
-        script, made, finish = tokens_of(length) + tokens_of(10), [], None  # Made to go on, it ends again later.
+        whole, made, finish = tokens_of(length) + tokens_of(10), [], None  # Made to go on, it ends again later.
         while not finish:
             number = len(held) + len(made) + 1
-            made.append(script[number - 1])
+            made.append(whole[number - 1])
             if number == self.waits_at:
                 self.waits_at = None
                 assert self.aborted.wait(PATIENCE)

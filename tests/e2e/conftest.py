@@ -1,9 +1,0 @@
-import pytest
-from harness import Lab
-
-
-@pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
