@@ -74,22 +74,9 @@ struct engine_kind {
     bool updates_only_while_paused;
 
     bool behind_dynamo; /* its URL takes only admin calls: generations go to the frontend, which is told who is meant */
-    enum { ID_NONE, ID_IN_HEADER, ID_IN_BODY } carries_id; /* and the data-parallel rank goes the same way */
     void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call);
-    bool aborts_in_batches;        /* `abort` adds to a call that already names others */
-    const char *queued_abort_text; /* is in the message of a call that was aborted while it waited, and ran no more */
+    bool aborts_in_batches; /* `abort` adds to a call that already names others */
     const char *paused_text;
-
-    /* What a 503 that mentions this stands for, if not back-pressure: tokens were sampled, and thrown away. */
-    const char *timed_out_text, *lost_text;
-
-    uint32_t default_max_tokens[LANE_COUNT]; /* by route, where a body omits it; 0 if it is not fixed */
-    enum body_field experts_start_field;
-    bool seeds_by_index;           /* choice i of a seeded request uses seed + i */
-    bool penalises_output;         /* its repetition penalty does not look at the prompt */
-    bool hides_partial_characters; /* it leaves an unfinished character out, where the others write U+FFFD */
-    bool nulls_absent_fields;
-    bool ids_only_natively; /* complete ids come only from llama-server's /completion */
 };
 
 #define DECLARE_KIND(name) extern const struct engine_kind kind_##name;

@@ -49,7 +49,7 @@ static const struct json_path chat[] = {
 static const struct {
     const char *path;
     struct json_path root;
-    const struct json_path *params; /* NULL where they are members of the root */
+    const struct json_path *params; /* It is NULL where the sampling fields are members of the root. */
     unsigned prompt_types;
     const char *prompt_must_be;
 } routes[LANE_COUNT] = {
@@ -90,7 +90,7 @@ static void on_found(void *arg, int tag, struct str text, struct json_span span)
     }
     body->at[tag] = span;
     for (int inner = BODY_N; tag == BODY_PARAMS && inner < BODY_FIELDS; inner++)
-        if (body->at[inner].start < span.start) /* of an earlier member with the same key */
+        if (body->at[inner].start < span.start) /* It was found in an earlier member with the same key. */
             body->at[inner] = (struct json_span){0};
 }
 
@@ -119,11 +119,6 @@ static bool check_type(const struct body *body, enum body_field field, unsigned 
     return !json_given(value) || types & ACCEPT(json_type_of(value)) || must_be(body, field, what, error);
 }
 
-enum body_field body_prompt_field(const struct body *body)
-{
-    return json_given(body_get(body, BODY_PROMPT)) ? BODY_PROMPT : BODY_TEXT;
-}
-
 static bool read_prompt(struct body *body, struct error *error)
 {
     if (!check_type(body, BODY_PROMPT, routes[body->route].prompt_types, routes[body->route].prompt_must_be, error) ||
@@ -143,7 +138,7 @@ static bool read_prompt(struct body *body, struct error *error)
 static bool read_counts(struct body *body, struct error *error)
 {
     enum body_field limit = json_given(body_get(body, BODY_MAX_TOKENS)) ? BODY_MAX_TOKENS : BODY_MAX_TOKENS_ALIAS;
-    int64_t max_tokens = -1, n = 1; /* llama-server reads a negative limit as none; the others refuse it */
+    int64_t max_tokens = -1, n = 1; /* llama-server reads a negative limit as none; the others refuse it. */
     if (json_given(body_get(body, limit)) && !json_to_i64(body_get(body, limit), &max_tokens))
         return must_be(body, limit, "a whole number", error);
     if (json_given(body_get(body, BODY_N)) && !(json_to_i64(body_get(body, BODY_N), &n) && n >= 1))
@@ -174,7 +169,7 @@ bool body_finish(struct body *body, struct str text, struct error *error)
            read_counts(body, error);
 }
 
-/* Without spaces, and with a comma after every id, so that "1,2," begins "1,2,3," and not "1,23,". */
+/* Writes the ids without spaces, and with a comma after every id, so that "1,2," begins "1,2,3," and not "1,23,". */
 static struct prompt read_ids(struct str value, struct str inside, struct buf *scratch)
 {
     scratch->len = 0;

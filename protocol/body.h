@@ -4,7 +4,7 @@
 #include "base/json/json.h"
 #include "scheduler/job.h"
 
-/* Each is a lane of the scheduler. */
+/* The generation routes. Each is a lane of the scheduler. */
 enum route { ROUTE_VLLM_GENERATE, ROUTE_SGLANG_GENERATE, ROUTE_COMPLETIONS, ROUTE_CHAT };
 
 /* The path of each route, and NULL past the last. */
@@ -13,21 +13,21 @@ const char *route_path(int route);
 enum body_field {
     BODY_NONE,
     BODY_ROOT,
-    BODY_PARAMS, /* the object that holds the sampling fields: `sampling_params`, or the root */
+    BODY_PARAMS, /* This object holds the sampling fields: `sampling_params`, or the root. */
     BODY_MODEL,
     BODY_PROMPT,
-    BODY_TEXT,        /* SGLang's alternative to the prompt's ids */
-    BODY_OTHER_INPUT, /* embeddings and the like, which stand in for a prompt */
+    BODY_TEXT,        /* SGLang takes this in place of the prompt's ids. */
+    BODY_OTHER_INPUT, /* Embeddings and the like stand in for a prompt. */
     BODY_STREAM,
     BODY_RID,
     BODY_REQUEST_ID,
     BODY_RANK,
     BODY_RETURN_IDS,
     BODY_RETURN_EXPERTS,
-    BODY_EXPERTS_START, /* SGLang's */
-    BODY_NVEXT,         /* Dynamo's */
+    BODY_EXPERTS_START, /* Only SGLang has this. */
+    BODY_NVEXT,         /* Only Dynamo has this. */
 
-    BODY_N, /* from here on, members of BODY_PARAMS */
+    BODY_N, /* This and the fields after it are members of BODY_PARAMS. */
     BODY_MAX_TOKENS,
     BODY_MAX_TOKENS_ALIAS,
     BODY_MIN_TOKENS,
@@ -35,13 +35,13 @@ enum body_field {
     BODY_LOGPROBS,
     BODY_SKIP_SPECIAL,
     BODY_KEEP_STOP,
-    BODY_EXPERTS_PROMPT_START, /* vLLM's */
+    BODY_EXPERTS_PROMPT_START, /* Only vLLM has this. */
     BODY_FIELDS,
 };
 
-/* Members, by their values' spans, that limit what may be done with the request. */
+/* The spans of the values that rule out cutting or splitting. A penalty does so only in some dialects. */
 struct cut_rules {
-    struct json_span to_cutting, to_cutting_on_sglang, to_splitting;
+    struct json_span against_cutting, output_penalty, against_splitting;
 };
 
 struct body {
@@ -50,12 +50,12 @@ struct body {
     struct json_span at[BODY_FIELDS];
     struct cut_rules cut_rules;
 
-    /* After body_finish(). */
-    struct str text; /* borrowed */
+    /* body_finish() sets these. */
+    struct str text; /* It is borrowed. */
     bool streamed;
-    bool batched;        /* the prompt is a list of prompts */
-    uint32_t prompts, n; /* both at least 1 */
-    uint32_t max_tokens; /* NO_TOKEN_LIMIT if it sets none */
+    bool batched;        /* The prompt is a list of prompts. */
+    uint32_t prompts, n; /* Both are at least 1. */
+    uint32_t max_tokens; /* It is NO_TOKEN_LIMIT if the body sets none. */
 };
 
 /* The struct must not move until body_finish(). */
@@ -74,13 +74,23 @@ static inline struct str body_get(const struct body *body, enum body_field field
 const char *body_key(enum route route, enum body_field field);
 
 /* BODY_PROMPT or BODY_TEXT, whichever holds the prompt. */
-enum body_field body_prompt_field(const struct body *body);
+static inline enum body_field body_prompt_field(const struct body *body)
+{
+    return json_given(body_get(body, BODY_PROMPT)) ? BODY_PROMPT : BODY_TEXT;
+}
+
+/* Outside SGLang's own route, a seed of -1 means none. */
+static inline bool body_is_seeded(const struct body *body)
+{
+    struct str seed = body_get(body, BODY_SEED);
+    return json_given(seed) && (body->route == ROUTE_SGLANG_GENERATE || !str_is(seed, "-1"));
+}
 
 /* What the scheduler needs to know about one prompt. */
 struct prompt {
-    struct str value;     /* its JSON */
-    struct str canonical; /* may borrow from `scratch` */
-    uint32_t tokens;      /* estimated, unless it is ids */
+    struct str value;     /* This is its JSON. */
+    struct str canonical; /* Equal prompts have the same text here. It may borrow from `scratch`. */
+    uint32_t tokens;      /* It is an estimate, unless the prompt is ids. */
     bool is_ids;
 };
 

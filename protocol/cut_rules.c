@@ -5,15 +5,20 @@
  */
 #include "protocol/cut_rules.h"
 
+#include "protocol/nvext.h"
+
 #include <math.h>
 #include <stdlib.h>
 
+#define MAX_CHOICES 131072
+#define NAME_BYTES_SHOWN 64
+
 enum rule {
     STATELESS,
-    STATELESS_BUT_ON_SGLANG, /* there it looks at the output alone, unless it is 1 */
+    REPETITION_PENALTY, /* It is off at 1. Otherwise it keeps state in a dialect that penalises only output. */
     OFF_AT_ZERO,
     OFF_AT_MINUS_ONE,
-    ONE_SEQUENCE_AT_ONE, /* any other value also ties the sequences together */
+    ONE_SEQUENCE_AT_ONE, /* Any other value also ties the sequences together. */
     TIES_SEQUENCES,
 };
 
@@ -34,7 +39,7 @@ static const struct field {
     {"frequency_penalty", OFF_AT_ZERO},
     {"ignore_eos", STATELESS},
     {"include_stop_str_in_output", STATELESS},
-    {"length_penalty", STATELESS}, /* only beam search reads it */
+    {"length_penalty", STATELESS}, /* Only beam search reads it. */
     {"log_metrics", STATELESS},
     {"logit_bias", STATELESS},
     {"logprob_start_len", OFF_AT_MINUS_ONE},
@@ -46,7 +51,7 @@ static const struct field {
     {"presence_penalty", OFF_AT_ZERO},
     {"priority", STATELESS},
     {"repeat_penalty", STATELESS},
-    {"repetition_penalty", STATELESS_BUT_ON_SGLANG},
+    {"repetition_penalty", REPETITION_PENALTY},
     {"return_logprob", STATELESS},
     {"return_prompt_token_ids", STATELESS},
     {"return_text_in_logprobs", STATELESS},
@@ -104,20 +109,99 @@ void cut_rules_note(struct cut_rules *cut_rules, enum route route, struct str te
 
     /* SGLang takes a list, with an entry for each prompt, for most members of the root. */
     if (route == ROUTE_SGLANG_GENERATE && json_type_of(value) == JSON_ARRAY && !str_starts(name, "stop"))
-        cut_rules->to_splitting = span;
+        cut_rules->against_splitting = span;
     if (field && field->rule == STATELESS)
         return;
-    static const double off_at[] = {[STATELESS_BUT_ON_SGLANG] = 1,
+    static const double off_at[] = {[REPETITION_PENALTY] = 1,
                                     [OFF_AT_ZERO] = 0,
                                     [OFF_AT_MINUS_ONE] = -1,
                                     [ONE_SEQUENCE_AT_ONE] = 1,
                                     [TIES_SEQUENCES] = NAN};
     if (field && json_number_or(value, NAN) == off_at[field->rule])
         return;
-    if (field && field->rule == STATELESS_BUT_ON_SGLANG)
-        cut_rules->to_cutting_on_sglang = span;
+    if (field && field->rule == REPETITION_PENALTY)
+        cut_rules->output_penalty = span;
     else
-        cut_rules->to_cutting = span;
+        cut_rules->against_cutting = span;
     if (field && field->rule >= ONE_SEQUENCE_AT_ONE)
-        cut_rules->to_splitting = span;
+        cut_rules->against_splitting = span;
+}
+
+static bool because(struct buf *why_not, const char *reason)
+{
+    buf_add_text(why_not, reason);
+    return false;
+}
+
+static bool because_of(struct buf *why_not, const struct body *body, struct json_span member)
+{
+    struct str key = json_key_at(body->text, member);
+    buf_add_text(why_not, "field ");
+    buf_add_printable(why_not, str_slice(key, 1, MIN(key.len - 1, NAME_BYTES_SHOWN)));
+    return false;
+}
+
+static bool prompts_are_alike(const struct body *body)
+{
+    struct str rest = json_elements(body_get(body, body_prompt_field(body))), prompt;
+    for (enum json_type type = json_type_of(rest); json_next(&rest, NULL, &prompt);)
+        if (json_type_of(prompt) != type || (type == JSON_ARRAY && json_type_of(json_elements(prompt)) != JSON_NUMBER))
+            return false;
+    return true;
+}
+
+bool body_can_split(const struct body *body, const struct dialect *dialect, struct buf *why_not)
+{
+    int64_t seed;
+    if (!dialect)
+        return because(why_not, "the engines are unknown, or of different kinds");
+    if (body->cut_rules.against_splitting.end)
+        return because_of(why_not, body, body->cut_rules.against_splitting);
+    if (body->n > 1 && body_is_seeded(body) &&
+        !(dialect->seeds_by_index && json_to_i64(body_get(body, BODY_SEED), &seed)))
+        return because_of(why_not, body, body->at[BODY_SEED]);
+    if (!nvext_is_plain(body) || nvext_asks_for_ids(body)) /* These ids describe the whole reply. */
+        return because_of(why_not, body, body->at[BODY_NVEXT]);
+    const enum body_field tying[] = {BODY_RID, BODY_OTHER_INPUT};
+    for (size_t i = 0; i < COUNT_OF(tying); i++)
+        if (json_given(body_get(body, tying[i])))
+            return because_of(why_not, body, body->at[tying[i]]);
+    if (json_type_of(body_get(body, BODY_PARAMS)) == JSON_ARRAY)
+        return because_of(why_not, body, body->at[BODY_PARAMS]);
+    if (body->batched && !prompts_are_alike(body))
+        return because(why_not, "prompts of different types");
+    return body->prompts * body->n <= MAX_CHOICES || because(why_not, "too many choices");
+}
+
+bool body_can_cut(const struct body *body, const struct prompt *prompt, const struct dialect *dialect,
+                  struct buf *why_not)
+{
+    if (body->route == ROUTE_CHAT)
+        return because(why_not, "chat");
+    if (!prompt->is_ids)
+        return because(why_not, "the prompt is not token ids");
+    if (body->cut_rules.against_cutting.end)
+        return because_of(why_not, body, body->cut_rules.against_cutting);
+    if (dialect->ids_in_nvext ? !nvext_is_plain(body) : json_members(body_get(body, BODY_NVEXT)).len > 0)
+        return because_of(why_not, body, body->at[BODY_NVEXT]);
+    if (dialect->ids_in_nvext && !nvext_asks_for_ids(body)) /* Its text alone cannot be joined. */
+        return because(why_not, "nvext.extra_fields lacks completion_token_ids");
+    if (dialect->hides_default_limit && body->max_tokens == NO_TOKEN_LIMIT)
+        return because(why_not, UNKNOWN_DEFAULT_LIMIT);
+    if (dialect->penalises_output && body->cut_rules.output_penalty.end)
+        return because_of(why_not, body, body->cut_rules.output_penalty);
+    if (body_is_seeded(body))
+        return because_of(why_not, body, body->at[BODY_SEED]);
+    if (json_given(body_get(body, BODY_OTHER_INPUT)))
+        return because_of(why_not, body, body->at[BODY_OTHER_INPUT]);
+    if (json_type_of(body_get(body, BODY_PARAMS)) != JSON_OBJECT)
+        return because(why_not, "no sampling_params");
+
+    /* A limit that the engine would refuse has to reach it as it is. */
+    struct str most = body_get(body, BODY_MAX_TOKENS), least = body_get(body, BODY_MIN_TOKENS);
+    if (json_given(most) && body->max_tokens == NO_TOKEN_LIMIT && !dialect->negative_limit_is_none)
+        return because_of(why_not, body, body->at[BODY_MAX_TOKENS]);
+    if (json_given(least) && json_count_or(least, UINT32_MAX) >= MIN(body->max_tokens, INT32_MAX) + 1)
+        return because_of(why_not, body, body->at[BODY_MIN_TOKENS]);
+    return true;
 }

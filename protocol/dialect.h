@@ -15,3 +15,17 @@ struct dialect {
     bool hides_partial_characters;           /* It leaves an unfinished character out, where others write U+FFFD. */
     bool nulls_absent_fields;                /* A reply has null for a field that was not asked for. */
 };
+
+/*
+ * The most that each sequence may generate; NO_TOKEN_LIMIT for the rest of the context. `configured` is the default
+ * that the engine was started with, or 0.
+ */
+static inline uint32_t dialect_token_limit(const struct dialect *dialect, const struct body *body, uint32_t configured)
+{
+    if (body->max_tokens != NO_TOKEN_LIMIT)
+        return body->max_tokens;
+    bool omitted = !body->at[BODY_MAX_TOKENS].end || body->route == ROUTE_COMPLETIONS; /* Elsewhere null lifts it. */
+    if (omitted && dialect->default_max_tokens[body->route])
+        return dialect->default_max_tokens[body->route];
+    return configured ? configured : NO_TOKEN_LIMIT;
+}

@@ -1,7 +1,7 @@
 /*
  * Routed experts, joined across calls. A reply has a row for each position that the model has read, up to the one
  * before its last token. The rows come in base64: raw from SGLang, as a NumPy .npy file from vLLM, and as the `data` of
- * an object with a `shape` from prime-rl's server. All zeros is none.
+ * an object with a `shape` from prime-rl's server. A struct of zeros holds no rows.
  */
 #pragma once
 
@@ -10,16 +10,16 @@
 struct experts {
     struct buf rows;
     size_t row_bytes;
-    uint32_t from, until; /* the positions that `rows` covers; `until` is 0 if nothing is kept */
+    uint32_t from, until; /* `rows` covers these positions. `until` is 0 if nothing is kept. */
     enum experts_form { EXPERTS_RAW, EXPERTS_NPY, EXPERTS_OBJECT } form;
-    struct buf before_count, after_count; /* the first piece's header, around the count of rows in its shape */
+    struct buf before_count, after_count; /* These hold the first piece's header, around its count of rows. */
 };
 
 /* The positions that one call's experts should cover. */
 struct experts_range {
-    uint32_t asked_from; /* the client's own start, which an engine may ignore */
+    uint32_t asked_from; /* The client asked for this start, which an engine may ignore. */
     uint32_t until;
-    uint32_t surplus; /* the last rows, which belong to tokens that are drawn again */
+    uint32_t surplus; /* So many of the last rows belong to tokens that are drawn again. */
 };
 
 void experts_free(struct experts *experts);

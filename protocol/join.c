@@ -68,7 +68,7 @@ static void add_elements(struct buf *list, struct str elements, bool after_some)
     buf_add_str(list, elements);
 }
 
-/* The message's elements of one list, as the client is to see them. */
+/* Adds the message's elements of one list, as the client is to see them. */
 static void add_own_elements(const struct joiner *j, const struct reply *message, enum reply_field field,
                              bool after_some, struct buf *out)
 {
@@ -139,7 +139,7 @@ static void add_version_spans(struct buf *list, struct str spans, uint32_t shift
         uint64_t end = (uint64_t)MIN(json_count_or(json_get(span, "end"), 0), tokens) + shift;
         if (end <= start && list->len)
             continue;
-        if (start == shift) /* a call that was lost gave no spans, and ran on the weights that continue it */
+        if (start == shift) /* A call that was lost gave no spans, and ran on the weights that continue it. */
             start = json_count_or(json_get(last, "end"), 0);
         if (last.ptr && str_equal(json_get(last, "version"), version)) {
             start = json_count_or(json_get(last, "start"), 0);
@@ -299,7 +299,7 @@ static void keep_latest(struct buf *kept, struct str value)
     buf_add_str(kept, value);
 }
 
-/* A stream may give these after its last token. */
+/* A stream may give its figures after its last token. */
 static void keep_figures(struct joiner *j, const struct reply *message)
 {
     for (size_t i = 0; i < COUNT_OF(sums); i++)
@@ -315,7 +315,7 @@ static void keep_figures(struct joiner *j, const struct reply *message)
         keep_latest(&j->kept[REPLY_VERSION], reply_get(message, REPLY_VERSION));
 }
 
-/* All but the ids and the text. */
+/* Keeps what later messages need of this one, other than its ids and its text. */
 static void keep_rest(struct joiner *j, const struct reply *message)
 {
     for (size_t i = 0; j->style.cumulative && i < COUNT_OF(lists); i++)

@@ -16,32 +16,34 @@
 #include "protocol/unknown_fields.h"
 
 struct join_style {
-    bool cumulative; /* each message repeats all of its call's output, as a whole reply does */
-    bool strip_ids;  /* the client did not ask for ids */
+    bool cumulative; /* Each message repeats all of its call's output, as a whole reply does. */
+    bool strip_ids;  /* The client did not ask for ids. */
     bool hides_partial_characters;
-    bool offsets_by_text;  /* a frame's text offsets begin at the length of the text before it */
-    bool nulls_absent;     /* a field that was not asked for is null, not left out */
-    uint32_t experts_from; /* the position at which the client's own request makes the experts begin */
+    bool offsets_by_text;  /* A frame's text offsets begin at the length of the text before it. */
+    bool nulls_absent;     /* A field that was not asked for is null, and not left out. */
+    uint32_t experts_from; /* The client's own request makes the experts begin at this position. */
 };
 
 struct joiner {
     struct join_style style;
     uint32_t prompt_tokens;
-    uint32_t held_tokens, made_tokens; /* by earlier calls, and by this one */
-    bool heard, continuing;            /* some message has been kept; one of an earlier call has */
+    uint32_t held_tokens, made_tokens; /* Earlier calls made the first, and this call the second. */
+    bool heard;                        /* Some message has been kept. */
+    bool continuing;                   /* A message of an earlier call has been kept. */
     bool has_text;
-    uint32_t ignored_stop;  /* the number of the first end token that an earlier call ran over; 0 for none */
-    bool has_cache_figures; /* the first call that made a token has said how much of the prompt was cached */
-    struct buf ids;         /* the inside of an array */
+    uint32_t ignored_stop;  /* An earlier call first ran over an end token at this position; 0 if none did. */
+    bool has_cache_figures; /* The first call that made a token has said how much of the prompt was cached. */
+    struct buf ids;         /* It holds the ids so far, as the inside of a JSON array. */
     struct text_join text_join;
     struct experts experts;
-    bool call_gave_experts, experts_skipped; /* this call has; an earlier one that was cut had tokens and gave none */
-    uint32_t surplus_tokens;                 /* that this call made, and that are drawn again */
+    bool call_gave_experts;
+    bool experts_skipped;    /* An earlier call made tokens, and gave no experts for them. */
+    uint32_t surplus_tokens; /* So many of this call's tokens are drawn again. */
     struct unknown_fields unknown;
-    char *unjoined; /* the name of a field that grows with the tokens and could not be joined, or NULL */
+    char *unjoined; /* It names a field that grows with the tokens and could not be joined, or is NULL. */
 
     struct buf kept[REPLY_FIELDS];
-    double earlier[REPLY_FIELDS], latest[REPLY_FIELDS]; /* figures that add up over calls */
+    double earlier[REPLY_FIELDS], latest[REPLY_FIELDS]; /* These figures add up over calls. */
     struct buf latest_spans, latest_frame;
     struct splice splice;
 };
@@ -68,8 +70,8 @@ void joiner_trailer(struct joiner *joiner, const struct reply *frame, struct buf
 uint32_t joiner_end_call(struct joiner *joiner);
 uint32_t joiner_break(struct joiner *joiner);
 
-/* The number of ids that the call will have given, with those of `last`. */
+/* The number of ids that the call has given, counting those of `last`. */
 uint32_t joiner_made_with(const struct joiner *joiner, const struct reply *last);
 
-/* Appends the ids since the last closed seam, with those of `last`, as the inside of an array. */
+/* Appends the ids since the last cut between two characters, with those of `last`, as the inside of an array. */
 void joiner_window(const struct joiner *joiner, const struct reply *last, bool without_final_id, struct buf *out);

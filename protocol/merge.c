@@ -12,7 +12,7 @@ void merger_free(struct merger *merger)
 
 static const struct {
     enum reply_field field;
-    bool of_prompt; /* it counts once, however many choices the prompt has */
+    bool of_prompt; /* It counts once, however many choices the prompt has. */
 } figures[] = {{REPLY_PROMPT_TOKENS, true},
                {REPLY_CACHED_TOKENS, true},
                {REPLY_COMPLETION_TOKENS, false},
@@ -57,7 +57,7 @@ bool merge_replies(struct merger *merger, const struct buf *replies, uint32_t co
     struct reply first, reply;
     if (!reply_read(&first, buf_str(&replies[0]), NULL, false))
         return false;
-    bool as_array = first.at[REPLY_META].end != 0; /* SGLang's /generate */
+    bool as_array = first.at[REPLY_META].end != 0; /* SGLang's /generate answers with a list of replies. */
     if (!as_array && !first.at[REPLY_CHOICES].end)
         return false;
     struct buf *list = as_array ? out : splice_replace(&merger->splice, first.at[REPLY_CHOICES]);
@@ -90,7 +90,7 @@ static void put_first(struct merger *merger, const struct reply *reply, enum rep
 
 static void add_frame(struct merger *merger, const struct reply *reply, struct buf *out)
 {
-    if (!reply->at[REPLY_META].end) { /* SGLang's /generate gives each choice an id of its own */
+    if (!reply->at[REPLY_META].end) { /* SGLang's /generate gives each choice an id of its own. */
         put_first(merger, reply, REPLY_ID, &merger->id);
         put_first(merger, reply, REPLY_CREATED, &merger->created);
     }
@@ -128,5 +128,5 @@ void merge_end(struct merger *merger, struct buf *out)
         add_frame(merger, &reply, out);
     }
     if (merger->saw_done)
-        buf_add_text(out, "data: [DONE]\n\n");
+        buf_add_text(out, SSE_DONE_FRAME);
 }

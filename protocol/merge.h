@@ -1,12 +1,13 @@
-/* Puts the replies to a split request back together, as one engine would have given them. All zeros is a new one. */
+/* Puts the replies to a split request back together, as one engine would have given them. */
 #pragma once
 
 #include "base/json/splice.h"
 #include "protocol/reply.h"
 
+/* A struct of zeros is ready for use. */
 struct merger {
-    struct buf id, created; /* of the first frame */
-    struct buf usage_frame; /* the latest that held only usage */
+    struct buf id, created; /* Every frame gets those of the first. */
+    struct buf usage_frame; /* This is the latest frame that held only usage. */
     uint64_t usage[REPLY_FIELDS];
     bool saw_done;
     struct splice splice;
@@ -20,5 +21,5 @@ bool merge_replies(struct merger *merger, const struct buf *replies, uint32_t co
 /* Appends what the client is to see of one frame of choice `index`: maybe nothing. */
 void merge_frame(struct merger *merger, uint32_t index, uint32_t n, struct str frame, struct buf *out);
 
-/* The frames that end the whole stream. */
+/* Appends the frames that end the whole stream. */
 void merge_end(struct merger *merger, struct buf *out);

@@ -7,17 +7,9 @@ static struct str extra_fields(const struct body *body)
     return json_get(body_get(body, BODY_NVEXT), "extra_fields");
 }
 
-static bool asks_for(const struct body *body, const char *field)
-{
-    for (struct str rest = json_elements(extra_fields(body)), name; json_next(&rest, NULL, &name);)
-        if (json_string_is(name, field))
-            return true;
-    return false;
-}
-
 bool nvext_asks_for_ids(const struct body *body)
 {
-    return asks_for(body, "completion_token_ids");
+    return json_array_has(extra_fields(body), STR("completion_token_ids"));
 }
 
 bool nvext_is_plain(const struct body *body)
@@ -45,7 +37,7 @@ void nvext_ask_for_worker(const struct body *body, struct splice *splice)
                      "{\"extra_fields\":[" WORKER_FIELD "]}");
     else if (json_type_of(nvext) == JSON_OBJECT && !json_first(fields).ptr)
         buf_add_text(splice_set(splice, body->at[BODY_NVEXT], "extra_fields", span), "[" WORKER_FIELD "]");
-    else if (json_type_of(fields) == JSON_ARRAY && !asks_for(body, "worker_id"))
+    else if (json_type_of(fields) == JSON_ARRAY && !json_array_has(fields, STR("worker_id")))
         buf_add_text(splice_insert(splice, span.end - 1), "," WORKER_FIELD);
 }
 

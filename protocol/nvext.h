@@ -16,5 +16,5 @@ void nvext_ask_for_worker(const struct body *body, struct splice *splice);
 
 enum maker { MAKER_UNNAMED, MAKER_PINNED, MAKER_OTHER };
 
-/* Who made a reply or a frame, and read its prompt. */
+/* Says whether the pinned worker both read the prompt and made this reply or frame. */
 enum maker nvext_maker(const struct reply *reply, uint64_t pinned_id);

@@ -19,7 +19,7 @@ bool prometheus_next(struct str *rest, const char *prefix, struct series *series
             end += series->labels.len + 2;
         }
         struct str after = str_trim(str_slice(line, end, line.len));
-        str_next(&after, ' ', &series->value); /* a timestamp may follow */
+        str_next(&after, ' ', &series->value); /* A timestamp may follow. */
         return true;
     }
     return false;

@@ -67,7 +67,7 @@ static enum finish read_finish(struct str value)
     for (enum finish finish = FINISH_LENGTH; finish <= FINISH_ERROR; finish++)
         if (json_string_is(value, finish_name(finish)))
             return finish;
-    return FINISH_STOP; /* also a tool call, or a repetition: the sample ended by itself */
+    return FINISH_STOP; /* With a tool call or a repetition too, the sample has ended by itself. */
 }
 
 static void count_meta(struct reply *reply, struct str text, struct json_span span)

@@ -10,21 +10,21 @@ enum reply_field {
     REPLY_NONE,
     REPLY_ROOT,
     REPLY_CHOICES,
-    REPLY_CHOICE, /* the last one, as are the fields inside it */
-    REPLY_META,   /* SGLang's meta_info */
+    REPLY_CHOICE, /* Of several choices, this and the fields inside it describe the last. */
+    REPLY_META,   /* This is SGLang's meta_info. */
     REPLY_LOGPROBS,
     REPLY_USAGE,
     REPLY_ERROR,
-    REPLY_NVEXT, /* Dynamo's */
+    REPLY_NVEXT, /* Only Dynamo has this. */
 
     REPLY_ID,
     REPLY_CREATED,
     REPLY_INDEX,
     REPLY_TEXT,
-    REPLY_DELTA, /* a chat's message, or a part of it */
+    REPLY_DELTA, /* This is a chat's message, or a part of it. */
     REPLY_FINISH,
     REPLY_FINISH_LENGTH,
-    REPLY_IGNORED_STOP, /* where SGLang first ran over an end token, under ignore_eos */
+    REPLY_IGNORED_STOP, /* It says where SGLang first ran over an end token, under ignore_eos. */
     REPLY_TOKEN_IDS,
     REPLY_OUTPUT_IDS,
     REPLY_NVEXT_IDS,
@@ -50,7 +50,7 @@ enum reply_field {
     REPLY_COMPLETION_TOKENS,
     REPLY_TOTAL_TOKENS,
     REPLY_CACHED_TOKENS,
-    REPLY_CACHED_DETAILS, /* SGLang's own, or the `prompt_tokens_details` that holds the cached tokens */
+    REPLY_CACHED_DETAILS, /* This is `cached_tokens_details` or `prompt_tokens_details`. */
     REPLY_REASONING_TOKENS,
     REPLY_DETAILED_REASONING_TOKENS,
     REPLY_RETRACTIONS,
@@ -60,12 +60,12 @@ enum reply_field {
     REPLY_FIELDS,
 };
 
-/* Of several choices, the later in this order stands for all. No engine says FINISH_CANCELLED: the client left. */
+/* A reply whose choices finish differently counts as the last of those here. FINISH_CANCELLED means the client left. */
 enum finish { FINISH_NONE, FINISH_STOP, FINISH_LENGTH, FINISH_ABORT, FINISH_ERROR, FINISH_CANCELLED, FINISH_KINDS };
 
 const char *finish_name(enum finish finish);
 
-/* Adds up the messages of one engine call. All zeros is none. */
+/* Adds up the messages of one engine call. It begins as zeros. */
 struct tally {
     enum finish finish;
     uint64_t prompt_tokens;
@@ -73,7 +73,7 @@ struct tally {
     bool has_usage, has_meta, has_ids;
 };
 
-/* From the best evidence that the replies held. */
+/* Counts the output tokens by the best evidence that the messages held. */
 uint64_t tally_output_tokens(const struct tally *tally);
 bool tally_is_estimate(const struct tally *tally);
 
@@ -82,8 +82,8 @@ struct reply {
     struct json_span at[REPLY_FIELDS];
     struct tally *tally;
     bool is_frame;
-    enum finish finish; /* of this message */
-    struct str text;    /* after reply_finish(); borrowed */
+    enum finish finish; /* It covers only this message. */
+    struct str text;    /* reply_finish() sets it. It is borrowed. */
 };
 
 /* `tally` may be NULL. The struct must not move until reply_finish(). */
@@ -93,7 +93,7 @@ void reply_scan(struct reply *reply, struct str so_far);
 /* False if it is not JSON; it then has no fields. */
 bool reply_finish(struct reply *reply, struct str text);
 
-/* All three steps, for a message that is whole. */
+/* Starts, scans and finishes a message that is whole. */
 bool reply_read(struct reply *reply, struct str text, struct tally *tally, bool is_frame);
 
 static inline struct str reply_get(const struct reply *reply, enum reply_field field)

@@ -60,8 +60,7 @@ static size_t bracketed_length(struct str text)
     return length && !memchr(text.ptr + 1, text.ptr[0], length - 1) ? length : 0;
 }
 
-/* vLLM's /detokenize cannot skip special tokens. The engine's own text, wrong only at its start, shows which it would.
- */
+/* vLLM's /detokenize cannot skip special tokens. Its own text, wrong only at the start, shows which ones it skips. */
 static void add_without_skipped_specials(struct buf *out, struct str text, struct str own)
 {
     while (text.len) {

@@ -13,14 +13,14 @@
 
 struct unknown_field {
     char name[NAME_BYTES];
-    uint64_t place, hash; /* of the keys that lead to it, and of its value */
+    uint64_t place, hash; /* These are hashes of the keys that lead to it, and of its value. */
     size_t bytes, elements;
     bool is_string;
 };
 
 void unknown_fields_free(struct unknown_fields *fields)
 {
-    buf_free(&fields->seen);
+    VEC_FREE(&fields->seen);
 }
 
 static bool is_joined(const struct reply *reply, struct str value)
@@ -48,9 +48,9 @@ static size_t count_inside(struct str value)
     return count;
 }
 
-static void note(struct buf *found, struct str name, uint64_t place, struct str value, size_t elements)
+static void note(struct unknown_fields *found, struct str name, uint64_t place, struct str value, size_t elements)
 {
-    if (found->len >= MOST_FIELDS * sizeof(struct unknown_field))
+    if (found->seen.count >= MOST_FIELDS)
         return;
     struct unknown_field field = {.place = place,
                                   .hash = hash_str(value, 0),
@@ -59,10 +59,10 @@ static void note(struct buf *found, struct str name, uint64_t place, struct str 
                                   .is_string = json_type_of(value) == JSON_STRING};
     for (size_t i = 0; i < MIN(name.len, NAME_BYTES - 1); i++)
         field.name[i] = (char)(name.ptr[i] >= ' ' && name.ptr[i] <= '~' ? name.ptr[i] : '?');
-    buf_add(found, &field, sizeof field);
+    VEC_ADD(&found->seen, field);
 }
 
-static void collect(const struct reply *reply, struct buf *found)
+static void collect(const struct reply *reply, struct unknown_fields *found)
 {
     struct level {
         struct str rest;
@@ -109,21 +109,21 @@ static bool would_be_lost(const struct unknown_field *before, const struct unkno
 
 char *unknown_fields_find_growing(struct unknown_fields *fields, const struct reply *reply, struct call_size size)
 {
-    struct buf found = {0};
+    struct unknown_fields found = {0};
     collect(reply, &found);
-    const struct unknown_field *now = (const struct unknown_field *)found.ptr, *growing = NULL;
-    const struct unknown_field *before = (const struct unknown_field *)fields->seen.ptr;
-    size_t count = found.len / sizeof *now;
+    const struct unknown_field *now = found.seen.items, *growing = NULL;
+    const struct unknown_field *before = fields->seen.items;
+    size_t count = found.seen.count;
     for (size_t i = 0; !growing && i < count; i++)
         growing = has_an_element_for_each_token(&now[i], size) ? &now[i] : NULL;
-    for (size_t i = 0; !growing && i < fields->seen.len / sizeof *before; i++) {
+    for (size_t i = 0; !growing && i < fields->seen.count; i++) {
         size_t k = 0;
         while (k < count && now[k].place != before[i].place)
             k++;
         growing = would_be_lost(&before[i], k < count ? &now[k] : NULL) ? &before[i] : NULL;
     }
     char *name = growing ? mem_strdup(growing->name) : NULL;
-    buf_free(&fields->seen);
-    fields->seen = found;
+    VEC_FREE(&fields->seen);
+    *fields = found;
     return name;
 }

@@ -1,13 +1,14 @@
 /*
  * Watches the fields of a reply that tailgate does not know. A joined reply has only the last call's, which is right
- * for an id or a figure, and wrong for anything that grows with the tokens. All zeros has seen none.
+ * for an id or a figure, and wrong for anything that grows with the tokens. A struct of zeros has seen none.
  */
 #pragma once
 
+#include "base/vec.h"
 #include "protocol/reply.h"
 
 struct unknown_fields {
-    struct buf seen; /* struct unknown_field, one for each list or string of the last call that made a token */
+    VEC(struct unknown_field) seen; /* It has each list or string of the last call that made a token. */
 };
 
 /* How many tokens the call made, and how many its whole sequence then had. */

@@ -1,9 +1,11 @@
 #include "dispatch/request/aborts.h"
 
-#include "base/json/write.h"
 #include "base/log.h"
-#include "dispatch/request/abort_reply.h"
 #include "dispatch/request/call.h"
+#include "dispatch/request/spans.h"
+#include "engines/weights.h"
+#include "protocol/abort_reply.h"
+#include "protocol/sse.h"
 
 #include <stdlib.h>
 
@@ -30,7 +32,7 @@ void aborts_mark_holdouts(struct daemon *daemon)
 {
     LIST_FOR_EACH (request, &daemon->requests, struct request, link)
         for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
-            if (sample->job.state != JOB_ENDED && gate_is_holdout(&daemon->sched->gate, &sample->job))
+            if (gate_is_holdout(&daemon->sched->gate, &sample->job))
                 mark(sample);
 }
 
@@ -40,38 +42,20 @@ void aborts_mark_until(struct daemon *daemon, uint64_t serial)
         mark_request(request, serial);
 }
 
-/* SGLang aborts by prefix. vLLM puts its route's prefix before the client's id, and an index after a completion's. */
-static bool is_named(const struct request *request, const char *name, bool sglang)
-{
-    char *own = json_string_dup(body_get(&request->body, sglang ? BODY_RID : BODY_REQUEST_ID));
-    struct str header = http_header(request->message, "x-request-id"), rest = str_from(name);
-    struct str id = header.ptr && !sglang ? header : str_from(own);
-    if (!sglang && !str_skip(&rest, "generate-tokens-") && !str_skip(&rest, "chatcmpl-") && str_skip(&rest, "cmpl-") &&
-        rest.len == id.len + strlen("-0") && rest.ptr[id.len] == '-')
-        rest.len = id.len;
-    bool named = id.len && rest.len && (sglang ? str_starts(id, name) : str_equal(id, rest));
-    free(own);
-    return named;
-}
-
-static void mark_named(struct daemon *daemon, struct str id, bool sglang)
-{
-    char *name = json_string_dup(id);
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link)
-        if (is_named(request, name, sglang))
-            mark_request(request, UINT64_MAX);
-    free(name);
-}
-
 void aborts_mark(struct daemon *daemon, struct str json, bool sglang)
 {
-    struct str ids = json_get(json, "request_ids");
-    if (sglang ? json_is_true(json_get(json, "abort_all")) : json.ptr && !json_first(ids).ptr)
+    const struct generation_api *api = sglang ? &generation_sglang : &generation_vllm;
+    bool all;
+    struct str rest = api->read_abort(json, &all), value;
+    if (all)
         aborts_mark_until(daemon, UINT64_MAX);
-    else if (sglang)
-        mark_named(daemon, json_get(json, "rid"), true);
-    for (struct str rest = json_elements(ids), id; !sglang && json_next(&rest, NULL, &id);)
-        mark_named(daemon, id, false);
+    while (!all && json_next(&rest, NULL, &value)) {
+        char *id = json_string_dup(value);
+        LIST_FOR_EACH (request, &daemon->requests, struct request, link)
+            if (id && api->abort_names(id, &request->body, http_header(request->message, "x-request-id")))
+                mark_request(request, UINT64_MAX);
+        free(id);
+    }
 }
 
 void aborts_repeat(void *arg)
@@ -92,12 +76,27 @@ void aborts_repeat(void *arg)
     }
 }
 
+static void write_bare_reply(const struct sample *sample, struct buf *out)
+{
+    const struct request *request = sample->request;
+    const char *version = spans_last_version(sample, 1);
+    struct aborted_call call = {.body = &request->body,
+                                .id = request->id,
+                                .version = version ? version : request->daemon->fleet->weights->version,
+                                .prompt = sample->prompt,
+                                .split = request->split,
+                                .sequences = sample->job.spec.width,
+                                .prompt_tokens = (int64_t)sample->job.spec.prompt_tokens + sample_held_tokens(sample),
+                                .created = (int64_t)clock_to_unix(clock_now())};
+    abort_reply_write(&call, out);
+}
+
 static void end_aborted(struct sample *sample, struct tally tally)
 {
     struct buf bare = {0}, text = {0};
     struct reply reply;
     bool streamed = sample->request->body.streamed;
-    abort_reply_write(sample, &bare);
+    write_bare_reply(sample, &bare);
     buf_add_text(&text, streamed ? "data: " : "");
     if (sample->joiner && reply_read(&reply, buf_str(&bare), NULL, streamed))
         joiner_close(sample->joiner, &reply, false, STR_NONE, &text);
@@ -107,8 +106,8 @@ static void end_aborted(struct sample *sample, struct tally tally)
     if (streamed) {
         buf_add_text(&text, "\n\n");
         sample->request->frame(sample, buf_str(&text));
-        sample->request->frame(sample, STR("data: [DONE]\n\n"));
-        delivery = (struct delivery){200, STR("Content-Type: text/event-stream\r\n"), STR_NONE};
+        sample->request->frame(sample, STR(SSE_DONE_FRAME));
+        delivery = (struct delivery){200, SSE_CONTENT_TYPE, STR_NONE};
     }
     sample_end(sample, &(struct sample_ending){FINISH_ABORT, tally, delivery});
     buf_free(&bare);
@@ -128,7 +127,7 @@ static struct tally close_call(struct sample *sample)
     return (struct tally){0};
 }
 
-/* With a status of 200, only a request's last ending frees it. */
+/* These endings have the status 200, so a request is freed only at the last of them, after which it is not read. */
 void aborts_sweep(struct daemon *daemon)
 {
     daemon->aborts_due = false;

@@ -1,86 +1,79 @@
-/* One exchange with an engine, on behalf of a sample, which owns it. call.c sends, and the files named below receive.
+/*
+ * A call is one exchange with an engine, on behalf of a sample, which owns it. call_start.c sends it, relay.c reads the
+ * reply, and piece.c or call_end.c says what its end means for the sample. This file holds a call, and stops it early.
  */
 #pragma once
 
 #include "dispatch/request/request.h"
-#include "engines/dynamo/discovery.h"
+#include "engines/generation.h"
 #include "engines/prober.h"
 
 struct call {
     struct sample *sample;
     struct rank_state *rank;
-    char id[CALL_ID_BYTES];
-    bool own_id; /* the engine knows it by `id`. An id of the client's may be in use twice, so we never abort by it */
-    uint32_t limit;            /* of tokens, at which it is cut; 0 if it runs to the sample's end */
-    uint64_t frozen_at_tokens; /* an estimate */
-    uint32_t thaws;            /* each gave the sample another placement */
-    bool thawed_unlabelled;    /* the engine has not shown the new version, so its own spans may miss that change */
-    bool cut_asked, llama_native;
-    bool abort_ignored;      /* a trainer's abort has not landed in good time, so the call is to be closed */
-    struct buf engine_spans; /* the JSON in which the engine says which version made which tokens */
-    uint64_t abort_sent_ns;  /* when the wait for an abort to land began; 0 if there is none */
-    struct splice splice;
+    const struct generation_api *api;
+    struct generation_call generation;
+    struct splice splice; /* It turns the client's body into the one that is sent. */
     struct http_call *http;
     struct timer timer;
+    struct probe_waiter probe;
     const char *evicted_because;
 
-    int status;
-    struct buf headers; /* the engine's, as lines */
-    bool streaming;
-    bool relayed;  /* the client has been given some of it */
-    bool saw_done; /* the stream's own end mark */
-    size_t searched;
-    struct tally tally;
-    struct reply reply; /* the whole reply, or the latest frame */
-    struct buf last;    /* the whole reply; or the frame that finishes or fails, and those after it */
-    struct buf trimmed; /* the last message without its last step, if that step is drawn again */
-    struct probe_waiter probe;
+    bool cut_asked;
+    bool abort_ignored;     /* A trainer's abort has not landed in good time, so the call is to be closed. */
+    uint64_t abort_sent_ns; /* This is when the wait for an abort to land began; 0 if there is none. */
 
-    /* Through Dynamo's frontend. */
-    uint64_t worker_id;  /* that it is pinned to */
-    bool worker_named;   /* the reply has said that this one made it */
-    const char *strayed; /* why the rest of the reply is not to be used, or NULL */
-    struct discovery_waiter listing;
+    uint64_t frozen_at_tokens; /* By our estimate, it had made so many when a sync last froze it. */
+    uint32_t thaws;            /* Each gave the sample another placement. */
+    bool thawed_unlabelled;    /* The engine has not shown the new version, so its own spans may miss that change. */
+    struct buf engine_spans;   /* In this JSON, the engine says which version made which tokens. */
+
+    int status;
+    bool streaming;
+    bool relayed;        /* The client has been given some of the reply. */
+    bool saw_done;       /* The stream has had its own end mark. */
+    struct buf headers;  /* These are the engine's, as lines. */
+    const char *strayed; /* It says why the rest of the reply is not to be used; NULL if it is. */
+    size_t searched;     /* So many bytes of the unfinished frame are known to hold no end. */
+    struct tally tally;
+    struct reply reply; /* It describes the whole reply, or the latest frame. */
+    struct buf last;    /* It holds the whole reply; or the frame that finishes or fails, and those after it. */
+    struct buf trimmed; /* It holds the last message without its last step, if that step is drawn again. */
 };
+
+/* Whether the call goes to the engine's own route for pieces, whose reply has to be translated. */
+static inline bool call_is_translated(const struct call *call)
+{
+    return call->api->translate && call->generation.limit;
+}
 
 /* The sample's job has just been placed. `chunk_tokens` is where the scheduler wants it cut; 0 for nowhere. */
 void call_start(struct sample *sample, uint32_t chunk_tokens);
 void call_free(struct call *call);
 
-/* Gives the sample a joiner, if it has none, and sets it up for this call. */
+/* The most that each of the request's sequences may generate on this engine, over all of its calls. */
+uint32_t call_token_limit(const struct call *call);
+
+/* Whether the sample could be continued, if the call ended after so many output tokens in all. */
+bool call_may_cut_at(const struct call *call, uint64_t output_tokens);
+
+/* Whether the reply has token ids even if we do not ask for them. */
+bool call_returns_ids(const struct call *call);
+
+/* Gives the sample a joiner, if it has none, and sets that up for this call. */
 void call_begin_joining(struct call *call);
 
-/* Closes the connection, and aborts by id. */
+/* Closes the connection, and aborts the call by its id. */
 void call_stop(struct call *call);
 
 /* Asks the engine to hand back what it has so far, if that is safe. */
 void call_cut(struct call *call);
+
+/* Repeats the abort of a cut that has not landed yet. */
+void call_cut_again(struct call *call);
 
 /* Sends its abort once more, and notices if the engine has let it run on for too long since the first. */
 void call_abort_again(struct call *call);
 
 /* Gives the call up as lost, from the loop. `why` is static. */
 void call_evict(struct call *call, const char *why);
-
-/* relay.c: what arrives. */
-extern const struct http_call_handler call_handler;
-
-/* Passes on the whole frames at the front of `frames`, and drops them from it. Those that end the call go to `last`. */
-void relay_frames(struct call *call, struct buf *frames);
-
-/* False, with `strayed` set, if call->reply may hold another worker's tokens. */
-bool relay_is_from_pinned_worker(struct call *call);
-
-/* piece.c: whether call->reply ends only the call, and not the sample. */
-bool piece_is_cut(const struct call *call);
-
-/* The call is one of several: joins its reply to the others, and then ends the sample or queues it again. */
-void piece_end(struct call *call);
-
-/* conclude.c: each ends the call, now or after asking the engine something. */
-void call_end_sample(struct call *call, enum finish finish, struct buf *body);
-void call_end_with_reply(struct call *call);
-void call_end_with_server_error(struct call *call);
-void call_end_with_frontend_error(struct call *call);
-void call_end_refused(struct call *call, uint64_t retry_after_ns);
-void call_end_lost(struct call *call, enum http_outcome outcome, const char *problem);

@@ -1,13 +1,13 @@
 /*
- * The end of a call that is one piece of a generation.
- *
  * Some engines report a cut without looking whether the last step drew an end token, and none says what its end tokens
  * are. That step is then drawn again, whatever it holds. Keeping it only when it looks like an end, or dropping a step
  * that the engine had checked, would give the sample two chances to stop there, and so favour short samples.
  */
+#include "dispatch/request/piece.h"
+
 #include "base/json/write.h"
 #include "base/log.h"
-#include "dispatch/request/call.h"
+#include "dispatch/request/call_end.h"
 #include "protocol/sse.h"
 
 #define DETOKENIZE_TIMEOUT_NS (30 * SECOND)
@@ -17,10 +17,10 @@ bool piece_is_cut(const struct call *call)
     enum finish finish = call->reply.finish;
     if (finish == FINISH_ABORT)
         return call->cut_asked && !reply_error_status(&call->reply);
-    /* A release that is unknown may well see the end token there, and that step is drawn again like any other. */
+    /* An unknown release may well see the end token at the limit, and that step is drawn again like any other. */
     bool at_limit =
         finish == FINISH_LENGTH || (finish == FINISH_STOP && !engine_can(call->rank->engine, CAN_SEE_END_AT_LIMIT));
-    return at_limit && call->limit && tally_output_tokens(&call->tally) >= call->limit;
+    return at_limit && call->generation.limit && tally_output_tokens(&call->tally) >= call->generation.limit;
 }
 
 static void pass_frame(struct call *call, struct buf *data)
@@ -34,7 +34,7 @@ static void join_frames(struct call *call, bool cut, struct str detokenised)
     struct joiner *joiner = call->sample->joiner;
     struct str rest = buf_str(&call->last);
     struct buf out = {0};
-    bool shown = !cut || !call->llama_native; /* its frame with the ending holds nothing else */
+    bool shown = !cut || !call_is_translated(call); /* A translation's last frame holds only the ending. */
     buf_add_text(&out, "data: ");
     joiner_close(joiner, &call->reply, cut, detokenised, shown ? &out : NULL);
     if (shown)
@@ -54,7 +54,7 @@ static void join_frames(struct call *call, bool cut, struct str detokenised)
     buf_free(&out);
 }
 
-/* Returns whether that is news. `why` is static. */
+/* Marks the engine as one whose generations cannot be cut, and returns whether that is news. `why` is static. */
 static bool stop_cutting(struct call *call, const char *why)
 {
     struct engine *engine = call->rank->engine;
@@ -64,8 +64,7 @@ static bool stop_cutting(struct call *call, const char *why)
     return is_news;
 }
 
-/* True if the sample is to be drawn again in one call. One that is streamed or aborted cannot be, and is only marked.
- */
+/* Returns true if the sample is to be drawn again in one call. A streamed or aborted one is only marked. */
 static bool give_up_on_unjoined_field(struct call *call)
 {
     struct sample *sample = call->sample;
@@ -108,16 +107,10 @@ static void join(struct call *call, struct str detokenised)
     sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
 }
 
-static void detokenise(struct call *call);
-
 static void on_detokenised(void *arg, const struct http_result *result)
 {
     struct call *call = arg;
     call->http = NULL;
-    if (result->outcome == HTTP_STALE) { /* the pool is empty now, so this happens once */
-        detokenise(call);
-        return;
-    }
     struct buf text = {0};
     int status = result->outcome == HTTP_REPLIED ? result->reply->status : 0;
     struct str json = status == 200 ? json_parse(buf_str(&result->reply->body), NULL) : STR_NONE;
@@ -134,10 +127,10 @@ static void detokenise(struct call *call)
     const struct body *body = &call->sample->request->body;
     const struct engine *engine = call->rank->engine;
     bool skip_special = !str_is(body_get(body, BODY_SKIP_SPECIAL), "false");
-    bool stop_is_shown = json_is_true(body_get(body, BODY_KEEP_STOP)) &&
-                         !(skip_special && engine->capabilities.kind->hides_partial_characters);
+    bool stop_is_shown =
+        json_is_true(body_get(body, BODY_KEEP_STOP)) && !(skip_special && call->api->dialect.hides_partial_characters);
 
-    splice_reset(&call->splice); /* its memory, which lives as long as the call */
+    splice_reset(&call->splice); /* The body borrows its memory, which lives as long as the call. */
     struct buf *json = &call->splice.added;
     buf_add_text(json, "{\"tokens\":[");
     bool ends_with_stop = call->reply.finish == FINISH_STOP && !piece_is_cut(call);
@@ -151,27 +144,20 @@ static void detokenise(struct call *call)
                                    .headers = buf_str(&engine->fleet->headers),
                                    .body = &part,
                                    .body_parts = 1,
-                                   .timeout_ns = DETOKENIZE_TIMEOUT_NS};
-    call->own_id = false; /* there is nothing left to abort */
+                                   .timeout_ns = DETOKENIZE_TIMEOUT_NS,
+                                   .retry_stale = true};
+    call->generation.own_id = false; /* There is nothing left to abort. */
     call->http = http_call_start(engine->origin, &request, &handler, call);
 }
 
 static bool was_aborted_in_queue(const struct call *call)
 {
-    const char *text = call->rank->engine->capabilities.kind->queued_abort_text;
+    const char *text = call->api->queued_abort_text;
     struct str message = json_get(reply_get(&call->reply, REPLY_FINISH), "message");
     return text && message.ptr && memmem(message.ptr, message.len, text, strlen(text));
 }
 
-static bool is_listed(struct str list, struct str value)
-{
-    for (struct str rest = json_elements(list), element; json_next(&rest, NULL, &element);)
-        if (str_equal(element, value))
-            return true;
-    return false;
-}
-
-/* One, unless the request's own stop token stands earlier, which shows that the engine speculates and has not said so.
+/* A step makes one token, unless the request's own stop token stands earlier: the engine then speculates unannounced.
  */
 static uint32_t tokens_of_last_step(const struct call *call)
 {
@@ -180,7 +166,7 @@ static uint32_t tokens_of_last_step(const struct call *call)
     enum reply_field field = reply_ids_field(&call->reply);
     size_t left = call->reply.at[field].count;
     struct str rest = json_elements(reply_get(&call->reply, field)), id;
-    while (left > 1 && json_next(&rest, NULL, &id) && !is_listed(stops, id))
+    while (left > 1 && json_next(&rest, NULL, &id) && !json_array_has(stops, id))
         left--;
     return (uint32_t)left;
 }
@@ -219,7 +205,7 @@ void piece_end(struct call *call)
     }
     if (cut)
         keep_only_what_is_certain(call);
-    bool may_hide_character = cut && call->rank->engine->capabilities.kind->hides_partial_characters;
+    bool may_hide_character = cut && call->api->dialect.hides_partial_characters;
     if (call->reply.at[REPLY_TEXT].end && (joiner->text_join.open || may_hide_character))
         detokenise(call);
     else

@@ -1,10 +1,11 @@
-/* What an engine sends back: a whole reply is scanned as it comes, and a stream is passed on frame by frame. */
-#include "dispatch/request/call.h"
+#include "dispatch/request/relay.h"
+
+#include "dispatch/request/call_end.h"
+#include "dispatch/request/piece.h"
 #include "dispatch/request/spans.h"
-#include "protocol/nvext.h"
 #include "protocol/sse.h"
 
-#define DYNAMO_OVERLOADED 529
+#define REPEAT_EXTRA_TOKENS 4
 
 static bool is_stamped_by_us(struct str name)
 {
@@ -21,7 +22,7 @@ static void on_head(void *arg, const struct http_message *reply)
     reply_start(&call->reply, &call->tally, false);
 }
 
-/* The frame with its data changed by the joiner. */
+/* Passes the frame on, with its data changed by the joiner. */
 static void pass_joined(struct call *call, struct str frame, struct str data)
 {
     struct sample *sample = call->sample;
@@ -33,22 +34,12 @@ static void pass_joined(struct call *call, struct str frame, struct str data)
     sample->request->frame(sample, buf_str(joined));
 }
 
-/* A frame that holds no output, such as a chat's role, need not name its maker. */
-bool relay_is_from_pinned_worker(struct call *call)
+/* Returns true, with `strayed` set, if call->reply may hold another engine's tokens. */
+static bool has_strayed(struct call *call)
 {
-    const struct reply *reply = &call->reply;
-    if (!call->rank->engine->worker)
-        return true;
-    enum maker maker = nvext_maker(reply, call->worker_id);
-    bool has_output = !call->streaming || reply_get(reply, REPLY_TEXT).len > 2 ||
-                      reply_get(reply, REPLY_DELTA).len > 2 || reply->at[REPLY_NVEXT_IDS].count ||
-                      (reply->finish && reply->finish != FINISH_ERROR);
-    call->worker_named |= maker == MAKER_PINNED;
-    if (maker == MAKER_OTHER)
-        call->strayed = "Dynamo's frontend gave it to another worker than the one that it was pinned to";
-    else if (has_output && !call->worker_named)
-        call->strayed = "Dynamo's frontend does not say which worker answered; DYN_DISABLE_FRONTEND_NVEXT must be off";
-    return !call->strayed;
+    if (call->api->check_maker)
+        call->strayed = call->api->check_maker(&call->generation, &call->reply);
+    return call->strayed;
 }
 
 static void relay_frame(struct call *call, struct str frame)
@@ -57,14 +48,14 @@ static void relay_frame(struct call *call, struct str frame)
     struct str data = sse_data(frame);
     bool done = str_is(data, "[DONE]");
     bool json = !done && data.len && reply_read(&call->reply, data, &call->tally, true);
-    if (call->strayed || (json && !relay_is_from_pinned_worker(call)))
+    if (call->strayed || (json && has_strayed(call)))
         return;
     int status = json ? reply_error_status(&call->reply) : 0;
     call->saw_done |= done;
     if (json && (!call->relayed || call->reply.finish || call->reply.at[REPLY_VERSION_SPANS].count))
         spans_read_labels(sample, &call->reply);
 
-    /* What these mean for the client is not known until the call is over. */
+    /* What these frames mean for the client is not known until the call is over. */
     bool ending = status >= 500 || status == 429 || (sample->joiner && (done || (json && call->reply.finish)));
     if (ending || call->last.len) {
         buf_add_str(&call->last, frame);
@@ -77,7 +68,8 @@ static void relay_frame(struct call *call, struct str frame)
         sample->request->frame(sample, frame);
 }
 
-void relay_frames(struct call *call, struct buf *frames)
+/* Passes on the whole frames at the front of `frames`, and drops them from it. Those that end the call go to `last`. */
+static void relay_frames(struct call *call, struct buf *frames)
 {
     struct str rest = buf_str(frames);
     for (size_t length; (length = sse_frame_length(rest, call->searched)); call->searched = 0) {
@@ -93,7 +85,7 @@ static void on_data(void *arg, struct buf *body)
     struct call *call = arg;
     call->rank->engine->heard_ns = clock_now();
     if (!call->streaming) {
-        if (call->status == 200 && !call->llama_native)
+        if (call->status == 200 && !call_is_translated(call))
             reply_scan(&call->reply, buf_str(body));
         return;
     }
@@ -113,12 +105,6 @@ static bool was_cut_short(const struct call *call, const struct http_message *re
     return call->streaming ? !call->saw_done && !call->tally.finish : !json_parse(buf_str(&reply->body), NULL).ptr;
 }
 
-static uint64_t retry_after_ns(const struct http_message *reply)
-{
-    uint64_t seconds;
-    return str_to_u64(http_header(reply, "retry-after"), &seconds) ? MIN(seconds, 3600) * SECOND : 0;
-}
-
 /* The status of the reply, or of the error that its stream ended in. */
 static int effective_status(struct call *call)
 {
@@ -127,6 +113,66 @@ static int effective_status(struct call *call)
     struct str frames = buf_str(&call->last), data = sse_data(str_slice(frames, 0, sse_frame_length(frames, 0)));
     int status = data.len && reply_read(&call->reply, data, NULL, true) ? reply_error_status(&call->reply) : 0;
     return status ? status : 200;
+}
+
+/* Replaces call->last with what the client's route would have sent. Returns false if that has ended the call. */
+static bool translate(struct call *call)
+{
+    struct sample *sample = call->sample;
+    enum translation translation = call->api->translate(&call->generation, &call->last);
+    if (translation == TRANSLATION_UNREADABLE) {
+        struct error error;
+        error_set(&error, "its reply to %s could not be read", call->api->piece_path);
+        call_end_lost(call, HTTP_BROKEN, error.text);
+        return false;
+    }
+    /* Stepping back to redraw would favour short characters. The same seed draws the same tokens, and a few more. */
+    if (translation == TRANSLATION_NEEDS_MORE_TOKENS) {
+        sample->repeat_tokens = call->generation.limit + REPEAT_EXTRA_TOKENS + call->generation.limit % 3;
+        sample_requeue(sample, "repeated", 0, REQUEUE_CUT);
+        return false;
+    }
+    sample->repeat_tokens = 0;
+    if (sample->request->body.streamed) {
+        struct buf frames = buf_take(&call->last);
+        call->streaming = true;
+        call->headers.len = 0;
+        buf_add_str(&call->headers, SSE_CONTENT_TYPE);
+        relay_frames(call, &frames);
+        buf_free(&frames);
+    }
+    return true;
+}
+
+/* Sets call->reply to the whole reply, or to the frame that finishes. */
+static bool read_last_message(struct call *call)
+{
+    struct str last = buf_str(&call->last);
+    if (!call->streaming)
+        return reply_finish(&call->reply, last);
+    struct str data = sse_data(str_slice(last, 0, sse_frame_length(last, 0)));
+    return json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true);
+}
+
+static void end_with_reply(struct call *call)
+{
+    struct sample *sample = call->sample;
+    sample->refused_since_ns = 0;
+    if (call->status == 200)
+        rank_served(call->rank);
+    if (call->status == 200 && call_is_translated(call) && !translate(call))
+        return;
+    bool readable = call->status == 200 && read_last_message(call);
+    if (readable && !call->streaming && has_strayed(call)) {
+        call_end_lost(call, HTTP_BROKEN, call->strayed);
+        return;
+    }
+    if (readable)
+        spans_read_labels(sample, &call->reply);
+    if (readable && call->reply.finish != FINISH_ERROR && (sample->joiner || piece_is_cut(call)))
+        piece_end(call);
+    else
+        call_end_as_it_is(call);
 }
 
 static void on_done(void *arg, const struct http_result *result)
@@ -143,9 +189,9 @@ static void on_done(void *arg, const struct http_result *result)
     bool whole = result->outcome == HTTP_REPLIED && !was_cut_short(call, reply);
     bool finished =
         call->sample->job.spec.width == 1 && (call->tally.finish == FINISH_STOP || call->tally.finish == FINISH_LENGTH);
-    if (!whole && call->streaming && finished && !call->saw_done) { /* every token has come */
+    if (!whole && call->streaming && finished && !call->saw_done) { /* Every token has come. */
         reply->body.len = call->searched = 0;
-        buf_add_text(&reply->body, "data: [DONE]\n\n");
+        buf_add_text(&reply->body, SSE_DONE_FRAME);
         relay_frames(call, &reply->body);
     }
     if (!whole && !call->saw_done) {
@@ -154,19 +200,11 @@ static void on_done(void *arg, const struct http_result *result)
         return;
     }
     if (call->streaming)
-        buf_add_str(&call->last, buf_str(&reply->body)); /* bytes that no blank line ended */
+        buf_add_str(&call->last, buf_str(&reply->body)); /* No blank line has ended these bytes. */
     else
         call->last = buf_take(&reply->body);
-    int status = effective_status(call);
-    bool through_dynamo = call->rank->engine->worker;
-    if ((status == 429 || status == 503 || (through_dynamo && status == DYNAMO_OVERLOADED)) && !call->relayed)
-        call_end_refused(call, retry_after_ns(reply));
-    else if (through_dynamo && (status == 400 || status == 404 || status >= 500))
-        call_end_with_frontend_error(call);
-    else if (status >= 500)
-        call_end_with_server_error(call);
-    else
-        call_end_with_reply(call);
+    if (!call_end_on_error(call, effective_status(call), reply))
+        end_with_reply(call);
 }
 
-const struct http_call_handler call_handler = {on_head, on_data, on_done};
+const struct http_call_handler relay_handler = {on_head, on_data, on_done};

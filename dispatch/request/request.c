@@ -1,6 +1,7 @@
 #include "dispatch/request/request.h"
 
-#include "protocol/rewrite.h"
+#include "engines/generation.h"
+#include "protocol/cut_rules.h"
 
 #include <stdlib.h>
 
@@ -11,9 +12,8 @@ bool request_check_name(struct str name)
     return name.len && name.len <= MAX_NAME_BYTES && utf8_valid(name) && !memchr(name.ptr, 0, name.len);
 }
 
-bool request_check_hints(const struct daemon *daemon, const struct hints *hints, struct error *error)
+bool request_check_hints(const struct policy *policy, const struct hints *hints, struct error *error)
 {
-    const struct policy *policy = daemon->sched->policy;
     if (policy->needs == HINT_PREDICTED_TOKENS && !hints->predicted_tokens)
         return FAIL(error, "the policy %s needs the header X-Tailgate-Predicted-Tokens", policy->name);
     if (policy->needs == HINT_EXACT_TOKENS && !hints->exact_tokens && !hints->exact_list.ptr)
@@ -24,27 +24,28 @@ bool request_check_hints(const struct daemon *daemon, const struct hints *hints,
 static bool can_split(const struct request *request, struct buf *why_not)
 {
     const struct body *body = &request->body;
+    const struct engine_kind *kind = request->daemon->fleet->support[body->route].kind;
     if (!body->batched && body->n == 1)
         return false;
-    if (request->daemon->options.split == TOGGLE_ON &&
-        body_can_split(body, &request->daemon->fleet->support[body->route], why_not))
-        return true;
-    if (!why_not->len)
-        buf_add_text(why_not, "splitting is off");
+    if (request->daemon->options.split)
+        return body_can_split(body, kind ? &kind->generation->dialect : NULL, why_not);
+    buf_add_text(why_not, "splitting is off");
     return false;
 }
 
 static bool can_cut(const struct request *request, const struct prompt *prompt, struct buf *why_not)
 {
-    if (request->daemon->options.cut == TOGGLE_ON)
-        return body_can_cut(&request->body, prompt, &request->daemon->fleet->support[request->body.route], why_not);
-    buf_add_text(why_not, "cutting is off");
+    const struct body *body = &request->body;
+    const struct route_support *support = &request->daemon->fleet->support[body->route];
+    if (!request->daemon->options.cut)
+        buf_add_text(why_not, "cutting is off");
+    else if (support->uncuttable)
+        buf_add_text(why_not, support->uncuttable);
+    else if (support->default_limit_unknown && body->route == ROUTE_VLLM_GENERATE && body->max_tokens == NO_TOKEN_LIMIT)
+        buf_add_text(why_not, UNKNOWN_DEFAULT_LIMIT);
+    else
+        return body_can_cut(body, prompt, &support->kind->generation->dialect, why_not);
     return false;
-}
-
-bool request_has_client_id(const struct request *request)
-{
-    return json_given(body_get(&request->body, BODY_REQUEST_ID)) || http_header(request->message, "x-request-id").ptr;
 }
 
 /* Only a whole reply that carries its ids unasked can be stopped at any moment, and then only by an id of ours. */
@@ -55,7 +56,7 @@ static bool can_abort(const struct request *request)
         return false;
     /* SGLang drops the tokens of a retracted request that is aborted, if it has lost their experts. */
     return !json_is_true(body_get(body, BODY_RETURN_EXPERTS)) && !json_given(body_get(body, BODY_RID)) &&
-           !request_has_client_id(request);
+           !request->has_client_id;
 }
 
 void request_submit(struct request *request, const struct hints *hints, uint32_t copies)
@@ -64,6 +65,8 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
     const struct body *body = &request->body;
     struct buf why_not = {0};
     request->length_is_forced = hints->apparent_limit;
+    request->has_client_id =
+        json_given(body_get(body, BODY_REQUEST_ID)) || http_header(request->message, "x-request-id").ptr;
     request->split = copies ? false : can_split(request, &why_not);
     request->choices_per_prompt = copies ? copies : request->split ? body->n : 1;
     request->sample_count = request->live = request->choices_per_prompt * (request->split ? body->prompts : 1);
@@ -120,10 +123,9 @@ void request_release(struct request *request)
         struct sample *sample = &request->samples[i];
         if (sample->job.state != JOB_ENDED)
             sample_cancel(sample);
-        struct placement *placements = (struct placement *)sample->placements.ptr;
-        for (size_t k = 0; k < sample->placements.len / sizeof *placements; k++)
-            free((char *)placements[k].version);
-        buf_free(&sample->placements);
+        VEC_FOR_EACH (placement, &sample->placements)
+            free((char *)placement->version);
+        VEC_FREE(&sample->placements);
         free(sample->whole_because);
         free(sample->unjoined);
     }

@@ -1,4 +1,5 @@
-/* A sample's place in the scheduler, and its one ending. */
+#include "dispatch/request/sample.h"
+
 #include "base/log.h"
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
@@ -7,22 +8,11 @@
 
 #include <stdlib.h>
 
-size_t sample_placement_count(const struct sample *sample)
-{
-    return sample->placements.len / sizeof(struct placement);
-}
-
-struct placement *sample_placement(const struct sample *sample)
-{
-    return sample->placements.len ? (struct placement *)sample->placements.ptr + sample_placement_count(sample) - 1
-                                  : NULL;
-}
-
 void sample_call_began(struct sample *sample, struct rank_state *rank)
 {
-    struct placement placement = {
-        .replica = rank->replica, .version = mem_strdup(engine_version(rank->engine)), .sent_ns = sample->job.sent_ns};
-    buf_add(&sample->placements, &placement, sizeof placement);
+    VEC_ADD(&sample->placements, (struct placement){.replica = rank->replica,
+                                                    .version = mem_strdup(engine_version(rank->engine)),
+                                                    .sent_ns = sample->job.sent_ns});
     sample->version_observed = rank->engine->weights->observed;
     tracer_batch_changed(&sample->request->daemon->tracer, rank);
 }
@@ -35,21 +25,21 @@ static void close_call(struct sample *sample, const char *outcome, uint64_t made
     placement->outcome = outcome;
     placement->ended_ns = now;
     if (!made_tokens && !sample->job.held_tokens)
-        sample->first_kept_placement = (uint32_t)sample_placement_count(sample) - 1;
+        sample->first_kept_placement = (uint32_t)sample->placements.count - 1;
     tracer_batch_changed(&daemon->tracer, sample->call->rank);
     call_free(sample->call);
     sample->call = NULL;
 }
 
-/* A replica that refuses at once, again and again, would otherwise grow the list without end. */
+/* A replica that refuses at once, again and again, would otherwise grow the list of placements without end. */
 static void fold_refusals(struct sample *sample)
 {
     struct placement *last = sample_placement(sample);
-    size_t count = sample_placement_count(sample);
+    size_t count = sample->placements.count;
     if (count > 8 && strcmp(last->outcome, "refused") == 0 && strcmp(last[-1].outcome, "refused") == 0) {
         free((char *)last[-1].version);
         last[-1] = *last;
-        sample->placements.len -= sizeof *last;
+        sample->placements.count--;
         sample->first_kept_placement = MIN(sample->first_kept_placement, (uint32_t)count - 2);
     }
 }
@@ -70,7 +60,7 @@ void sample_forfeit_tokens(struct sample *sample)
     joiner_free(sample->joiner);
     sample->joiner = NULL;
     sample->redraws++;
-    sample->first_kept_placement = (uint32_t)sample_placement_count(sample);
+    sample->first_kept_placement = (uint32_t)sample->placements.count;
 }
 
 static enum job_ending ending_of(enum finish finish)
@@ -105,8 +95,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
 {
     struct request *request = sample->request;
     struct daemon *daemon = request->daemon;
-    uint64_t now = clock_now(), made = tally_output_tokens(tally),
-             held = sample->joiner ? sample->joiner->held_tokens : 0;
+    uint64_t now = clock_now(), made = tally_output_tokens(tally), held = sample_held_tokens(sample);
     if (finish == FINISH_LENGTH && request->length_is_forced && held + made < sample->job.spec.max_tokens)
         finish = FINISH_STOP;
     if (sample->call)
@@ -116,20 +105,19 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
     sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});
 
-    struct buf spans = {0};
-    if (sample_placement_count(sample) > 1)
+    version_spans spans = {0};
+    if (sample->placements.count > 1)
         spans_of(sample, &spans);
-    size_t span_count = spans.len / sizeof(struct version_span);
     bool prompt_counted = tally->prompt_tokens && !held;
     struct request_record record = {
         .job = &sample->job,
         .id = request->id,
         .route = route_path((int)request->body.route),
-        .placements = (const struct placement *)sample->placements.ptr,
-        .placement_count = sample_placement_count(sample),
+        .placements = sample->placements.items,
+        .placement_count = sample->placements.count,
         .version = spans_last_version(sample, 1),
-        .spans = (const struct version_span *)spans.ptr,
-        .span_count = span_count > 1 ? span_count : 0,
+        .spans = spans.items,
+        .span_count = spans.count > 1 ? spans.count : 0,
         .staleness = staleness,
         .redraws = sample->redraws,
         .cuts = sample->cuts,
@@ -149,7 +137,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     };
     tracer_request(&daemon->tracer, now, &record);
     count(&daemon->counters, &record, finish, now);
-    buf_free(&spans);
+    VEC_FREE(&spans);
     joiner_free(sample->joiner);
     sample->joiner = NULL;
     if (--request->live == 0)

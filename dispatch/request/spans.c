@@ -2,16 +2,16 @@
 
 #include "base/json/write.h"
 #include "dispatch/request/call.h"
+#include "engines/stamp.h"
+#include "engines/weights.h"
 
-/* A call that was lost with its tokens has none here, and one that was drawn again has forfeited those before it. */
-void spans_of(const struct sample *sample, struct buf *spans)
+/* A call that was lost with its tokens gives no span, and nor do the calls before the sample was last drawn again. */
+void spans_of(const struct sample *sample, version_spans *spans)
 {
-    const struct placement *placements = (const struct placement *)sample->placements.ptr;
-    size_t first = spans->len / sizeof(struct version_span);
-    for (size_t i = sample->first_kept_placement; i < sample_placement_count(sample); i++) {
-        const struct placement *placement = &placements[i];
-        size_t count = spans->len / sizeof(struct version_span);
-        struct version_span *last = count > first ? (struct version_span *)spans->ptr + count - 1 : NULL;
+    size_t first = spans->count;
+    for (size_t i = sample->first_kept_placement; i < sample->placements.count; i++) {
+        const struct placement *placement = &sample->placements.items[i];
+        struct version_span *last = spans->count > first ? &spans->items[spans->count - 1] : NULL;
         struct version_span span = {placement->version, (uint32_t)placement->output_tokens, placement->estimated};
         if (!span.tokens && !span.estimated)
             continue;
@@ -19,21 +19,21 @@ void spans_of(const struct sample *sample, struct buf *spans)
             last->tokens += span.tokens;
             last->estimated |= span.estimated;
         } else {
-            buf_add(spans, &span, sizeof span);
+            VEC_ADD(spans, span);
         }
     }
 }
 
 void spans_describe(const struct sample *samples, size_t count, struct buf *json)
 {
-    if (count == 1 && samples->placements.len <= sizeof(struct placement))
+    if (count == 1 && samples->placements.count <= 1)
         return;
-    struct buf all = {0};
+    version_spans all = {0};
     for (size_t i = 0; i < count; i++)
         spans_of(&samples[i], &all);
-    struct version_span *spans = (struct version_span *)all.ptr;
+    struct version_span *spans = all.items;
     size_t versions = 0;
-    for (size_t i = 0; i < all.len / sizeof *spans; i++) {
+    for (size_t i = 0; i < all.count; i++) {
         size_t k = 0;
         while (k < versions && strcmp(spans[k].version, spans[i].version) != 0)
             k++;
@@ -55,15 +55,15 @@ void spans_describe(const struct sample *samples, size_t count, struct buf *json
         }
         json_close_array(json);
     }
-    buf_free(&all);
+    VEC_FREE(&all);
 }
 
 const char *spans_last_version(const struct sample *samples, size_t count)
 {
     const struct placement *newest = NULL, *last_call = NULL;
     for (const struct sample *sample = samples; sample < samples + count; sample++) {
-        const struct placement *placements = (const struct placement *)sample->placements.ptr;
-        size_t i = sample_placement_count(sample);
+        const struct placement *placements = sample->placements.items;
+        size_t i = sample->placements.count;
         last_call = i ? &placements[i - 1] : last_call;
         while (i > sample->first_kept_placement && !placements[i - 1].output_tokens && !placements[i - 1].estimated)
             i--;
@@ -76,7 +76,7 @@ const char *spans_last_version(const struct sample *samples, size_t count)
 /* Fills `stamp` with the version that someone gave the engine. False if the JSON value names none. */
 static bool read_label(struct str label, char stamp[STAMP_BYTES])
 {
-    stamp_from_json(label, stamp);
+    stamp_copy(label, stamp, STAMP_BYTES);
     return json_type_of(label) == JSON_STRING && *stamp && strcmp(stamp, ENGINE_FIRST_LABEL) != 0;
 }
 
@@ -118,7 +118,7 @@ static void change_version(struct sample *sample, uint64_t made_tokens, const ch
     last->ended_ns = next.sent_ns;
     last->output_tokens = made_tokens; /* It counts the whole call so far, until spans_share_out(). */
     last->estimated = estimated;
-    buf_add(&sample->placements, &next, sizeof next);
+    VEC_ADD(&sample->placements, next);
     sample->call->thaws++;
 }
 
@@ -139,7 +139,7 @@ static void follow_engines_spans(struct sample *sample, struct str spans)
 static uint32_t placement_of_span(const struct placement *first, uint32_t thaws, struct str span)
 {
     char stamp[STAMP_BYTES];
-    stamp_from_json(json_get(span, "version"), stamp);
+    stamp_copy(json_get(span, "version"), stamp, STAMP_BYTES);
     while (thaws && strcmp(first[thaws].version, stamp) != 0)
         thaws--;
     return thaws;

@@ -3,10 +3,12 @@
 
 #include "dispatch/request/request.h"
 
-/* Adds the sample's struct version_span to `spans`, in order. They borrow from the sample. */
-void spans_of(const struct sample *sample, struct buf *spans);
+typedef VEC(struct version_span) version_spans;
 
-/* Adds those of each sample, summed by version, as a JSON array. Adds nothing if there is only one version. */
+/* Adds the sample's spans, in order. They borrow their versions from the sample. */
+void spans_of(const struct sample *sample, version_spans *spans);
+
+/* Adds the samples' spans, summed by version, as a JSON array. Adds nothing if there is only one version. */
 void spans_describe(const struct sample *samples, size_t count, struct buf *json);
 
 /* The version that made the newest token of these samples. With no token, that of the last call; with none, NULL. */
@@ -18,7 +20,7 @@ void spans_read_labels(struct sample *sample, const struct reply *reply);
 /* The call has ended: shares its tokens among the versions that it ran on, each of which is a placement. */
 void spans_share_out(struct sample *sample, uint64_t made_tokens);
 
-/* Notes how far each call has come, as they freeze. */
+/* Notes how far each call has come, when a sync freezes the engines. */
 void spans_freeze(struct daemon *daemon);
 
 /* What the engine's frozen calls make from here on is of `version`. */

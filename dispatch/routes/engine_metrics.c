@@ -1,4 +1,4 @@
-/* Fetches the engines' vllm:* series when /metrics is read, and gives each replica an `engine` label of its own. */
+/* Fetches the engines' own series when /metrics is read, and gives each replica an `engine` label of its own. */
 #include "base/hash.h"
 #include "dispatch/routes/metrics.h"
 #include "engines/fanout.h"
@@ -6,7 +6,6 @@
 
 #include <stdlib.h>
 
-#define PREFIX "vllm:"
 #define SCRAPE_TIMEOUT_NS (2 * SECOND) /* prime-rl gives up after 5 s */
 
 struct scrape {
@@ -63,20 +62,26 @@ static void add_series(const struct engine *engine, const struct series *series,
     buf_add_char(out, '\n');
 }
 
+static bool forwards_metrics(const struct engine *engine)
+{
+    return engine->capabilities.kind && engine->capabilities.kind->forwarded_metrics;
+}
+
 static void add_engine(struct families *families, const struct admin_call *call)
 {
+    const char *prefix = call->engine->capabilities.kind->forwarded_metrics;
     struct str declared = STR_NONE;
     struct series series;
     for (struct str rest = buf_str(&call->reply.body), line; str_next(&rest, '\n', &line);) {
         struct str words = line;
-        if ((str_skip(&words, "# HELP ") || str_skip(&words, "# TYPE ")) && str_starts(words, PREFIX)) {
+        if ((str_skip(&words, "# HELP ") || str_skip(&words, "# TYPE ")) && str_starts(words, prefix)) {
             str_next(&words, ' ', &declared);
             struct family *family = family_of(families, declared, call);
             if (family->first == call) {
                 buf_add_str(&family->comments, line);
                 buf_add_char(&family->comments, '\n');
             }
-        } else if (prometheus_next(&line, PREFIX, &series) && series.value.len) {
+        } else if (prometheus_next(&line, prefix, &series) && series.value.len) {
             bool belongs = declared.len && series.name.len >= declared.len &&
                            str_equal(str_slice(series.name, 0, declared.len), declared);
             add_series(call->engine, &series, &family_of(families, belongs ? declared : series.name, call)->series);
@@ -97,7 +102,7 @@ static void on_scraped(void *arg)
     struct scrape *scrape = arg;
     struct families families = {0};
     FOR_EACH_CALL (call, &scrape->fanout)
-        if (!call->problem)
+        if (!call->problem && forwards_metrics(call->engine))
             add_engine(&families, call);
     LIST_FOR_EACH (family, &families.in_order, struct family, link) {
         buf_add_str(&scrape->text, buf_str(&family->comments));
@@ -121,7 +126,7 @@ void metrics_reply(struct daemon *daemon, struct http_exchange *exchange, struct
     bool wanted = !str_is(query_get(http_request_of(exchange), "engines"), "false");
     for (size_t i = 0; wanted && i < daemon->fleet->engine_count; i++) {
         struct engine *engine = daemon->fleet->engines[i];
-        if (engine_is_there(engine) && engine->capabilities.kind == &kind_vllm)
+        if (engine_is_there(engine) && forwards_metrics(engine))
             fanout_add(&scrape->fanout, engine);
     }
     http_accept(exchange, &handler, scrape);

@@ -2,6 +2,8 @@
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/routes/routes.h"
+#include "protocol/merge.h"
+#include "protocol/sse.h"
 
 #include <stdlib.h>
 
@@ -114,7 +116,7 @@ static void break_stream(struct sample *sample, const struct delivery *delivery)
         http_format_error(&client->frames, 502, "engine_failed", buf_text(&message));
     }
     buf_add_text(&client->frames, "\n\n");
-    flush_frames(sample, STR("Content-Type: text/event-stream\r\n"));
+    flush_frames(sample, SSE_CONTENT_TYPE);
     http_break(client->exchange);
     buf_free(&message);
 }
@@ -245,7 +247,8 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     if (!body_finish(&request->body, buf_str(&client->message.body), &error))
         http_reply_error(exchange, 400, request->body.scanner.problem ? "invalid_json" : "invalid_field", "%s",
                          error.text);
-    else if (!hints_from_headers(&client->message, &hints, &error) || !request_check_hints(daemon, &hints, &error))
+    else if (!hints_from_headers(&client->message, &hints, &error) ||
+             !request_check_hints(daemon->sched->policy, &hints, &error))
         http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
     else if (!fleet_may_serve(daemon->fleet, request->body.route))
         refuse_route(daemon->fleet, request->body.route, exchange);

@@ -28,7 +28,7 @@ static void put(struct buf *out, const char *name, const char *const *labels, do
     buf_printf(out, "tailgate_%s", name);
     for (size_t i = 0; labels && labels[i]; i += 2) {
         buf_printf(out, "%c%s=\"", i ? ',' : '{', labels[i]);
-        for (const char *c = labels[i + 1]; *c; c++) { /* values are printable already */
+        for (const char *c = labels[i + 1]; *c; c++) { /* The values are printable already. */
             buf_add(out, "\\", *c == '"' || *c == '\\');
             buf_add_char(out, *c);
         }
@@ -98,12 +98,12 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
 
 static void put_replicas(const struct daemon *daemon, struct buf *out)
 {
-    struct buf present = {0};
+    VEC(const struct rank_state *) present = {0};
     for (size_t i = 0; i < daemon->fleet->engine_count; i++)
-        buf_add(&present, daemon->fleet->engines[i]->ranks,
-                daemon->fleet->engines[i]->capabilities.ranks * sizeof(struct rank_state *));
-    struct rank_state *const *ranks = (struct rank_state *const *)present.ptr;
-    size_t count = present.len / sizeof(struct rank_state *);
+        for (uint32_t rank = 0; rank < daemon->fleet->engines[i]->capabilities.ranks; rank++)
+            VEC_ADD(&present, daemon->fleet->engines[i]->ranks[rank]);
+    const struct rank_state **ranks = present.items;
+    size_t count = present.count;
     declare(out, "replica_info", "gauge", "Each replica's state and version.");
     for (size_t i = 0; i < count; i++) {
         const char *version = engine_version(ranks[i]->engine);
@@ -118,7 +118,7 @@ static void put_replicas(const struct daemon *daemon, struct buf *out)
     for (size_t i = 0; i < count; i++)
         if (isfinite(ranks[i]->replica->sample.kv_usage))
             put(out, "replica_kv_usage_ratio", LABELS("replica", ranks[i]->name), ranks[i]->replica->sample.kv_usage);
-    buf_free(&present);
+    VEC_FREE(&present);
 }
 
 void metrics_route(void *arg, struct http_exchange *exchange)

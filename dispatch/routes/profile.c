@@ -1,6 +1,6 @@
 /*
- * POST /tailgate/v1/profile. A profile lives as long as its caller waits. Each of its replicas is given the order in
- * the reply to every report until it tells the outcome, and a plugin that stops hearing the order disarms.
+ * POST /tailgate/v1/profile. A profile lives as long as its caller waits. Each of its replicas is told of it in
+ * the reply to every report until it tells the outcome, and a plugin that stops hearing of it disarms.
  */
 #include "base/json/write.h"
 #include "base/log.h"
@@ -16,8 +16,8 @@
 struct target {
     char *name, *error;
     bool heard, done;
-    uint64_t silent_ns; /* with requests, before it was first heard */
-    int64_t first_step; /* -1 until it has stepped */
+    uint64_t silent_ns; /* It has had requests for so long without its plugin being heard. */
+    int64_t first_step; /* It is -1 until the replica has stepped. */
     uint32_t steps, workers;
 };
 
@@ -28,28 +28,20 @@ struct profile {
     char id[CALL_ID_BYTES];
     uint32_t start, stop;
     uint64_t deadline_ns;
-    struct buf targets; /* struct target */
+    VEC(struct target) targets;
     struct timer check;
 };
-
-static struct target *targets_of(const struct profile *profile, size_t *count)
-{
-    *count = profile->targets.len / sizeof(struct target);
-    return (struct target *)profile->targets.ptr;
-}
 
 static void profile_free(void *arg)
 {
     struct profile *profile = arg;
-    size_t count;
-    struct target *targets = targets_of(profile, &count);
-    for (size_t i = 0; i < count; i++) {
-        free(targets[i].name);
-        free(targets[i].error);
+    VEC_FOR_EACH (target, &profile->targets) {
+        free(target->name);
+        free(target->error);
     }
     list_remove(&profile->daemon->profiles, &profile->link);
     timer_stop(&profile->check);
-    buf_free(&profile->targets);
+    VEC_FREE(&profile->targets);
     free(profile);
 }
 
@@ -57,12 +49,10 @@ static void profile_free(void *arg)
 static struct target *find_target(const struct daemon *daemon, const char *name, struct profile **owner)
 {
     LIST_FOR_EACH (profile, &daemon->profiles, struct profile, link) {
-        size_t count;
-        struct target *targets = targets_of(profile, &count);
         *owner = profile;
-        for (size_t i = 0; i < count; i++)
-            if (!targets[i].done && strcmp(targets[i].name, name) == 0)
-                return &targets[i];
+        VEC_FOR_EACH (target, &profile->targets)
+            if (!target->done && strcmp(target->name, name) == 0)
+                return target;
     }
     return NULL;
 }
@@ -83,10 +73,10 @@ static void describe_target(const struct target *target, struct buf *json)
 }
 
 /* If every replica is done, answers and frees the profile. */
-static void settle(struct profile *profile)
+static void answer_if_done(struct profile *profile)
 {
-    size_t count, failures = 0;
-    const struct target *targets = targets_of(profile, &count), *failed = NULL;
+    size_t count = profile->targets.count, failures = 0;
+    const struct target *targets = profile->targets.items, *failed = NULL;
     for (size_t i = count; i-- > 0;) {
         if (!targets[i].done)
             return;
@@ -141,14 +131,12 @@ static void check_target(const struct profile *profile, struct target *target, b
 static void check(void *arg)
 {
     struct profile *profile = arg;
-    size_t count;
-    struct target *targets = targets_of(profile, &count);
     bool late = clock_now() >= profile->deadline_ns;
-    for (size_t i = 0; i < count; i++)
-        if (!targets[i].done)
-            check_target(profile, &targets[i], late);
+    VEC_FOR_EACH (target, &profile->targets)
+        if (!target->done)
+            check_target(profile, target, late);
     timer_after(&profile->check, CHECK_NS);
-    settle(profile);
+    answer_if_done(profile);
 }
 
 static void take_progress(const struct profile *profile, struct target *target, struct str progress)
@@ -176,7 +164,7 @@ void profile_hear(struct daemon *daemon, const struct rank_state *rank, struct s
     if (!target || target->done) {
         json_put_text(reply, "profile", NULL);
         if (target)
-            settle(profile);
+            answer_if_done(profile);
         return;
     }
     if (!target->heard)
@@ -190,21 +178,15 @@ void profile_hear(struct daemon *daemon, const struct rank_state *rank, struct s
     json_close_object(reply);
 }
 
-static const char *order_key(int index)
+static bool read_bounds(struct profile *profile, struct str body, struct error *error)
 {
-    return (const char *const[]){"start", "stop", "replicas", "timeout", NULL}[index];
-}
-
-static bool read_bounds(struct profile *profile, struct str order, struct error *error)
-{
-    if (json_type_of(order) != JSON_OBJECT)
+    if (json_type_of(body) != JSON_OBJECT)
         return FAIL(error, "the body must be an object, such as {\"start\": 10, \"stop\": 20}");
-    for (struct str rest = json_members(order), key, value; json_next(&rest, &key, &value);)
-        if (choice_find(order_key, str_slice(key, 1, key.len - 1)) < 0)
-            return FAIL(error, "unknown field %.*s; the fields are start, stop, replicas and timeout", STR_ARG(key));
-    struct str start = json_get(order, "start"), timeout = json_get(order, "timeout");
+    if (!json_check_fields(body, (const char *const[]){"start", "stop", "replicas", "timeout", NULL}, error))
+        return false;
+    struct str start = json_get(body, "start"), timeout = json_get(body, "timeout");
     profile->start = json_given(start) ? json_count_or(start, UINT32_MAX) : 0;
-    profile->stop = json_count_or(json_get(order, "stop"), 0);
+    profile->stop = json_count_or(json_get(body, "stop"), 0);
     if (profile->start >= profile->stop)
         return FAIL(error, "the fields start and stop must be whole numbers from 0, and stop the greater");
     uint64_t ns = DEFAULT_TIMEOUT_NS;
@@ -230,8 +212,7 @@ static int add_targets(struct profile *profile, const char *name, struct error *
                 continue;
             found = true;
             if (!find_target(profile->daemon, own, &owner)) {
-                buf_add(&profile->targets, &(struct target){.name = mem_strdup(own), .first_step = -1},
-                        sizeof(struct target));
+                VEC_ADD(&profile->targets, (struct target){.name = mem_strdup(own), .first_step = -1});
             } else if (owner != profile) {
                 error_set(error, "another profile of %s is still running", own);
                 return 409;
@@ -276,9 +257,9 @@ void profile_route(void *arg, struct http_exchange *exchange)
     list_append(&daemon->profiles, &profile->link);
 
     struct error error;
-    struct str order = json_parse(buf_str(&http_request_of(exchange)->body), &error);
-    bool sound = order.ptr && read_bounds(profile, order, &error);
-    int status = sound ? choose_targets(profile, json_get(order, "replicas"), &error) : 400;
+    struct str body = json_parse(buf_str(&http_request_of(exchange)->body), &error);
+    bool sound = body.ptr && read_bounds(profile, body, &error);
+    int status = sound ? choose_targets(profile, json_get(body, "replicas"), &error) : 400;
     if (status != 200) {
         http_reply_error(exchange, status, status == 409 ? "profile_running" : "invalid_profile", "%s", error.text);
         profile_free(profile);

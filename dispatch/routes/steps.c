@@ -8,9 +8,9 @@
 #include <stdlib.h>
 
 #define MAX_FIELDS 64
-#define MAX_STEPS 4096 /* of one report, which holds up the scheduler while it is read */
+#define MAX_STEPS 4096 /* A report holds up the scheduler while it is read. */
 #define MAX_IDS 16
-#define MAX_TRANSIT_SECONDS 60 /* past this, the offset is taken to be of another daemon's clock */
+#define MAX_TRANSIT_SECONDS 60 /* Past this, the offset is taken to be of another daemon's clock. */
 #define TIME_FIELD MODEL_STEP_FIELDS
 
 struct rank_state *plugin_find_replica(const struct fleet *fleet, struct str name)
@@ -52,7 +52,7 @@ static struct rank_state *find_by_call(const struct daemon *daemon, struct str i
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         for (uint32_t i = 0; i < request->sample_count; i++) {
             const struct call *call = request->samples[i].call;
-            if (call && memcmp(call->id, ours, CALL_ID_BYTES - 1) == 0)
+            if (call && memcmp(call->generation.id, ours, CALL_ID_BYTES - 1) == 0)
                 return call->rank;
         }
     }
@@ -135,7 +135,9 @@ static bool read_step(struct str row, const struct layout *layout, double arrive
     return true;
 }
 
-static bool read_steps(struct str report, uint64_t now_ns, struct buf *steps, struct error *error)
+typedef VEC(struct model_step_record) model_steps;
+
+static bool read_steps(struct str report, uint64_t now_ns, model_steps *steps, struct error *error)
 {
     struct layout layout;
     struct str rows = json_get(report, "steps"), rest = json_elements(rows);
@@ -146,24 +148,22 @@ static bool read_steps(struct str report, uint64_t now_ns, struct buf *steps, st
     double arrived = plugin_time(report, now_ns);
     for (struct str row; json_next(&rest, NULL, &row);) {
         struct model_step_record step = {0};
-        size_t index = steps->len / sizeof step;
-        if (index == MAX_STEPS)
+        if (steps->count == MAX_STEPS)
             return FAIL(error, "a report holds at most %d steps", MAX_STEPS);
         if (!read_step(row, &layout, arrived, now_ns, &step))
             return FAIL(error, "steps[%zu] must have a number from 0 for each field, and no time after the report's",
-                        index);
-        buf_add(steps, &step, sizeof step);
+                        steps->count);
+        VEC_ADD(steps, step);
     }
     return true;
 }
 
 static void accept_report(struct daemon *daemon, struct http_exchange *exchange, struct str report, uint64_t now_ns,
-                          const struct rank_state *rank, const struct buf *steps)
+                          const struct rank_state *rank, const model_steps *steps)
 {
-    struct model_step_record *step = (struct model_step_record *)steps->ptr;
-    for (size_t i = 0; rank && i < steps->len / sizeof *step; i++) {
-        step[i].replica = rank->replica;
-        tracer_model_step(&daemon->tracer, &step[i]);
+    for (size_t i = 0; rank && i < steps->count; i++) {
+        steps->items[i].replica = rank->replica;
+        tracer_model_step(&daemon->tracer, &steps->items[i]);
     }
     struct buf reply = {0};
     json_open_object(&reply, NULL);
@@ -178,7 +178,7 @@ void steps_route(void *arg, struct http_exchange *exchange)
 {
     struct daemon *daemon = arg;
     struct error error;
-    struct buf steps = {0};
+    model_steps steps = {0};
     struct rank_state *rank;
     uint64_t now_ns = clock_now();
     if (daemon->stage == FLUSHING_TRACES && daemon_refuses_work(daemon, exchange))
@@ -195,5 +195,5 @@ void steps_route(void *arg, struct http_exchange *exchange)
         http_reply_error(exchange, 404, "unknown_replica", "%s", error.text);
     else
         accept_report(daemon, exchange, report, now_ns, rank, &steps);
-    buf_free(&steps);
+    VEC_FREE(&steps);
 }

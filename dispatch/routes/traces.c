@@ -11,12 +11,9 @@
 
 #define MAX_DUMPS 8
 
-struct download {
-    struct daemon *daemon;
-    struct http_exchange *exchange; /* NULL once the client has left */
-    bool busy;                      /* the store or the worker holds it */
-    bool begun;
-
+/* What the worker reads and writes. It belongs to the task while there is one. */
+struct dump_job {
+    const struct store_options *store; /* These never change, and outlive the worker. */
     struct dump_query query;
     struct reader *reader;
     struct dump *dump;
@@ -25,95 +22,98 @@ struct download {
     struct error error;
 };
 
+struct download {
+    struct daemon *daemon;
+    struct http_exchange *exchange; /* It is NULL once the client has left. */
+    struct dump_job *job;
+    struct task *task;
+    bool awaits_flush, begun;
+};
+
+static void job_free(void *arg)
+{
+    struct dump_job *job = arg;
+    dump_free(job->dump);
+    reader_close(job->reader);
+    dump_query_free(&job->query);
+    buf_free(&job->piece);
+    free(job);
+}
+
 static void download_free(struct download *download)
 {
     download->daemon->dumps--;
-    dump_free(download->dump);
-    reader_close(download->reader);
-    dump_query_free(&download->query);
-    buf_free(&download->piece);
+    if (download->task)
+        task_cancel(&download->task);
+    else
+        job_free(download->job);
     free(download);
 }
 
 static void make_piece(void *arg)
 {
-    struct download *download = arg;
-    download->piece.len = 0;
-    if (!download->reader && (download->reader = reader_open(&download->daemon->store_options, &download->error)))
-        download->dump = dump_new(download->reader, &download->query);
-    download->progress = download->dump ? dump_next(download->dump, &download->piece, &download->error) : DUMP_FAILED;
+    struct dump_job *job = arg;
+    job->piece.len = 0;
+    if (!job->reader && (job->reader = reader_open(job->store, &job->error)))
+        job->dump = dump_new(job->reader, &job->query);
+    job->progress = job->dump ? dump_next(job->dump, &job->piece, &job->error) : DUMP_FAILED;
 }
 
-static void on_piece(void *arg);
+static void on_piece(void *owner, void *arg);
 
+/* A write that finds the client behind asks for no piece, so no task is running when the client catches up. */
 static void next_piece(void *arg)
 {
+    static const struct task_type type = {make_piece, on_piece, job_free, .done_keeps_job = true};
     struct download *download = arg;
-    if (!download->exchange) {
+    assert(!download->task);
+    download->awaits_flush = false;
+    if (download->exchange)
+        task_start(&download->task, download->daemon->dump_worker, &type, download->job, download);
+    else
         download_free(download);
-        return;
-    }
-    download->busy = true;
-    worker_run(download->daemon->dump_worker, make_piece, on_piece, download);
 }
 
-static void begin(struct download *download)
+static void begin(struct http_exchange *exchange, const struct dump_job *job)
 {
     char *headers = mem_printf("Content-Type: %s\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n",
-                               dump_content_type(download->query.format));
-    if (download->progress == DUMP_DONE)
-        http_reply(download->exchange, 200, str_from(headers), buf_str(&download->piece));
+                               dump_content_type(job->query.format));
+    if (job->progress == DUMP_DONE)
+        http_reply(exchange, 200, str_from(headers), buf_str(&job->piece));
     else
-        http_stream_begin(download->exchange, 200, str_from(headers));
+        http_stream_begin(exchange, 200, str_from(headers));
     free(headers);
 }
 
-/* False once the reply is over. */
-static bool send_piece(struct download *download)
+static void on_piece(void *owner, void *arg)
 {
+    struct download *download = owner;
+    const struct dump_job *job = arg;
     bool first = !download->begun;
     download->begun = true;
-    if (download->progress == DUMP_FAILED) {
-        log_warn("a dump failed: %s", download->error.text);
+    if (job->progress == DUMP_FAILED) {
+        log_warn("a dump failed: %s", job->error.text);
         if (first)
-            http_reply_error(download->exchange, 503, "store_unreadable", "%s", download->error.text);
+            http_reply_error(download->exchange, 503, "store_unreadable", "%s", job->error.text);
         else
             http_break(download->exchange);
-        return false;
+    } else if (first) {
+        begin(download->exchange, job);
+    } else if (job->progress == DUMP_DONE) {
+        http_stream_end(download->exchange, buf_str(&job->piece));
     }
-    if (first)
-        begin(download);
-    if (download->progress == DUMP_DONE) {
-        if (!first)
-            http_stream_end(download->exchange, buf_str(&download->piece));
-        return false;
-    }
-    if (http_stream_write(download->exchange, buf_str(&download->piece)))
-        next_piece(download); /* The worker has the download from here on, so nothing in it may be read. */
-    return true;
-}
-
-static void on_piece(void *arg)
-{
-    struct download *download = arg;
-    download->busy = false;
-    if (!download->exchange || !send_piece(download))
+    if (job->progress == DUMP_FAILED || job->progress == DUMP_DONE)
         download_free(download);
+    else if (http_stream_write(download->exchange, buf_str(&job->piece)))
+        next_piece(download);
 }
 
-/* A write that finds the client behind asks for no next piece, so the worker cannot have the download now. */
-static void on_drained(void *arg)
-{
-    struct download *download = arg;
-    assert(!download->busy);
-    next_piece(download);
-}
-
+/* The store's flush cannot be cancelled, so a download that waits for it is freed when it ends. */
 static void on_gone(void *arg)
 {
     struct download *download = arg;
     download->exchange = NULL;
-    if (!download->busy)
+    if (!download->awaits_flush)
         download_free(download);
 }
 
@@ -131,13 +131,15 @@ static bool read_query(struct str text, struct dump_query *query, struct error *
 
 static void start_download(struct daemon *daemon, struct http_exchange *exchange, struct str format)
 {
-    static const struct http_handler handler = {.gone = on_gone, .drained = on_drained};
+    static const struct http_handler handler = {.gone = on_gone, .drained = next_piece};
     struct download *download = mem_zalloc(sizeof *download);
-    *download = (struct download){.daemon = daemon, .exchange = exchange, .busy = true};
+    struct dump_job *job = mem_zalloc(sizeof *job);
+    job->store = &daemon->store_options;
+    *download = (struct download){.daemon = daemon, .exchange = exchange, .job = job, .awaits_flush = true};
     daemon->dumps++;
-    if (!dump_query_set(&download->query, STR("format"), format, &download->error) ||
-        !read_query(http_query(http_request_of(exchange)), &download->query, &download->error)) {
-        http_reply_error(exchange, 400, "invalid_filter", "%s", download->error.text);
+    if (!dump_query_set(&job->query, STR("format"), format, &job->error) ||
+        !read_query(http_query(http_request_of(exchange)), &job->query, &job->error)) {
+        http_reply_error(exchange, 400, "invalid_filter", "%s", job->error.text);
     } else if (daemon->dumps > MAX_DUMPS) {
         http_reply_error(exchange, 429, "too_many_dumps",
                          "%d dumps are being read already; try again when one has ended", MAX_DUMPS);

@@ -17,16 +17,9 @@ static bool read_members(struct str object, const char *const *keys, struct str 
         size_t i = 0;
         while (keys[i] && !json_string_is(key, keys[i]))
             i++;
-        if (keys[i]) {
-            values[i] = json_given(value) ? value : STR_NONE;
-            continue;
-        }
-        struct buf known = {0};
-        for (i = 0; keys[i]; i++)
-            buf_add_listed(&known, keys[i]);
-        error_set(error, "unknown field %.*s; the fields are %s", STR_ARG(key), buf_text(&known));
-        buf_free(&known);
-        return false;
+        if (!keys[i])
+            return json_check_fields(object, keys, error);
+        values[i] = json_given(value) ? value : STR_NONE;
     }
     return true;
 }
@@ -88,17 +81,15 @@ static bool read_body(struct str value, int route, struct wave_item *item, struc
     if (body->streamed || body->batched || body->n > 1)
         return FAIL(error,
                     "its body must be one prompt, with no stream and no n: the field samples sets the group's size");
-    if (!(item->order->served_routes >> route & 1))
-        return FAIL(error, "no engine serves %s", route_path(route));
     return true;
 }
 
-static bool read_item(struct wave_request *order, struct str json, int route, struct wave_item *item,
+static bool read_item(struct wave_request *wave, struct str json, int route, struct wave_item *item,
                       struct error *error)
 {
     static const char *const keys[] = {"body", "samples", "group", "predicted_tokens", "exact_tokens", "route", NULL};
     struct str values[COUNT_OF(keys)] = {0};
-    *item = (struct wave_item){.order = order, .samples = 1};
+    *item = (struct wave_item){.samples = 1};
     if (!read_members(json, keys, values, error) ||
         !read_count(values[1], "samples", MAX_SAMPLES, &item->samples, error) ||
         !read_name(values[2], "group", &item->hints.group, error) ||
@@ -106,27 +97,29 @@ static bool read_item(struct wave_request *order, struct str json, int route, st
         !read_exact(values[4], item, error) || !read_route(values[5], &route, error) ||
         !read_body(values[0], route, item, error))
         return false;
-    if (!request_check_hints(order->daemon, &item->hints, error))
+    if (!(wave->served_routes >> route & 1))
+        return FAIL(error, "no engine serves %s", route_path(route));
+    if (!request_check_hints(wave->policy, &item->hints, error))
         return FAIL(error, "%s, which here is the field %s", error->text,
-                    order->daemon->sched->policy->needs == HINT_EXACT_TOKENS ? "exact_tokens" : "predicted_tokens");
-    return (order->samples += item->samples) <= MAX_SAMPLES ||
+                    wave->policy->needs == HINT_EXACT_TOKENS ? "exact_tokens" : "predicted_tokens");
+    return (wave->samples += item->samples) <= MAX_SAMPLES ||
            FAIL(error, "a wave holds at most %u samples", MAX_SAMPLES);
 }
 
-static bool read_wave(struct wave_request *order, struct error *error)
+static bool read_wave(struct wave_request *wave, struct error *error)
 {
     static const char *const keys[] = {"requests", "wave", "route", NULL};
-    struct str values[COUNT_OF(keys)] = {0}, root = json_parse(buf_str(&order->message.body), error);
+    struct str values[COUNT_OF(keys)] = {0}, root = json_parse(buf_str(&wave->message.body), error);
     if (!root.ptr)
         return false;
     if (!read_members(root, keys, values, error))
         return FAIL(error, "the body: %s", error->text);
     struct hints headers = {0};
-    bool named = hints_from_headers(&order->message, &headers, error);
-    order->wave = headers.wave;
+    bool named = hints_from_headers(&wave->message, &headers, error);
+    wave->name = headers.wave;
     free(headers.group);
     int route = -1;
-    if (!named || !read_name(values[1], "wave", &order->wave, error) ||
+    if (!named || !read_name(values[1], "wave", &wave->name, error) ||
         (values[2].ptr && !read_route(values[2], &route, error)))
         return false;
 
@@ -136,34 +129,34 @@ static bool read_wave(struct wave_request *order, struct error *error)
         count++;
     if (!count || count > MAX_SAMPLES)
         return FAIL(error, "the field requests must be an array of 1 to %u items", MAX_SAMPLES);
-    order->items = mem_zalloc(count * sizeof *order->items);
+    wave->items = mem_zalloc(count * sizeof *wave->items);
     for (struct str rest = json_elements(values[0]); json_next(&rest, NULL, &json);)
-        if (!read_item(order, json, route, &order->items[order->item_count++], error))
-            return FAIL(error, "requests[%zu]: %s", order->item_count - 1, error->text);
+        if (!read_item(wave, json, route, &wave->items[wave->item_count++], error))
+            return FAIL(error, "requests[%zu]: %s", wave->item_count - 1, error->text);
     return true;
 }
 
-static bool decode(struct wave_request *order, struct error *error)
+static bool decode(struct wave_request *wave, struct error *error)
 {
-    order->msgpack = route_is_msgpack(&order->message);
-    if (!order->msgpack)
+    wave->msgpack = route_is_msgpack(&wave->message);
+    if (!wave->msgpack)
         return true;
-    struct buf packed = buf_take(&order->message.body);
-    bool decoded = msgpack_to_json(buf_str(&packed), &order->message.body, error);
+    struct buf packed = buf_take(&wave->message.body);
+    bool decoded = msgpack_to_json(buf_str(&packed), &wave->message.body, error);
     buf_free(&packed);
     return decoded;
 }
 
-bool wave_request_read(struct wave_request *order, struct error *error)
+bool wave_request_read(struct wave_request *wave, struct error *error)
 {
-    return decode(order, error) && read_wave(order, error);
+    return decode(wave, error) && read_wave(wave, error);
 }
 
-void wave_request_free(struct wave_request *order)
+void wave_request_free(struct wave_request *wave)
 {
-    for (size_t i = 0; i < order->item_count; i++)
-        free(order->items[i].hints.group);
-    http_message_free(&order->message);
-    free(order->items);
-    free(order->wave);
+    for (size_t i = 0; i < wave->item_count; i++)
+        free(wave->items[i].hints.group);
+    http_message_free(&wave->message);
+    free(wave->items);
+    free(wave->name);
 }

@@ -13,42 +13,58 @@
 
 #define LARGE_BODY_BYTES (256 * KIB)
 
-struct batch_call {
-    struct daemon *daemon;
-    struct http_exchange *exchange; /* NULL once the client has left */
-    struct wave_request order;
-    bool reading, sound;
+/* A wave's body, and what came of reading it. It belongs to the task that reads it, while there is one. */
+struct wave_job {
+    struct wave_request wave;
+    bool sound;
     struct error error;
+};
+
+struct wave_call {
+    struct daemon *daemon;
+    struct http_exchange *exchange; /* It is NULL once the client has left. */
+    struct wave_job *job;
+    struct task *reading;
 
     struct timer slice;
-    size_t submitted, released; /* items */
+    size_t submitted, released; /* These count items. */
     bool holds_placing;
     uint64_t delivered, failed;
     struct buf line, packed;
 };
 
-static void hold_placing(struct batch_call *call, bool hold)
+static void hold_placing(struct wave_call *call, bool hold)
 {
     call->daemon->submitting += (uint32_t)hold - call->holds_placing;
     call->holds_placing = hold;
     daemon_poke(call->daemon);
 }
 
-static void batch_free(struct batch_call *call)
+static void job_free(void *arg)
+{
+    struct wave_job *job = arg;
+    wave_request_free(&job->wave);
+    free(job);
+}
+
+static void wave_call_free(struct wave_call *call)
 {
     hold_placing(call, false);
     timer_stop(&call->slice);
-    wave_request_free(&call->order);
+    if (call->reading)
+        task_cancel(&call->reading);
+    else
+        job_free(call->job);
     buf_free(&call->line);
     buf_free(&call->packed);
     free(call);
 }
 
 /* Results are finished work, so a slow reader only queues them. */
-static void send_line(struct batch_call *call, bool last)
+static void send_line(struct wave_call *call, bool last)
 {
     struct buf *out = &call->line;
-    if (call->order.msgpack) {
+    if (call->job->wave.msgpack) {
         out = &call->packed;
         json_to_msgpack(buf_str(&call->line), out);
     } else {
@@ -61,7 +77,7 @@ static void send_line(struct batch_call *call, bool last)
     call->line.len = call->packed.len = 0;
 }
 
-/* As it came, if it is JSON, but on one line; otherwise as a string. */
+/* Puts a body that is JSON as it came, but on one line, and any other as a string. */
 static void put_body(struct buf *line, struct str body)
 {
     struct str json = json_parse(body, NULL);
@@ -79,14 +95,14 @@ static void put_body(struct buf *line, struct str body)
 static void deliver(struct sample *sample, const struct delivery *delivery)
 {
     struct wave_item *item = CONTAINER_OF(sample->request, struct wave_item, request);
-    struct batch_call *call = CONTAINER_OF(item->order, struct batch_call, order);
+    struct wave_call *call = item->call;
     if (!call->exchange)
         return;
     const struct placement *placement = sample_placement(sample);
-    int status = delivery->body.ptr ? delivery->status : 502; /* a stream that nobody asked for */
+    int status = delivery->body.ptr ? delivery->status : 502; /* Nobody asked for a stream. */
     struct buf *line = &call->line;
     json_open_object(line, NULL);
-    json_put_int(line, "index", item - call->order.items);
+    json_put_int(line, "index", item - call->job->wave.items);
     json_put_int(line, "sample", sample->index);
     json_put_int(line, "status", status);
     json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
@@ -102,16 +118,16 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     call->failed += status != 200;
     if (!item->request.live)
         request_release(&item->request);
-    if (++call->delivered < call->order.samples)
+    if (++call->delivered < call->job->wave.samples)
         return;
     json_open_object(line, NULL);
     json_put_bool(line, "done", true);
-    json_put_text(line, "wave", call->order.wave);
-    json_put_int(line, "samples", (int64_t)call->order.samples);
+    json_put_text(line, "wave", call->job->wave.name);
+    json_put_int(line, "samples", (int64_t)call->job->wave.samples);
     json_put_int(line, "failed", (int64_t)call->failed);
     json_close_object(line);
     send_line(call, true);
-    batch_free(call);
+    wave_call_free(call);
 }
 
 static void ignore_frame(struct sample *sample, struct str frame)
@@ -126,93 +142,98 @@ static bool ignore_flush(struct sample *sample, struct str headers)
 }
 
 /* A daemon that is stopping may have no further turn of its loop. */
-static bool has_time(const struct batch_call *call, uint64_t began_ns)
+static bool has_time(const struct wave_call *call, uint64_t began_ns)
 {
     return call->daemon->stage != SERVING || clock_now() < began_ns + SLICE_NS;
 }
 
-static void submit(struct batch_call *call, struct wave_item *item)
+static void submit(struct wave_call *call, struct wave_item *item)
 {
     struct request *request = &item->request;
     request->daemon = call->daemon;
-    request->message = &call->order.message;
+    request->message = &call->job->wave.message;
     request->target = str_from(route_path((int)request->body.route));
     request->deliver = deliver;
     request->frame = ignore_frame;
     request->flush = ignore_flush;
-    item->hints.wave = call->order.wave;
+    item->call = call;
+    item->hints.wave = call->job->wave.name;
     request_submit(request, &item->hints, item->samples);
 }
 
 static void take_slice(void *arg)
 {
-    struct batch_call *call = arg;
-    struct wave_request *order = &call->order;
+    struct wave_call *call = arg;
+    struct wave_request *wave = &call->job->wave;
     uint64_t began_ns = clock_now();
-    while (call->exchange && call->submitted < order->item_count && has_time(call, began_ns))
-        submit(call, &order->items[call->submitted++]);
+    while (call->exchange && call->submitted < wave->item_count && has_time(call, began_ns))
+        submit(call, &wave->items[call->submitted++]);
     while (!call->exchange && call->released < call->submitted && has_time(call, began_ns))
-        request_release(&order->items[call->released++].request);
-    bool more = call->exchange ? call->submitted < order->item_count : call->released < call->submitted;
+        request_release(&wave->items[call->released++].request);
+    bool more = call->exchange ? call->submitted < wave->item_count : call->released < call->submitted;
     hold_placing(call, more);
     if (more)
         timer_after(&call->slice, 0);
     else if (call->exchange)
         http_stream_write(call->exchange, STR(""));
     else
-        batch_free(call);
+        wave_call_free(call);
 }
 
 static void on_gone(void *arg)
 {
-    struct batch_call *call = arg;
+    struct wave_call *call = arg;
     call->exchange = NULL;
-    if (!call->reading)
+    if (call->reading)
+        wave_call_free(call);
+    else
         take_slice(call);
 }
 
-static void read_order(void *arg)
+static void read_wave(void *arg)
 {
-    struct batch_call *call = arg;
-    call->sound = wave_request_read(&call->order, &call->error);
+    struct wave_job *job = arg;
+    job->sound = wave_request_read(&job->wave, &job->error);
 }
 
-static void on_read(void *arg)
+static void on_read(void *owner, void *arg)
 {
-    struct batch_call *call = arg;
-    struct wave_request *order = &call->order;
-    call->reading = false;
-    if (call->exchange && !call->sound)
-        http_reply_error(call->exchange, 400, "invalid_wave", "%s", call->error.text);
-    if (!call->exchange || !call->sound || daemon_refuses_work(call->daemon, call->exchange)) {
-        batch_free(call);
+    struct wave_call *call = owner;
+    struct wave_job *job = arg;
+    struct wave_request *wave = &job->wave;
+    if (!job->sound)
+        http_reply_error(call->exchange, 400, "invalid_wave", "%s", job->error.text);
+    if (!job->sound || daemon_refuses_work(call->daemon, call->exchange)) {
+        wave_call_free(call);
         return;
     }
-    if (!order->wave) /* one call is one wave, whatever else is running */
-        order->wave = mem_printf("%llu", (unsigned long long)call->daemon->sched->waves.last_serial + 1);
-    http_message_charge(&order->message, &usage.memory,
-                        order->item_count * sizeof *order->items + order->samples * sizeof(struct sample));
+    if (!wave->name) /* One call is one wave, whatever else is running. */
+        wave->name = mem_printf("%llu", (unsigned long long)call->daemon->sched->waves.last_serial + 1);
+    http_message_charge(&wave->message, &usage.memory,
+                        wave->item_count * sizeof *wave->items + wave->samples * sizeof(struct sample));
     http_stream_begin(call->exchange, 200,
-                      order->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
-                                     : STR("Content-Type: application/x-ndjson\r\n"));
+                      wave->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
+                                    : STR("Content-Type: application/x-ndjson\r\n"));
     take_slice(call);
 }
 
 void waves_route(void *arg, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = on_gone};
+    static const struct task_type type = {read_wave, on_read, job_free, .done_keeps_job = true};
     struct daemon *daemon = arg;
-    struct batch_call *call = mem_zalloc(sizeof *call);
-    *call = (struct batch_call){.daemon = daemon, .exchange = exchange, .reading = true};
-    call->order = (struct wave_request){.daemon = daemon, .message = http_take_request(exchange)};
+    struct wave_job *job = mem_zalloc(sizeof *job);
+    job->wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
     for (int route = 0; route < LANE_COUNT; route++)
-        call->order.served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
+        job->wave.served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
+    struct wave_call *call = mem_zalloc(sizeof *call);
+    *call = (struct wave_call){.daemon = daemon, .exchange = exchange, .job = job};
     timer_init(&call->slice, daemon->base, take_slice, call);
     http_accept(exchange, &handler, call);
-    if (call->order.message.body.len > LARGE_BODY_BYTES) {
-        worker_run(daemon->wave_worker, read_order, on_read, call);
+    if (job->wave.message.body.len > LARGE_BODY_BYTES) {
+        task_start(&call->reading, daemon->wave_worker, &type, job, call);
         return;
     }
-    read_order(call);
-    on_read(call);
+    read_wave(job);
+    on_read(call, job);
 }

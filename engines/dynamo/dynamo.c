@@ -191,7 +191,7 @@ static const struct sync_calls system_sync = {
 /* The frontend's /inference/v1/generate is left out: it ignores the pin, and does not say who answered. */
 #define THROUGH_THE_FRONTEND \
     .routes = DYNAMO_ROUTES, .generation = &generation_dynamo, .behind_dynamo = true, .stamp_is_label = true, \
-    .paused_text = "someone else paused it", .seeds_by_index = true
+    .paused_text = "someone else paused it"
 
 const struct engine_kind kind_dynamo = {
     .name = "dynamo",

@@ -209,6 +209,4 @@ const struct engine_kind kind_llama = {
             .verify = STEPS({.target = "/models", .read = await_loaded}),
         },
     .generation = &generation_llama,
-    .seeds_by_index = true,
-    .ids_only_natively = true,
 };

@@ -154,12 +154,5 @@ const struct engine_kind kind_sglang = {
     .label_is_per_process = true,
     .label_call_aborts = true,
     .paused_text = "it is not ready: someone else paused it, or it is starting or unhealthy",
-    .timed_out_text = "running timeout",
-    .lost_text = "etract", /* "Retracted", "Retraction", "cannot be retracted" */
-    .carries_id = ID_IN_BODY,
     .abort = abort_call,
-    .queued_abort_text = "in waiting queue",
-    .default_max_tokens = {[ROUTE_SGLANG_GENERATE] = 128, [ROUTE_COMPLETIONS] = 16},
-    .experts_start_field = BODY_EXPERTS_START,
-    .penalises_output = true,
 };

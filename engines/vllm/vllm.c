@@ -243,12 +243,6 @@ const struct engine_kind kind_vllm = {
     .forwarded_metrics = "vllm:",
     .stamp_is_label = true,
     .paused_text = "someone else paused it",
-    .carries_id = ID_IN_HEADER,
     .abort = abort_call,
     .aborts_in_batches = true,
-    .default_max_tokens = {[ROUTE_COMPLETIONS] = 16},
-    .experts_start_field = BODY_EXPERTS_PROMPT_START,
-    .seeds_by_index = true,
-    .hides_partial_characters = true,
-    .nulls_absent_fields = true,
 };

@@ -1,5 +1,6 @@
 /* Generation requests and replies, through all that reads, rewrites, joins or merges them. */
-#include "engines/fleet.h"
+#include "engines/generation.h"
+#include "protocol/cut_rules.h"
 #include "protocol/join.h"
 #include "protocol/merge.h"
 #include "protocol/rewrite.h"
@@ -12,24 +13,27 @@ static void try_request(enum route route, struct str text)
     body_start(&body, route);
     if (!body_finish(&body, text, &error))
         return;
-    struct buf scratch = {0}, why_not = {0}, sent = {0};
-    struct route_support support = {.kind = route == ROUTE_SGLANG_GENERATE ? &kind_sglang : &kind_vllm};
+    struct buf scratch = {0}, why_not = {0}, headers = {0}, sent = {0};
+    const struct generation_api *api = route == ROUTE_VLLM_GENERATE ? &generation_vllm : &generation_sglang;
     struct prompt prompt = prompt_read(body_get(&body, body_prompt_field(&body)), &scratch);
-    struct rewrite rewrite = {.rid = route == ROUTE_VLLM_GENERATE ? NULL : "id",
-                              .has_rank = route != ROUTE_VLLM_GENERATE};
-    if (!body.batched && body.n == 1 && body_can_cut(&body, &prompt, &support, &why_not)) {
+    struct rewrite rewrite = {0};
+    if (!body.batched && body.n == 1 && body_can_cut(&body, &prompt, &api->dialect, &why_not)) {
         rewrite.held_ids = STR("1,2");
         rewrite.held_tokens = rewrite.max_tokens = 2;
     }
     struct splice splice = {0};
     struct str parts[HTTP_MAX_BODY_PARTS];
     rewrite_body(&body, &rewrite, &splice);
+    static struct engine engine = {.capabilities.ranks = 2};
+    api->address(&(struct generation_call){.engine = &engine, .body = &body, .id = "id", .is_single = true}, &splice,
+                 &headers);
     for (size_t i = 0, count = splice_parts(&splice, text, parts, COUNT_OF(parts)); i < count; i++)
         buf_add_str(&sent, parts[i]);
     assert(json_parse(buf_str(&sent), NULL).ptr);
     splice_free(&splice);
     buf_free(&scratch);
     buf_free(&why_not);
+    buf_free(&headers);
     buf_free(&sent);
 }
 

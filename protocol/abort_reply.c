@@ -1,38 +1,30 @@
-#include "dispatch/request/abort_reply.h"
+#include "protocol/abort_reply.h"
 
 #include "base/json/write.h"
-#include "dispatch/request/spans.h"
 
-static uint64_t context_tokens(const struct sample *sample)
+static void write_generate_reply(const struct aborted_call *call, struct buf *out)
 {
-    return (uint64_t)sample->job.spec.prompt_tokens + (sample->joiner ? sample->joiner->held_tokens : 0);
-}
-
-static void write_sglang(const struct sample *sample, struct buf *out)
-{
-    const struct request *request = sample->request;
-    const char *version = spans_last_version(sample, 1);
-    struct str rid = body_get(&request->body, BODY_RID);
+    struct str rid = body_get(call->body, BODY_RID);
     json_open_object(out, NULL);
     buf_add_text(out, "\"text\":\"\",\"output_ids\":[],\"meta_info\":{");
     if (json_type_of(rid) == JSON_STRING)
         json_put_raw(out, "id", rid);
     else
-        json_put_text(out, "id", request->id);
+        json_put_text(out, "id", call->id);
     json_put_raw(out, "finish_reason", STR("{\"type\":\"abort\",\"message\":\"Abort in waiting queue\"}"));
-    json_put_text(out, "weight_version", version ? version : request->daemon->fleet->weights->version);
-    json_put_int(out, "prompt_tokens", (int64_t)context_tokens(sample));
+    json_put_text(out, "weight_version", call->version);
+    json_put_int(out, "prompt_tokens", call->prompt_tokens);
     json_put_int(out, "completion_tokens", 0);
-    if (json_is_true(json_get(body_get(&request->body, BODY_ROOT), "return_logprob")))
+    if (json_is_true(json_get(body_get(call->body, BODY_ROOT), "return_logprob")))
         buf_add_text(out, ",\"input_token_logprobs\":[],\"output_token_logprobs\":[]");
-    if (json_is_true(body_get(&request->body, BODY_RETURN_EXPERTS)))
+    if (json_is_true(body_get(call->body, BODY_RETURN_EXPERTS)))
         json_put_text(out, "routed_experts", "");
     buf_add_text(out, "}}");
 }
 
-static void write_choice(const struct sample *sample, uint32_t index, struct str prompt, struct buf *out)
+static void write_choice(const struct aborted_call *call, uint32_t index, struct str prompt, struct buf *out)
 {
-    const struct body *body = &sample->request->body;
+    const struct body *body = call->body;
     struct str logprobs = json_get(body_get(body, BODY_PARAMS), "logprobs");
     json_open_object(out, NULL);
     json_put_int(out, "index", index);
@@ -54,45 +46,43 @@ static void write_choice(const struct sample *sample, uint32_t index, struct str
     json_close_object(out);
 }
 
-static void write_choices(const struct sample *sample, struct buf *out)
+static void write_choices(const struct aborted_call *call, struct buf *out)
 {
-    const struct request *request = sample->request;
-    const struct body *body = &request->body;
-    struct str prompt = sample->prompt, batch = json_elements(body_get(body, body_prompt_field(body)));
+    const struct body *body = call->body;
+    struct str prompt = call->prompt, batch = json_elements(body_get(body, body_prompt_field(body)));
     json_open_object(out, NULL);
-    json_put_text(out, body->route == ROUTE_VLLM_GENERATE ? "request_id" : "id", request->id);
+    json_put_text(out, body->route == ROUTE_VLLM_GENERATE ? "request_id" : "id", call->id);
     if (body->route != ROUTE_VLLM_GENERATE) {
         json_put_text(out, "object",
                       body->route == ROUTE_COMPLETIONS ? "text_completion"
                       : body->streamed                 ? "chat.completion.chunk"
                                                        : "chat.completion");
-        json_put_int(out, "created", (int64_t)clock_to_unix(clock_now()));
+        json_put_int(out, "created", call->created);
         json_put_raw(out, "model", json_given(body_get(body, BODY_MODEL)) ? body_get(body, BODY_MODEL) : STR("\"\""));
     }
     json_open_array(out, "choices");
-    for (uint32_t i = 0; i < sample->job.spec.width; i++) {
-        if (body->batched && !request->split && i % body->n == 0)
+    for (uint32_t i = 0; i < call->sequences; i++) {
+        if (body->batched && !call->split && i % body->n == 0)
             json_next(&batch, NULL, &prompt);
-        write_choice(sample, i, prompt, out);
+        write_choice(call, i, prompt, out);
     }
     json_close_array(out);
     json_open_object(out, "usage");
-    json_put_int(out, "prompt_tokens", (int64_t)context_tokens(sample));
-    json_put_int(out, "total_tokens", (int64_t)context_tokens(sample));
+    json_put_int(out, "prompt_tokens", call->prompt_tokens);
+    json_put_int(out, "total_tokens", call->prompt_tokens);
     json_put_int(out, "completion_tokens", 0);
     buf_add_text(out, "}}");
 }
 
-void abort_reply_write(const struct sample *sample, struct buf *out)
+void abort_reply_write(const struct aborted_call *call, struct buf *out)
 {
-    const struct request *request = sample->request;
-    bool listed = !request->split && !request->body.streamed && (request->body.batched || request->body.n > 1);
-    if (request->body.route != ROUTE_SGLANG_GENERATE) {
-        write_choices(sample, out);
+    bool listed = !call->split && !call->body->streamed && (call->body->batched || call->body->n > 1);
+    if (call->body->route != ROUTE_SGLANG_GENERATE) {
+        write_choices(call, out);
         return;
     }
     buf_add(out, "[", listed);
-    for (uint32_t i = 0; i < (listed ? sample->job.spec.width : 1); i++)
-        write_sglang(sample, out);
+    for (uint32_t i = 0; i < (listed ? call->sequences : 1); i++)
+        write_generate_reply(call, out);
     buf_add(out, "]", listed);
 }

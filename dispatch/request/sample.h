@@ -1,0 +1,75 @@
+/*
+ * A sample is one job of the scheduler and one trace record. One engine call generates it or, if it is cut or lost,
+ * several do. It has exactly one ending. Its request's `deliver` hears of that last, and may free the request.
+ */
+#pragma once
+
+#include "base/vec.h"
+#include "engines/engine.h"
+#include "protocol/join.h"
+#include "trace/record.h"
+
+struct sample {
+    struct job job;
+    struct request *request;
+    uint32_t index;
+    struct str prompt; /* This is the prompt's JSON. */
+    bool prompt_is_ids;
+    char *whole_because; /* It says why the sample cannot be cut; NULL if it can. */
+    char *unjoined;      /* It names a field of the replies that grows with the tokens and could not be joined. */
+
+    struct call *call;                /* It is NULL unless the sample is running. */
+    struct joiner *joiner;            /* It is NULL until a call's output may have to be continued. */
+    VEC(struct placement) placements; /* Each owns its version. */
+    uint32_t first_kept_placement;    /* The tokens of the placements before this one were given up. */
+    uint32_t faults, redraws, cuts;
+    uint32_t thawed_weights;   /* The gate will count this many weights once the last sync that froze it commits. */
+    uint32_t fruitless_cuts;   /* So many cuts in a row have kept no token. */
+    uint64_t refused_since_ns; /* Since then, it has been refused by replicas that have served nothing else. */
+    uint32_t bridge_tokens;    /* This was the limit of the last call, if that began inside a character. */
+    uint32_t repeat_seed, repeat_tokens; /* With a limit here, the next call repeats the last, and goes further. */
+    bool had_stale_connection, version_observed;
+    bool aborted; /* A trainer has aborted it, so it gets no further call. */
+};
+
+/* What a sample's client is sent when the sample ends. */
+struct delivery {
+    int status;
+    struct str headers; /* These are the engine's, as lines. */
+    struct str body;    /* It is absent at the end of a stream. */
+};
+
+struct sample_ending {
+    enum finish finish;
+    struct tally tally; /* It covers only the last call. */
+    struct delivery delivery;
+};
+
+/* Where its last call ran; NULL if it had none. */
+static inline struct placement *sample_placement(const struct sample *sample)
+{
+    return sample->placements.count ? &sample->placements.items[sample->placements.count - 1] : NULL;
+}
+
+/* The tokens that its earlier calls have made, and that are kept. */
+static inline uint32_t sample_held_tokens(const struct sample *sample)
+{
+    return sample->joiner ? sample->joiner->held_tokens : 0;
+}
+
+void sample_call_began(struct sample *sample, struct rank_state *rank);
+
+/* Ends the running call, and puts the sample back in the queue. */
+void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause);
+
+/* Between two calls, gives up all of its tokens, so that it is drawn again from its prompt. */
+void sample_forfeit_tokens(struct sample *sample);
+
+void sample_end(struct sample *sample, const struct sample_ending *ending);
+
+/* These end it with an error of our own, in any state. The second is for one that found no replica in time. */
+void sample_fail(struct sample *sample, int status, const char *code, const char *message);
+void sample_give_up(struct sample *sample);
+
+/* Ends it with no delivery, because nobody is waiting for it any more. */
+void sample_cancel(struct sample *sample);
