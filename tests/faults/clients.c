@@ -1,13 +1,20 @@
 /* The clients. Each compares the weights that really made its tokens with those that it was told of. */
-#include "tests/faults/node.h"
+#include "tests/faults/clients.h"
 
-#include <stdio.h>
-#include <stdlib.h>
+#include "base/json/json.h"
+#include "tests/faults/front.h"
+#include "tests/faults/host.h"
+#include "tests/faults/inside.h"
+#include "tests/faults/own_calls.h"
+#include "trace/record.h"
 
 #define MAX_CLIENTS 400
-#define MAX_TOKENS 16
+#define MAX_PROMPTS 2
+#define MAX_CHOICES_PER_PROMPT 3
+#define MAX_WIDTH (MAX_PROMPTS * MAX_CHOICES_PER_PROMPT)
 #define MAX_SPANS 16
 
+/* This is what a reply's head, or a trace record, says of the versions that made some tokens. */
 struct claim {
     struct span {
         int version;
@@ -19,112 +26,221 @@ struct claim {
 
 static struct client {
     struct http_exchange *exchange;
-    size_t syncs_begun;  /* that had closed admission when it was sent */
-    struct claim traced; /* a stream's spans are only in its trace record */
-    int committed;       /* when it was sent */
-    uint32_t wanted, count;
-    int weights[MAX_TOKENS];
-    bool streamed, during_sync, judged, undisturbed, finished;
+    const struct past_update *behind; /* This update had closed admission when the client came. */
+    uint64_t sent_ns;
+    int committed; /* This version had committed when it came. */
+    uint32_t wanted, per_prompt, width, tokens;
+    struct choice {
+        uint8_t weights[MAX_TOKENS];
+        uint32_t count;
+        enum { UNFINISHED, AT_LIMIT, ABORTED } finish;
+    } choices[MAX_WIDTH];
+    bool streamed, judged, undisturbed;
+    bool raced; /* It came while a trainer's call was out, so it may count as earlier or as later. */
 } clients[MAX_CLIENTS];
 static size_t client_count;
 
-static int number_in(struct str text)
-{
-    uint64_t number;
-    return str_to_u64(text, &number) ? (int)number : -1;
-}
+static struct record {
+    char id[64];
+    uint32_t choice, width;
+    struct claim claim;
+} records[MAX_CLIENTS * MAX_WIDTH];
+static size_t record_count;
 
 static void add_span(struct claim *claim, struct str version, uint32_t tokens, bool estimated)
 {
-    claim->spans[claim->count++ % MAX_SPANS] = (struct span){number_in(version), tokens};
+    claim->spans[claim->count++ % MAX_SPANS] = (struct span){version_number(version), tokens};
     claim->estimated |= estimated;
 }
 
+struct tracer;
 void on_record(struct tracer *tracer, uint64_t now_ns, const struct request_record *record) IN_PLACE_OF(tracer_request);
 void pass_record(struct tracer *tracer, uint64_t now_ns, const struct request_record *record) ORIGINAL(tracer_request);
 
 void on_record(struct tracer *tracer, uint64_t now_ns, const struct request_record *record)
 {
-    for (struct client *client = clients; record->span_count && client < clients + client_count; client++)
-        if (client->exchange && str_is(front_header(client->exchange, "X-Tailgate-Request"), record->id))
-            for (const struct version_span *span = record->spans; span < record->spans + record->span_count; span++)
-                add_span(&client->traced, str_from(span->version), span->tokens, span->estimated);
+    struct record *kept = &records[record_count++];
+    *kept = (struct record){.choice = record->choice, .width = record->job->spec.width};
+    memcpy(kept->id, record->id, MIN(strlen(record->id), sizeof kept->id - 1));
+    for (size_t i = 0; i < record->span_count; i++)
+        add_span(&kept->claim, str_from(record->spans[i].version), record->spans[i].tokens, record->spans[i].estimated);
+    if (!record->span_count)
+        add_span(&kept->claim, str_from(record->version), UINT16_MAX, false);
     pass_record(tracer, now_ns, record);
 }
 
-static struct claim claim_of(const struct client *client)
+static struct claim claim_of_head(const struct http_exchange *exchange)
 {
-    struct claim claim = client->traced;
-    struct str spans = front_header(client->exchange, "X-Tailgate-Version-Spans");
-    for (struct str rest = json_elements(spans), span; json_next(&rest, NULL, &span);) {
-        struct str version = json_get(span, "version");
-        add_span(&claim, str_slice(version, 1, version.len - 1), json_count_or(json_get(span, "tokens"), 0),
+    struct claim claim = {0};
+    struct str spans = front_header(exchange, "X-Tailgate-Version-Spans");
+    for (struct str rest = json_elements(spans), span; json_next(&rest, NULL, &span);)
+        add_span(&claim, json_get(span, "version"), json_count_or(json_get(span, "tokens"), 0),
                  json_is_true(json_get(span, "estimated")));
-    }
     if (!claim.count)
-        add_span(&claim, front_header(client->exchange, "X-Tailgate-Version"), client->count, false);
+        add_span(&claim, front_header(exchange, "X-Tailgate-Version"), UINT16_MAX, false);
     return claim;
 }
 
-static void read_message(struct client *client, struct str json)
+static void read_tokens(struct client *client, uint32_t index, struct str ids)
 {
-    struct str choice = json_first(json_get(json, "choices"));
-    struct str ids = choice.ptr ? json_get(choice, "token_ids") : json_get(json, "output_ids");
-    for (struct str rest = json_elements(ids), id; json_next(&rest, NULL, &id);) {
+    struct choice *choice = &client->choices[index];
+    for (struct str rest = json_elements(ids), id; json_next(&rest, NULL, &id); client->tokens++) {
         uint32_t token = json_count_or(id, 0);
-        if (token % POSITIONS != client->count || client->count == client->wanted)
-            violation("client %td got token %u in place %u", client - clients, token, client->count);
+        if (token % POSITIONS != index / client->per_prompt * POSITIONS_PER_PROMPT + choice->count ||
+            choice->count == client->wanted || choice->finish)
+            violation("client %td got token %u in place %u of choice %u", client - clients, token, choice->count,
+                      index);
         else
-            client->weights[client->count++] = (int)(token / POSITIONS);
+            choice->weights[choice->count++] = (uint8_t)(token / POSITIONS);
     }
-    client->finished |=
-        json_string_is(json_get(choice, "finish_reason"), "length") ||
-        json_string_is(json_get(json_get(json_get(json, "meta_info"), "finish_reason"), "type"), "length");
 }
 
-/* Where spans are estimates, each token's version must still be among them. */
-static void check_tokens(struct client *client)
+/* It has the index `index` unless it names another. */
+static void read_choice(struct client *client, struct str json, uint32_t index)
+{
+    struct str ids = STR_NONE, reason = STR_NONE;
+    for (struct str rest = json_members(json), key, value; json_next(&rest, &key, &value);) {
+        if (str_is(key, "\"index\""))
+            index = json_count_or(value, UINT32_MAX);
+        else if (str_is(key, "\"token_ids\"") || str_is(key, "\"output_ids\""))
+            ids = value;
+        else if (str_is(key, "\"finish_reason\""))
+            reason = value;
+        else if (str_is(key, "\"meta_info\""))
+            reason = json_get(json_get(value, "finish_reason"), "type");
+    }
+    if (index >= client->width) {
+        violation("client %td got a choice %u", client - clients, index);
+        return;
+    }
+    read_tokens(client, index, ids);
+    if (json_given(reason) && client->choices[index].finish)
+        violation("choice %u of client %td ended twice", index, client - clients);
+    if (json_given(reason))
+        client->choices[index].finish = json_string_is(reason, "length") ? AT_LIMIT : ABORTED;
+}
+
+/* Returns the error in the last message, if there is one. */
+static struct str read_reply(struct client *client)
+{
+    struct str last = STR_NONE;
+    for (struct str rest = buf_str(&client->exchange->body), line; str_next(&rest, '\n', &line);) {
+        str_skip(&line, "data: ");
+        if (!line.len || str_is(line, "[DONE]"))
+            continue;
+        last = json_parse(line, NULL);
+        if (!last.ptr)
+            violation("client %td got bad JSON: %.*s", client - clients, STR_ARG(line));
+        struct str list = json_type_of(last) == JSON_ARRAY ? last : json_get(last, "choices");
+        uint32_t index = 0;
+        for (struct str items = list.ptr ? json_elements(list) : last, item; json_next(&items, NULL, &item);)
+            read_choice(client, item, index++);
+    }
+    return json_get(last, "error");
+}
+
+/*
+ * The spans of one choice say which version made each token. Those of several only add the tokens up. Where spans are
+ * estimates, each token's version must still be among them.
+ */
+static void check_claim(struct client *client, uint32_t first, uint32_t width, const struct claim *claim,
+                        const char *by)
+{
+    uint32_t made[UINT8_MAX + 1] = {0};
+    for (const struct choice *choice = client->choices + first; choice < client->choices + first + width; choice++) {
+        for (uint32_t i = 0; i < choice->count; i++) {
+            uint32_t begin = 0, claimed = 0;
+            bool named = false, in_place = false;
+            for (const struct span *span = claim->spans; span < claim->spans + claim->count; begin += span++->tokens) {
+                if (span->version != choice->weights[i])
+                    continue;
+                named = true;
+                in_place |= i >= begin && i < begin + span->tokens;
+                claimed += span->tokens;
+            }
+            if (!(claim->estimated ? named : width == 1 ? in_place : made[choice->weights[i]]++ < claimed))
+                violation("token %u of choice %td of client %td is from the weights %d, which is not what %s says: %s",
+                          i, choice - client->choices, client - clients, choice->weights[i], by,
+                          buf_text(&client->exchange->headers));
+        }
+    }
+}
+
+static bool sync_keeps_samples_whole(void)
+{
+    return !world.had_sync || world.setup.mode == MODE_DRAIN || world.setup.mode == MODE_ROLLING;
+}
+
+static bool trainer_keeps_samples_whole(void)
+{
+    enum stop stop = world.setup.stop;
+    return !world.had_own || (stop != STOP_KEEP && stop != STOP_IN_PLACE && stop != STOP_DEEP_SLEEP);
+}
+
+static void check_choice(const struct client *client, const struct choice *choice, bool estimated)
 {
     const struct setup *setup = &world.setup;
-    struct claim claim = claim_of(client);
     uint32_t changes = 0;
-    for (uint32_t i = 0; i < client->count; i++) {
-        bool claimed = false;
-        uint32_t begin = 0;
-        for (const struct span *span = claim.spans; span < claim.spans + claim.count; begin += span++->tokens)
-            claimed |=
-                span->version == client->weights[i] && (claim.estimated || (i >= begin && i < begin + span->tokens));
-        if (!claimed)
-            violation("token %u of client %td is from the weights %d, which is not what it was told: %s", i,
-                      client - clients, client->weights[i], buf_text(&client->exchange->headers));
-        if (client->weights[i] < client->committed)
+    for (uint32_t i = 0; i < choice->count; i++) {
+        if (choice->weights[i] < client->committed)
             violation("client %td was sent after version %d had committed, and got a token of %d", client - clients,
-                      client->committed, client->weights[i]);
-        changes += i && client->weights[i] != client->weights[i - 1];
+                      client->committed, choice->weights[i]);
+        changes += i && choice->weights[i] != choice->weights[i - 1];
     }
-    bool whole = setup->mode == MODE_DRAIN || setup->mode == MODE_ROLLING;
+    bool whole = sync_keeps_samples_whole() && trainer_keeps_samples_whole();
     if (changes && whole && setup->escalation != ESCALATE_CARRY)
         violation("client %td got several versions", client - clients);
     if (setup->max_staleness && changes > setup->max_staleness)
-        violation("client %td was carried across %u syncs", client - clients, changes);
+        violation("client %td was carried across %u updates", client - clients, changes);
     if (changes)
-        sightings[whole ? SIGHT_CARRIED_BY_ESCALATION : claim.estimated ? SIGHT_ESTIMATED_SPANS : SIGHT_EXACT_SPANS]++;
+        sightings[whole ? SIGHT_CARRIED_BY_ESCALATION : estimated ? SIGHT_ESTIMATED_SPANS : SIGHT_EXACT_SPANS]++;
+    sightings[SIGHT_CHOICES_OF_TWO_VERSIONS] +=
+        choice->count && client->choices[0].count && choice->weights[0] != client->choices[0].weights[0];
+}
+
+/* A stream's head has gone out before its later tokens, so it speaks only for a stream of one sample and one version.
+ */
+static void check_tokens(struct client *client)
+{
+    struct str id = front_header(client->exchange, "X-Tailgate-Request");
+    uint32_t recorded = 0, samples = 0;
+    bool estimated = false, one_version = true;
+    for (const struct record *record = records; record < records + record_count; record++) {
+        if (!str_is(id, record->id))
+            continue;
+        check_claim(client, record->choice, record->width, &record->claim, "its trace record");
+        recorded += record->width;
+        samples++;
+        estimated |= record->claim.estimated;
+        one_version &= record->claim.count == 1;
+    }
+    if (recorded != client->width)
+        violation("the trace has %u of the %u choices of client %td", recorded, client->width, client - clients);
+    struct claim head = claim_of_head(client->exchange);
+    if (!client->streamed || (samples == 1 && one_version))
+        check_claim(client, 0, client->width, &head, "its head");
+    for (uint32_t i = 0; i < client->width; i++)
+        check_choice(client, &client->choices[i], estimated);
+    sightings[client->streamed ? SIGHT_SPLIT_STREAM : SIGHT_SPLIT_WHOLE] += samples > 1;
+}
+
+/* A trainer aborts the requests that came before its pause, and those that outlast a drain. */
+static bool may_be_aborted(const struct client *client)
+{
+    return client->sent_ns <= world.aborts_until_ns || (world.had_own && (world.disturbed || world.setup.slow_tokens));
 }
 
 /* A stream cannot take back its tokens, so it may fail with its engine. Nothing else may, unless so configured. */
-static void check_failure(const struct client *client, struct str error)
+static bool may_fail(const struct client *client, struct str code)
 {
     const struct setup *setup = &world.setup;
-    struct str code = json_get(error, "code");
     bool escalated = json_string_is(code, "sync_deadline") && (world.disturbed || setup->slow_tokens) &&
                      (setup->escalation == ESCALATE_ABORT_REQUESTS || setup->mode == MODE_ROLLING);
-    bool stranded = world.disturbed && client->streamed && client->count &&
+    bool stranded = world.disturbed && client->streamed && client->tokens &&
                     (json_string_is(code, "engine_failed") || json_string_is(code, "weights_lost"));
     bool unserved = json_string_is(code, "route_not_served") && world.disturbed;
     sightings[SIGHT_ENDED_BY_ESCALATION] += escalated;
-    if (!escalated && !stranded && !unserved)
-        violation("client %td was lost after %u of %u tokens: %d %s", client - clients, client->count, client->wanted,
-                  client->exchange->status, buf_text(&client->exchange->body));
+    return escalated || stranded || unserved;
 }
 
 static void on_reply(struct http_exchange *exchange)
@@ -134,17 +250,19 @@ static void on_reply(struct http_exchange *exchange)
         return;
     client->judged = true;
     client->undisturbed = !world.disturbed;
-    struct str error = STR_NONE;
-    for (struct str rest = buf_str(&exchange->body), line; str_next(&rest, '\n', &line);) {
-        str_skip(&line, "data: ");
-        struct str json = json_parse(line, NULL);
-        read_message(client, json);
-        error = json.ptr ? json_get(json, "error") : error;
+    struct str error = read_reply(client);
+    note("client %td ends with %d and %u tokens", client - clients, exchange->status, client->tokens);
+    if (client->tokens)
+        check_tokens(client);
+    bool served = exchange->state == EXCHANGE_ANSWERED;
+    for (const struct choice *choice = client->choices; choice < client->choices + client->width; choice++) {
+        sightings[SIGHT_ABORTED_BY_TRAINER] += choice->finish == ABORTED;
+        served &=
+            choice->finish == ABORTED ? may_be_aborted(client) : choice->finish && choice->count == client->wanted;
     }
-    note("client %td ends with %d and %u tokens", client - clients, exchange->status, client->count);
-    check_tokens(client);
-    if (exchange->state != EXCHANGE_ANSWERED || !client->finished || client->count != client->wanted)
-        check_failure(client, error);
+    if (!served && !may_fail(client, json_get(error, "code")))
+        violation("client %td was lost after %u of %u tokens: %d %s", client - clients, client->tokens,
+                  client->wanted * client->width, exchange->status, buf_text(&exchange->body));
 }
 
 static void leave(void *arg)
@@ -152,29 +270,44 @@ static void leave(void *arg)
     front_leave(arg);
 }
 
-/* A seed makes a request one that cannot be cut. */
+/* A request with a seed cannot be cut, and on SGLang it cannot be split. */
+static void write_request(const struct client *client, bool native, bool batched, struct buf *body)
+{
+    buf_add_text(body, native ? "{\"input_ids\":" : "{\"return_token_ids\":true,\"prompt\":");
+    buf_add(body, "[", batched);
+    for (uint32_t i = 0; i < client->width / client->per_prompt; i++)
+        buf_printf(body, "%s[%u,%td]", i ? "," : "", i * POSITIONS_PER_PROMPT, client - clients);
+    buf_add(body, "]", batched);
+    buf_add_text(body, client->streamed ? ",\"stream\":true," : ",\"stream\":false,");
+    buf_add_text(body, native ? "\"sampling_params\":{\"max_new_tokens\":" : "\"max_tokens\":");
+    buf_add_u64(body, client->wanted);
+    if (client->per_prompt > 1)
+        buf_printf(body, ",\"n\":%u", client->per_prompt);
+    if (one_in(5))
+        buf_add_text(body, native ? ",\"sampling_seed\":1" : ",\"seed\":1");
+    buf_add_text(body, native ? "}}" : "}");
+}
+
 void clients_send(void *unused)
 {
     (void)unused;
     if (client_count == MAX_CLIENTS || !world.daemon)
         return;
-    const struct sync *sync = world.daemon->syncs.sync;
-    bool in_check = sync && (!sync->begun || sync->machine.phase == PHASE_CHECK);
     struct client *client = &clients[client_count++];
-    *client = (struct client){
-        .committed = world.committed, .syncs_begun = world.sync_count - in_check, .during_sync = sync && !in_check};
+    *client = (struct client){.behind = inside_sync().closed_admission ? &world.updates[world.update_count - 1]
+                                                                       : world.own_closed,
+                              .sent_ns = world.now_ns,
+                              .committed = world.committed,
+                              .raced = own_is_running() && !world.own_closed};
     client->wanted = (uint32_t)random_between(1, MAX_TOKENS);
     client->streamed = one_in(4);
-    bool native = world.setup.dialects & SGLANG && one_in(2), seeded = one_in(5);
-    char body[256];
-    snprintf(body, sizeof body,
-             native ? "{\"input_ids\":[1,%zu],\"stream\":%s,\"sampling_params\":{\"max_new_tokens\":%u%s}}"
-                    : "{\"prompt\":[1,%zu],\"return_token_ids\":true,\"stream\":%s,\"max_tokens\":%u%s}",
-             client_count - 1, client->streamed ? "true" : "false", client->wanted,
-             !seeded  ? ""
-             : native ? ",\"sampling_seed\":1"
-                      : ",\"seed\":1");
-    client->exchange = front_post(native ? "/generate" : "/v1/completions", body, on_reply, client);
+    bool native = world.setup.dialects & SGLANG && one_in(2), wide = one_in(8), batched = wide && one_in(2);
+    client->per_prompt = wide ? (uint32_t)random_between(batched ? 1 : 2, MAX_CHOICES_PER_PROMPT) : 1;
+    client->width = client->per_prompt * (batched ? (uint32_t)random_between(1, MAX_PROMPTS) : 1);
+    struct buf body = {0};
+    write_request(client, native, batched, &body);
+    client->exchange = front_call(native ? "/generate" : "/v1/completions", buf_text(&body), on_reply, client);
+    buf_free(&body);
     if (one_in(20))
         later(random_below(300 * MILLISECOND), leave, client->exchange);
 }
@@ -185,31 +318,34 @@ void clients_send_some(uint64_t within_ns)
         later(random_below(within_ns), clients_send, NULL);
 }
 
-/* Once every sync's outcome is known. */
-void clients_check_order(void)
+static void check_arrival(const struct client *client, const struct choice *choice)
 {
     const struct setup *setup = &world.setup;
-    bool drains = (setup->mode == MODE_DRAIN || setup->mode == MODE_ROLLING) && !setup->slow_tokens;
-    for (const struct client *client = clients; client < clients + client_count; client++) {
-        if (!client->count)
-            continue;
-        const struct past_sync *sync = client->during_sync ? &world.syncs[client->syncs_begun - 1] : NULL;
-        bool is_later = sync && sync->advanced;
-        int due = is_later ? sync->version : client->committed;
-        if (client->weights[0] < due)
-            violation("client %td came during the sync to %d, and got a token of %d", client - clients, due,
-                      client->weights[0]);
-        sightings[SIGHT_LATER_ON_NEW] += is_later;
-        if (!drains || !client->undisturbed || (setup->require_sync && !due) || (sync && !sync->ended))
-            continue;
-        if (client->weights[client->count - 1] != due)
-            violation("client %td came under version %d, and ended on %d", client - clients, due,
-                      client->weights[client->count - 1]);
-        sightings[SIGHT_EARLIER_ON_OLD]++;
-    }
+    const struct past_update *update = client->behind;
+    bool is_later = update && update->advanced;
+    int due = is_later ? update->version : client->committed;
+    if (choice->weights[0] < due)
+        violation("client %td came during the update to %d, and got a token of %d", client - clients, due,
+                  choice->weights[0]);
+    sightings[SIGHT_LATER_ON_NEW] += is_later;
+    bool drains = sync_keeps_samples_whole() && trainer_keeps_samples_whole() && !setup->slow_tokens;
+    if (!drains || !client->undisturbed || client->raced || (setup->require_sync && !due) || (update && !update->ended))
+        return;
+    if (choice->weights[choice->count - 1] != due)
+        violation("client %td came under version %d, and ended on %d", client - clients, due,
+                  choice->weights[choice->count - 1]);
+    sightings[SIGHT_EARLIER_ON_OLD]++;
+}
+
+void clients_check_arrivals(void)
+{
+    for (const struct client *client = clients; client < clients + client_count; client++)
+        for (const struct choice *choice = client->choices; choice < client->choices + client->width; choice++)
+            if (choice->count)
+                check_arrival(client, choice);
 }
 
 void clients_reset(void)
 {
-    client_count = 0;
+    client_count = record_count = 0;
 }

@@ -1,6 +1,8 @@
 /* Stands in for net/http_server.c, and holds the daemon to one ending for each call. */
+#include "tests/faults/front.h"
+
 #include "base/json/write.h"
-#include "tests/faults/world.h"
+#include "tests/faults/host.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -140,13 +142,14 @@ void http_reply_error(struct http_exchange *exchange, int status, const char *co
     http_reply_json(exchange, status, &json);
 }
 
-struct http_exchange *front_post(const char *path, const char *body, void (*heard)(struct http_exchange *exchange),
+struct http_exchange *front_call(const char *path, const char *body, void (*heard)(struct http_exchange *exchange),
                                  void *owner)
 {
     struct http_exchange *exchange = mem_zalloc(sizeof *exchange);
-    *exchange = (struct http_exchange){.request.method = "POST", .heard = heard, .owner = owner};
+    *exchange = (struct http_exchange){.request.method = body ? "POST" : "GET", .heard = heard, .owner = owner};
     list_append(&front.exchanges, &exchange->link);
-    note("POST %s %s", path, body);
+    if (body)
+        note("POST %s %s", path, body);
     if (!world.daemon) {
         exchange->released = true;
         exchange->state = EXCHANGE_DAEMON_GONE;
@@ -154,13 +157,18 @@ struct http_exchange *front_post(const char *path, const char *body, void (*hear
         return exchange;
     }
     buf_add(&exchange->request.head, path, strlen(path) + 1);
-    buf_add_text(&exchange->request.body, body);
+    buf_add_text(&exchange->request.body, body ? body : "");
     front.options.route(front.options.arg, exchange);
     if (!exchange->released && exchange->handler->body)
         exchange->handler->body(exchange->arg, buf_str(&exchange->request.body));
     if (!exchange->released)
         exchange->handler->complete(exchange->arg, exchange);
     return exchange;
+}
+
+struct str front_status(void)
+{
+    return world.daemon ? str_trim(buf_str(&front_call("/tailgate/v1/status", NULL, NULL, NULL)->body)) : STR_NONE;
 }
 
 struct str front_header(const struct http_exchange *exchange, const char *name)

@@ -1,15 +1,20 @@
 /* Stands in for net/loop.c and net/files.c, and for what else the daemon asks of its host. */
+#include "tests/faults/host.h"
+
+#include "base/heap.h"
 #include "net/files.h"
-#include "tests/faults/world.h"
+#include "tests/faults/front.h"
+#include "tests/faults/watch.h"
+#include "trace/store/store.h"
 
 #include <assert.h>
 #include <stdlib.h>
 #include <sys/types.h>
 
-/* Lies where a timer keeps libevent's part. */
+/* A booking lies where a timer keeps libevent's part. */
 struct __attribute__((may_alias)) booking {
     struct heap_node node;
-    uint64_t at_ns, serial; /* `serial` is 0 unless it is booked */
+    uint64_t at_ns, serial; /* The serial is 0 unless the timer is booked. */
     bool of_daemon;
 };
 
@@ -75,24 +80,40 @@ void timer_soon(struct timer *timer)
     timer->due_ns = 0;
 }
 
-struct errand {
+struct appointment {
     struct timer timer;
     void (*act)(void *arg), *arg;
+    struct appointment *next_spare;
 };
 
-static void run_errand(void *arg)
+/* A run makes thousands of appointments, so those that are over are used again. */
+static struct appointment *spares;
+
+static void put_away(struct appointment *appointment)
 {
-    struct errand errand = *(struct errand *)arg;
-    free(arg);
-    errand.act(errand.arg);
+    appointment->next_spare = spares;
+    spares = appointment;
+}
+
+static void keep_appointment(void *arg)
+{
+    struct appointment *appointment = arg;
+    put_away(appointment);
+    appointment->act(appointment->arg);
 }
 
 void later(uint64_t delay_ns, void (*act)(void *arg), void *arg)
 {
-    struct errand *errand = mem_zalloc(sizeof *errand);
-    *errand = (struct errand){.act = act, .arg = arg};
-    timer_init(&errand->timer, NULL, run_errand, errand);
-    timer_after(&errand->timer, delay_ns);
+    struct appointment *appointment = spares;
+    if (appointment) {
+        spares = appointment->next_spare;
+    } else {
+        appointment = mem_zalloc(sizeof *appointment);
+        timer_init(&appointment->timer, NULL, keep_appointment, appointment);
+    }
+    appointment->act = act;
+    appointment->arg = arg;
+    timer_after(&appointment->timer, delay_ns);
 }
 
 void host_step(void)
@@ -118,11 +139,14 @@ void host_kill_daemon(void)
     if (!world.daemon)
         return;
     note("kill -9");
-    if (world.disk_stuck_until_ns > world.now_ns) /* no one can know what never reached the disk */
+    if (world.disk_stuck_until_ns > world.now_ns) /* No one can know what never reached the disk. */
         world.committed = 0;
     world.killed = true;
+    world.kills++;
     world.daemon = NULL;
-    world.daemon_due_ns = world.now_ns + random_between(MILLISECOND, one_in(2) ? 50 * MILLISECOND : 2 * SECOND);
+    world.own_closed = NULL;
+    world.daemon_due_ns =
+        world.now_ns + trouble_for(random_between(MILLISECOND, one_in(2) ? 50 * MILLISECOND : 2 * SECOND));
     later(world.daemon_due_ns - world.now_ns, wake_up, NULL);
     front_sever();
 }
@@ -138,8 +162,9 @@ void host_reset(void)
 {
     for (size_t i = 0; i < agenda.count; i++) {
         struct timer *timer = (struct timer *)agenda.nodes[i];
-        if (timer->fire == run_errand)
-            free(timer->arg);
+        ((struct booking *)timer)->serial = 0;
+        if (timer->fire == keep_appointment)
+            put_away(timer->arg);
     }
     agenda.count = 0;
     buf_free(&world.state_file);
@@ -157,7 +182,7 @@ int run_loop(struct event_base *base)
     return 0;
 }
 
-/* Signals, the alarm at exit, and flushes of the lock file. */
+/* Signals, the alarm at exit and flushes of the lock file do nothing here. */
 #define DO_NOTHING(name)                     \
     int skip_##name(void) IN_PLACE_OF(name); \
     int skip_##name(void)                    \
@@ -228,7 +253,7 @@ bool replace_file(const char *path, struct str contents, struct error *error)
         world.state_file.len = 0;
         buf_add_str(&world.state_file, contents);
     } else {
-        world.published = *contents.ptr - '0';
+        world.published = version_number(str_trim(contents));
     }
     return true;
 }

@@ -1,11 +1,19 @@
 /*
- * Weight syncs under injected faults.
+ * Updates of weights under injected faults.
  *
  *   sync_faults RUNS [FIRST_SEED]    and, from seed 0, checks that every fault was really injected
  *   sync_faults replay SEED          one run, with a log
  */
 #include "cli/config.h"
-#include "tests/faults/node.h"
+#include "dispatch/daemon.h"
+#include "tests/faults/cells.h"
+#include "tests/faults/clients.h"
+#include "tests/faults/course.h"
+#include "tests/faults/faults.h"
+#include "tests/faults/front.h"
+#include "tests/faults/host.h"
+#include "tests/faults/watch.h"
+#include "tests/faults/wire.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -13,7 +21,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define CHECKPOINTS 10
 #define EXTRA_PASSES 50
 #define FAILURES_SHOWN 30
 
@@ -42,8 +49,11 @@ static void reset_file(const char *name, bool keep)
 static void reset_files(bool keep)
 {
     reset_file("lock", keep);
-    for (int i = 0; i < CHECKPOINTS; i++)
-        reset_file((char[]){(char)('0' + i), '\0'}, keep);
+    for (int version = 0; version < MAX_VERSIONS; version++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", version);
+        reset_file(name, keep);
+    }
 }
 
 static struct daemon_options choose_options(const char *urls)
@@ -70,7 +80,7 @@ static bool run(uint64_t seed, bool verbose)
     reset_file("lock", true);
     faults_plan();
     nodes_create();
-    trainer_start();
+    course_start();
     struct buf urls = {0};
     for (const struct node *node = nodes; !node->spare; node++)
         buf_add_listed(&urls, node->url);
@@ -98,13 +108,14 @@ static bool run(uint64_t seed, bool verbose)
 static bool saw_everything(uint64_t runs)
 {
     bool all = true;
-    size_t cells = faults_cell_count();
-    for (size_t cell = 0; all && cell < cells; cell++) {
-        for (uint64_t pass = runs / cells + 1; faults_missed(cell) && pass < runs / cells + EXTRA_PASSES; pass++)
-            all &= run(pass * cells + cell, false);
-        if (faults_missed(cell))
-            fprintf(stderr, "never hit: %s\n", faults_missed(cell));
-        all &= !faults_missed(cell);
+    size_t cells = cell_count();
+    for (size_t first = 0; first < cells; first++) {
+        const struct cell *cell = faults_cell_of(first);
+        for (uint64_t pass = runs / cells + 1; all && !cell->hits && pass < runs / cells + EXTRA_PASSES; pass++)
+            all &= run(pass * cells + first, false);
+        if (all && !cell->hits)
+            fprintf(stderr, "never hit: %s\n", cell_describe(cell));
+        all &= cell->hits > 0;
     }
     for (int sight = 0; sight < SIGHTS; sight++) {
         if (!sightings[sight])
@@ -125,7 +136,7 @@ int main(int argc, char **argv)
     }
     struct error error = {"cannot make a folder, or open /dev/null"};
     if (!settings_load(config_settings, FOR_SERVE, (char *[]){NULL}, (char *[]){NULL}, &defaults, &error) ||
-        !freopen("/dev/null", "w", stdout) || !mkdtemp(folder)) { /* each start announces itself there */
+        !freopen("/dev/null", "w", stdout) || !mkdtemp(folder)) { /* Each start of the daemon announces itself there. */
         fprintf(stderr, "%s\n", error.text);
         return EXIT_FAILURE;
     }
@@ -138,11 +149,11 @@ int main(int argc, char **argv)
 #endif
     for (; done < runs && failures < FAILURES_SHOWN; done++)
         failures += !run(first + done, replays);
-    bool covered = failures || first || runs < 2 * faults_cell_count() || saw_everything(runs);
+    bool covered = failures || first || runs < cell_count() || saw_everything(runs);
     reset_files(false);
     rmdir(folder);
     fprintf(stderr, "%llu of %llu runs failed, over %zu cells%s\n", (unsigned long long)failures,
-            (unsigned long long)done, faults_cell_count(),
+            (unsigned long long)done, cell_count(),
             failures && !replays ? "; to see one happen: sync_faults replay SEED" : "");
     return !failures && covered ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,6 +1,10 @@
 /* An engine's process: its starts and deaths, the order in which it works, and what a fault does to it. */
 #include "tests/faults/node.h"
 
+#include "tests/faults/cells.h"
+#include "tests/faults/host.h"
+#include "tests/faults/wire.h"
+
 #include <stdio.h>
 
 #define NEVER UINT64_MAX
@@ -17,7 +21,7 @@ static void start(void *arg)
     for (size_t i = 0; i < BUCKETS; i++)
         node->parts[i] = world.setup.require_sync ? DUMMY_WEIGHTS : 0;
     node->cached = NO_WEIGHTS;
-    snprintf(node->label, sizeof node->label, ENGINE_FIRST_LABEL);
+    snprintf(node->label, sizeof node->label, "default");
     if (node->process > 1 && !world.calm)
         clients_send_some(POLL_NS);
 }
@@ -45,6 +49,11 @@ void nodes_create(void)
     }
 }
 
+struct node *nodes_pick(void)
+{
+    return &nodes[random_below(node_count - 1)];
+}
+
 static void die(struct node *node, uint64_t down_ns)
 {
     note("node %zu dies", node->index);
@@ -52,10 +61,11 @@ static void die(struct node *node, uint64_t down_ns)
     node->died_ns = world.now_ns;
     node->frozen_until_ns = 0;
     node->pause = RUNS;
+    node->asleep = 0;
     node->group = NULL;
     node->work = node->pausing = node->generations = (struct list){0};
     wire_close_all(node);
-    later(down_ns, start, node);
+    later(trouble_for(down_ns), start, node);
 }
 
 static bool is_unwatched(const struct node *node)
@@ -106,11 +116,11 @@ static void fail(struct node *node, struct http_call *call)
     wire_reply(call, says_so ? 400 : 500, "{\"success\":false,\"message\":\"injected\"}");
 }
 
-/* False while it blocks the core. SGLang holds an update back until it is idle, or paused. */
+/* Returns false while the call blocks the core. SGLang holds an update back until it is idle, or paused. */
 static bool work_on(struct node *node, struct http_call *call)
 {
     bool loads = call->route->manner == LOADS;
-    if (loads && node->dialect == SGLANG && node->generations.count && node->pause == RUNS)
+    if (loads && node->dialect == SGLANG && node->generations.count && node->pause == RUNS && !node->asleep)
         return false;
     if (!call->ready_ns) {
         uint64_t takes_ns = call->fault == CALL_LATE ? random_between(PHASE_TIMEOUT_NS, 3 * PHASE_TIMEOUT_NS / 2)
@@ -118,7 +128,7 @@ static bool work_on(struct node *node, struct http_call *call)
                                                      : 0;
         call->ready_ns = call->fault == CALL_HANG ? NEVER : world.now_ns + takes_ns;
         if (takes_ns)
-            later(takes_ns, nodes_poke, NULL);
+            later(call->fault ? trouble_for(takes_ns) : takes_ns, nodes_poke, NULL);
         if (loads) {
             node->parts[BUCKETS - 1] = HALF_LOADED;
             node->loaded_ns = world.now_ns;
@@ -126,7 +136,7 @@ static bool work_on(struct node *node, struct http_call *call)
     }
     if (world.now_ns < call->ready_ns)
         return false;
-    if (call->fault != CALL_FAILURE)
+    if (call->fault != CALL_FAILURE && !(loads && node->asleep & WEIGHTS_ASLEEP))
         return call->route->serve(node, call);
     fail(node, call);
     return true;
@@ -157,7 +167,7 @@ static bool advance(struct node *node)
             wire_reply(call, 200, "{}");
         }
     }
-    if (node->generations.count && !node->step.due_ns && node->pause != FREEZES)
+    if (node->generations.count && !node->step.due_ns && node->pause != FREEZES && !node->asleep)
         timer_after(&node->step, random_between(5, world.calm ? 8 : world.setup.slow_tokens ? 900 : 40) * MILLISECOND);
     return moved;
 }
@@ -168,7 +178,8 @@ void nodes_poke(void *unused)
     for (bool moved = true; moved;) {
         moved = false;
         for (struct node *node = nodes; node < nodes + node_count; node++)
-            moved |= node->up && world.now_ns >= node->frozen_until_ns && advance(node);
+            moved |= (node->work.count || node->generations.count || node->pausing.count) &&
+                     world.now_ns >= node->frozen_until_ns && advance(node);
     }
 }
 
@@ -204,8 +215,8 @@ void node_receive(struct http_call *call)
     } else if (call->fault == CALL_SWALLOWED) {
         return;
     } else if (call->fault == CALL_LATE && (!in_turn || (strstr(call->name, "/pause") && one_in(2)))) {
-        call->fault = NO_FAULT; /* others overtake it */
-        later(random_between(PHASE_TIMEOUT_NS, 5 * PHASE_TIMEOUT_NS / 4), receive_again, call);
+        call->fault = NO_FAULT; /* Other calls overtake it. */
+        later(trouble_for(random_between(PHASE_TIMEOUT_NS, 5 * PHASE_TIMEOUT_NS / 4)), receive_again, call);
     } else if (in_turn) {
         list_append(&node->work, &call->node_link);
     } else if (call->fault == CALL_FAILURE) {
@@ -215,6 +226,6 @@ void node_receive(struct http_call *call)
     } else {
         wire_reply(call, 404, "{}");
     }
-    if (call->body.len)
+    if (call->body.len || in_turn)
         nodes_poke(NULL);
 }

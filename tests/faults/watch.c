@@ -1,11 +1,15 @@
-/* What is checked after every event, when a sync ends, and when the run does. */
-#include "engines/weights.h"
-#include "tests/faults/node.h"
+/* What is checked after every event, when an update ends, and when the run does. */
+#include "tests/faults/watch.h"
 
-#include <stdlib.h>
+#include "base/json/json.h"
+#include "tests/faults/clients.h"
+#include "tests/faults/faults.h"
+#include "tests/faults/front.h"
+#include "tests/faults/inside.h"
+#include "trace/record.h"
 
-#define RUN_LIMIT_NS (400 * SECOND)
-#define EVENT_LIMIT 1000000 /* far more than a run needs, unless something spins */
+#define RUN_LIMIT_NS (1000 * SECOND)
+#define EVENT_LIMIT 1000000 /* A run needs far fewer, unless something spins. */
 #define SLACK_NS (100 * MILLISECOND)
 #define LONGEST_PROBE_NS (8 * PROBE_TIMEOUT_NS)
 
@@ -13,17 +17,7 @@ static struct {
     uint64_t events, sync_began_ns, phase_began_ns;
 } seen;
 
-static const struct node *node_of(const struct engine *engine)
-{
-    return &nodes[engine->given.http.endpoint.port - FIRST_PORT];
-}
-
-static int version_number(const char *version)
-{
-    return (int)strtol(version, NULL, 10);
-}
-
-/* The sum of the deadlines of the waits that the phase is made of. */
+/* Returns the sum of the deadlines of the waits that the phase is made of. */
 static uint64_t longest(enum sync_phase phase)
 {
     switch (phase) {
@@ -38,55 +32,40 @@ static uint64_t longest(enum sync_phase phase)
     }
 }
 
-static void watch_sync(const struct coordinator *coordinator)
+static void watch_sync(const struct sync_view *sync)
 {
-    if (coordinator->sync && coordinator->sync->began_ns != seen.sync_began_ns) {
-        seen.sync_began_ns = coordinator->sync->began_ns;
-        world.syncs[world.sync_count++] = (struct past_sync){
-            .version = version_number(coordinator->sync->request.version), .began_ns = seen.sync_began_ns};
+    if (sync->running && sync->began_ns != seen.sync_began_ns) {
+        seen.sync_began_ns = sync->began_ns;
+        world_add_update(sync->version, sync->began_ns);
     }
-    const struct sync *sync = coordinator->catch_up ? coordinator->catch_up : coordinator->sync;
-    if (!sync) {
-        if (coordinator->fleet->sched->gate.closed)
-            violation("admission is closed, and no sync is running");
+    if (!sync->running && !sync->catching_up && !own_is_running() && inside_admission_is_closed())
+        violation("admission is closed, and no update is running");
+    if (!sync->has_phase)
         return;
-    }
-    enum sync_phase phase = sync->machine.phase;
-    if (sync->phase_began_ns == sync->began_ns) /* it has yet to take its first step */
-        return;
-    if (world.now_ns - sync->phase_began_ns > longest(phase) + SLACK_NS)
-        violation("the phase %s has outlasted its deadlines", sync_phase_name(phase));
+    if (world.now_ns - sync->phase_began_ns > longest(sync->phase) + SLACK_NS)
+        violation("the phase %s has outlasted its deadlines", sync_phase_name(sync->phase));
     if (sync->phase_began_ns != seen.phase_began_ns) {
         seen.phase_began_ns = sync->phase_began_ns;
-        note("phase %s", sync_phase_name(phase));
-        faults_on_phase(phase);
+        note("phase %s", sync_phase_name(sync->phase));
+        faults_on_phase(sync->phase, sync->catching_up);
     }
 }
 
-/* Stricter than the clients, who see a wrong engine only if a request happens to land on it. */
-static void watch_routing(const struct fleet *fleet)
-{
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
-        const struct node *node = node_of(engine);
-        if (node->up && engine->ranks[0]->replica->spec.availability == REPLICA_OPEN &&
-            node_weights(node) != version_number(engine_version(engine)))
-            violation("node %zu is open to requests as version %s, and holds the weights %d", node->index,
-                      engine_version(engine), node_weights(node));
-    }
-}
-
+/* The check of routing is stricter than the clients, who see a wrong engine only if a request lands on it. */
 void watch(void)
 {
     if (world.now_ns > RUN_LIMIT_NS || ++seen.events > EVENT_LIMIT)
         violation("the run does not end: %zu calls are unanswered", front_open_count());
-    if (world.daemon)
-        watch_routing(world.daemon->fleet);
-    if (world.daemon)
-        watch_sync(&world.daemon->syncs);
+    inside_check_routing();
+    struct sync_view sync = inside_sync();
+    if (sync.catching_up)
+        own_excuse_wait();
+    if (own_is_running())
+        own_check_deadline();
+    watch_sync(&sync);
 }
 
-static void check_result(const struct past_sync *sync, const struct sync_replica_record *replica)
+static void check_result(const struct past_update *sync, const struct sync_replica_record *replica)
 {
     const struct node *node = nodes;
     while (!str_starts(str_from(replica->name), node->url))
@@ -107,6 +86,34 @@ static void check_nothing_loaded(uint64_t since_ns)
             violation("a sync is said to have touched nothing, and node %zu took weights", node->index);
 }
 
+/* The version moves on even if a trainer's own update fails, unless the engines refused it. */
+static struct past_update *note_own_update(const struct sync_record *record, enum sync_outcome outcome)
+{
+    struct past_update *update = world.own_closed ? world.own_closed : world_add_update(0, record->began_ns);
+    world.own_closed = NULL;
+    update->version = version_number(str_from(record->version));
+    update->advanced = outcome != SYNC_ABORTED && strcmp(record->version, record->previous_version) != 0 &&
+                       update->version == inside_version();
+    if (!own_is_running())
+        violation("an update of the trainer's own ended after admission had opened");
+    sightings[outcome == SYNC_COMMITTED ? SIGHT_OWN_COMMITTED
+              : outcome == SYNC_ABORTED ? SIGHT_OWN_ABORTED
+                                        : SIGHT_OWN_FAILED]++;
+    return update;
+}
+
+static struct past_update *note_sync(const struct sync_record *record, enum sync_outcome outcome)
+{
+    struct past_update *sync = &world.updates[world.update_count - 1];
+    bool in_force = outcome == SYNC_COMMITTED || outcome == SYNC_PARTIALLY_COMMITTED;
+    sync->advanced = in_force && strcmp(record->version, record->previous_version) != 0;
+    if (in_force)
+        world.committed = sync->version;
+    sightings[SIGHT_OUTCOME + outcome]++;
+    return sync;
+}
+
+struct tracer;
 void on_sync_record(struct tracer *tracer, const struct sync_record *record) IN_PLACE_OF(tracer_sync);
 void pass_sync_record(struct tracer *tracer, const struct sync_record *record) ORIGINAL(tracer_sync);
 
@@ -120,46 +127,44 @@ void on_sync_record(struct tracer *tracer, const struct sync_record *record)
         sightings[SIGHT_CATCH_UP] += outcome == SYNC_COMMITTED;
         return;
     }
-    struct past_sync *sync = &world.syncs[world.sync_count - 1];
-    sightings[SIGHT_OUTCOME + outcome]++;
+    if (strcmp(record->method, "observed") == 0)
+        return;
+    bool is_own = strcmp(record->method, "trainer") == 0;
+    struct past_update *sync = is_own ? note_own_update(record, outcome) : note_sync(record, outcome);
     sync->ended = true;
     sync->outcome = outcome;
-    bool in_force = outcome == SYNC_COMMITTED || outcome == SYNC_PARTIALLY_COMMITTED;
-    sync->advanced = in_force && strcmp(record->version, record->previous_version) != 0;
-    if (in_force)
-        world.committed = sync->version;
+    if (sync->advanced)
+        world.highest = MAX(world.highest, sync->version);
     if (outcome != SYNC_COMMITTED && !world.disturbed && !world.setup.slow_tokens)
-        violation("with nothing amiss, a sync ended as %s: %s", record->outcome, record->error);
+        violation("with nothing amiss, an update ended as %s: %s", record->outcome, record->error);
     for (size_t i = 0; i < record->replica_count; i++)
         check_result(sync, &record->replicas[i]);
     /* A rolling sync begins with the engines that are fenced, and may lose only those. */
-    for (size_t i = 0; outcome == SYNC_ABORTED && world.setup.mode != MODE_ROLLING && i < record->phase_count; i++)
+    for (size_t i = 0;
+         outcome == SYNC_ABORTED && (is_own || world.setup.mode != MODE_ROLLING) && i < record->phase_count; i++)
         if (strcmp(record->phases[i].name, "transfer") == 0)
             check_nothing_loaded(record->phases[i].began_ns);
 }
 
+static void check_status(struct str status)
+{
+    if (!json_string_is(json_get(status, "admission"), "open") || json_count_or(json_get(status, "queued"), 1) ||
+        json_count_or(json_get(status, "in_flight"), 1))
+        violation("the daemon is not idle in the end: %.*s", STR_ARG(status));
+    for (struct str rest = json_elements(json_get(status, "replicas")), replica; json_next(&rest, NULL, &replica);)
+        if (json_given(json_get(replica, "problem")) || json_count_or(json_get(replica, "in_flight"), 1))
+            violation("a replica does not serve in the end, or is not idle: %.*s", STR_ARG(replica));
+}
+
 void watch_the_end(void)
 {
-    const struct daemon *daemon = world.daemon;
-    const struct sched *sched = daemon->sched;
-    const struct fleet *fleet = daemon->fleet;
-    clients_check_order();
-    if (daemon->requests.count || daemon->sync_callers.count || daemon->syncs.sync || daemon->syncs.catch_up ||
-        daemon->syncs.plans.count || sched->queued || sched->running || sched->in_flight || sched->held.count)
-        violation("a count of the daemon's has not returned to zero");
-    if (fleet->engine_count != node_count)
-        violation("the fleet has %zu of %zu engines", fleet->engine_count, node_count);
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
-        const struct node *node = node_of(engine);
-        if (engine_problem(engine))
-            violation("node %zu does not serve in the end: %s", node->index, engine_problem(engine));
-        if (engine_in_flight(engine) || engine->refs || engine->weights->paused_by_us || engine->weights->outgoing ||
-            !engine->ranks[0]->replica->lanes)
-            violation("the daemon has not let go of node %zu", node->index);
-        if (node->pause != RUNS || node->generations.count || node_weights(node) != world.committed)
-            violation("node %zu is left paused, at work, or with other weights", node->index);
-    }
+    clients_check_arrivals();
+    check_status(front_status());
+    inside_check_idle();
+    for (const struct node *node = nodes; node < nodes + node_count; node++)
+        if (!inside_engine(node).in_fleet || node->pause != RUNS || node->asleep || node->generations.count ||
+            node_weights(node) != world.committed)
+            violation("node %zu is left out, paused, asleep, at work, or with other weights", node->index);
 }
 
 void watch_reset(void)

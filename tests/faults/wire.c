@@ -1,7 +1,10 @@
 /* Stands in for net/http_client.c. It keeps a pool as that does, since a dropped connection is how a restart shows. */
-#include "tests/faults/node.h"
+#include "tests/faults/wire.h"
 
-#include <stdarg.h>
+#include "base/json/json.h"
+#include "tests/faults/faults.h"
+#include "tests/faults/host.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,12 +17,15 @@ struct http_origin {
     struct list calls;
     uint64_t idle_since_ns[POOL_SIZE];
     size_t idle;
-    uint32_t process; /* that the idle connections lead to */
+    uint32_t process; /* The idle connections lead to this start of the node. */
     void (*dropped)(void *arg), *dropped_arg;
 };
 
 static struct http_origin *origins[MAX_NODES];
 static struct list all_calls;
+
+/* Most calls are probes. Nothing refers to one that went well, so the next call takes its memory. */
+static struct http_call *spare;
 
 /* Now and then one message overtakes another. */
 static uint64_t latency(void)
@@ -79,20 +85,47 @@ static void end(struct http_call *call, enum http_outcome outcome, const char *p
     if (problem)
         note("node %zu %s: %s", call->node->index, call->name, problem);
     hang_up(call);
-    handler->done(call->arg, &(struct http_result){outcome, problem, &call->reply});
+    handler->done(call->arg, &(struct http_result){.outcome = outcome, .problem = problem, .reply = &call->reply});
     http_message_free(&call->reply);
+}
+
+static void on_arrival(void *arg);
+
+static void choose_fault(struct http_call *call)
+{
+    call->fault = faults_for_call(call);
+    bool silent = call->fault >= CALL_SWALLOWED && call->fault <= CALL_SILENCE && call->deadline.due_ns;
+    if (call->fault) /* The daemon may not learn of it before the deadline. */
+        trouble_for(silent ? MIN(call->deadline.due_ns - world.now_ns, PHASE_TIMEOUT_NS) : 50 * MILLISECOND);
+}
+
+/* The call goes out again on a new connection, and the node takes it for a new one. */
+static void retry(struct http_call *call)
+{
+    note("node %zu %s: the connection was stale, so it is sent again", call->node->index, call->name);
+    call->retried = true;
+    call->reused_ns = call->ready_ns = 0;
+    call->process = call->prompts = call->made = call->sent = 0;
+    call->group = NULL;
+    if (!world.killed)
+        choose_fault(call);
+    later(latency(), on_arrival, call);
 }
 
 static void on_broken(void *arg)
 {
     struct http_call *call = arg;
-    if (!call->handler)
+    if (!call->handler || !call->process)
         return;
     struct http_origin *origin = call->origin;
-    bool stale = call->reused_ns && !call->reply.status && world.now_ns - call->reused_ns < STALE_NS;
+    bool stale =
+        call->reused_ns && !call->delivery_due && !call->reply.status && world.now_ns - call->reused_ns < STALE_NS;
     if (stale)
         origin->idle = 0;
-    end(call, stale ? HTTP_STALE : HTTP_BROKEN, "the connection broke");
+    if (stale && call->retry_stale)
+        retry(call);
+    else
+        end(call, stale ? HTTP_STALE : HTTP_BROKEN, "the connection broke");
     if (stale)
         origin->dropped(origin->dropped_arg);
 }
@@ -139,6 +172,8 @@ static void on_delivery(void *arg)
     if (!call->node->up)
         later(0, on_pool_closed, call->node);
     end(call, HTTP_REPLIED, NULL);
+    if (!call->body.len && !call->fault && !call->retried && call->node->up && call->process == call->node->process)
+        spare = call;
 }
 
 void wire_send(struct http_call *call, int status, struct str data, bool last)
@@ -147,7 +182,7 @@ void wire_send(struct http_call *call, int status, struct str data, bool last)
         note("node %zu %s answers %d %.*s", call->node->index, call->name, status,
              (int)MIN(strcspn(data.ptr, "\n"), data.len), data.ptr);
     if (last && call->fault == CALL_RESTART_AFTER)
-        later(random_below(one_in(2) ? 2 * MILLISECOND : PHASE_TIMEOUT_NS), node_restart, call->node);
+        later(trouble_for(random_below(one_in(2) ? 2 * MILLISECOND : PHASE_TIMEOUT_NS)), node_restart, call->node);
     if (last && call->fault == CALL_REPLY_LOST)
         later(latency(), on_broken, call);
     if (last && (call->fault == CALL_REPLY_LOST || call->fault == CALL_SILENCE))
@@ -155,19 +190,14 @@ void wire_send(struct http_call *call, int status, struct str data, bool last)
     call->status = status;
     call->whole = last;
     buf_add_str(&call->in_transit, data);
-    if (!call->delivery_due) /* the frames of a stream are never overtaken by a whole sync */
+    if (!call->delivery_due) /* The frames of a stream are never overtaken by a whole sync. */
         later(call->streamed ? MILLISECOND / 10 : latency(), on_delivery, call);
     call->delivery_due = true;
 }
 
-void wire_reply(struct http_call *call, int status, const char *format, ...)
+void wire_reply(struct http_call *call, int status, const char *text)
 {
-    char body[1024];
-    va_list rest;
-    va_start(rest, format);
-    vsnprintf(body, sizeof body, format, rest);
-    va_end(rest);
-    wire_send(call, status, str_from(body), true);
+    wire_send(call, status, str_from(text), true);
 }
 
 void wire_close_all(struct node *node)
@@ -202,8 +232,9 @@ static void read_request(struct http_call *call, const struct http_request *requ
     call->json = call->body.len ? json_parse(buf_str(&call->body), NULL) : STR_NONE;
     if (call->body.len && !call->json.ptr)
         violation("the daemon sent bad JSON: %s", buf_text(&call->body));
-    struct str target = request->target, name = STR_NONE, method = json_get(call->json, "method");
+    struct str target = request->target, name = STR_NONE;
     str_next(&target, '?', &name);
+    struct str method = str_is(name, "/collective_rpc") ? json_get(call->json, "method") : STR_NONE;
     name = method.ptr ? str_slice(method, 1, method.len - 1) : name;
     memcpy(call->name, name.ptr, MIN(name.len, sizeof call->name - 1));
     for (struct str rest = request->headers, line; call->body.len && str_next(&rest, '\n', &line);)
@@ -211,23 +242,39 @@ static void read_request(struct http_call *call, const struct http_request *requ
             snprintf(call->id, sizeof call->id, "\"cmpl-%.*s-0\"", (int)str_trim(line).len, line.ptr);
 }
 
+static struct http_call *new_call(void)
+{
+    struct http_call *call = spare ? spare : mem_zalloc(sizeof *call);
+    if (spare) {
+        call->target.len = 0;
+        *call = (struct http_call){.link = call->link, .in_transit = call->in_transit, .target = call->target};
+    } else {
+        list_append(&all_calls, &call->link);
+    }
+    spare = NULL;
+    return call;
+}
+
 struct http_call *http_call_start(struct http_origin *origin, const struct http_request *request,
                                   const struct http_call_handler *handler, void *arg)
 {
-    struct http_call *call = mem_zalloc(sizeof *call);
-    *call = (struct http_call){.origin = origin, .handler = handler, .arg = arg, .node = origin->node};
-    list_append(&all_calls, &call->link);
+    struct http_call *call = new_call();
+    call->origin = origin;
+    call->handler = handler;
+    call->arg = arg;
+    call->node = origin->node;
     list_append(&origin->calls, &call->origin_link);
     timer_init(&call->deadline, NULL, on_deadline, call);
     if (world.killed)
         return call;
     read_request(call, request);
     call->route = node_route_of(call);
-    call->fault = faults_for_call(call);
+    call->retry_stale = request->retry_stale;
     if (request->timeout_ns)
         timer_after(&call->deadline, request->timeout_ns);
     else if (!call->route || call->route->serve != node_generate)
         violation("%s was called with no deadline", call->name);
+    choose_fault(call);
     if (!request->fresh && has_idle(origin)) {
         origin->idle--;
         call->process = origin->process;
@@ -252,11 +299,12 @@ void http_call_set_paused(struct http_call *call, bool paused)
 void wire_reset(void)
 {
     LIST_FOR_EACH (call, &all_calls, struct http_call, link) {
-        struct buf *owned[] = {&call->in_transit, &call->target, &call->body, &call->tokens};
+        struct buf *owned[] = {&call->in_transit, &call->target, &call->body};
         for (size_t i = 0; i < COUNT_OF(owned); i++)
             buf_free(owned[i]);
         http_message_free(&call->reply);
         free(call);
     }
     all_calls = (struct list){0};
+    spare = NULL;
 }

@@ -6,17 +6,20 @@
  */
 #pragma once
 
-#include "dispatch/daemon.h"
-#include "sync/managed/driver.h"
+#include "base/list.h"
+#include "net/loop.h"
+#include "sync/managed/coordinator.h"
+#include "sync/managed/machine.h"
+#include "sync/managed/request.h"
 
 #define MAX_NODES 5
-#define MAX_SYNCS 64
+#define MAX_UPDATES 64
+#define MAX_VERSIONS 40
 #define FIRST_PORT 9000
 #define BUCKETS 3
 #define POSITIONS 100
-#define PROMPT_TOKENS 2
 
-/* The daemon's settings. A phase may outlast an idle connection, as it does with the defaults. */
+/* These are the daemon's settings. A phase may outlast an idle connection, as it does with the defaults. */
 #define POLL_NS SECOND
 #define PROBE_TIMEOUT_NS (500 * MILLISECOND)
 #define PHASE_TIMEOUT_NS (6 * SECOND)
@@ -26,36 +29,60 @@
 #define IN_PLACE_OF(name) __asm__("__wrap_" #name)
 #define ORIGINAL(name) __asm__("__real_" #name)
 
-/* What a token shows instead of a version. */
+/* A token shows one of these instead of a version if the weights that made it were not fit to use. */
 enum { HALF_LOADED = 90, STALE_CACHE, MIXED_EXPERTS, DUMMY_WEIGHTS, NO_WEIGHTS };
 
 enum dialect { VLLM = 1, SGLANG = 2 };
 enum means { BY_DISK, BY_NCCL, BY_EXTENSION, MEANS };
 
-/* What befalls one call to an engine. */
+/* A trainer that makes the engines' own calls stops them in one of these ways before it updates them. */
+enum stop {
+    STOP_NONE,
+    STOP_WAIT, /* Only vLLM has this mode. */
+    STOP_ABORT,
+    STOP_KEEP,     /* SGLang calls this mode retract. */
+    STOP_IN_PLACE, /* Only SGLang has this mode. */
+    STOP_SLEEP,
+    STOP_DEEP_SLEEP, /* Only vLLM has this sleep, which drops the weights. */
+    STOPS
+};
+
+/* One of these befalls each call to an engine. */
 enum call_fault {
     NO_FAULT,
     CALL_FAILURE,
     CALL_BUSY,
     CALL_REFUSAL,    /* It is turned away at the door, as for want of a key. */
-    CALL_SWALLOWED,  /* no effect, and no reply */
-    CALL_HANG,       /* nor any other, until the engine is restarted */
-    CALL_LATE,       /* it takes effect after its deadline */
-    CALL_REPLY_LOST, /* it takes effect, and the connection breaks */
-    CALL_SILENCE,    /* it takes effect, and no reply comes */
+    CALL_SWALLOWED,  /* It has no effect, and no reply comes. */
+    CALL_HANG,       /* Neither it nor any later call is served, until the engine is restarted. */
+    CALL_LATE,       /* It takes effect after its deadline. */
+    CALL_REPLY_LOST, /* It takes effect, and the connection breaks. */
+    CALL_SILENCE,    /* It takes effect, and no reply comes. */
     CALL_RESTART,
     CALL_RESTART_AFTER,
     CALL_FAULTS
 };
 
-/* What is fixed for a run. */
+/* This much is fixed for a run. */
 struct setup {
     enum sync_mode mode;
+    enum stop stop;
     enum means means;
     unsigned dialects;
     enum escalation escalation;
     uint32_t max_staleness;
+    bool prefers_own; /* The trainer makes the engines' own calls, and does not ask for managed syncs. */
+    bool mixes;       /* Now and then it updates in the other way. */
+    bool churns;      /* An operator adds, drains and removes engines all the time. */
     bool require_sync, keep_groups, streams_buckets, reports_sent, one_folder, hides_folder, slow_tokens;
+};
+
+/* This is a managed sync, or a trainer's own update. */
+struct past_update {
+    int version;
+    uint64_t began_ns;
+    bool ended, advanced;
+    enum sync_outcome outcome;
 };
 
 struct world {
@@ -64,111 +91,71 @@ struct world {
     const char *folder;
     struct setup setup;
 
-    struct daemon *daemon; /* NULL while it is down */
-    bool killed;           /* what it still does, as it is taken apart, has no effect */
+    struct daemon *daemon; /* This is NULL while the daemon is down. Only inside.c looks into it. */
+    bool killed;           /* What the daemon still does, as it is taken apart, has no effect. */
+    uint32_t kills;
     uint64_t daemon_due_ns;
 
     struct buf state_file;
-    int published; /* the version in the marker file */
+    int published; /* This is the version in the marker file. */
     uint64_t disk_stuck_until_ns, disk_full_until_ns;
 
-    bool calm;          /* no further fault comes */
-    uint32_t disturbed; /* faults that have come */
-    int committed;      /* the last version that a caller was told of */
+    bool calm;                 /* No further fault comes. */
+    uint32_t disturbed;        /* This counts the faults that have come. */
+    uint64_t trouble_until_ns; /* A fault that has come may still act until then. */
+    int trained;               /* These are the weights that the trainer has now. */
+    int committed;             /* This is the last version that the trainer was told of. */
+    int highest;               /* No version above this one has been in force. */
 
-    struct past_sync {
-        int version;
-        uint64_t began_ns;
-        bool ended, advanced;
-        enum sync_outcome outcome;
-    } syncs[MAX_SYNCS]; /* of callers */
-    size_t sync_count;
+    struct past_update updates[MAX_UPDATES];
+    size_t update_count;
+    bool had_sync, had_own;         /* The trainer has begun a managed sync, or an update by its own calls. */
+    struct past_update *own_closed; /* Admission is known to be closed for this update of the trainer's own. */
+    uint64_t aborts_until_ns;       /* The trainer has asked to abort the requests that were sent before then. */
 };
 
 extern struct world world;
 
-/* world.c */
 uint64_t random_below(uint64_t limit);
 uint64_t random_between(uint64_t least, uint64_t most);
 bool one_in(uint64_t count);
-void note(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Says that a fault goes on for so long, and returns `span_ns`. */
+uint64_t trouble_for(uint64_t span_ns);
+
+struct past_update *world_add_update(int version, uint64_t began_ns);
+
+/* Returns -1 unless the text is a number, which may be in quotes. */
+int version_number(struct str text);
+
+/* Adds a line to the log of a run that is shown. The arguments are not evaluated otherwise. */
+#define note(...) (world.verbose ? print_note(__VA_ARGS__) : (void)0)
+void print_note(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Ends the run as failed. */
 void violation(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* What the runs as a whole must have seen, or their checks were idle. */
+/* The runs as a whole must have seen each of these, or their checks were idle. */
 enum sight {
-    SIGHT_OUTCOME, /* one for each */
-    SIGHT_CATCH_UP = SIGHT_OUTCOME + SYNC_OUTCOMES,
+    SIGHT_OUTCOME, /* There is one for each outcome of a managed sync. */
+    SIGHT_OWN_COMMITTED = SIGHT_OUTCOME + SYNC_OUTCOMES,
+    SIGHT_OWN_ABORTED,
+    SIGHT_OWN_FAILED,
+    SIGHT_CATCH_UP,
     SIGHT_EXACT_SPANS,
     SIGHT_ESTIMATED_SPANS,
     SIGHT_CARRIED_BY_ESCALATION,
     SIGHT_ENDED_BY_ESCALATION,
+    SIGHT_ABORTED_BY_TRAINER,
     SIGHT_EARLIER_ON_OLD,
     SIGHT_LATER_ON_NEW,
     SIGHT_GROUP_REUSED,
     SIGHT_UNFENCED,
     SIGHT_ABORTED_IN_TRANSFER,
+    SIGHT_SPLIT_WHOLE,
+    SIGHT_SPLIT_STREAM,
+    SIGHT_CHOICES_OF_TWO_VERSIONS,
+    SIGHT_ADDED_AGAIN_IN_UPDATE,
     SIGHTS
 };
 extern uint64_t sightings[SIGHTS];
-
-/* host.c: the clock, and the daemon's host. */
-void later(uint64_t delay_ns, void (*act)(void *arg), void *arg);
-void host_step(void);
-void host_kill_daemon(void);
-void host_check_no_timers(void);
-void host_reset(void);
-
-/* front.c: calls to the daemon. They stay in memory until the run ends. */
-struct http_exchange {
-    struct link link;
-    struct http_message request;
-    const struct http_handler *handler;
-    void *arg;
-    bool released; /* the daemon is done with it */
-
-    void (*heard)(struct http_exchange *exchange); /* more of the reply, or its end; may be NULL */
-    void *owner;
-    enum { EXCHANGE_OPEN, EXCHANGE_ANSWERED, EXCHANGE_BROKEN, EXCHANGE_DAEMON_GONE, EXCHANGE_LEFT } state;
-    int status;
-    struct buf headers, body;
-    bool news_due;
-};
-
-struct http_exchange *front_post(const char *path, const char *body, void (*heard)(struct http_exchange *exchange),
-                                 void *owner);
-struct str front_header(const struct http_exchange *exchange, const char *name);
-void front_leave(struct http_exchange *exchange);
-void front_sever(void);
-size_t front_open_count(void);
-void front_reset(void);
-
-/* clients.c */
-void clients_send(void *unused);
-void clients_send_some(uint64_t within_ns);
-void clients_check_order(void);
-void clients_reset(void);
-
-/* trainer.c */
-void trainer_start(void);
-int trainer_checkpoint_at(struct str path);
-void trainer_leave(void);
-void trainer_repeat(void);
-void trainer_give_up(void);
-void trainer_stall(void);
-
-/* faults.c. Each cell is one fault, at one step of one mode. */
-size_t faults_cell_count(void);
-void faults_plan(void);
-void faults_on_phase(enum sync_phase phase);
-void faults_between_syncs(void);
-void faults_operate(const char *action, size_t node);
-
-/* NULL if some run has hit it. */
-const char *faults_missed(size_t cell);
-
-/* watch.c: the checks that hold at every moment, and at the end. */
-void watch(void);
-void watch_the_end(void);
-void watch_reset(void);

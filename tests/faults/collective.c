@@ -1,0 +1,54 @@
+/* The trainer's side of its collectives. The engines' side is in node_routes.c. */
+#include "tests/faults/collective.h"
+
+#include "tests/faults/node.h"
+
+#define MAX_GROUPS_MADE 64
+
+static struct collective groups[MAX_GROUPS_MADE];
+static uint32_t group_count;
+
+struct collective *collective_new(uint32_t world_size)
+{
+    struct collective *group = &groups[group_count++];
+    *group = (struct collective){.port = group_count, .world_size = world_size, .abort_is_heard = !one_in(3)};
+    memset(group->awaited, 0xff, sizeof group->awaited);
+    return group;
+}
+
+struct collective *collective_at(uint32_t port)
+{
+    return &groups[port - 1];
+}
+
+void collective_join(struct collective *group)
+{
+    if (!group)
+        return;
+    group->ranks |= 1;
+    nodes_poke(NULL);
+}
+
+void collective_broadcast(struct collective *group, size_t bucket)
+{
+    if (!group)
+        return;
+    group->sent++;
+    group->bucket = bucket;
+    group->weights = world.trained;
+    nodes_poke(NULL);
+}
+
+void collective_abort(struct collective **group)
+{
+    if (!*group)
+        return;
+    (*group)->aborted = true;
+    *group = NULL;
+    nodes_poke(NULL);
+}
+
+void collectives_reset(void)
+{
+    group_count = 0;
+}

@@ -1,0 +1,158 @@
+/*
+ * The course of a run: the trainer updates the fleet a few times among faults. Then the faults stop, the operator
+ * restarts what is stuck and adds what is missing, and one more update has to commit.
+ */
+#include "tests/faults/course.h"
+
+#include "base/json/json.h"
+#include "tests/faults/checkpoints.h"
+#include "tests/faults/clients.h"
+#include "tests/faults/collective.h"
+#include "tests/faults/faults.h"
+#include "tests/faults/front.h"
+#include "tests/faults/host.h"
+#include "tests/faults/inside.h"
+#include "tests/faults/node.h"
+#include "tests/faults/operator.h"
+#include "tests/faults/own_calls.h"
+#include "tests/faults/sync_caller.h"
+#include "tests/faults/watch.h"
+
+#define STORMY_ATTEMPTS 3
+#define CATCH_UP_NS (10 * SECOND)
+
+static struct course {
+    int attempts, restarts;
+    bool is_own, moves_on;
+    uint64_t catch_up_due_ns;
+} course;
+
+static void wait_for_the_end(void *unused)
+{
+    (void)unused;
+    if (front_open_count()) {
+        later(POLL_NS / 4, wait_for_the_end, NULL);
+        return;
+    }
+    watch_the_end();
+    world.over = true;
+}
+
+static void send_last_wave(void *unused)
+{
+    (void)unused;
+    if (world.now_ns < course.catch_up_due_ns && !inside_all_serve()) {
+        later(POLL_NS / 4, send_last_wave, NULL);
+        return;
+    }
+    clients_send_some(MILLISECOND);
+    later(2 * POLL_NS, wait_for_the_end, NULL);
+}
+
+/* The daemon counts a trainer's own updates on from its version, so one that has lost it needs a managed sync. */
+static void update(void *unused)
+{
+    (void)unused;
+    if (!world.daemon) {
+        later(POLL_NS / 2, update, NULL);
+        return;
+    }
+    bool was_own = course.is_own;
+    course.is_own = world.setup.prefers_own != (world.setup.mixes && one_in(3));
+    int version = course.is_own ? version_number(json_get(front_status(), "version")) : 0;
+    course.is_own &= version >= world.highest && !inside_sync().running;
+    if (course.is_own) {
+        own_begin(version);
+        return;
+    }
+    if (was_own || course.moves_on)
+        checkpoint_write(MAX(world.trained, world.highest) + 1);
+    course.moves_on = false;
+    own_forget_group();
+    sync_caller_begin();
+}
+
+static void begin_attempt(void *unused)
+{
+    (void)unused;
+    if (!world.daemon) {
+        later(POLL_NS / 2, begin_attempt, NULL);
+        return;
+    }
+    clients_send_some(50 * MILLISECOND);
+    later(random_below(100 * MILLISECOND), update, NULL);
+}
+
+/* A daemon that was killed knows nothing of the trainer's pause or sleep, so the operator has to end it. */
+static void resume_engines(void *unused)
+{
+    (void)unused;
+    if (world.had_own && world.kills)
+        operator_resume();
+    later(POLL_NS, begin_attempt, NULL);
+}
+
+/* The operator looks for stuck engines twice, as a fault may show itself late. */
+static void mend(void *unused)
+{
+    (void)unused;
+    if (course.restarts && world.now_ns < world.trouble_until_ns) {
+        later(world.trouble_until_ns - world.now_ns, mend, NULL);
+    } else if (world.disturbed && course.restarts++ < 2) {
+        operator_restart_stuck();
+        later(100 * MILLISECOND, mend, NULL);
+    } else {
+        operator_restore_fleet();
+        later(world.had_own && world.kills ? 2 * POLL_NS : POLL_NS, resume_engines, NULL);
+    }
+}
+
+static void end_last_attempt(bool committed)
+{
+    if (!committed)
+        violation("an update did not commit, long after the last fault");
+    if (world.setup.means != BY_DISK || course.is_own || !one_in(3)) {
+        send_last_wave(NULL);
+        return;
+    }
+    world.disturbed++;
+    node_restart(&nodes[random_below(node_count)]);
+    course.catch_up_due_ns = world.now_ns + CATCH_UP_NS;
+    later(world.trouble_until_ns - world.now_ns + POLL_NS, send_last_wave, NULL);
+}
+
+void course_end_attempt(bool committed)
+{
+    if (world.calm) {
+        end_last_attempt(committed);
+        return;
+    }
+    if (inside_sync().running) { /* Only a plan has failed, or the reply to the sync was lost. */
+        later(POLL_NS, begin_attempt, NULL);
+        return;
+    }
+    course.moves_on = committed || one_in(2);
+    if (course.moves_on && !world.setup.prefers_own && !world.setup.mixes) { /* It may overwrite the last checkpoint. */
+        checkpoint_write(world.trained + 1);
+        course.moves_on = false;
+    }
+    if (++course.attempts < STORMY_ATTEMPTS) {
+        faults_between_updates();
+        later(random_below(one_in(3) ? 4 * POLL_NS : 200 * MILLISECOND), begin_attempt, NULL);
+        return;
+    }
+    note("the faults stop");
+    world.calm = true;
+    mend(NULL);
+}
+
+void course_start(void)
+{
+    course = (struct course){.moves_on = true};
+    collectives_reset();
+    sync_caller_reset();
+    own_reset();
+    if (world.setup.churns)
+        later(random_below(POLL_NS), operator_churn, NULL);
+    later(random_below(200 * MILLISECOND), begin_attempt, NULL);
+}

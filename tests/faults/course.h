@@ -1,0 +1,9 @@
+/* The course of a run. */
+#pragma once
+
+#include "tests/faults/world.h"
+
+void course_start(void);
+
+/* The trainer has ended an attempt to update the fleet, in either way. */
+void course_end_attempt(bool committed);

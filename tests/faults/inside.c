@@ -1,0 +1,87 @@
+/* The only looks into the daemon's own structs. */
+#include "tests/faults/inside.h"
+
+#include "dispatch/daemon.h"
+#include "engines/weights.h"
+#include "sync/managed/driver.h"
+
+static const struct node *node_of(const struct engine *engine)
+{
+    return &nodes[engine->given.http.endpoint.port - FIRST_PORT];
+}
+
+struct sync_view inside_sync(void)
+{
+    if (!world.daemon)
+        return (struct sync_view){0};
+    const struct sync *sync = world.daemon->syncs.sync, *catch_up = world.daemon->syncs.catch_up;
+    struct sync_view view = {.running = sync, .catching_up = catch_up};
+    if (sync) {
+        view.closed_admission = sync->begun && sync->machine.phase != PHASE_CHECK;
+        view.version = version_number(str_from(sync->request.version));
+        view.began_ns = sync->began_ns;
+    }
+    sync = catch_up ? catch_up : sync;
+    if (sync) {
+        view.has_phase = sync->phase_began_ns != sync->began_ns;
+        view.phase = sync->machine.phase;
+        view.phase_began_ns = sync->phase_began_ns;
+    }
+    return view;
+}
+
+struct engine_view inside_engine(const struct node *node)
+{
+    for (size_t i = 0; world.daemon && i < world.daemon->fleet->engine_count; i++) {
+        const struct engine *engine = world.daemon->fleet->engines[i];
+        if (node_of(engine) == node)
+            return (struct engine_view){true, engine->weights->fence != NULL, engine->weights->updating};
+    }
+    return (struct engine_view){0};
+}
+
+int inside_version(void)
+{
+    return world.daemon ? version_number(str_from(world.daemon->fleet->weights->version)) : -1;
+}
+
+bool inside_admission_is_closed(void)
+{
+    return world.daemon && world.daemon->sched->gate.closed;
+}
+
+bool inside_all_serve(void)
+{
+    for (size_t i = 0; world.daemon && i < world.daemon->fleet->engine_count; i++)
+        if (engine_problem(world.daemon->fleet->engines[i]))
+            return false;
+    return world.daemon;
+}
+
+void inside_check_routing(void)
+{
+    for (size_t i = 0; world.daemon && i < world.daemon->fleet->engine_count; i++) {
+        const struct engine *engine = world.daemon->fleet->engines[i];
+        const struct node *node = node_of(engine);
+        if (!node->up || engine->ranks[0]->replica->spec.availability != REPLICA_OPEN)
+            continue;
+        const char *version = engine_version(engine);
+        if (node_weights(node) != (version[1] ? version_number(str_from(version)) : *version - '0'))
+            violation("node %zu is open to requests as version %s, and holds the weights %d", node->index, version,
+                      node_weights(node));
+    }
+}
+
+void inside_check_idle(void)
+{
+    const struct daemon *daemon = world.daemon;
+    if (daemon->requests.count || daemon->sync_callers.count || daemon->syncs.sync || daemon->syncs.catch_up ||
+        daemon->syncs.plans.count || daemon->sched->running)
+        violation("a count of the daemon's has not returned to zero");
+    for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
+        const struct engine *engine = daemon->fleet->engines[i];
+        if (engine->refs || engine->weights->paused_by_us || engine->weights->outgoing ||
+            !engine->ranks[0]->replica->lanes)
+            violation("the daemon has not let go of node %zu", node_of(engine)->index);
+    }
+}
