@@ -13,6 +13,3 @@ int command_trace(struct config *config);
 int command_push(struct config *config);
 int command_replay(struct config *config);
 int command_doctor(struct config *config);
-
-/* Writes what the query selects to a file, and closes the reader. */
-bool dump_to_file(struct reader *reader, const struct dump_query *query, const char *path, struct error *error);

@@ -1,3 +1,4 @@
+/* The table of settings, from which parsing, `--help` and docs/settings.md all come. */
 #include "cli/config.h"
 
 #include "base/log.h"
@@ -165,8 +166,8 @@ static const struct setting rows[] = {
      .help = "The limit on each request's output. By default the one that the input shows."},
     {"cutting", "abort", &setting_choice, AT(sim.options.cutting), FOR_SIM, .flag_only = true, .choice = sim_cutting_name,
      .help = "How `auto` may stop a generation, to resume it later or elsewhere."},
-    {"prefix-sharing", "on", &setting_choice, AT(sim.prefix_sharing), FOR_SIM, .flag_only = true,
-     .choice = sim_sharing_name, .help = "Whether siblings on one replica compute and store their prompt once."},
+    {"prefix-sharing", "on", &setting_choice, AT(sim.options.shares_prompts), FOR_SIM, .flag_only = true,
+     .choice = toggle_name, .help = "Whether siblings on one replica compute and store their prompt once."},
     {"round-trip", "2ms", &setting_duration, AT(sim.options.round_trip_ns), FOR_SIM, .flag_only = true,
      .max = 60 * SECOND, .help = "What a call costs on top of the engine's work."},
     {"arrival", "100ms", &setting_duration, AT(sim.options.arrival_ns), FOR_SIM, .flag_only = true,
@@ -182,7 +183,7 @@ static const struct setting rows[] = {
     {"report", NULL, &setting_text, AT(sim.report), FOR_SIM, .flag_only = true,
      .help = "Write the HTML report of the table's first row to this file, or its trace to a `.jsonl` or `.msgpack` file."},
 
-        {"dynamo-url", NULL, &type_url, AT(serve.fleet.dynamo.url), FOR_FLEET, .secret = true,
+    {"dynamo-url", NULL, &type_url, AT(serve.fleet.dynamo.url), FOR_FLEET, .secret = true,
      .help = "Where a Dynamo frontend lists its workers, as in `http://host:8001`. It takes the place of `TAILGATE_ENGINES`."},
     {"dynamo-frontend", NULL, &type_url, AT(serve.fleet.dynamo.frontend), FOR_FLEET, .secret = true,
      .help = "Where that frontend takes generations. By default, on the port before."},
@@ -203,13 +204,13 @@ static const struct setting rows[] = {
      .min = MILLISECOND, .max = 3600 * SECOND, .help = "How long a replica is out of service for new weights. By default `5s`."},
     {"look-ahead", NULL, &setting_count, AT(sim.trainer.look_ahead), FOR_SIM, .flag_only = true, .min = 1, .max = 16,
      .help = "Waves that the trainer sends ahead of the one that it waits for. By default 1. The first row always has none."},
-    {"steps", NULL, &setting_count, AT(sim.trainer.steps), FOR_SIM, .flag_only = true, .min = 1, .max = 10000,
+    {"steps", NULL, &setting_count, AT(sim.trainer.training_steps), FOR_SIM, .flag_only = true, .min = 1, .max = 10000,
      .help = "Training steps that are measured. By default each wave of the input equally often, and at least 12."},
 
-{"version", NULL, &setting_text, AT(push.version), FOR_PUSH, .flag_only = true,
- .help = "The version that the weights get. It must be given."},
-{"mode", "drain", &setting_text, AT(push.mode), FOR_PUSH, .flag_only = true,
- .help = "What becomes of running requests: a mode of the sync."},
+    {"version", NULL, &setting_text, AT(push.version), FOR_PUSH, .flag_only = true,
+     .help = "The version that the weights get. It must be given."},
+    {"mode", "drain", &setting_text, AT(push.mode), FOR_PUSH, .flag_only = true,
+     .help = "What becomes of running requests: a mode of the sync."},
 #define SENDER_AT(field) AT(push.sender.field)
 #define FOR_SENDING FOR_PUSH
 #define FOR_LOADING (FOR_PUSH | FOR_DOCTOR)

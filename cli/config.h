@@ -6,8 +6,8 @@
 #include "cli/replay/replay.h"
 #include "dispatch/daemon.h"
 #include "net/limits.h"
-#include "sim/engine/server.h"
-#include "sim/offline/simulation.h"
+#include "sim/engine/options.h"
+#include "sim/offline/options.h"
 #include "trace/export/dump.h"
 
 enum command_bit {
@@ -29,7 +29,7 @@ struct config {
     struct daemon_options serve;
     struct limits limits;
     int allow_no_token, exit_with_parent; /* enum toggle */
-    struct sim_server_options engine;
+    struct sim_engine_options engine;
     const char *url; /* NULL unless it was given */
     uint64_t refresh_ns;
     struct push_config push;
@@ -42,12 +42,12 @@ struct config {
     } trace;
 
     struct {
-        struct replay_options options;
+        struct simulation_options options;
         struct trainer trainer;
-        struct buf fleet; /* struct hardware */
-        unsigned rows;    /* a bit for each row of the table */
+        hardware_vec fleet;
+        unsigned rows; /* a bit for each row of the table */
         uint32_t max_tokens, orders;
-        int prefix_sharing, as_json;
+        int as_json;
         const char *report;
     } sim;
 };

@@ -1,3 +1,4 @@
+/* Parses the settings that have a type of their own, such as URLs, hosts and fleets. */
 #include "cli/config_types.h"
 
 #include "cli/config.h"
@@ -105,11 +106,6 @@ const struct setting_type type_fleet = {parse_fleet, "`COUNTxPRESET:CONSTANT=VAL
 const char *sim_cutting_name(int index)
 {
     return (const char *const[]){"abort", "chunk", "off", NULL}[index];
-}
-
-const char *sim_sharing_name(int index)
-{
-    return (const char *const[]){"off", "on", NULL}[index];
 }
 
 const char *sim_format_name(int index)

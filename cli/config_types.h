@@ -9,5 +9,4 @@ extern const struct setting_type type_endpoint, type_engines, type_hosts, type_u
 /* The name of each choice, and NULL past the last. */
 const char *toggle_name(int toggle);
 const char *sim_cutting_name(int index);
-const char *sim_sharing_name(int index);
 const char *sim_format_name(int index);

@@ -1,5 +1,7 @@
+/* `tailgate engine`: runs simulated engines. */
 #include "base/log.h"
 #include "cli/commands.h"
+#include "sim/engine/server.h"
 
 #include <stdlib.h>
 

@@ -1,3 +1,4 @@
+/* Makes one HTTP call to the daemon, on an event loop of its own. */
 #include "cli/fetch.h"
 
 #include <stdlib.h>
@@ -70,4 +71,11 @@ enum fetch_result fetch(const struct config *config, struct str target, uint64_t
     event_base_free(f.base);
     buf_free(&headers);
     return f.result;
+}
+
+bool fetch_gather(void *body, struct str data, struct error *error)
+{
+    (void)error;
+    buf_add_str(body, data);
+    return true;
 }

@@ -1,3 +1,4 @@
+/* Finds the command, loads its settings and runs it; or prints help. */
 #include "base/log.h"
 #include "cli/commands.h"
 

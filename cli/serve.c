@@ -1,3 +1,4 @@
+/* `tailgate serve`: checks that the port is safe to open, and runs the daemon. */
 #include "base/log.h"
 #include "cli/commands.h"
 

@@ -1,9 +1,13 @@
+/* `tailgate sim`: loads the input, prints a table of policies or of sync modes, and writes the report. */
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/trace.h"
 #include "net/files.h"
 #include "sim/offline/fleet.h"
+#include "sim/offline/load.h"
 #include "sim/offline/modes.h"
 #include "sim/offline/table.h"
+#include "sim/offline/waves.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -61,7 +65,7 @@ static bool write_report(const struct config *config, const struct input *input,
         return false;
     struct buf records = {0};
     struct wave_outcome *outcomes = mem_zalloc(input->wave_count * sizeof *outcomes);
-    replay_run(input, &config->sim.options, &policy, 0, outcomes, &records);
+    simulate_waves(input, &config->sim.options, &policy, 0, outcomes, &records);
     bool written = write_records(buf_str(&records), config->sim.report, error);
     free(outcomes);
     buf_free(&records);
@@ -70,7 +74,7 @@ static bool write_report(const struct config *config, const struct input *input,
 
 static bool compare(const struct config *config, const struct input *input, struct buf *table, struct error *error)
 {
-    const struct replay_options *options = &config->sim.options;
+    const struct simulation_options *options = &config->sim.options;
     if (!modes_wanted(&config->sim.trainer)) {
         table_write(input, options, config->sim.rows, config->sim.orders, config->sim.as_json, table);
         return true;
@@ -90,14 +94,13 @@ static bool simulate(struct config *config, struct input *input, struct error *e
         return false;
     if (input->skipped)
         log_warn("%" PRIu64 " requests without output are left out", input->skipped);
-    struct buf *fleet = config->sim.fleet.len ? &config->sim.fleet : &input->fleet;
-    if (!fleet->len) {
+    hardware_vec *fleet = config->sim.fleet.count ? &config->sim.fleet : &input->fleet;
+    if (!fleet->count) {
         log_info("the fleet is " FLEET_DEFAULT "; describe yours with --fleet");
         fleet_parse(STR(FLEET_DEFAULT), fleet, error);
     }
-    config->sim.options.fleet = (const struct hardware *)fleet->ptr;
-    config->sim.options.replica_count = fleet->len / sizeof(struct hardware);
-    config->sim.options.shares_prompts = config->sim.prefix_sharing;
+    config->sim.options.fleet = fleet->items;
+    config->sim.options.replica_count = fleet->count;
     struct buf table = {0};
     bool written =
         compare(config, input, &table, error) &&

@@ -82,7 +82,7 @@ static void add_replica(struct buf *out, struct str replica, size_t name_width)
     buf_add_char(out, '\n');
 }
 
-/* Those with a problem come first, so that they are seen when not all fit. */
+/* Replicas with a problem come first, so that they are seen when not all fit. */
 static void add_replicas(struct buf *out, struct str replicas, size_t rows)
 {
     size_t name_width = strlen("REPLICA"), count = 0;
@@ -124,13 +124,6 @@ static void draw(struct buf *out, struct str status, struct winsize size)
     add_replicas(out, json_get(status, "replicas"), size.ws_row ? size.ws_row - MIN(used, size.ws_row - 1U) : SIZE_MAX);
 }
 
-static bool gather(void *body, struct str data, struct error *error)
-{
-    (void)error;
-    buf_add_str(body, data);
-    return true;
-}
-
 static bool show(const struct config *config, bool terminal, struct error *error)
 {
     struct buf body = {0}, view = {0};
@@ -140,7 +133,7 @@ static bool show(const struct config *config, bool terminal, struct error *error
         buf_add_text(&view, "\033[H\033[J");
     }
     struct str status = STR_NONE;
-    if (fetch(config, STR("/tailgate/v1/status"), FETCH_TIMEOUT_NS, gather, &body, error) == FETCH_OK)
+    if (fetch(config, STR("/tailgate/v1/status"), FETCH_TIMEOUT_NS, fetch_gather, &body, error) == FETCH_OK)
         status = json_parse(buf_str(&body), error);
     if (status.ptr)
         draw(&view, status, size);

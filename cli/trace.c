@@ -2,6 +2,8 @@
  * `tailgate trace` reads --input if it is given; else the daemon, if its URL is given; else the store, if one is given;
  * else the daemon at the default URL or, if there is none, the default store.
  */
+#include "cli/trace.h"
+
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/fetch.h"

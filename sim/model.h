@@ -9,11 +9,14 @@
 #include "base/heap.h"
 #include "base/list.h"
 #include "base/map.h"
+#include "base/vec.h"
 
 struct hardware {
     double step_seconds, sequence_seconds, context_token_seconds, prefill_token_seconds;
     uint32_t kv_tokens, slots;
 };
+
+typedef VEC(struct hardware) hardware_vec;
 
 /* The name of each preset, and NULL past the last. */
 const char *hardware_preset_name(int index);
@@ -27,8 +30,8 @@ struct sequence {
 
     /* For the prefix cache; 0 for none. No key is used in both roles. */
     uint64_t own_key;       /* the same in each call that continues this one's tokens */
-    uint64_t shared_key;    /* the same in all sequences that begin with... */
-    uint32_t shared_tokens; /* ...these tokens, which are computed and stored once */
+    uint64_t shared_key;    /* the same in all sequences that begin with the same `shared_tokens` */
+    uint32_t shared_tokens; /* these are computed and stored once */
 
     enum sequence_state state;
     uint32_t made_tokens; /* as of `joined_step`, while it runs */
@@ -50,7 +53,7 @@ struct model {
 
     struct map prefixes;    /* by key */
     struct list unused;     /* prefixes that no running sequence holds, the next to go first */
-    uint64_t unused_tokens; /* in those */
+    uint64_t unused_tokens; /* the tokens in those prefixes */
 };
 
 void model_init(struct model *model, struct hardware hardware);

@@ -1,3 +1,4 @@
+/* `tailgate replay`: sends a trace's waves through the daemon, one after another, and prints a row for each. */
 #include "base/hash.h"
 #include "base/json/write.h"
 #include "base/log.h"
@@ -5,6 +6,7 @@
 #include "cli/fetch.h"
 #include "cli/replay/wave.h"
 #include "net/files.h"
+#include "sim/offline/load.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -13,17 +15,10 @@
 
 #define ASK_TIMEOUT_NS (30 * SECOND)
 
-static bool collect(void *out, struct str data, struct error *error)
-{
-    (void)error;
-    buf_add_str(out, data);
-    return true;
-}
-
 /* `work->model` borrows from `models`. */
 static bool ask_model(const struct config *config, struct buf *models, struct replay_work *work, struct error *error)
 {
-    if (fetch(config, STR("/v1/models"), ASK_TIMEOUT_NS, collect, models, error) != FETCH_OK)
+    if (fetch(config, STR("/v1/models"), ASK_TIMEOUT_NS, fetch_gather, models, error) != FETCH_OK)
         return false;
     work->model = json_get(json_first(json_get(json_parse(buf_str(models), NULL), "data")), "id");
     return json_type_of(work->model) == JSON_STRING ||
@@ -64,11 +59,11 @@ static bool send_waves(const struct replay_client *client, const struct replay_w
     if (!as_json)
         write_all(STDOUT_FILENO,
                   STR("wave                    requests  output tokens    seconds  differing  recorded as\n"));
-    for (size_t first = 0, number = 1; going && first < input_count(&work->input); number++) {
+    for (size_t first = 0, number = 1; going && first < work->input.turns.count; number++) {
         struct replay_result result = {0};
         char *name = mem_printf("replay-%06x-%zu", tag, number);
         going = replay_wave(client, work, first, name, &result, error) &&
-                print_row(as_json, name, input_turns(&work->input)[first].wave->text, &result, error);
+                print_row(as_json, name, work->input.turns.items[first].wave->text, &result, error);
         free(name);
         total = (struct replay_result){total.seconds + result.seconds, total.requests + result.requests,
                                        total.output_tokens + result.output_tokens, total.differing + result.differing};

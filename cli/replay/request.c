@@ -1,3 +1,4 @@
+/* Makes up the prompt, the body and the headers of a replayed request. */
 #include "cli/replay/request.h"
 
 #include "base/hash.h"
@@ -7,23 +8,23 @@
 #define FIRST_FILLER 36
 #define FILLERS 58
 
-#define SALTED_TOKENS 4 /* of a supplied prompt, after its first, which models treat specially */
+#define SALTED_TOKENS 4 /* so many are replaced in a supplied prompt, after the first, which models treat specially */
 
 static const struct recording *recording_of(const struct replay_work *work, const struct turn *turn)
 {
     return map_get(&work->recordings, turn->request_key);
 }
 
-const struct buf *replay_forced_tokens(const struct replay_work *work, const struct turn *turn)
+const id_vec *replay_forced_tokens(const struct replay_work *work, const struct turn *turn)
 {
     const struct recording *recording = recording_of(work, turn);
-    return recording && recording->output.len ? &recording->output : NULL;
+    return recording && recording->output.count ? &recording->output : NULL;
 }
 
 uint32_t replay_length(const struct replay_work *work, const struct turn *turn)
 {
-    const struct buf *forced = replay_forced_tokens(work, turn);
-    return forced ? ids_count(forced) : turn->output_tokens;
+    const id_vec *forced = replay_forced_tokens(work, turn);
+    return forced ? (uint32_t)forced->count : turn->output_tokens;
 }
 
 static uint32_t next_filler(uint64_t *state)
@@ -31,36 +32,36 @@ static uint32_t next_filler(uint64_t *state)
     return FIRST_FILLER + (uint32_t)(random_next(state) % FILLERS);
 }
 
-void replay_make_prompt(const struct replay_work *work, const struct turn *turn, struct buf *context)
+void replay_make_prompt(const struct replay_work *work, const struct turn *turn, id_vec *context)
 {
     const struct recording *recording = recording_of(work, turn);
-    if (recording && recording->prompt.len) {
-        context->len = 0;
-        buf_add_str(context, buf_str(&recording->prompt));
-        uint32_t *ids = (uint32_t *)context->ptr;
-        for (uint32_t i = 1; work->salt && i <= SALTED_TOKENS && i < ids_count(context); i++)
-            ids[i] = next_filler(&(uint64_t){work->salt + ((uint64_t)ids[i] << 32) + i});
+    if (recording && recording->prompt.count) {
+        context->count = 0;
+        VEC_FOR_EACH (id, &recording->prompt) {
+            size_t at = context->count;
+            bool salted = work->salt && at >= 1 && at <= SALTED_TOKENS;
+            VEC_ADD(context, salted ? next_filler(&(uint64_t){work->salt + ((uint64_t)*id << 32) + at}) : *id);
+        }
         return;
     }
     /* A group has one prompt, in every wave. What a later turn adds is its own. */
-    uint64_t state = hash_str(str_from(turn->group->text), work->salt + (context->len ? turn->line : 0));
-    context->len = MIN(context->len, turn->prompt_tokens * sizeof(uint32_t));
-    while (ids_count(context) < turn->prompt_tokens)
-        buf_add(context, &(uint32_t){next_filler(&state)}, sizeof(uint32_t));
+    uint64_t state = hash_str(str_from(turn->group->text), work->salt + (context->count ? turn->line : 0));
+    context->count = MIN(context->count, turn->prompt_tokens);
+    while (context->count < turn->prompt_tokens)
+        VEC_ADD(context, next_filler(&state));
 }
 
-static void put_ids(struct buf *out, const char *key, const struct buf *ids)
+static void put_ids(struct buf *out, const char *key, const id_vec *ids)
 {
     json_open_array(out, key);
-    for (uint32_t i = 0; i < ids_count(ids); i++)
-        json_put_int(out, NULL, ((const uint32_t *)ids->ptr)[i]);
+    VEC_FOR_EACH (id, ids)
+        json_put_int(out, NULL, *id);
     json_close_array(out);
 }
 
-void replay_write_body(const struct replay_work *work, const struct turn *turn, const struct buf *prompt,
-                       struct buf *out)
+void replay_write_body(const struct replay_work *work, const struct turn *turn, const id_vec *prompt, struct buf *out)
 {
-    const struct buf *forced = replay_forced_tokens(work, turn);
+    const id_vec *forced = replay_forced_tokens(work, turn);
     json_open_object(out, NULL);
     json_put_raw(out, "model", work->model);
     put_ids(out, "prompt", prompt);
@@ -69,7 +70,7 @@ void replay_write_body(const struct replay_work *work, const struct turn *turn, 
     json_put_bool(out, "return_token_ids", true);
     if (forced) {
         json_open_object(out, "vllm_xargs");
-        json_put_int(out, "tailgate_start", ids_count(prompt));
+        json_put_int(out, "tailgate_start", (int64_t)prompt->count);
         put_ids(out, "tailgate_tokens", forced);
         json_close_object(out);
     }

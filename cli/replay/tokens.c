@@ -1,3 +1,4 @@
+/* Reads the file of --tokens, and matches its lines to the requests of the trace. */
 #include "cli/replay/tokens.h"
 
 #include "base/json/json.h"
@@ -13,27 +14,27 @@ void recordings_free(struct map *recordings)
 {
     size_t cursor = 0;
     for (struct recording *recording; (recording = map_next(recordings, &cursor));) {
-        buf_free(&recording->prompt);
-        buf_free(&recording->output);
+        VEC_FREE(&recording->prompt);
+        VEC_FREE(&recording->output);
     }
     map_free_with_values(recordings);
 }
 
-bool ids_read(struct str array, struct buf *ids)
+bool ids_read(struct str array, id_vec *ids)
 {
     for (struct str rest = json_elements(array), value; json_next(&rest, NULL, &value);) {
         uint32_t id = json_count_or(value, UINT32_MAX);
         if (id > INT32_MAX)
             return false;
-        buf_add(ids, &id, sizeof id);
+        VEC_ADD(ids, id);
     }
     return json_type_of(array) == JSON_ARRAY;
 }
 
-static bool read_list(struct str record, const char *key, struct buf *ids, struct error *error)
+static bool read_list(struct str record, const char *key, id_vec *ids, struct error *error)
 {
     struct str list = json_get(record, key);
-    return !json_given(list) || (ids_read(list, ids) && ids_count(ids) <= INPUT_MAX_TOKENS) ||
+    return !json_given(list) || (ids_read(list, ids) && ids->count <= INPUT_MAX_TOKENS) ||
            FAIL(error, "%s must be a list of up to %d token ids", key, INPUT_MAX_TOKENS);
 }
 
@@ -58,7 +59,7 @@ static bool read_line(struct map *recordings, struct str text, uint64_t line, st
     map_put(recordings, trace_request_key(id, choice), recording);
     return read_list(record, "prompt_token_ids", &recording->prompt, error) &&
            read_list(record, "token_ids", &recording->output, error) &&
-           (json_given(json_get(record, "token_ids")) || recording->prompt.len ||
+           (json_given(json_get(record, "token_ids")) || recording->prompt.count ||
             FAIL(error, "it has neither token_ids nor prompt_token_ids"));
 }
 
@@ -89,8 +90,8 @@ bool recordings_load(struct map *recordings, const char *path, const struct inpu
     if (!sound)
         return false;
     size_t used = 0;
-    for (size_t i = 0; i < input_count(input); i++) {
-        struct recording *recording = map_get(recordings, input_turns(input)[i].request_key);
+    for (size_t i = 0; i < input->turns.count; i++) {
+        struct recording *recording = map_get(recordings, input->turns.items[i].request_key);
         used += recording && !recording->used;
         if (recording)
             recording->used = true;
@@ -99,7 +100,7 @@ bool recordings_load(struct map *recordings, const char *path, const struct inpu
         return FAIL(error, "%s: no line has the id and choice of a request in the trace", path);
     if (used < recordings->count)
         log_warn("%zu lines of %s belong to no request in the trace", recordings->count - used, path);
-    if (used < input_count(input))
-        log_warn("%zu requests have no line in %s, so only their lengths are forced", input_count(input) - used, path);
+    if (used < input->turns.count)
+        log_warn("%zu requests have no line in %s, so only their lengths are forced", input->turns.count - used, path);
     return true;
 }

@@ -3,8 +3,10 @@
 
 #include "sim/offline/input.h"
 
+typedef VEC(uint32_t) id_vec;
+
 struct recording {
-    struct buf prompt, output; /* uint32_t; either may be empty */
+    id_vec prompt, output; /* either may be empty */
     uint64_t line;
     bool used;
 };
@@ -13,10 +15,5 @@ struct recording {
 bool recordings_load(struct map *recordings, const char *path, const struct input *input, struct error *error);
 void recordings_free(struct map *recordings);
 
-static inline uint32_t ids_count(const struct buf *ids)
-{
-    return (uint32_t)(ids->len / sizeof(uint32_t));
-}
-
 /* Appends a JSON array's token ids. False if it is anything else. */
-bool ids_read(struct str array, struct buf *ids);
+bool ids_read(struct str array, id_vec *ids);

@@ -1,3 +1,4 @@
+/* Runs a wave's conversations on the event loop, and checks each reply against what was recorded. */
 #include "cli/replay/wave.h"
 
 #include "base/json/json.h"
@@ -5,7 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define STARTS_PER_TURN 64 /* of the loop, so that the first requests leave while the others are being written */
+#define STARTS_AT_ONCE 64 /* the loop runs after so many, so that the first requests leave while others are written */
 
 struct run {
     const struct replay_client *client;
@@ -26,45 +27,9 @@ struct conversation {
     struct link link;
     struct timer tool;
     struct http_call *call;
-    struct buf context, body;
-    bool retried;
+    id_vec context;
+    struct buf body;
 };
-
-static const struct http_call_handler handler;
-
-static void send_turn(struct conversation *conversation)
-{
-    const struct run *run = conversation->run;
-    struct buf headers = {0};
-    buf_printf(&headers, "Content-Type: application/json\r\nX-Tailgate-Wave: %s\r\n", run->name);
-    if (run->client->token)
-        buf_printf(&headers, "Authorization: Bearer %s\r\n", run->client->token);
-    replay_write_hints(run->work, conversation->turn, run->hinted, &headers);
-    struct str body = buf_str(&conversation->body);
-    struct http_request request = {.method = "POST",
-                                   .target = STR("/v1/completions"),
-                                   .headers = buf_str(&headers),
-                                   .body = &body,
-                                   .body_parts = 1,
-                                   .fresh = conversation->retried};
-    conversation->call = http_call_start(run->client->origin, &request, &handler, conversation);
-    buf_free(&headers);
-}
-
-static void start_turns(void *arg)
-{
-    struct run *run = arg;
-    for (int i = 0; i < STARTS_PER_TURN && run->due.count; i++) {
-        struct conversation *conversation = LIST_FIRST_OF(&run->due, struct conversation, link);
-        list_remove(&run->due, &conversation->link);
-        replay_make_prompt(run->work, conversation->turn, &conversation->context);
-        replay_write_body(run->work, conversation->turn, &conversation->context, &conversation->body);
-        conversation->retried = false;
-        send_turn(conversation);
-    }
-    if (run->due.count)
-        timer_after(&run->starter, 1);
-}
 
 static void make_due(void *arg)
 {
@@ -97,11 +62,12 @@ static bool take_reply(struct conversation *conversation, const struct http_resu
     uint32_t made = json_count_or(json_get(json_get(reply, "usage"), "completion_tokens"), UINT32_MAX);
     if (made == UINT32_MAX)
         return FAIL(error, "the reply has no usage.completion_tokens, so its length cannot be checked");
-    struct buf *context = &conversation->context;
-    size_t before = context->len;
+    id_vec *context = &conversation->context;
+    size_t before = context->count;
     ids_read(json_get(json_first(json_get(reply, "choices")), "token_ids"), context);
-    const struct buf *forced = replay_forced_tokens(run->work, conversation->turn);
-    if (forced && !str_equal(str_slice(buf_str(context), before, context->len), buf_str(forced)))
+    const id_vec *forced = replay_forced_tokens(run->work, conversation->turn);
+    if (forced && (context->count - before != forced->count ||
+                   memcmp(context->items + before, forced->items, forced->count * sizeof *forced->items) != 0))
         return FAIL(error,
                     "%.*s did not give the tokens of --tokens; that needs vLLM with TAILGATE_PLUGIN=replay, and ids "
                     "that its model has",
@@ -119,11 +85,6 @@ static void on_done(void *arg, const struct http_result *result)
     const struct turn *turn = conversation->turn;
     struct error cause;
     conversation->call = NULL;
-    if (result->outcome == HTTP_STALE && !conversation->retried) {
-        conversation->retried = true;
-        send_turn(conversation);
-        return;
-    }
     buf_free(&conversation->body);
     if (!take_reply(conversation, result, &cause)) {
         if (!run->failed)
@@ -133,19 +94,51 @@ static void on_done(void *arg, const struct http_result *result)
         conversation->turn++;
         timer_after(&conversation->tool, run->client->tool_ns);
     } else {
-        buf_free(&conversation->context);
+        VEC_FREE(&conversation->context);
         run->live--;
     }
     if (run->failed || !run->live)
         event_base_loopbreak(run->client->base);
 }
 
-static const struct http_call_handler handler = {.done = on_done};
+static void send_turn(struct conversation *conversation)
+{
+    static const struct http_call_handler handler = {.done = on_done};
+    const struct run *run = conversation->run;
+    replay_make_prompt(run->work, conversation->turn, &conversation->context);
+    replay_write_body(run->work, conversation->turn, &conversation->context, &conversation->body);
+    struct buf headers = {0};
+    buf_printf(&headers, "Content-Type: application/json\r\nX-Tailgate-Wave: %s\r\n", run->name);
+    if (run->client->token)
+        buf_printf(&headers, "Authorization: Bearer %s\r\n", run->client->token);
+    replay_write_hints(run->work, conversation->turn, run->hinted, &headers);
+    struct str body = buf_str(&conversation->body);
+    struct http_request request = {.method = "POST",
+                                   .target = STR("/v1/completions"),
+                                   .headers = buf_str(&headers),
+                                   .body = &body,
+                                   .body_parts = 1,
+                                   .retry_stale = true};
+    conversation->call = http_call_start(run->client->origin, &request, &handler, conversation);
+    buf_free(&headers);
+}
+
+static void start_turns(void *arg)
+{
+    struct run *run = arg;
+    for (int i = 0; i < STARTS_AT_ONCE && run->due.count; i++) {
+        struct conversation *conversation = LIST_FIRST_OF(&run->due, struct conversation, link);
+        list_remove(&run->due, &conversation->link);
+        send_turn(conversation);
+    }
+    if (run->due.count)
+        timer_after(&run->starter, 1);
+}
 
 bool replay_wave(const struct replay_client *client, const struct replay_work *work, size_t first, const char *name,
                  struct replay_result *result, struct error *error)
 {
-    const struct turn *turns = input_turns(&work->input) + first;
+    const struct turn *turns = work->input.turns.items + first;
     size_t count = input_wave_end(&work->input, first) - first;
     struct run run = {client,           work,          name, turns + count, replay_may_hint(turns, count),
                       .result = result, .error = error};
@@ -168,7 +161,7 @@ bool replay_wave(const struct replay_client *client, const struct replay_work *w
     for (size_t i = 0; i < count; i++) {
         http_call_cancel(&conversations[i].call);
         timer_stop(&conversations[i].tool);
-        buf_free(&conversations[i].context);
+        VEC_FREE(&conversations[i].context);
         buf_free(&conversations[i].body);
     }
     free(conversations);

@@ -1,19 +1,11 @@
-/* Serves a simulated engine's admin routes, and holds what its dialects do alike, and /sim/ for tests. */
+/* What admin calls do alike in both dialects: labels, reloads, flushes and sleep. */
 #include "sim/engine/admin.h"
 
 #include "base/hash.h"
-#include "base/json/write.h"
-
-#include <stdlib.h>
+#include "sim/engine/reply_parts.h"
+#include "sim/engine/request.h"
 
 #define ENDING_FOLDER "/ending\"" /* This is how the quoted path of weights that end every sample ends. */
-
-struct postponed {
-    struct link link;
-    struct sim_engine *engine;
-    struct http_exchange *exchange;
-    const struct sim_route *route;
-};
 
 int sim_say(struct sim_call *call, int status, const char *text)
 {
@@ -61,7 +53,7 @@ int sim_reload(struct sim_engine *engine, struct str quoted_path, int failure_st
     LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link)
         for (uint32_t i = 0; i < generation->choice_count; i++)
             if (!generation->choices[i].finish)
-                sim_plan_end(&generation->choices[i]);
+                sim_choose_end(&generation->choices[i]);
     return 200;
 }
 
@@ -87,133 +79,4 @@ unsigned sim_parts_named(struct str tags)
     for (size_t i = 0; tags.ptr && i < COUNT_OF(names); i++)
         parts |= memmem(tags.ptr, tags.len, names[i], strlen(names[i])) ? 1U << i : 0;
     return parts ? parts : ~0U;
-}
-
-static int detokenize(struct sim_call *call)
-{
-    struct buf bytes = {0}, text = {0};
-    for (struct str rest = json_elements(json_get(call->json, "tokens")), id; json_next(&rest, NULL, &id);)
-        sim_token_bytes(json_count_or(id, 0), &bytes);
-    sim_repair_text(buf_str(&bytes), &text);
-    json_open_object(&call->out, NULL);
-    json_put_str(&call->out, sim_is_vllm(call->engine) ? "prompt" : "text", buf_str(&text));
-    json_close_object(&call->out);
-    buf_free(&bytes);
-    buf_free(&text);
-    return 200;
-}
-
-static int set_faults(struct sim_call *call)
-{
-    struct error error;
-    if (faults_parse(call->body, &call->engine->faults, &error))
-        return sim_say(call, 200, "{}");
-    http_format_error(&call->out, 400, "invalid_fault", error.text);
-    return 400;
-}
-
-static int state(struct sim_call *call)
-{
-    const struct sim_engine *engine = call->engine;
-    json_open_object(&call->out, NULL);
-    json_put_int(&call->out, "generations", (int64_t)engine->generations.count);
-    json_open_array(&call->out, "calls");
-    for (uint32_t rank = 0; rank < engine->options->ranks; rank++)
-        json_put_int(&call->out, NULL, (int64_t)engine->ranks[rank].calls);
-    json_close_array(&call->out);
-    json_put_int(&call->out, "aborts", (int64_t)engine->aborts);
-    json_put_int(&call->out, "disconnects", (int64_t)engine->disconnects);
-    json_put_int(&call->out, "reloads", (int64_t)engine->reloads);
-    json_put_int(&call->out, "flushes", (int64_t)engine->flushes);
-    json_put_text(&call->out, "weights_path", engine->weights_path);
-    json_put_bool(&call->out, "paused", engine->pause != SIM_RUNNING);
-    return sim_say(call, 200, "}");
-}
-
-static const struct sim_route shared_routes[] = {
-    {"/health", sim_health, 0},     {"/v1/models", sim_list_models, 0},
-    {"/detokenize", detokenize, 0}, {"/sim/faults", set_faults, SIM_POST},
-    {"/sim/state", state, 0},       {0},
-};
-
-static const struct sim_route *find_route(const struct sim_route *route, struct str path)
-{
-    while (route->path && !str_is(path, route->path))
-        route++;
-    return route->path ? route : NULL;
-}
-
-/* Returns 0 if the caller may use the route. */
-static int check_key(struct sim_call *call, const struct sim_route *route, struct str authorization)
-{
-    const char *key = call->engine->options->admin_key;
-    if (!key || !(route->traits & (SIM_TAKES_KEY | SIM_NEEDS_KEY)))
-        return 0;
-    if (strcmp(key, SIM_NO_ADMIN_KEY) != 0)
-        return str_skip(&authorization, "Bearer ") && str_is(authorization, key)
-                   ? 0
-                   : sim_say(call, 401, "{\"error\":\"Unauthorized\"}");
-    return route->traits & SIM_NEEDS_KEY
-               ? sim_say(call, 403, "{\"error\":\"This route is closed, since there is no --admin-api-key.\"}")
-               : 0;
-}
-
-/* Returns false if the route has to wait until the engine is idle. */
-static bool serve(struct sim_engine *engine, struct http_exchange *exchange, const struct sim_route *route)
-{
-    static const struct http_handler never_answered = {0};
-    const struct http_message *request = http_request_of(exchange);
-    struct str body = buf_str(&request->body);
-    struct sim_call call = {engine, http_query(request), json_parse(body, NULL), body, {0}};
-    if (route->traits & SIM_POST && !(route->traits & SIM_ABORTS))
-        sim_engine_catch_up(engine);
-    else
-        sim_engine_changed(engine);
-    int status = check_key(&call, route, http_header(request, "authorization"));
-    if (!status)
-        status = route->traits & SIM_POST && strcmp(request->method, "POST") != 0 ? 405 : route->answer(&call);
-    if (status > SIM_WHEN_IDLE)
-        http_reply(exchange, status,
-                   route->traits & SIM_PLAIN_TEXT && status == 200 ? STR("Content-Type: text/plain\r\n") : HTTP_JSON,
-                   buf_str(&call.out));
-    else if (status == SIM_NO_ANSWER)
-        http_accept(exchange, &never_answered, NULL);
-    buf_free(&call.out);
-    return status != SIM_WHEN_IDLE;
-}
-
-static void forget(void *arg)
-{
-    struct postponed *call = arg;
-    list_remove(&call->engine->postponed, &call->link);
-    timer_soon(&call->engine->idle_timer);
-    free(call);
-}
-
-void sim_admin_retry(void *arg)
-{
-    struct sim_engine *engine = arg;
-    LIST_FOR_EACH (call, &engine->postponed, struct postponed, link)
-        if (sim_is_idle(engine) && serve(engine, call->exchange, call->route))
-            forget(call);
-    sim_engine_changed(engine);
-}
-
-bool sim_admin(struct sim_engine *engine, struct http_exchange *exchange)
-{
-    static const struct http_handler handler = {.gone = forget};
-    struct str path = http_path(http_request_of(exchange));
-    const struct sim_route *route = find_route(shared_routes, path);
-    route = route ? route : find_route(sim_is_vllm(engine) ? sim_vllm_routes : sim_sglang_routes, path);
-    if (!route)
-        return false;
-    if (!serve(engine, exchange, route)) {
-        struct postponed *call = mem_zalloc(sizeof *call);
-        *call = (struct postponed){.engine = engine, .exchange = exchange, .route = route};
-        list_append(&engine->postponed, &call->link);
-        http_accept(exchange, &handler, call);
-    }
-    if (route->traits & SIM_POST)
-        sim_engine_changed(engine);
-    return true;
 }

@@ -27,14 +27,8 @@ struct sim_route {
     unsigned traits;
 };
 
-/* Each table ends with an empty row. */
+/* The tables of vllm.c and sglang.c. Each ends with an empty row. */
 extern const struct sim_route sim_vllm_routes[], sim_sglang_routes[];
-
-/* Returns false for a route that the dialect lacks. */
-bool sim_admin(struct sim_engine *engine, struct http_exchange *exchange);
-
-/* This is the engine's idle timer. */
-void sim_admin_retry(void *arg);
 
 /* Each of these two writes the answer, and returns its status. */
 int sim_say(struct sim_call *call, int status, const char *text);
@@ -56,10 +50,3 @@ bool sim_flush(struct sim_engine *engine);
 
 /* The parts of an engine that `tags` name. No tags name all. */
 unsigned sim_parts_named(struct str tags);
-
-/* server_adapters.c. The body names the adapter. These two return why they could not do it, or NULL. */
-const char *sim_adapter_load(struct sim_call *call);
-const char *sim_adapter_unload(struct sim_call *call);
-
-int sim_list_models(struct sim_call *call);
-void sim_adapters_free(struct sim_engine *engine);

@@ -1,10 +1,10 @@
-/* Inside one simulated engine. */
+/* The state of one simulated engine, and of its generations. */
 #pragma once
 
 #include "net/http_server.h"
 #include "protocol/body.h"
 #include "protocol/reply.h"
-#include "sim/engine/server.h"
+#include "sim/engine/options.h"
 #include "sim/engine/text.h"
 
 #define SIM_MODEL "simulated"
@@ -39,7 +39,7 @@ struct sim_rank {
 };
 
 struct sim_engine {
-    const struct sim_server_options *options;
+    const struct sim_engine_options *options;
     struct http_server *server;
     struct sim_rank *ranks;
     uint64_t started_ns, luck;
@@ -64,7 +64,7 @@ struct sim_choice {
     struct sequence sequence;
     struct sim_generation *generation;
     struct sim_sample sample;
-    struct buf tokens; /* uint32_t: the prompt, then the output that has been written out */
+    VEC(uint32_t) tokens; /* the prompt, then the output that has been written out */
     uint32_t prompt_tokens, limit;
     uint32_t stop_token; /* It is the last token that the choice is to make, or 0 if the limit comes first. */
     bool left_queue;     /* SGLang aborted it while it was not running, which gives a barer reply. */
@@ -97,12 +97,12 @@ struct sim_generation {
 
 static inline const uint32_t *sim_output(const struct sim_choice *choice)
 {
-    return (const uint32_t *)choice->tokens.ptr + choice->prompt_tokens;
+    return choice->tokens.items + choice->prompt_tokens;
 }
 
 static inline uint32_t sim_output_count(const struct sim_choice *choice)
 {
-    return (uint32_t)(choice->tokens.len / sizeof(uint32_t)) - choice->prompt_tokens;
+    return (uint32_t)choice->tokens.count - choice->prompt_tokens;
 }
 
 static inline bool sim_is_vllm(const struct sim_engine *engine)
@@ -114,41 +114,3 @@ static inline bool sim_is_idle(const struct sim_engine *engine)
 {
     return engine->generations.count == engine->at_door;
 }
-
-/* server_plan.c. Reads the body into choices. Returns 200, or the status with which the request is refused. */
-int sim_plan(struct sim_generation *generation, struct error *error);
-
-/* The token at this position of the choice's output, under the present weights, unless it is the stop token. */
-uint32_t sim_choice_token(const struct sim_choice *choice, uint32_t position);
-
-/* Works out where the choice ends under the present weights. */
-void sim_plan_end(struct sim_choice *choice);
-
-/* The most that a prompt and its output may add up to. */
-uint32_t sim_longest_sequence(const struct sim_engine *engine);
-
-/* server_generation.c */
-void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enum route route);
-
-/* The rank's timer. Brings it up to the present, and sends what is due. */
-void sim_rank_tick(void *arg); /* a struct sim_rank */
-
-/* Call the first before changing a pause, a sleep or a fault, and the second after. */
-void sim_engine_catch_up(struct sim_engine *engine);
-void sim_engine_changed(struct sim_engine *engine);
-
-/* Ends the generations whose id is, or with `by_prefix` begins with, `id`. They return what they have. */
-void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix);
-
-/* SGLang's way: an id that it does not know is kept for a while, in case its request is still to come. */
-void sim_abort_or_remember(struct sim_engine *engine, struct str id);
-
-/* server_replies.c. The frames of what is new, or the whole reply. */
-void sim_write_frames(struct sim_generation *generation, struct buf *out);
-void sim_write_reply(struct sim_generation *generation, struct buf *out);
-
-/* Call it before the label changes: the output so far keeps the old one. */
-void sim_close_spans(struct sim_engine *engine);
-
-/* server_adapters.c. Returns NULL for a name that was never loaded. */
-struct sim_adapter *sim_adapter_find(const struct sim_engine *engine, struct str quoted_name);

@@ -1,3 +1,4 @@
+/* Reads the list of faults, and counts each down as it strikes. */
 #include "sim/engine/faults.h"
 
 #include "base/settings.h"

@@ -1,4 +1,4 @@
-/* Faults that a simulated engine has to order. docs/engines.md says what each does. */
+/* Faults that a simulated engine can be told to have. docs/engines.md says what each does. */
 #pragma once
 
 #include "base/str.h"
@@ -22,8 +22,8 @@ struct faults {
     uint64_t left[FAULTS];
 };
 
-/* "drop:2,stall". One without a count lasts. */
+/* Reads a list such as "drop:2,stall". A fault without a count lasts. */
 bool faults_parse(struct str text, struct faults *faults, struct error *error);
 
-/* True if it is due, which uses one up. */
+/* True if the fault is due, which uses one up. */
 bool fault_strikes(struct faults *faults, enum fault fault);

@@ -1,6 +1,9 @@
 /* The life of a generation in a simulated engine: from its arrival, through the model, to its reply. */
+#include "sim/engine/generation.h"
+
 #include "base/hash.h"
-#include "sim/engine/engine.h"
+#include "sim/engine/replies.h"
+#include "sim/engine/request.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -18,7 +21,7 @@ static void generation_free(struct sim_generation *generation)
     for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
          choice++) {
         model_remove(&generation->rank->model, &choice->sequence);
-        buf_free(&choice->tokens);
+        VEC_FREE(&choice->tokens);
         buf_free(&choice->text);
         buf_free(&choice->bytes);
         buf_free(&choice->spans);
@@ -64,7 +67,7 @@ static void write_out(struct sim_choice *choice)
     for (uint32_t i = sim_output_count(choice); i < made; i++) {
         bool stops = choice->stop_token && i + 1 == choice->sequence.wanted_tokens;
         uint32_t token = stops ? choice->stop_token : sim_choice_token(choice, i);
-        buf_add(&choice->tokens, &token, sizeof token);
+        VEC_ADD(&choice->tokens, token);
         if (generation->body.route != ROUTE_VLLM_GENERATE && (!stops || shows_stop || choice->finish != FINISH_STOP))
             sim_token_bytes(token, &choice->bytes);
     }
@@ -305,7 +308,7 @@ void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enu
     body_start(&generation->body, route);
     struct error error;
     bool readable = body_finish(&generation->body, buf_str(&generation->message.body), &error);
-    int status = readable ? sim_plan(generation, &error) : 400;
+    int status = readable ? sim_read_request(generation, &error) : 400;
     list_append(&engine->generations, &generation->link);
     if (generation->body.streamed)
         list_append(&engine->streams, &generation->stream_link);

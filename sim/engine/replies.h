@@ -1,23 +1,8 @@
-/* What the writers of a simulated engine's replies share. */
+/* Writes the reply to a generation. */
 #pragma once
 
 #include "sim/engine/engine.h"
 
-/* The part of one choice that a message tells. */
-struct sim_view {
-    struct sim_choice *choice;
-    const struct body *body;
-    bool vllm;
-    uint32_t from, to; /* output tokens */
-    struct str text;
-};
-
-/* Writes a null member for each of `keys`, which are separated by spaces. It writes none for NULL. */
-void sim_put_nulls(struct buf *out, const char *keys);
-void sim_put_output_ids(struct buf *out, const char *key, const struct sim_view *view);
-void sim_put_experts(struct buf *out, const struct sim_view *view, struct str start_field);
-void sim_put_spans(struct buf *out, const struct sim_choice *choice);
-
-/* server_replies_sglang.c */
-void sim_put_sglang_versions(struct buf *out, const struct sim_choice *choice);
-void sim_put_sglang_message(struct buf *out, const struct sim_view *view);
+/* These write the frames of what is new, or the whole reply. */
+void sim_write_frames(struct sim_generation *generation, struct buf *out);
+void sim_write_reply(struct sim_generation *generation, struct buf *out);

@@ -1,6 +1,7 @@
 /* The messages of a simulated SGLang's own route, /generate. */
+#include "sim/engine/replies_sglang.h"
+
 #include "base/json/write.h"
-#include "sim/engine/replies.h"
 
 /* Once a choice has ended, its label is that of its last token, which need not be the engine's present one. */
 void sim_put_sglang_versions(struct buf *out, const struct sim_choice *choice)

@@ -1,6 +1,9 @@
-#include "base/hash.h"
-#include "base/settings.h"
-#include "sim/engine/admin.h"
+/* Starts the simulated engines, each on a port of its own, and runs them until a signal comes. */
+#include "sim/engine/server.h"
+
+#include "sim/engine/adapters.h"
+#include "sim/engine/generation.h"
+#include "sim/engine/routes.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -8,33 +11,7 @@
 
 #define MAX_BODY_BYTES (1024 * MIB)
 
-const char *sim_dialect_name(int dialect)
-{
-    static const char *const names[] = {"vllm", "sglang", NULL};
-    return names[dialect];
-}
-
-static void on_request(void *arg, struct http_exchange *exchange)
-{
-    struct sim_engine *engine = arg;
-    struct str path = http_path(http_request_of(exchange));
-    int route = choice_find(route_path, path);
-    enum route foreign = engine->options->dialect == SIM_VLLM ? ROUTE_SGLANG_GENERATE : ROUTE_VLLM_GENERATE;
-    if (!str_starts(path, "/sim/") && fault_strikes(&engine->faults, FAULT_HANG))
-        return;
-    if (route >= 0 && route != (int)foreign)
-        sim_generate(engine, exchange, (enum route)route);
-    else if (!sim_admin(engine, exchange))
-        http_reply(exchange, 404, HTTP_JSON, STR("{\"detail\":\"Not Found\"}"));
-}
-
-static void route_request(void *engine, struct http_exchange *exchange)
-{
-    static const struct http_handler handler = {.complete = on_request};
-    http_accept(exchange, &handler, engine);
-}
-
-static bool engine_start(struct sim_engine *engine, struct event_base *base, const struct sim_server_options *options,
+static bool engine_start(struct sim_engine *engine, struct event_base *base, const struct sim_engine_options *options,
                          uint32_t index, struct buf *urls, struct error *error)
 {
     *engine = (struct sim_engine){
@@ -57,8 +34,8 @@ static bool engine_start(struct sim_engine *engine, struct event_base *base, con
     if (endpoint.port && endpoint.port + index > UINT16_MAX)
         return FAIL(error, "--count engines do not fit between the port of --listen and 65535");
     endpoint.port = (uint16_t)(endpoint.port ? endpoint.port + index : 0);
-    engine->server = http_server_new(base, &endpoint,
-                                     &(struct http_server_options){MAX_BODY_BYTES, NULL, route_request, engine}, error);
+    engine->server = http_server_new(
+        base, &endpoint, &(struct http_server_options){MAX_BODY_BYTES, NULL, sim_route_request, engine}, error);
     buf_add_text(urls, index ? ",http://" : "http://");
     endpoint_format(&endpoint, urls);
     return engine->server != NULL;
@@ -84,7 +61,7 @@ static void on_signal(evutil_socket_t number, short what, void *base)
     event_base_loopbreak(base);
 }
 
-bool sim_serve(const struct sim_server_options *options, struct error *error)
+bool sim_serve(const struct sim_engine_options *options, struct error *error)
 {
     if (options->admin_key && options->dialect != SIM_SGLANG)
         return FAIL(error, "--admin-api-key needs --dialect sglang, since vLLM has no such key");

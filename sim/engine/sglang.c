@@ -1,6 +1,9 @@
 /* The admin routes of a simulated SGLang, with adapters allowed. */
 #include "base/json/write.h"
+#include "sim/engine/adapters.h"
 #include "sim/engine/admin.h"
+#include "sim/engine/generation.h"
+#include "sim/engine/request.h"
 
 static int refuse(struct sim_call *call, const char *message)
 {
@@ -179,12 +182,12 @@ static int report_adapters(struct sim_call *call, const char *problem)
 
 static int load_adapter(struct sim_call *call)
 {
-    return report_adapters(call, sim_adapter_load(call));
+    return report_adapters(call, sim_adapter_load(call->engine, call->json));
 }
 
 static int unload_adapter(struct sim_call *call)
 {
-    return report_adapters(call, sim_adapter_unload(call));
+    return report_adapters(call, sim_adapter_unload(call->engine, call->json));
 }
 
 #define ADMIN (SIM_POST | SIM_NEEDS_KEY)

@@ -1,3 +1,4 @@
+/* Draws lengths and tokens from hashes, and turns tokens into text as an engine's detokenizer does. */
 #include "sim/engine/text.h"
 
 #include "base/hash.h"
@@ -12,7 +13,7 @@
 #define WIDE_PERIOD 11
 #define WIDE_AT 5
 
-/* Of the logarithm. The prompt then explains 87% of the variance, as in reasoning models on mathematics. */
+/* With these spreads of the log of a length, the prompt explains 87% of the variance, as on mathematics. */
 #define PROMPT_SPREAD 0.9
 #define SAMPLE_SPREAD 0.35
 

@@ -1,6 +1,8 @@
 /* The admin routes of a simulated vLLM, in dev mode and with adapters allowed. */
 #include "base/json/write.h"
+#include "sim/engine/adapters.h"
 #include "sim/engine/admin.h"
+#include "sim/engine/generation.h"
 
 static struct str query_value(const struct sim_call *call, const char *key, const char *otherwise)
 {
@@ -167,13 +169,13 @@ static int abort_requests(struct sim_call *call)
 
 static int load_adapter(struct sim_call *call)
 {
-    const char *problem = sim_adapter_load(call);
+    const char *problem = sim_adapter_load(call->engine, call->json);
     return problem ? refuse(call, 400, problem) : sim_say(call, 200, "The adapter is loaded.");
 }
 
 static int unload_adapter(struct sim_call *call)
 {
-    const char *problem = sim_adapter_unload(call);
+    const char *problem = sim_adapter_unload(call->engine, call->json);
     return problem ? refuse(call, 404, problem) : sim_say(call, 200, "The adapter is unloaded.");
 }
 

@@ -1,4 +1,5 @@
-#include "sim/offline/simulation.h"
+/* Bounds a wave's time by its longest conversation, and by its work over the whole fleet. */
+#include "sim/offline/bound.h"
 
 #include <math.h>
 
@@ -23,9 +24,9 @@ static void add_turn(struct amount *amount, const struct turn *turn, double cach
     amount->stored_area += area - tokens * fmin(shared_tokens, turn->prompt_tokens);
 }
 
-double replay_lower_bound(const struct input *input, size_t first, size_t end, const struct replay_options *options)
+double wave_lower_bound(const struct input *input, size_t first, size_t end, const struct simulation_options *options)
 {
-    const struct turn *turns = input_turns(input), *opening = &turns[first];
+    const struct turn *turns = input->turns.items, *opening = &turns[first];
     struct amount all = {0}, path = {0};
     double longest = 0, tool_seconds = 0, rate = 0;
     for (size_t i = first; i < end; i++) {

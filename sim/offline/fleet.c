@@ -1,3 +1,4 @@
+/* Parses the value of --fleet, and checks that the model can run it. */
 #include "sim/offline/fleet.h"
 
 #include "base/settings.h"
@@ -72,7 +73,7 @@ static bool parse_hardware(struct str text, struct hardware *hardware, struct er
                 STR_ARG(text), MAX_STEP_SECONDS, MAX_TOKEN_SECONDS);
 }
 
-bool fleet_parse(struct str text, struct buf *fleet, struct error *error)
+bool fleet_parse(struct str text, hardware_vec *fleet, struct error *error)
 {
     for (struct str item; str_next(&text, ',', &item);) {
         struct str rest = item = str_trim(item), head;
@@ -85,10 +86,10 @@ bool fleet_parse(struct str text, struct buf *fleet, struct error *error)
         struct hardware hardware;
         if (!parse_hardware(item, &hardware, error))
             return false;
-        if (!count || count > MAX_REPLICAS - fleet->len / sizeof hardware)
+        if (!count || count > MAX_REPLICAS - fleet->count)
             return FAIL(error, "a fleet has from 1 to %d replicas", MAX_REPLICAS);
         while (count--)
-            buf_add(fleet, &hardware, sizeof hardware);
+            VEC_ADD(fleet, hardware);
     }
     return true;
 }

@@ -1,8 +1,7 @@
-/* The lengths that a simulation replays, from a CSV file or a trace dump. */
+/* The requests that `tailgate sim` and `tailgate replay` run, as lengths from a CSV file or a trace dump. */
 #pragma once
 
-#include "base/buf.h"
-#include "base/map.h"
+#include "base/str.h"
 #include "sim/model.h"
 
 #define INPUT_MAX_TOKENS 2000000
@@ -25,27 +24,15 @@ struct label {
 
 /* All zeros is an empty input. */
 struct input {
-    struct buf turns; /* struct turn; once loaded, by wave, group, sample and number */
-    struct buf fleet; /* struct hardware: what the daemon that wrote a trace had learned of its replicas */
+    VEC(struct turn) turns; /* once loaded, by wave, group, sample and number */
+    hardware_vec fleet;     /* what the daemon that wrote a trace had learned of its replicas */
     struct map labels;
     uint64_t skipped; /* requests without output */
     size_t wave_count;
     bool predicted; /* some request has a prediction */
 };
 
-/* Tells the format from the content. `max_tokens`, unless 0, replaces the limits in the file. */
-bool input_load(struct input *input, const char *path, uint32_t max_tokens, struct error *error);
 void input_free(struct input *input);
-
-static inline struct turn *input_turns(const struct input *input)
-{
-    return (struct turn *)input->turns.ptr;
-}
-
-static inline size_t input_count(const struct input *input)
-{
-    return input->turns.len / sizeof(struct turn);
-}
 
 /* The index after the last turn of the wave that holds turn `first`. */
 size_t input_wave_end(const struct input *input, size_t first);
@@ -61,9 +48,6 @@ static inline bool same_sample(const struct turn *a, const struct turn *b)
     return a->wave == b->wave && a->group == b->group && a->sample == b->sample;
 }
 
-/* For the readers. Labels of different `scope` differ, whatever their text. */
+/* These two are for the readers. Labels of different `scope` differ, whatever their text. */
 const struct label *input_label(struct input *input, struct str text, uint64_t scope);
 void input_add(struct input *input, struct turn turn);
-bool input_read_csv(struct input *input, struct str text, struct error *error);
-bool input_read_jsonl(struct input *input, struct str text, struct error *error);
-bool input_read_msgpack(struct input *input, const char *path, struct error *error);

@@ -1,5 +1,7 @@
 /* Lengths in a CSV file, as pandas, R and spreadsheets write them. What could be read in two ways is refused. */
-#include "sim/offline/input.h"
+#include "sim/offline/lengths_csv.h"
+
+#include "base/buf.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -220,7 +222,7 @@ static bool read_wave(struct input *input, const struct table *table, struct tur
     char *name = numbered ? mem_printf("%.15g", number) : str_dup(cell);
     turn->wave = input_label(input, str_from(name), WAVE);
     free(name);
-    const char *first = input_count(input) ? input_turns(input)->wave->text : turn->wave->text;
+    const char *first = input->turns.count ? input->turns.items->wave->text : turn->wave->text;
     if (numbered != (str_to_double(str_from(first), &number) && isfinite(number)))
         return FAIL(error,
                     "line %" PRIu64 ": wave \"%.*s\" follows wave \"%.100s\"; use numbers for all, or names for all",
@@ -265,34 +267,15 @@ static bool read_row(struct input *input, const struct table *table, struct erro
     return true;
 }
 
-/* Excel's "Unicode text" and PowerShell's redirection. Labels only need to stay distinct, so pairs are not joined. */
-static struct str from_utf16(struct str text, struct buf *out)
-{
-    bool big = str_skip(&text, "\xfe\xff");
-    if (!big && !str_skip(&text, "\xff\xfe"))
-        return text;
-    for (size_t i = 0; i + 1 < text.len; i += 2) {
-        unsigned unit = (unsigned)(uint8_t)text.ptr[i + !big] << 8 | (uint8_t)text.ptr[i + big];
-        if (unit >= 0x800)
-            buf_add_char(out, (char)(0xe0 | unit >> 12));
-        if (unit >= 0x80)
-            buf_add_char(out, (char)(unit >= 0x800 ? 0x80 | (unit >> 6 & 0x3f) : 0xc0 | unit >> 6));
-        buf_add_char(out, (char)(unit >= 0x80 ? 0x80 | (unit & 0x3f) : unit));
-    }
-    return buf_str(out);
-}
-
 bool input_read_csv(struct input *input, struct str text, struct error *error)
 {
-    struct buf decoded = {0};
     struct table table;
-    bool sound = find_header(&table, from_utf16(text, &decoded), error);
+    bool sound = find_header(&table, text, error);
     while (sound && next_row(&table)) {
         bool note = table.cell_count < table.header_count &&
                     (str_starts(table.cells[0], "#") || str_starts(table.cells[0], "```"));
         if (table.cell_count && !note && !names(cell_of(&table, OUTPUT), column_names[OUTPUT])) /* joined files */
             sound = read_row(input, &table, error);
     }
-    buf_free(&decoded);
     return sound;
 }

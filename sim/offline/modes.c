@@ -1,3 +1,4 @@
+/* Runs each row of the table of sync modes, and writes it as text or JSON. */
 #include "sim/offline/modes.h"
 
 #include "sim/offline/trainer.h"
@@ -15,7 +16,8 @@ struct row {
 
 bool modes_wanted(const struct trainer *trainer)
 {
-    return trainer->train_ns || trainer->transfer_ns || trainer->look_ahead || trainer->steps || trainer->modes;
+    return trainer->train_ns || trainer->transfer_ns || trainer->look_ahead || trainer->training_steps ||
+           trainer->modes;
 }
 
 /* Whole laps of the input give every row the same waves, wherever its warm-up ends. */
@@ -26,24 +28,25 @@ static struct trainer with_defaults(struct trainer given, size_t wave_count)
         .train_ns = given.train_ns ? given.train_ns : DEFAULT_TRAIN_NS,
         .transfer_ns = given.transfer_ns ? given.transfer_ns : DEFAULT_TRANSFER_NS,
         .look_ahead = MAX(given.look_ahead, 1),
-        .steps = given.steps ? given.steps : (uint32_t)(laps * wave_count),
+        .training_steps = given.training_steps ? given.training_steps : (uint32_t)(laps * wave_count),
         .modes = given.modes ? given.modes : ~0U,
     };
 }
 
-static struct row run_row(const struct input *input, const struct replay_options *options,
+static struct row run_row(const struct input *input, const struct simulation_options *options,
                           const struct trainer *trainer, const struct policy *policy, int mode, uint32_t orders)
 {
     struct row row = {.mode = sync_mode_name(mode), .look_ahead = trainer->look_ahead};
     for (uint32_t order = 0; order < orders; order++)
-        replay_train(input, options, trainer, policy, (enum sync_mode)mode, order, &row.sum);
+        simulate_training(input, options, trainer, policy, (enum sync_mode)mode, order, &row.sum);
     return row;
 }
 
 static void write_row(const struct row *row, const struct row *baseline, bool as_json, struct buf *out)
 {
     const struct training *sum = &row->sum;
-    double pace = sum->steps * 3600 / sum->fleet.seconds, speedup = baseline->sum.fleet.seconds / sum->fleet.seconds;
+    double pace = sum->training_steps * 3600 / sum->fleet.seconds,
+           speedup = baseline->sum.fleet.seconds / sum->fleet.seconds;
     double staleness = sum->staleness_sum / sum->tokens, mixed = sum->mixed_samples / sum->samples;
     double idle = sum->fleet.idle_seconds / sum->fleet.seconds, prefilled = sum->fleet.prefilled_tokens / sum->samples;
     if (as_json)
@@ -57,7 +60,7 @@ static void write_row(const struct row *row, const struct row *baseline, bool as
                    speedup, staleness, sum->worst_staleness, 100 * mixed, 100 * idle, prefilled);
 }
 
-void modes_write(const struct input *input, const struct replay_options *options, const struct trainer *given,
+void modes_write(const struct input *input, const struct simulation_options *options, const struct trainer *given,
                  const struct policy *policy, uint32_t orders, bool as_json, struct buf *out)
 {
     struct trainer trainer = with_defaults(*given, input->wave_count), in_turn = trainer;
@@ -66,7 +69,7 @@ void modes_write(const struct input *input, const struct replay_options *options
         buf_printf(out,
                    "Simulated: %u step%s on %zu replica%s under %s. Training takes %g s, and a transfer %g s.\n\n"
                    "%-8s %6s %14s %9s %10s %6s %8s %7s %10s\n",
-                   trainer.steps, trainer.steps == 1 ? "" : "s", options->replica_count,
+                   trainer.training_steps, trainer.training_steps == 1 ? "" : "s", options->replica_count,
                    options->replica_count == 1 ? "" : "s", policy->name, ns_to_seconds(trainer.train_ns),
                    ns_to_seconds(trainer.transfer_ns), "mode", "ahead", "waves an hour", "speed-up", "staleness",
                    "worst", "mixed", "idle", "prefilled");

@@ -1,8 +1,10 @@
 /*
+ * The events of a simulation: calls, answers, aborts, decode steps and polls.
+ *
  * The scheduler sees what the daemon would show it, as late as the daemon would: a call takes half a round trip to
  * reach its engine and its answer another half, and progress is known only from polls and answers.
  */
-#include "sim/offline/state.h"
+#include "sim/offline/simulation.h"
 
 #include <assert.h>
 #include <math.h>
@@ -23,34 +25,36 @@ const struct policy policy_pinned_groups = {"pinned_groups", .uncapped = true, .
 
 static bool sooner(const struct heap_node *left, const struct heap_node *right)
 {
-    const struct event *a = CONTAINER_OF(left, struct event, node), *b = CONTAINER_OF(right, struct event, node);
+    const struct simulation_event *a = CONTAINER_OF(left, struct simulation_event, node),
+                                  *b = CONTAINER_OF(right, struct simulation_event, node);
     return a->at_ns != b->at_ns ? a->at_ns < b->at_ns : a->serial < b->serial;
 }
 
-static void cancel(struct replay *r, struct event *event)
+static void cancel(struct simulation *sim, struct simulation_event *event)
 {
     if (event->pending)
-        heap_remove(&r->events, &event->node);
+        heap_remove(&sim->events, &event->node);
     event->pending = false;
 }
 
-void replay_schedule(struct replay *r, struct event *event, enum event_kind kind, uint64_t at_ns)
+void simulation_schedule(struct simulation *sim, struct simulation_event *event, enum event_kind kind, uint64_t at_ns)
 {
-    cancel(r, event);
-    *event = (struct event){.kind = kind, .pending = true, .at_ns = MAX(at_ns, r->now_ns), .serial = ++r->last_serial};
-    heap_push(&r->events, &event->node);
+    cancel(sim, event);
+    *event = (struct simulation_event){
+        .kind = kind, .pending = true, .at_ns = MAX(at_ns, sim->now_ns), .serial = ++sim->last_serial};
+    heap_push(&sim->events, &event->node);
 }
 
-static void travel(struct replay *r, struct event *event, enum event_kind kind)
+static void travel(struct simulation *sim, struct simulation_event *event, enum event_kind kind)
 {
-    replay_schedule(r, event, kind, r->now_ns + r->options->round_trip_ns / 2);
+    simulation_schedule(sim, event, kind, sim->now_ns + sim->options->round_trip_ns / 2);
 }
 
 /* Puts down the call's tokens, as far as they are new, to the weights that the engine holds. */
-static void count_tokens(const struct replay_engine *engine, struct sequence *sequence)
+static void count_tokens(const struct modelled_engine *engine, struct sequence *sequence)
 {
     struct episode *episode = CONTAINER_OF(sequence, struct episode, sequence);
-    struct replay_wave *wave = episode->wave;
+    struct sent_wave *wave = episode->wave;
     uint32_t tokens = model_made(&engine->model, sequence) - episode->counted_tokens;
     if (!tokens)
         return;
@@ -62,37 +66,37 @@ static void count_tokens(const struct replay_engine *engine, struct sequence *se
     wave->version_sum += (double)tokens * engine->version;
 }
 
-static void send_answer(struct replay *r, const struct replay_engine *engine, struct sequence *sequence)
+static void send_answer(struct simulation *sim, const struct modelled_engine *engine, struct sequence *sequence)
 {
     count_tokens(engine, sequence);
-    travel(r, &CONTAINER_OF(sequence, struct episode, sequence)->travel, EVENT_ANSWER);
+    travel(sim, &CONTAINER_OF(sequence, struct episode, sequence)->travel, EVENT_ANSWER);
 }
 
 /* Brings the engine up to the present, and sends off the answers that it has. Call it after changing the batch, too. */
-static void run_engine(struct replay *r, struct replay_engine *engine, double at_least)
+static void run_engine(struct simulation *sim, struct modelled_engine *engine, double at_least)
 {
-    model_advance(&engine->model, fmax(ns_to_seconds(r->now_ns), at_least));
+    model_advance(&engine->model, fmax(ns_to_seconds(sim->now_ns), at_least));
     for (struct sequence *done; (done = model_take_finished(&engine->model));)
-        send_answer(r, engine, done);
+        send_answer(sim, engine, done);
     double next = model_next_event(&engine->model);
     if (isfinite(next))
-        replay_schedule(r, &engine->step, EVENT_STEP, (uint64_t)fmin(ceil(next * (double)SECOND), 0x1p63));
+        simulation_schedule(sim, &engine->step, EVENT_STEP, (uint64_t)fmin(ceil(next * (double)SECOND), 0x1p63));
     else
-        cancel(r, &engine->step);
+        cancel(sim, &engine->step);
 }
 
-void replay_set_paused(struct replay *r, struct replay_engine *engine, bool paused)
+void simulation_set_paused(struct simulation *sim, struct modelled_engine *engine, bool paused)
 {
     const struct hardware *hardware = &engine->model.hardware;
-    run_engine(r, engine, 0);
+    run_engine(sim, engine, 0);
     engine->model.frozen = paused;
-    run_engine(r, engine, 0);
-    sched_set_replica(r->sched, r->now_ns, engine->replica,
+    run_engine(sim, engine, 0);
+    sched_set_replica(sim->sched, sim->now_ns, engine->replica,
                       (struct replica_spec){paused ? REPLICA_DOWN : REPLICA_OPEN, 1, hardware->slots,
                                             hardware->kv_tokens, true, true});
 }
 
-void replay_load_weights(struct replay_engine *engine, uint32_t version)
+void simulation_load_weights(struct modelled_engine *engine, uint32_t version)
 {
     model_flush(&engine->model);
     LIST_FOR_EACH (sequence, &engine->model.waiting, struct sequence, link)
@@ -101,17 +105,17 @@ void replay_load_weights(struct replay_engine *engine, uint32_t version)
 }
 
 /* The prompt's text only has to begin as the turn before it did, and as its siblings do. */
-static void submit(struct replay *r, struct episode *episode)
+static void submit(struct simulation *sim, struct episode *episode)
 {
     const struct turn *turn = episode->turn;
-    r->prompt.len = 0;
+    sim->prompt.len = 0;
     for (const struct turn *part = episode->first; part <= turn; part++) {
         uint64_t block[TURN_BYTES / sizeof(uint64_t)] = {turn->group->order, part == episode->first ? 0 : part->line,
                                                          episode->wave->lap};
-        buf_add(&r->prompt, block, sizeof block);
+        buf_add(&sim->prompt, block, sizeof block);
     }
     struct job_spec spec = {
-        .prompt = buf_str(&r->prompt),
+        .prompt = buf_str(&sim->prompt),
         .wave = episode->wave->name,
         .group = turn->group->text,
         .width = 1,
@@ -119,17 +123,17 @@ static void submit(struct replay *r, struct episode *episode)
         .max_tokens = turn->max_tokens ? turn->max_tokens : NO_TOKEN_LIMIT,
         .predicted_tokens = turn->predicted_tokens,
         .exact_tokens = turn->output_tokens,
-        .resumable = r->options->cutting != CUT_NEVER,
-        .abortable = r->options->cutting == CUT_BY_ABORT,
+        .resumable = sim->options->cutting != CUT_NEVER,
+        .abortable = sim->options->cutting == CUT_BY_ABORT,
     };
-    sched_submit(r->sched, r->now_ns, &episode->job, &spec);
+    sched_submit(sim->sched, sim->now_ns, &episode->job, &spec);
 }
 
-static void send_call(struct replay *r, struct episode *episode, uint32_t chunk_tokens)
+static void send_call(struct simulation *sim, struct episode *episode, uint32_t chunk_tokens)
 {
     const struct turn *turn = episode->turn;
     uint32_t left = turn->output_tokens - episode->job.held_tokens;
-    bool shares = r->options->shares_prompts && episode->shared_tokens <= turn->prompt_tokens;
+    bool shares = sim->options->shares_prompts && episode->shared_tokens <= turn->prompt_tokens;
     episode->sequence = (struct sequence){
         .prompt_tokens = turn->prompt_tokens + episode->job.held_tokens,
         .wanted_tokens = chunk_tokens ? MIN(chunk_tokens, left) : left,
@@ -138,209 +142,221 @@ static void send_call(struct replay *r, struct episode *episode, uint32_t chunk_
         .shared_tokens = shares ? episode->shared_tokens : 0,
     };
     episode->counted_tokens = 0;
-    r->calls++;
-    travel(r, &episode->travel, EVENT_DELIVER);
+    sim->calls++;
+    travel(sim, &episode->travel, EVENT_DELIVER);
 }
 
-static void record_ending(struct replay *r, struct episode *episode, bool truncated)
+static void record_ending(struct simulation *sim, struct episode *episode, bool truncated)
 {
     struct request_record request = {
         .job = &episode->job,
         .route = "simulated",
-        .placements = (const struct placement *)episode->placements.ptr,
-        .placement_count = episode->placements.len / sizeof(struct placement),
+        .placements = episode->placements.items,
+        .placement_count = episode->placements.count,
         .status = 200,
         .finish_reason = truncated ? "length" : "stop",
         .prompt_tokens = episode->turn->prompt_tokens,
         .output_tokens = episode->turn->output_tokens,
     };
-    record_request(r->records, &r->context, r->now_ns, &request);
-    buf_free(&episode->placements);
+    record_request(sim->records, &sim->context, sim->now_ns, &request);
+    VEC_FREE(&episode->placements);
 }
 
-static void take_answer(struct replay *r, struct episode *episode)
+static void take_answer(struct simulation *sim, struct episode *episode)
 {
     struct job *job = &episode->job;
     const struct turn *turn = episode->turn;
     uint32_t made = episode->sequence.made_tokens;
     bool finished = job->held_tokens + made == turn->output_tokens, truncated = turn->output_tokens == turn->max_tokens;
-    cancel(r, &episode->abort);
-    if (r->records) {
-        struct placement placement = {job->replica, NULL, finished ? "finished" : "cut", job->sent_ns, r->now_ns,
+    cancel(sim, &episode->abort);
+    if (sim->records) {
+        struct placement placement = {job->replica, NULL, finished ? "finished" : "cut", job->sent_ns, sim->now_ns,
                                       made,         false};
-        buf_add(&episode->placements, &placement, sizeof placement);
+        VEC_ADD(&episode->placements, placement);
     }
     if (!finished) {
-        sched_requeue(r->sched, r->now_ns, job, made, REQUEUE_CUT);
+        sched_requeue(sim->sched, sim->now_ns, job, made, REQUEUE_CUT);
         return;
     }
-    sched_end(r->sched, r->now_ns, job,
+    sched_end(sim->sched, sim->now_ns, job,
               &(struct job_result){truncated ? JOB_TRUNCATED : JOB_FINISHED, turn->output_tokens});
-    if (r->records)
-        record_ending(r, episode, truncated);
-    if (turn + 1 < r->end && same_sample(turn, turn + 1)) {
+    if (sim->records)
+        record_ending(sim, episode, truncated);
+    if (turn + 1 < sim->end && same_sample(turn, turn + 1)) {
         episode->turn++;
-        replay_schedule(r, &episode->travel, EVENT_ARRIVE, r->now_ns + r->options->round_trip_ns + r->options->tool_ns);
+        simulation_schedule(sim, &episode->travel, EVENT_ARRIVE,
+                            sim->now_ns + sim->options->round_trip_ns + sim->options->tool_ns);
     } else {
         episode->wave->mixed_episodes += episode->first_version != episode->last_version;
         episode->wave->episodes_left--;
     }
 }
 
-static void change_batch(struct replay *r, struct episode *episode, bool add)
+static void change_batch(struct simulation *sim, struct episode *episode, bool add)
 {
-    struct replay_engine *engine = &r->engines[episode->job.replica->id];
-    run_engine(r, engine, 0);
+    struct modelled_engine *engine = &sim->engines[episode->job.replica->id];
+    run_engine(sim, engine, 0);
     if (add) {
         model_add(&engine->model, &episode->sequence);
     } else if (episode->sequence.state != SEQUENCE_OUTSIDE) {
         model_remove(&engine->model, &episode->sequence);
-        send_answer(r, engine, &episode->sequence);
+        send_answer(sim, engine, &episode->sequence);
     }
-    run_engine(r, engine, 0);
+    run_engine(sim, engine, 0);
 }
 
-static void poll_engine(struct replay *r, struct replay_engine *engine)
+static void poll_engine(struct simulation *sim, struct modelled_engine *engine)
 {
     const struct model *model = &engine->model;
-    run_engine(r, engine, 0);
+    run_engine(sim, engine, 0);
     struct replica_sample sample = {(double)model->running.count, (double)model->waiting.count,
                                     (double)model->kv_used / model->hardware.kv_tokens, (double)model->generated_tokens,
                                     (double)model->preemptions};
     if (!model->frozen) /* the daemon does not poll an engine that it is updating */
-        sched_sample(r->sched, r->now_ns, engine->replica, &sample);
-    if (r->records)
-        record_step(r->records, &r->context, r->now_ns,
+        sched_sample(sim->sched, sim->now_ns, engine->replica, &sample);
+    if (sim->records)
+        record_step(sim->records, &sim->context, sim->now_ns,
                     &(struct step_record){.replica = engine->replica, .state = "ready", .polled = true});
-    replay_schedule(r, &engine->poll, EVENT_POLL, r->now_ns + r->options->poll_ns);
+    simulation_schedule(sim, &engine->poll, EVENT_POLL, sim->now_ns + sim->options->poll_ns);
 }
 
-static void handle(struct replay *r, struct event *event)
+static void handle(struct simulation *sim, struct simulation_event *event)
 {
     switch (event->kind) {
     case EVENT_ARRIVE:
-        submit(r, CONTAINER_OF(event, struct episode, travel));
+        submit(sim, CONTAINER_OF(event, struct episode, travel));
         break;
     case EVENT_DELIVER:
-        change_batch(r, CONTAINER_OF(event, struct episode, travel), true);
+        change_batch(sim, CONTAINER_OF(event, struct episode, travel), true);
         break;
     case EVENT_ABORT:
-        change_batch(r, CONTAINER_OF(event, struct episode, abort), false);
+        change_batch(sim, CONTAINER_OF(event, struct episode, abort), false);
         break;
     case EVENT_ANSWER:
-        take_answer(r, CONTAINER_OF(event, struct episode, travel));
+        take_answer(sim, CONTAINER_OF(event, struct episode, travel));
         break;
     case EVENT_STEP: {
-        struct replay_engine *engine = CONTAINER_OF(event, struct replay_engine, step);
-        run_engine(r, engine, model_next_event(&engine->model)); /* whatever the rounding to nanoseconds */
+        struct modelled_engine *engine = CONTAINER_OF(event, struct modelled_engine, step);
+        run_engine(sim, engine, model_next_event(&engine->model)); /* whatever the rounding to nanoseconds */
         break;
     }
     case EVENT_POLL:
-        poll_engine(r, CONTAINER_OF(event, struct replay_engine, poll));
+        poll_engine(sim, CONTAINER_OF(event, struct modelled_engine, poll));
         break;
     case EVENT_WAKE:
         break;
     }
 }
 
-void replay_decide(struct replay *r)
+void simulation_decide(struct simulation *sim)
 {
-    for (struct decision decision; sched_next(r->sched, r->now_ns, &decision);) {
+    for (struct decision decision; sched_next(sim->sched, sim->now_ns, &decision);) {
         assert(decision.kind != DECIDE_GIVE_UP);
         if (decision.kind == DECIDE_SEND) {
-            send_call(r, CONTAINER_OF(decision.job, struct episode, job), decision.chunk_tokens);
+            send_call(sim, CONTAINER_OF(decision.job, struct episode, job), decision.chunk_tokens);
         } else if (decision.kind == DECIDE_CUT) {
-            travel(r, &CONTAINER_OF(decision.job, struct episode, job)->abort, EVENT_ABORT);
-        } else if (r->records) {
+            travel(sim, &CONTAINER_OF(decision.job, struct episode, job)->abort, EVENT_ABORT);
+        } else if (sim->records) {
             struct wave_summary summary =
-                wave_stats_summarise(&decision.wave->stats, r->sched->replicas, r->sched->replica_count);
-            record_wave(r->records, &r->context, decision.wave, &summary, NULL);
+                wave_stats_summarise(&decision.wave->stats, sim->sched->replicas, sim->sched->replica_count);
+            record_wave(sim->records, &sim->context, decision.wave, &summary, NULL);
         }
     }
-    uint64_t wake_ns = sched_wake_ns(r->sched);
-    if (wake_ns && !(r->wake.pending && r->wake.at_ns == wake_ns))
-        replay_schedule(r, &r->wake, EVENT_WAKE, wake_ns);
+    uint64_t wake_ns = sched_wake_ns(sim->sched);
+    if (wake_ns && !(sim->wake.pending && sim->wake.at_ns == wake_ns))
+        simulation_schedule(sim, &sim->wake, EVENT_WAKE, wake_ns);
 }
 
-void replay_turn(struct replay *r)
+void simulation_advance(struct simulation *sim)
 {
     bool told = false;
-    r->now_ns = CONTAINER_OF(heap_top(&r->events), struct event, node)->at_ns;
-    for (struct heap_node *top; (top = heap_top(&r->events));) {
-        struct event *event = CONTAINER_OF(top, struct event, node);
-        if (event->at_ns > r->now_ns)
+    sim->now_ns = CONTAINER_OF(heap_top(&sim->events), struct simulation_event, node)->at_ns;
+    for (struct heap_node *top; (top = heap_top(&sim->events));) {
+        struct simulation_event *event = CONTAINER_OF(top, struct simulation_event, node);
+        if (event->at_ns > sim->now_ns)
             break;
-        cancel(r, event);
+        cancel(sim, event);
         told |= event->kind != EVENT_DELIVER && event->kind != EVENT_ABORT && event->kind != EVENT_STEP;
-        handle(r, event);
+        handle(sim, event);
     }
     if (told)
-        replay_decide(r);
+        simulation_decide(sim);
 }
 
 static const char *engine_name(void *arg, const struct replica *replica)
 {
-    return ((struct replay_engine *)arg)[replica->id].name;
+    return ((struct modelled_engine *)arg)[replica->id].name;
 }
 
-static void start_engine(struct replay *r, size_t index)
+static void start_engine(struct simulation *sim, size_t index)
 {
-    const struct replay_options *options = r->options;
-    struct replay_engine *engine = &r->engines[index];
+    const struct simulation_options *options = sim->options;
+    struct modelled_engine *engine = &sim->engines[index];
     model_init(&engine->model, options->fleet[index]);
     snprintf(engine->name, sizeof engine->name, "replica-%zu", index);
-    engine->replica = sched_add_replica(r->sched);
-    replay_set_paused(r, engine, false);
+    engine->replica = sched_add_replica(sim->sched);
+    simulation_set_paused(sim, engine, false);
     if (options->poll_ns)
-        replay_schedule(r, &engine->poll, EVENT_POLL, r->now_ns + options->poll_ns * index / options->replica_count);
+        simulation_schedule(sim, &engine->poll, EVENT_POLL,
+                            sim->now_ns + options->poll_ns * index / options->replica_count);
 }
 
-struct replay *replay_new(const struct input *input, const struct replay_options *options, const struct policy *policy,
-                          uint64_t shuffle, struct buf *records)
+struct simulation *simulation_new(const struct input *input, const struct simulation_options *options,
+                                  const struct policy *policy, uint64_t shuffle, struct buf *records)
 {
     struct sched_options sched_options = {.own_policy = policy,
                                           .wave_max_requests = UINT32_MAX,
                                           .wave_gap_ns = options->tool_ns + 2 * options->round_trip_ns + 1};
-    struct replay *r = mem_zalloc(sizeof *r);
-    *r = (struct replay){
+    struct simulation *sim = mem_zalloc(sizeof *sim);
+    *sim = (struct simulation){
         .options = options,
         .input = input,
-        .end = input_turns(input) + input_count(input),
+        .end = input->turns.items + input->turns.count,
         .shuffle = shuffle << 32, /* keeps the streams of two seeds apart */
         .history = {.capacity = UINT32_MAX, .decay = HISTORY_DECAY},
-        .engines = mem_zalloc(options->replica_count * sizeof(struct replay_engine)),
+        .engines = mem_zalloc(options->replica_count * sizeof(struct modelled_engine)),
         .events.before = sooner,
         .now_ns = 1, /* 0 stands for never */
         .records = records,
     };
-    r->sched = sched_new(&sched_options, &r->history, 0);
-    r->context = (struct record_context){r->sched, "simulated", 0, engine_name, r->engines};
+    sim->sched = sched_new(&sched_options, &sim->history, 0);
+    sim->context = (struct record_context){sim->sched, "simulated", 0, engine_name, sim->engines};
     for (size_t i = 0; i < options->replica_count; i++)
-        start_engine(r, i);
-    return r;
+        start_engine(sim, i);
+    return sim;
 }
 
-void replay_free(struct replay *r)
+void simulation_free(struct simulation *sim)
 {
-    for (size_t i = 0; i < r->options->replica_count; i++)
-        model_free(&r->engines[i].model);
-    sched_free(r->sched);
-    history_free(&r->history);
-    heap_free(&r->events);
-    buf_free(&r->prompt);
-    free(r->engines);
-    free(r);
+    for (size_t i = 0; i < sim->options->replica_count; i++)
+        model_free(&sim->engines[i].model);
+    sched_free(sim->sched);
+    history_free(&sim->history);
+    heap_free(&sim->events);
+    buf_free(&sim->prompt);
+    free(sim->engines);
+    free(sim);
 }
 
-struct wave_outcome replay_totals(const struct replay *r)
+void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, double weight)
 {
-    struct wave_outcome sum = {.seconds = ns_to_seconds(r->now_ns), .calls = r->calls};
-    for (size_t i = 0; i < r->options->replica_count; i++) {
-        const struct model *model = &r->engines[i].model;
+    into->seconds += weight * from->seconds;
+    into->calls += weight * from->calls;
+    into->preemptions += weight * from->preemptions;
+    into->prefilled_tokens += weight * from->prefilled_tokens;
+    into->generated_tokens += weight * from->generated_tokens;
+    into->idle_seconds += weight * from->idle_seconds;
+}
+
+struct wave_outcome simulation_totals(const struct simulation *sim)
+{
+    struct wave_outcome sum = {.seconds = ns_to_seconds(sim->now_ns), .calls = sim->calls};
+    for (size_t i = 0; i < sim->options->replica_count; i++) {
+        const struct model *model = &sim->engines[i].model;
         sum.preemptions += model->preemptions;
         sum.prefilled_tokens += model->prefilled_tokens;
         sum.generated_tokens += model->generated_tokens;
-        sum.idle_seconds += model_idle_seconds(model, sum.seconds) / (double)r->options->replica_count;
+        sum.idle_seconds += model_idle_seconds(model, sum.seconds) / (double)sim->options->replica_count;
     }
     return sum;
 }

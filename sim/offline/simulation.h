@@ -1,28 +1,66 @@
 /* Runs recorded lengths through the daemon's own scheduler and the engine model, in simulated time. */
 #pragma once
 
-#include "scheduler/policies.h"
 #include "sim/offline/input.h"
+#include "sim/offline/options.h"
+#include "trace/record.h"
 
-enum cutting { CUT_BY_ABORT, CUT_BY_CHUNK, CUT_NEVER };
+enum event_kind { EVENT_ARRIVE, EVENT_DELIVER, EVENT_ABORT, EVENT_ANSWER, EVENT_STEP, EVENT_POLL, EVENT_WAKE };
 
-struct trainer {
-    uint64_t train_ns;
-    uint64_t transfer_ns; /* of one round of a sync, however many replicas are in it */
-    uint32_t look_ahead;  /* waves that are out beyond the one that is trained on next */
-    uint32_t steps;       /* that are measured */
-    unsigned modes;       /* a bit for each enum sync_mode in the table */
+struct simulation_event {
+    struct heap_node node;
+    enum event_kind kind;
+    bool pending;
+    uint64_t at_ns, serial;
 };
 
-struct replay_options {
-    const struct hardware *fleet;
-    size_t replica_count;
-    int cutting;
-    bool shares_prompts;    /* siblings on one replica compute and store their prompt once */
-    uint64_t round_trip_ns; /* of a call to an engine */
-    uint64_t arrival_ns;    /* from a wave's first request to its last */
-    uint64_t poll_ns;       /* 0 for engines without metrics */
-    uint64_t tool_ns;       /* between two turns of a conversation */
+/* One sample, and the request of its present turn. */
+struct episode {
+    struct job job;
+    struct sequence sequence;
+    struct simulation_event travel, abort;
+    struct sent_wave *wave;
+    const struct turn *first, *turn;
+    size_t group_index;
+    uint32_t shared_tokens;
+    uint32_t counted_tokens;              /* how many of this call's tokens have been put down to a version */
+    uint32_t first_version, last_version; /* the lowest and the highest that made a token */
+    VEC(struct placement) placements;
+};
+
+struct sent_wave {
+    struct link link; /* for whoever sent the wave to list it by */
+    char *name;
+    size_t lap;   /* times that the input had been used up before. No prompt recurs in another lap */
+    uint64_t key; /* this and the next episode_count - 1 numbers are no other wave's */
+    struct episode *episodes;
+    size_t episode_count, episodes_left, mixed_episodes;
+    double tokens, version_sum; /* the sum is over tokens */
+    uint32_t oldest_version;
+};
+
+struct modelled_engine {
+    struct model model;
+    struct simulation_event step, poll;
+    struct replica *replica;
+    uint32_t version; /* of the weights that it holds, which the scheduler is never told */
+    char name[32];
+};
+
+struct simulation {
+    const struct simulation_options *options;
+    const struct input *input;
+    const struct turn *end;
+    size_t turns_sent;
+    uint64_t shuffle;
+    struct history history;
+    struct sched *sched;
+    struct modelled_engine *engines;
+    struct heap events;
+    struct simulation_event wake, trainer_wake;
+    uint64_t now_ns, last_serial, calls;
+    struct buf prompt, *records;
+    struct record_context context;
 };
 
 struct wave_outcome {
@@ -35,12 +73,22 @@ void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, dou
 /* Sends each group to one replica, in turn, as prefix-affinity routers and sharded trainers do. */
 extern const struct policy policy_pinned_groups;
 
-/*
- * Runs the waves one after another, with one history, and fills an outcome for each. A `shuffle` other than 0 seeds
- * another order of arrival. Trace records are appended to `records`, unless it is NULL.
- */
-void replay_run(const struct input *input, const struct replay_options *options, const struct policy *policy,
-                uint64_t shuffle, struct wave_outcome *outcomes, struct buf *records);
+struct simulation *simulation_new(const struct input *input, const struct simulation_options *options,
+                                  const struct policy *policy, uint64_t shuffle, struct buf *records);
+void simulation_free(struct simulation *sim);
+void simulation_schedule(struct simulation *sim, struct simulation_event *event, enum event_kind kind, uint64_t at_ns);
 
-/* The longest conversation alone, or all the work spread perfectly, for turns [first, end). Not always attainable. */
-double replay_lower_bound(const struct input *input, size_t first, size_t end, const struct replay_options *options);
+/* Goes to the next instant at which anything happens, and handles all of it as one pass of the daemon's loop. */
+void simulation_advance(struct simulation *sim);
+
+/* Carries out the scheduler's decisions. simulation_advance() does that itself. */
+void simulation_decide(struct simulation *sim);
+
+/* A paused engine runs nothing, keeps its requests, and is down for the scheduler. */
+void simulation_set_paused(struct simulation *sim, struct modelled_engine *engine, bool paused);
+
+/* Loads weights into a paused engine, and flushes its cache. */
+void simulation_load_weights(struct modelled_engine *engine, uint32_t version);
+
+/* The totals since the simulation began. */
+struct wave_outcome simulation_totals(const struct simulation *sim);

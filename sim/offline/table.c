@@ -1,7 +1,10 @@
+/* Runs each row of the table of policies, and writes it as text or JSON. */
 #include "sim/offline/table.h"
 
 #include "base/settings.h"
 #include "scheduler/auto/auto.h"
+#include "sim/offline/bound.h"
+#include "sim/offline/waves.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -47,8 +50,9 @@ bool table_row_policy(const struct input *input, int row, struct policy *policy)
     }
 }
 
-/* Its `seconds` are NULL if it cannot be run. */
-static struct row run_row(const struct input *input, const struct replay_options *options, int index, uint32_t orders)
+/* The row's `seconds` are NULL if it cannot be run. */
+static struct row run_row(const struct input *input, const struct simulation_options *options, int index,
+                          uint32_t orders)
 {
     struct policy policy;
     bool runs = table_row_policy(input, index, &policy);
@@ -57,7 +61,7 @@ static struct row run_row(const struct input *input, const struct replay_options
     struct row row = {.seconds = mem_zalloc(input->wave_count * sizeof(double))};
     struct wave_outcome *outcomes = mem_zalloc(input->wave_count * sizeof *outcomes);
     for (uint32_t order = 0; runs && order < orders; order++) {
-        replay_run(input, options, &policy, order, outcomes, NULL);
+        simulate_waves(input, options, &policy, order, outcomes, NULL);
         for (size_t i = 0; i < input->wave_count; i++) {
             row.seconds[i] += outcomes[i].seconds / orders;
             outcome_add(&row.total, &outcomes[i], 1.0 / orders);
@@ -65,7 +69,7 @@ static struct row run_row(const struct input *input, const struct replay_options
     }
     for (size_t i = 0, first = 0, end; !runs && i < input->wave_count; i++, first = end) {
         end = input_wave_end(input, first);
-        row.seconds[i] = replay_lower_bound(input, first, end, options);
+        row.seconds[i] = wave_lower_bound(input, first, end, options);
         row.total.seconds += row.seconds[i];
     }
     free(outcomes);
@@ -87,7 +91,7 @@ static void write_json(const struct input *input, const char *name, const struct
     buf_printf(out,
                "{\"policy\":\"%s\",\"seconds\":%.9g,\"vs_least_in_flight\":%.4f,\"over_bound\":%.4f,\"requests\":%zu,"
                "\"calls\":%.0f,\"preemptions\":%.0f,\"prefilled_tokens\":%.0f,\"wave_seconds\":[",
-               name, row->total.seconds, speedup, over_bound, input_count(input), row->total.calls,
+               name, row->total.seconds, speedup, over_bound, input->turns.count, row->total.calls,
                row->total.preemptions, row->total.prefilled_tokens);
     for (size_t i = 0; i < input->wave_count; i++)
         buf_printf(out, "%s%.9g", i ? "," : "", row->seconds[i]);
@@ -97,7 +101,7 @@ static void write_json(const struct input *input, const char *name, const struct
 static void write_text(const struct input *input, const char *name, const struct row *row, double speedup,
                        double over_bound, struct buf *out)
 {
-    double waves = (double)input->wave_count, requests = (double)input_count(input);
+    double waves = (double)input->wave_count, requests = (double)input->turns.count;
     buf_printf(out, "%-18s %12.2f %8.3fx %9.2f", name, row->total.seconds / waves, speedup, over_bound);
     if (row->total.calls > 0)
         buf_printf(out, " %8.2f %12.0f %10.0f", row->total.calls / requests, row->total.preemptions / waves,
@@ -105,7 +109,7 @@ static void write_text(const struct input *input, const char *name, const struct
     buf_add_char(out, '\n');
 }
 
-void table_write(const struct input *input, const struct replay_options *options, unsigned rows, uint32_t orders,
+void table_write(const struct input *input, const struct simulation_options *options, unsigned rows, uint32_t orders,
                  bool as_json, struct buf *out)
 {
     int baseline_index = choice_find(policy_name, STR("least_in_flight"));
@@ -113,7 +117,7 @@ void table_write(const struct input *input, const struct replay_options *options
     struct row bound = run_row(input, options, policy_count() + LOWER_BOUND, orders);
     if (!as_json)
         buf_printf(out, "Simulated: %zu requests in %zu wave%s on %zu replica%s.\n\n%-18s %12s %9s %9s %8s %12s %10s\n",
-                   input_count(input), input->wave_count, input->wave_count == 1 ? "" : "s", options->replica_count,
+                   input->turns.count, input->wave_count, input->wave_count == 1 ? "" : "s", options->replica_count,
                    options->replica_count == 1 ? "" : "s", "policy", "wave seconds", "speed-up", "of bound", "calls",
                    "preemptions", "prefilled");
     for (int index = 0; baseline.seconds && bound.seconds && table_row_name(index); index++) {

@@ -1,7 +1,10 @@
 /* Compares policies on one input: the rows that `tailgate sim` prints. */
 #pragma once
 
-#include "sim/offline/simulation.h"
+#include "base/buf.h"
+#include "scheduler/policies.h"
+#include "sim/offline/input.h"
+#include "sim/offline/options.h"
 
 /* Each policy's name, then those of the references; NULL past the last. */
 const char *table_row_name(int row);
@@ -10,5 +13,5 @@ const char *table_row_name(int row);
 bool table_row_policy(const struct input *input, int row, struct policy *policy);
 
 /* `rows` has a bit for each row. Each figure is a mean over `orders` of arrival, the first of which is the file's. */
-void table_write(const struct input *input, const struct replay_options *options, unsigned rows, uint32_t orders,
+void table_write(const struct input *input, const struct simulation_options *options, unsigned rows, uint32_t orders,
                  bool as_json, struct buf *out);

@@ -4,7 +4,6 @@
 #include "base/json/json.h"
 #include "base/log.h"
 #include "sim/offline/fleet.h"
-#include "sim/offline/input.h"
 #include "sim/offline/step_fit.h"
 #include "trace/export/dump.h"
 
@@ -15,11 +14,13 @@
 #define TURNS_SEARCHED 8192
 #define MAX_SEQUENCES 4096
 
+typedef VEC(uint64_t) name_vec; /* hashes of names */
+
 struct scan {
     struct input *input;
-    struct buf ends; /* a double for each turn: when it ended, or NaN once another has continued it */
+    VEC(double) ends; /* for each turn, when it ended, or NaN once another has continued it */
     uint64_t line;
-    struct buf members;  /* a uint64_t for each replica of the fleet: the hash of its name */
+    name_vec members;    /* the replicas of the fleet */
     uint64_t instance;   /* the hash of the daemon's start that the fleet is from */
     struct map by_name;  /* of `watched` */
     struct list watched; /* in order of first sight */
@@ -30,7 +31,7 @@ struct watched {
     struct link link;
     uint64_t name, instance;
     struct hardware hardware;
-    struct buf steps; /* struct exact_step */
+    VEC(struct exact_step) steps;
 };
 
 static const struct label *label_of(struct input *input, struct str value, uint64_t scope)
@@ -46,9 +47,9 @@ static const struct label *label_of(struct input *input, struct str value, uint6
 /* A trace names no conversations. A later turn is taken to continue the last sibling that ended before it came. */
 static void find_forerunner(struct scan *scan, struct turn *turn, double queued)
 {
-    const struct turn *turns = input_turns(scan->input);
-    double *ends = (double *)scan->ends.ptr;
-    size_t count = input_count(scan->input);
+    const struct turn *turns = scan->input->turns.items;
+    double *ends = scan->ends.items;
+    size_t count = scan->input->turns.count;
     for (size_t i = count; ends && i-- > count - MIN(count, TURNS_SEARCHED);) {
         if (turns[i].wave == turn->wave && turns[i].group == turn->group && ends[i] <= queued &&
             turns[i].prompt_tokens < turn->prompt_tokens) {
@@ -85,8 +86,8 @@ static void read_request(struct scan *scan, struct str record)
     };
     uint64_t serial = json_count_or(json_get(record, "serial"), 0);
     for (uint32_t i = 0; i < width; i++) {
-        /* Records come in order of ending. Replayed in that order, the longest requests would always come last. */
-        turn.sample = serial << 32 | (uint32_t)input_count(input);
+        /* Records come in order of ending. Sent in that order, the longest requests would always come last. */
+        turn.sample = serial << 32 | (uint32_t)input->turns.count;
         turn.number = 0;
         turn.group_order = serial;
         turn.request_key = trace_request_key(json_get(record, "id"), json_count_or(json_get(record, "choice"), 0) + i);
@@ -94,7 +95,7 @@ static void read_request(struct scan *scan, struct str record)
             find_forerunner(scan, &turn, json_number_or(json_get(record, "queued"), NAN));
         input_add(input, turn);
         if (turn.output_tokens)
-            buf_add(&scan->ends, &ended, sizeof ended);
+            VEC_ADD(&scan->ends, ended);
     }
 }
 
@@ -107,7 +108,8 @@ static double seconds_of(struct str replica, const char *key)
 static void read_fleet(struct scan *scan, struct str record)
 {
     struct input *input = scan->input;
-    struct buf fleet = {0}, members = {0};
+    hardware_vec fleet = {0};
+    name_vec members = {0};
     for (struct str rest = json_elements(json_get(record, "fleet")), replica; json_next(&rest, NULL, &replica);) {
         struct hardware hardware = {
             seconds_of(replica, "step_ns"),
@@ -118,19 +120,20 @@ static void read_fleet(struct scan *scan, struct str record)
             json_count_or(json_get(replica, "slots"), 0),
         };
         if (hardware_is_sound(&hardware)) {
-            buf_add(&fleet, &hardware, sizeof hardware);
-            buf_add(&members, &(uint64_t){hash_str(json_get(replica, "replica"), 0)}, sizeof(uint64_t));
+            VEC_ADD(&fleet, hardware);
+            VEC_ADD(&members, hash_str(json_get(replica, "replica"), 0));
         }
     }
-    if (fleet.len >= input->fleet.len) {
-        buf_free(&input->fleet);
-        input->fleet = buf_take(&fleet);
-        buf_free(&scan->members);
-        scan->members = buf_take(&members);
-        scan->instance = hash_str(json_get(record, "instance"), 0);
+    if (fleet.count < input->fleet.count) {
+        VEC_FREE(&fleet);
+        VEC_FREE(&members);
+        return;
     }
-    buf_free(&fleet);
-    buf_free(&members);
+    VEC_FREE(&input->fleet);
+    VEC_FREE(&scan->members);
+    input->fleet = fleet;
+    scan->members = members;
+    scan->instance = hash_str(json_get(record, "instance"), 0);
 }
 
 static float amount_of(struct str record, const char *key)
@@ -153,25 +156,26 @@ static void read_exact_step(struct scan *scan, struct str record)
         map_put(&scan->by_name, name, replica);
         list_append(&scan->watched, &replica->link);
     }
-    buf_add(&replica->steps, &step, sizeof step);
+    VEC_ADD(&replica->steps, step);
     replica->instance = hash_str(json_get(record, "instance"), 0);
     replica->hardware.kv_tokens = json_count_or(json_get(record, "kv_tokens"), INT32_MAX);
     replica->hardware.slots = json_count_or(json_get(record, "slots"), 0);
-    if (!scan->members.len)
+    if (!scan->members.count)
         scan->instance = replica->instance;
 }
 
-/* Its costs replace the daemon's estimates. One that the daemon had not learned yet joins the fleet. */
+/* Costs fitted to exact steps replace the daemon's estimates. A replica that the daemon had not learned yet joins the
+ * fleet. */
 static bool take_fit(struct scan *scan, struct watched *replica)
 {
-    size_t steps = replica->steps.len / sizeof(struct exact_step), count = scan->members.len / sizeof(uint64_t), at = 0;
-    while (at < count && ((const uint64_t *)scan->members.ptr)[at] != replica->name)
+    size_t steps = replica->steps.count, count = scan->members.count, at = 0;
+    while (at < count && scan->members.items[at] != replica->name)
         at++;
     if (steps < STEPS_FOR_A_FIT || (at == count && replica->instance != scan->instance))
         return false;
-    struct hardware *known = at < count ? (struct hardware *)scan->input->fleet.ptr + at : NULL;
+    struct hardware *known = at < count ? &scan->input->fleet.items[at] : NULL;
     struct hardware hardware = known ? *known : replica->hardware;
-    step_fit((const struct exact_step *)replica->steps.ptr, steps, &hardware);
+    step_fit(replica->steps.items, steps, &hardware);
     if (!hardware_is_sound(&hardware)) {
         log_warn("a replica's exact steps are too slow for the simulator's model, or lack its slots, and are left out");
         return false;
@@ -179,7 +183,7 @@ static bool take_fit(struct scan *scan, struct watched *replica)
     if (known)
         *known = hardware;
     else
-        buf_add(&scan->input->fleet, &hardware, sizeof hardware);
+        VEC_ADD(&scan->input->fleet, hardware);
     return true;
 }
 
@@ -188,14 +192,14 @@ static void end_scan(struct scan *scan)
     size_t fitted = 0;
     LIST_FOR_EACH (replica, &scan->watched, struct watched, link) {
         fitted += take_fit(scan, replica);
-        buf_free(&replica->steps);
+        VEC_FREE(&replica->steps);
     }
     if (fitted)
         log_info("the costs of %zu of the dump's %zu replicas are fitted to exact steps", fitted,
-                 scan->input->fleet.len / sizeof(struct hardware));
+                 scan->input->fleet.count);
     map_free_with_values(&scan->by_name);
-    buf_free(&scan->members);
-    buf_free(&scan->ends);
+    VEC_FREE(&scan->members);
+    VEC_FREE(&scan->ends);
 }
 
 static bool read_record(struct scan *scan, struct str record, struct error *error)

@@ -1,19 +1,19 @@
 /*
- * Step k trains version k on wave k. Then the trainer starts the sync to version k + 1, sends one more wave, and waits
- * for the sync's answer. The gate is driven as sync/managed/drain.c and sync/managed/commit.c drive it: rounds run one
- * at a time, each with all the replicas that are free by then.
+ * Training step k trains version k on wave k. Then the trainer starts the sync to version k + 1, sends one more wave,
+ * and waits for the sync's answer. The gate is driven as a managed sync drives it: rounds run one at a time, each with
+ * all the replicas that are free by then.
  */
 #include "sim/offline/trainer.h"
 
-#include "sim/offline/state.h"
+#include "sim/offline/waves.h"
 
-#define WARM_UP_PASSES 2 /* of a wave through the trainer's queue */
+#define WARM_UP_PASSES 2 /* measuring begins once every wave that is out has been replaced so many times */
 
-static void pass_time(struct replay *r, uint64_t ns)
+static void pass_time(struct simulation *sim, uint64_t ns)
 {
-    replay_schedule(r, &r->trainer_wake, EVENT_WAKE, r->now_ns + ns);
-    while (r->trainer_wake.pending)
-        replay_turn(r);
+    simulation_schedule(sim, &sim->trainer_wake, EVENT_WAKE, sim->now_ns + ns);
+    while (sim->trainer_wake.pending)
+        simulation_advance(sim);
 }
 
 static bool drain_is_over(const struct sched *s)
@@ -25,88 +25,89 @@ static bool drain_is_over(const struct sched *s)
 }
 
 /* Pauses the engines of the next round, and returns how many they are. */
-static size_t begin_round(struct replay *r, uint32_t version)
+static size_t begin_round(struct simulation *sim, uint32_t version)
 {
-    bool over = drain_is_over(r->sched);
+    bool over = drain_is_over(sim->sched);
     size_t count = 0;
-    for (size_t i = 0; i < r->options->replica_count; i++) {
-        struct replay_engine *engine = &r->engines[i];
+    for (size_t i = 0; i < sim->options->replica_count; i++) {
+        struct modelled_engine *engine = &sim->engines[i];
         if (engine->version != version && (over || (engine->replica->leaving && !engine->replica->in_flight))) {
-            replay_set_paused(r, engine, true);
+            simulation_set_paused(sim, engine, true);
             count++;
         }
     }
     return count;
 }
 
-static void end_round(struct replay *r, uint32_t version)
+static void end_round(struct simulation *sim, uint32_t version)
 {
-    for (size_t i = 0; i < r->options->replica_count; i++) {
-        struct replay_engine *engine = &r->engines[i];
+    for (size_t i = 0; i < sim->options->replica_count; i++) {
+        struct modelled_engine *engine = &sim->engines[i];
         if (!engine->model.frozen)
             continue;
-        replay_load_weights(engine, version);
-        replay_set_paused(r, engine, false);
-        if (r->sched->gate.rolling)
-            gate_mark_updated(r->sched, r->now_ns, engine->replica);
+        simulation_load_weights(engine, version);
+        simulation_set_paused(sim, engine, false);
+        if (sim->sched->gate.rolling)
+            gate_mark_updated(sim->sched, sim->now_ns, engine->replica);
     }
 }
 
-static void sync_to(struct replay *r, uint32_t version, enum sync_mode mode, uint64_t transfer_ns)
+static void sync_to(struct simulation *sim, uint32_t version, enum sync_mode mode, uint64_t transfer_ns)
 {
-    gate_close(r->sched);
+    gate_close(sim->sched);
     if (mode == MODE_ROLLING)
-        gate_roll(r->sched);
+        gate_roll(sim->sched);
     else if (mode != MODE_DRAIN)
-        gate_defer(r->sched, r->now_ns, mode == MODE_CARRY ? EARLIER_CUT : EARLIER_FREEZE, ANY_STALENESS);
-    for (size_t left = r->options->replica_count, count; left; left -= count) {
-        replay_decide(r);
-        while (!(count = begin_round(r, version)))
-            replay_turn(r);
-        waves_hurry(&r->sched->waves);
-        pass_time(r, transfer_ns);
-        end_round(r, version);
+        gate_defer(sim->sched, sim->now_ns, mode == MODE_CARRY ? EARLIER_CUT : EARLIER_FREEZE, ANY_STALENESS);
+    for (size_t left = sim->options->replica_count, count; left; left -= count) {
+        simulation_decide(sim);
+        while (!(count = begin_round(sim, version)))
+            simulation_advance(sim);
+        waves_hurry(&sim->sched->waves);
+        pass_time(sim, transfer_ns);
+        end_round(sim, version);
     }
-    gate_open(r->sched, r->now_ns, true);
-    replay_decide(r);
+    gate_open(sim->sched, sim->now_ns, true);
+    simulation_decide(sim);
 }
 
-static void count_wave(struct training *sum, const struct replay_wave *wave, uint32_t step)
+static void count_wave(struct training *sum, const struct sent_wave *wave, uint32_t version)
 {
-    sum->steps++;
+    sum->training_steps++;
     sum->samples += (double)wave->episode_count;
     sum->tokens += wave->tokens;
     sum->mixed_samples += (double)wave->mixed_episodes;
-    sum->staleness_sum += step * wave->tokens - wave->version_sum;
-    sum->worst_staleness = MAX(sum->worst_staleness, step - wave->oldest_version);
+    sum->staleness_sum += version * wave->tokens - wave->version_sum;
+    sum->worst_staleness = MAX(sum->worst_staleness, version - wave->oldest_version);
 }
 
-void replay_train(const struct input *input, const struct replay_options *options, const struct trainer *trainer,
-                  const struct policy *policy, enum sync_mode mode, uint64_t shuffle, struct training *sum)
+void simulate_training(const struct input *input, const struct simulation_options *options,
+                       const struct trainer *trainer, const struct policy *policy, enum sync_mode mode,
+                       uint64_t shuffle, struct training *sum)
 {
-    struct replay *r = replay_new(input, options, policy, shuffle, NULL);
+    struct simulation *sim = simulation_new(input, options, policy, shuffle, NULL);
     struct list waves = {0};
     while (waves.count <= trainer->look_ahead)
-        list_append(&waves, &replay_send_wave(r)->link);
+        list_append(&waves, &simulation_send_wave(sim)->link);
     uint32_t warm_up = WARM_UP_PASSES * (trainer->look_ahead + 1);
-    for (uint32_t step = 0; step < warm_up + trainer->steps; step++) {
-        struct replay_wave *wave = CONTAINER_OF(waves.first, struct replay_wave, link);
-        struct wave_outcome before = replay_totals(r);
+    for (uint32_t version = 0; version < warm_up + trainer->training_steps; version++) {
+        struct sent_wave *wave = CONTAINER_OF(waves.first, struct sent_wave, link);
+        struct wave_outcome before = simulation_totals(sim);
         while (wave->episodes_left)
-            replay_turn(r);
-        pass_time(r, trainer->train_ns);
-        list_append(&waves, &replay_send_wave(r)->link); /* its first request arrives after the gate has closed */
-        sync_to(r, step + 1, mode, trainer->transfer_ns);
-        if (step >= warm_up) {
-            struct wave_outcome after = replay_totals(r);
+            simulation_advance(sim);
+        pass_time(sim, trainer->train_ns);
+        list_append(&waves, &simulation_send_wave(sim)->link); /* its first request arrives after the gate has closed */
+        sync_to(sim, version + 1, mode, trainer->transfer_ns);
+        if (version >= warm_up) {
+            struct wave_outcome after = simulation_totals(sim);
             outcome_add(&after, &before, -1);
             outcome_add(&sum->fleet, &after, 1);
-            count_wave(sum, wave, step);
+            count_wave(sum, wave, version);
         }
         list_remove(&waves, &wave->link);
-        replay_wave_free(wave);
+        sent_wave_free(wave);
     }
-    replay_free(r);
-    LIST_FOR_EACH (wave, &waves, struct replay_wave, link)
-        replay_wave_free(wave);
+    simulation_free(sim);
+    LIST_FOR_EACH (wave, &waves, struct sent_wave, link)
+        sent_wave_free(wave);
 }

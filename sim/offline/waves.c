@@ -1,10 +1,11 @@
-/* Sends the input's waves to the scheduler. */
+/* Turns each wave of the input into arrivals, in the input's order or a shuffled one. */
+#include "sim/offline/waves.h"
+
 #include "base/hash.h"
-#include "sim/offline/state.h"
 
 #include <stdlib.h>
 
-#define ARRIVALS_PER_TURN 32 /* of the daemon's event loop */
+#define ARRIVALS_AT_ONCE 32 /* the daemon's event loop reads about so many in one pass */
 
 struct arrival {
     uint64_t group_place, key;
@@ -20,10 +21,10 @@ static int compare_arrivals(const void *left, const void *right)
 }
 
 /* Groups arrive one after another, as trainers send them. */
-static void schedule_arrivals(struct replay *r, struct replay_wave *wave, const struct turn *first,
+static void schedule_arrivals(struct simulation *sim, struct sent_wave *wave, const struct turn *first,
                               const struct turn *end)
 {
-    uint64_t *shuffle = &r->shuffle;
+    uint64_t *shuffle = &sim->shuffle;
     struct arrival *arrivals = mem_zalloc((size_t)(end - first) * sizeof *arrivals), next = {0};
     size_t count = 0;
     for (const struct turn *turn = first; turn < end; turn++) {
@@ -44,59 +45,50 @@ static void schedule_arrivals(struct replay *r, struct replay_wave *wave, const 
                                        .turn = arrivals[i].turn,
                                        .group_index = group_index,
                                        .shared_tokens = arrivals[i].opening->prompt_tokens};
-        double share = (double)(i - i % ARRIVALS_PER_TURN) / (double)count;
-        replay_schedule(r, &episodes[i].travel, EVENT_ARRIVE,
-                        r->now_ns + (uint64_t)(share * (double)r->options->arrival_ns));
+        double share = (double)(i - i % ARRIVALS_AT_ONCE) / (double)count;
+        simulation_schedule(sim, &episodes[i].travel, EVENT_ARRIVE,
+                            sim->now_ns + (uint64_t)(share * (double)sim->options->arrival_ns));
     }
     free(arrivals);
     wave->episodes = episodes;
     wave->episode_count = wave->episodes_left = count;
 }
 
-struct replay_wave *replay_send_wave(struct replay *r)
+struct sent_wave *simulation_send_wave(struct simulation *sim)
 {
-    size_t count = input_count(r->input), first = r->turns_sent % count, end = input_wave_end(r->input, first);
-    const struct turn *turns = input_turns(r->input);
-    struct replay_wave *wave = mem_zalloc(sizeof *wave);
-    *wave = (struct replay_wave){.lap = r->turns_sent / count, .key = 1 + r->turns_sent, .oldest_version = UINT32_MAX};
+    size_t count = sim->input->turns.count, first = sim->turns_sent % count, end = input_wave_end(sim->input, first);
+    const struct turn *turns = sim->input->turns.items;
+    struct sent_wave *wave = mem_zalloc(sizeof *wave);
+    *wave =
+        (struct sent_wave){.lap = sim->turns_sent / count, .key = 1 + sim->turns_sent, .oldest_version = UINT32_MAX};
     const char *name = turns[first].wave->text;
     wave->name = wave->lap ? mem_printf("%s, lap %zu", name, wave->lap) : mem_strdup(name);
-    r->turns_sent += end - first;
-    schedule_arrivals(r, wave, turns + first, turns + end);
+    sim->turns_sent += end - first;
+    schedule_arrivals(sim, wave, turns + first, turns + end);
     return wave;
 }
 
-void replay_wave_free(struct replay_wave *wave)
+void sent_wave_free(struct sent_wave *wave)
 {
     free(wave->episodes);
     free(wave->name);
     free(wave);
 }
 
-void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, double weight)
+void simulate_waves(const struct input *input, const struct simulation_options *options, const struct policy *policy,
+                    uint64_t shuffle, struct wave_outcome *outcomes, struct buf *records)
 {
-    into->seconds += weight * from->seconds;
-    into->calls += weight * from->calls;
-    into->preemptions += weight * from->preemptions;
-    into->prefilled_tokens += weight * from->prefilled_tokens;
-    into->generated_tokens += weight * from->generated_tokens;
-    into->idle_seconds += weight * from->idle_seconds;
-}
-
-void replay_run(const struct input *input, const struct replay_options *options, const struct policy *policy,
-                uint64_t shuffle, struct wave_outcome *outcomes, struct buf *records)
-{
-    struct replay *r = replay_new(input, options, policy, shuffle, records);
+    struct simulation *sim = simulation_new(input, options, policy, shuffle, records);
     for (size_t i = 0; i < input->wave_count; i++) {
-        struct wave_outcome before = replay_totals(r);
-        struct replay_wave *wave = replay_send_wave(r);
+        struct wave_outcome before = simulation_totals(sim);
+        struct sent_wave *wave = simulation_send_wave(sim);
         while (wave->episodes_left)
-            replay_turn(r);
-        outcomes[i] = replay_totals(r);
+            simulation_advance(sim);
+        outcomes[i] = simulation_totals(sim);
         outcome_add(&outcomes[i], &before, -1);
-        while (r->sched->waves.lists[WAVE_IDLE].count)
-            replay_turn(r);
-        replay_wave_free(wave);
+        while (sim->sched->waves.lists[WAVE_IDLE].count)
+            simulation_advance(sim);
+        sent_wave_free(wave);
     }
-    replay_free(r);
+    simulation_free(sim);
 }

@@ -165,13 +165,27 @@ def test_the_table_of_modes_states_its_trainer(tmp_path):
     [
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         PLAIN.replace(",", "\t").encode("utf-16"),
+        ("\ufeff" + PLAIN.replace(",a,", ",世😀,").replace(",b,", ",世😁,")).encode("utf-16-be"),
+        PLAIN.replace(",a,", ",\ud83d,").replace(",b,", ",\ud83e,").encode("utf-16", "surrogatepass") + b"\n",
+        PLAIN.replace(",a,", ",é,").replace(",b,", ",è,").encode("cp1252"),
         "Lengths, by wave\n\n" + PLAIN.replace(",", ";").replace("1234", "1.234").replace("12000", "12 000") + ";;;;\n",
         PLAIN.replace("1234", '"1,234"').replace("1500", "1500.0").replace("12000", "1.2E+04"),
         PLAIN.replace("output_tokens", ' "Output Tokens"'),
         "".join(f"{index or ''},{line}\n" for index, line in enumerate(PLAIN.splitlines())),
         PLAIN.replace("1,a", f"{HEADER}\n1,a"),
     ],
-    ids=["windows", "utf-16", "european", "spelled-numbers", "spelled-header", "pandas-index", "joined"],
+    ids=[
+        "windows",
+        "utf-16",
+        "utf-16-be",
+        "broken-utf-16",
+        "cp1252",
+        "european",
+        "spelled-numbers",
+        "spelled-header",
+        "pandas-index",
+        "joined",
+    ],
 )
 def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, content):
     assert table(save(tmp_path, content, "variant.csv")) == table(save(tmp_path, PLAIN))
@@ -190,6 +204,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, content):
         (PLAIN + "Total,,,4590,14014\n", "line 6: `group` has no value"),
         (PLAIN.replace("1,a", "#REF!,a"), 'line 5: wave "#REF!" follows wave "0"'),
         (PLAIN.replace("output_tokens", "length"), "no row names an `output_tokens` column"),
+        (PLAIN.replace("1234", "１２").encode("utf-16"), 'line 2: output_tokens "１２" is not a number'),
         (HEADER, "no request with any output"),
         ('{"kind": "request", "format": 99}', "format"),
         ('{"kind": "step"}\n{"kind', "line 2"),

@@ -13,7 +13,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                 (char *[]){flag, NULL}, &config, &error);
     assert(loaded || *error.text);
     dump_query_free(&config.trace.query);
-    buf_free(&config.sim.fleet);
+    VEC_FREE(&config.sim.fleet);
     free(flag);
     return 0;
 }

@@ -2,7 +2,7 @@
 #include "base/settings.h"
 #include "scheduler/auto/state.h"
 #include "scheduler/sched.h"
-#include "sim/offline/simulation.h"
+#include "sim/offline/waves.h"
 #include "tests/unit/lognormal.h"
 #include "tests/unit/test.h"
 
@@ -65,22 +65,22 @@ static struct wave_outcome run(const char *policy, struct setup setup)
                                      setup.kv_tokens ? setup.kv_tokens : 400000,
                                      setup.slots ? setup.slots : 256};
     }
-    struct replay_options options = {fleet,
-                                     COUNT_OF(fleet),
-                                     setup.cutting,
-                                     true,
-                                     (uint64_t)(scale * 4e6),
-                                     (uint64_t)(scale * 1e8),
-                                     setup.no_metrics ? 0 : (uint64_t)(scale * 1e9),
-                                     0};
+    struct simulation_options options = {fleet,
+                                         COUNT_OF(fleet),
+                                         setup.cutting,
+                                         true,
+                                         (uint64_t)(scale * 4e6),
+                                         (uint64_t)(scale * 1e8),
+                                         setup.no_metrics ? 0 : (uint64_t)(scale * 1e9),
+                                         0};
     struct input input = generate(setup.workload);
     struct wave_outcome waves[WAVES], sum = {0};
-    replay_run(&input, &options, policy_named(policy), 0, waves, NULL);
+    simulate_waves(&input, &options, policy_named(policy), 0, waves, NULL);
     for (size_t i = 0; i < WAVES; i++)
         outcome_add(&sum, &waves[i], 1);
     double wanted = 0;
-    for (size_t i = 0; i < input_count(&input); i++)
-        wanted += input_turns(&input)[i].output_tokens;
+    for (size_t i = 0; i < input.turns.count; i++)
+        wanted += input.turns.items[i].output_tokens;
     assert_near(sum.generated_tokens, wanted, 0);
     input_free(&input);
     return sum;

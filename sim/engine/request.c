@@ -1,10 +1,11 @@
-/* What a simulated engine makes of a request's body: its rank, its id, and where each of its choices ends. */
-#include "base/hash.h"
-#include "engines/kind.h"
-#include "protocol/rewrite.h"
-#include "sim/engine/engine.h"
+/* Reads the body of a generation request as vLLM or SGLang would, and draws the length of each choice. */
+#include "sim/engine/request.h"
 
-#include <stdlib.h>
+#include "base/hash.h"
+#include "engines/generation.h"
+#include "sim/engine/adapters.h"
+
+#include <stdio.h>
 
 #define BYTES_PER_TOKEN 4
 
@@ -16,18 +17,18 @@ static bool read_prompt(struct str value, struct sim_choice *choice, struct erro
             uint32_t token = json_count_or(id, UINT32_MAX);
             if (token == UINT32_MAX)
                 return FAIL(error, "the prompt holds %.*s, which is no token id", STR_ARG(id));
-            buf_add(&choice->tokens, &token, sizeof token);
+            VEC_ADD(&choice->tokens, token);
         }
     } else {
         for (size_t at = 0; value.len > 2 && at < value.len; at += BYTES_PER_TOKEN) {
             uint32_t token =
                 1000 + (uint32_t)(hash_str(str_slice(value, at, MIN(at + BYTES_PER_TOKEN, value.len)), 0) % 1000);
-            buf_add(&choice->tokens, &token, sizeof token);
+            VEC_ADD(&choice->tokens, token);
         }
     }
-    choice->prompt_tokens = (uint32_t)(choice->tokens.len / sizeof(uint32_t));
+    choice->prompt_tokens = (uint32_t)choice->tokens.count;
     for (uint32_t i = choice->prompt_tokens - MIN(choice->prompt_tokens, 3); i < choice->prompt_tokens; i++)
-        sim_token_bytes(((const uint32_t *)choice->tokens.ptr)[i], &choice->bytes);
+        sim_token_bytes(choice->tokens.items[i], &choice->bytes);
     buf_drop_front(&choice->bytes, choice->bytes.len - sim_unfinished_bytes(buf_str(&choice->bytes)));
     choice->starts_inside_character = choice->bytes.len > 0;
     return choice->prompt_tokens || FAIL(error, "the prompt is empty");
@@ -56,16 +57,8 @@ uint32_t sim_choice_token(const struct sim_choice *choice, uint32_t position)
     return sim_token(&choice->sample, weights, choice->sample.done + position);
 }
 
-static bool is_listed(struct str ids, uint32_t token)
-{
-    for (struct str rest = json_elements(ids), id; json_next(&rest, NULL, &id);)
-        if (json_count_or(id, 0) == token)
-            return true;
-    return false;
-}
-
 /* With `ignore_eos`, SGLang ignores the stop tokens too. */
-void sim_plan_end(struct sim_choice *choice)
+void sim_choose_end(struct sim_choice *choice)
 {
     const struct sim_generation *generation = choice->generation;
     const struct sim_sample *sample = &choice->sample;
@@ -81,7 +74,9 @@ void sim_plan_end(struct sim_choice *choice)
 
     bool heeds_stops = json_first(stops).ptr && (!ignores_end || sim_is_vllm(generation->engine));
     for (uint32_t at = first; heeds_stops && at <= length - (choice->stop_token == SIM_EOS); at++) {
-        if (is_listed(stops, sim_choice_token(choice, at - 1))) {
+        char id[16];
+        snprintf(id, sizeof id, "%u", sim_choice_token(choice, at - 1));
+        if (json_array_has(stops, str_from(id))) {
             choice->stop_token = sim_choice_token(choice, at - 1);
             length = at;
         }
@@ -94,15 +89,16 @@ uint32_t sim_longest_sequence(const struct sim_engine *engine)
     return sim_is_vllm(engine) ? SIM_CONTEXT_TOKENS : MIN(SIM_CONTEXT_TOKENS, engine->ranks->model.hardware.kv_tokens);
 }
 
-static bool plan_choice(struct sim_generation *generation, uint32_t index, struct str prompt, struct error *error)
+static bool read_choice(struct sim_generation *generation, uint32_t index, struct str prompt, struct error *error)
 {
     const struct body *body = &generation->body;
     struct sim_choice *choice = &generation->choices[index];
     choice->generation = generation;
     if (!read_prompt(prompt, choice, error))
         return false;
-    const struct capabilities capabilities = {.kind = sim_is_vllm(generation->engine) ? &kind_vllm : &kind_sglang};
-    uint32_t most = body_token_limit(body, &capabilities), least = json_count_or(body_get(body, BODY_MIN_TOKENS), 0);
+    const struct dialect *dialect =
+        sim_is_vllm(generation->engine) ? &generation_vllm.dialect : &generation_sglang.dialect;
+    uint32_t most = dialect_token_limit(dialect, body, 0), least = json_count_or(body_get(body, BODY_MIN_TOKENS), 0);
     uint32_t longest = sim_longest_sequence(generation->engine), room = longest - MIN(choice->prompt_tokens, longest);
     if (!sim_is_vllm(generation->engine) && room < SIM_SGLANG_PROMPT_MARGIN)
         return FAIL(error, "the prompt must leave %d of the %u tokens free", SIM_SGLANG_PROMPT_MARGIN, longest);
@@ -113,11 +109,11 @@ static bool plan_choice(struct sim_generation *generation, uint32_t index, struc
     if (!most || most > room || least > most)
         return FAIL(error, "max_tokens must be at least 1 and min_tokens, and fit with the prompt in %u tokens",
                     longest);
-    if (!sim_find_sample((const uint32_t *)choice->tokens.ptr, choice->prompt_tokens, &choice->sample))
+    if (!sim_find_sample(choice->tokens.items, choice->prompt_tokens, &choice->sample))
         choice->sample.length = choose_length(generation, &choice->sample, index);
     choice->limit = most;
     choice->sequence.prompt_tokens = choice->prompt_tokens;
-    sim_plan_end(choice);
+    sim_choose_end(choice);
     return true;
 }
 
@@ -162,7 +158,7 @@ static bool choose_adapter(struct sim_generation *generation, struct error *erro
     return true;
 }
 
-int sim_plan(struct sim_generation *generation, struct error *error)
+int sim_read_request(struct sim_generation *generation, struct error *error)
 {
     const struct body *body = &generation->body;
     if (!choose_rank(generation, error))
@@ -176,7 +172,7 @@ int sim_plan(struct sim_generation *generation, struct error *error)
     for (uint32_t i = 0; i < generation->choice_count; i++) {
         if (body->batched && i % body->n == 0)
             json_next(&batch, NULL, &prompt);
-        if (!plan_choice(generation, i, prompt, error))
+        if (!read_choice(generation, i, prompt, error))
             return 400;
     }
     return 200;

@@ -1,0 +1,19 @@
+/* Runs the generations of a simulated engine. */
+#pragma once
+
+#include "sim/engine/engine.h"
+
+void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enum route route);
+
+/* The rank's timer. Brings it up to the present, and sends what is due. */
+void sim_rank_tick(void *arg); /* a struct sim_rank */
+
+/* Call the first before changing a pause, a sleep or a fault, and the second after. */
+void sim_engine_catch_up(struct sim_engine *engine);
+void sim_engine_changed(struct sim_engine *engine);
+
+/* Ends the generations whose id is, or with `by_prefix` begins with, `id`. They return what they have. */
+void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix);
+
+/* SGLang's way: an id that it does not know is kept for a while, in case its request is still to come. */
+void sim_abort_or_remember(struct sim_engine *engine, struct str id);

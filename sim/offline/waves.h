@@ -1,0 +1,15 @@
+/* Sends the input's waves into a simulation. */
+#pragma once
+
+#include "sim/offline/simulation.h"
+
+/* Sends the input's next wave, and after the last the first again. Free it once it has ended, or the simulation has. */
+struct sent_wave *simulation_send_wave(struct simulation *sim);
+void sent_wave_free(struct sent_wave *wave);
+
+/*
+ * Runs the waves one after another, with one history, and fills an outcome for each. A `shuffle` other than 0 seeds
+ * another order of arrival. Trace records are appended to `records`, unless it is NULL.
+ */
+void simulate_waves(const struct input *input, const struct simulation_options *options, const struct policy *policy,
+                    uint64_t shuffle, struct wave_outcome *outcomes, struct buf *records);
