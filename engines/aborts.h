@@ -1,10 +1,7 @@
-/* Calls to an engine that nobody waits for, of which most are aborts. */
+/* Tells an engine to stop one generation call, where the call may be held by any of its API processes. */
 #pragma once
 
 #include "engines/engine.h"
-
-/* Makes a call whose answer does not matter, and takes over its buffers. */
-void engine_send(struct engine *engine, struct admin_message call);
 
 /* Asks the engine to stop a call, and does not wait: the call's own reply tells whether it did. */
 void engine_abort(struct engine *engine, enum route route, const char *call_id);
@@ -13,7 +10,13 @@ void engine_abort(struct engine *engine, enum route route, const char *call_id);
 void engine_abort_missed(struct engine *engine);
 
 /* Whether an abort may reach the wrong API process. It is then sent several times, each on a new connection. */
-bool engine_aborts_may_miss(const struct engine *engine);
+static inline bool engine_aborts_may_miss(const struct engine *engine)
+{
+    return capabilities_aborts_may_miss(&engine->capabilities) || clock_now() < engine->aborts.distrusted_until_ns;
+}
 
-void errands_start(struct engine *engine);
-void errands_stop(struct engine *engine);
+#define errands_start(engine) (void)(engine)
+#define errands_stop admin_calls_drop
+#define engine_send(engine, call)                                                                       \
+    (admin_call_unawaited(engine, buf_str(&(call).target), buf_str(&(call).body), RESEND_FREELY, NULL), \
+     admin_call_clear(&(call)))

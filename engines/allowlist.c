@@ -1,3 +1,4 @@
+/* Parses lists of host names and address ranges, and matches a host against one. */
 #include "engines/allowlist.h"
 
 #include "engines/engine_url.h"

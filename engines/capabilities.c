@@ -33,7 +33,8 @@ uint32_t capabilities_of(const struct engine_kind *kind, const char *release)
     bool known = release_is_known(kind, release);
     uint32_t number = parse_release(release), can = 0;
     for (const struct release_row *row = kind->releases->rows; row->capability; row++)
-        if (known ? number >= row->since && (row->until == STILL || number < row->until) : row->if_unknown == ASSUME_SO)
+        if (known ? number >= row->since && (row->until == NO_RELEASE || number < row->until)
+                  : row->if_unknown == ASSUME_SO)
             can |= row->capability;
     return can;
 }

@@ -48,14 +48,14 @@ enum capability {
 
 #define RELEASE(major, minor, patch) ((major)*1000000U + (minor)*1000U + (patch))
 #define ANY_PATCH 999
-#define ALWAYS 0
-#define STILL 0
+#define FIRST_RELEASE 0
+#define NO_RELEASE 0
 
 struct release_row {
     enum capability capability;
-    uint32_t since;                            /* This is the first release that has it, or ALWAYS. */
+    uint32_t since;                            /* This is the first release that has it, or FIRST_RELEASE. */
     enum { ASSUME_NOT, ASSUME_SO } if_unknown; /* This holds for a release that the table does not cover. */
-    uint32_t until;                            /* This is the first release that has lost it, or STILL. */
+    uint32_t until;                            /* This is the first release that has lost it, or NO_RELEASE. */
 };
 
 struct release_table {

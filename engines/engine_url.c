@@ -1,3 +1,4 @@
+/* Parses the entries of TAILGATE_ENGINES. */
 #include "engines/engine_url.h"
 
 #include "base/hash.h"
@@ -78,7 +79,8 @@ bool engine_url_parse(struct str entry, struct engine_url *url, struct error *er
     if (!url->http.endpoint.port)
         return FAIL(error, "an engine's port cannot be 0");
     struct str *prefix = &url->http.prefix;
-    if (prefix->len >= 3 && str_is(str_slice(*prefix, prefix->len - 3, prefix->len), "/v1")) /* an OpenAI base URL */
+    if (prefix->len >= 3 &&
+        str_is(str_slice(*prefix, prefix->len - 3, prefix->len), "/v1")) /* OpenAI base URLs end so. */
         prefix->len -= 3;
     for (struct str rest = url->http.query, name, value; query_next(&rest, &name, &value);)
         if (!read_option(name, value, url, error))

@@ -84,19 +84,17 @@ static bool check_value(struct str value, int depth, struct error *error)
 
 bool extension_check(struct str call, struct error *error)
 {
+    static const char *const fields[] = {"method", "args", "kwargs", NULL};
     if (unquoted(call).len)
         return true;
     struct str args = json_get(call, "args"), kwargs = json_get(call, "kwargs");
     if (!unquoted(json_get(call, "method")).len || (args.ptr && json_type_of(args) != JSON_ARRAY) ||
         (kwargs.ptr && json_type_of(kwargs) != JSON_OBJECT))
         return FAIL(error, "it must be a method's name, or an object with method, and a list args or an object kwargs");
-    for (struct str rest = json_members(call), key, value; json_next(&rest, &key, &value);)
-        if (!json_string_is(key, "method") && !json_string_is(key, "args") && !json_string_is(key, "kwargs"))
-            return FAIL(error, "unknown field %.*s; the fields are method, args and kwargs", STR_ARG(key));
-    return check_value(args, 0, error) && check_value(kwargs, 0, error);
+    return json_check_fields(call, fields, error) && check_value(args, 0, error) && check_value(kwargs, 0, error);
 }
 
-/* False if it had no value, and wrote null. */
+/* Returns false if the placeholder has no value, and has then written null. */
 static bool put_placeholder(const struct sync_task *task, enum placeholder which, const char *key, struct buf *out)
 {
     const struct rendezvous *group = task->group;

@@ -1,3 +1,4 @@
+/* Runs the calls of a fan-out side by side, and turns their replies into one. */
 #include "engines/fanout.h"
 
 #include "base/json/write.h"
@@ -7,7 +8,7 @@
 #include <stdlib.h>
 
 #define MAX_REPLY_BYTES (256 * MIB)
-#define VERDICT_BYTES (64 * KIB) /* a longer reply is data, and not {"success": false} */
+#define VERDICT_BYTES (64 * KIB) /* A longer reply is data, and not {"success": false}. */
 #define REFUSAL_GRACE_NS (2 * SECOND)
 
 static void give_up_on_the_rest(void *arg);
@@ -22,13 +23,10 @@ void fanout_init(struct fanout *fanout, struct event_base *base, void (*done)(vo
 void fanout_clear(struct fanout *fanout)
 {
     FOR_EACH_CALL (call, fanout) {
-        http_call_cancel(&call->call);
-        buf_free(&call->target);
-        buf_free(&call->body);
-        http_message_free(&call->reply);
-        free(call->problem);
+        admin_call_clear(call);
+        engine_unref(call->engine);
     }
-    buf_free(&fanout->calls);
+    VEC_FREE(&fanout->calls);
     timer_stop(&fanout->timer);
     timer_stop(&fanout->grace);
     fanout->awaited = 0;
@@ -36,30 +34,26 @@ void fanout_clear(struct fanout *fanout)
 
 struct admin_call *fanout_add(struct fanout *fanout, struct engine *engine)
 {
-    buf_add(&fanout->calls, &(struct admin_call){.fanout = fanout, .engine = engine}, sizeof(struct admin_call));
-    return (struct admin_call *)fanout->calls.ptr + fanout_count(fanout) - 1;
+    return VEC_ADD(&fanout->calls, (struct admin_call){.engine = engine_ref(engine)});
 }
 
-static char *problem_of(const struct engine *engine, const struct http_result *result)
+static void note_if_refused(struct admin_call *call)
 {
-    if (result->outcome != HTTP_REPLIED)
-        return mem_strdup(result->problem);
-    struct str body = buf_str(&result->reply->body);
-    struct str json = body.len < VERDICT_BYTES ? json_parse(body, NULL) : STR_NONE;
-    const struct engine_kind *kind = engine->capabilities.kind;
-    bool declined = json.ptr && (kind && kind->reports_failure ? kind->reports_failure(json)
-                                                               : str_is(json_get(json, "success"), "false"));
-    if (result->reply->status / 100 == 2 && !declined)
-        return NULL;
+    const struct engine_kind *kind = call->engine->capabilities.kind;
+    struct str body = buf_str(&call->reply.body), json = body.len < VERDICT_BYTES ? json_parse(body, NULL) : STR_NONE;
+    bool declined =
+        kind && kind->reports_failure ? kind->reports_failure(json) : str_is(json_get(json, "success"), "false");
+    if (call->reply.status / 100 == 2 && !(declined && json.ptr))
+        return;
     struct error problem;
-    refusal_explain(engine, result->reply->status, body, &problem);
-    return mem_strdup(problem.text);
+    refusal_explain(call->engine, call->reply.status, body, &problem);
+    call->problem = mem_strdup(problem.text);
 }
 
 static void give_up_on_the_rest(void *arg)
 {
     struct fanout *fanout = arg;
-    struct admin_call *first = (struct admin_call *)fanout->calls.ptr, *cause = first;
+    struct admin_call *first = fanout->calls.items, *cause = first;
     while (!cause->problem)
         cause++;
     FOR_EACH_CALL (call, fanout) {
@@ -69,7 +63,7 @@ static void give_up_on_the_rest(void *arg)
         call->problem = mem_strdup("it shares its collective with an engine that failed");
         http_call_cancel(&call->call);
     }
-    /* The cause goes first. No call points at a leg any more. */
+    /* The cause goes first. All calls have ended, so they can be moved. */
     struct admin_call other = *first;
     *first = *cause;
     *cause = other;
@@ -78,26 +72,13 @@ static void give_up_on_the_rest(void *arg)
     timer_soon(&fanout->timer);
 }
 
-static void send_leg(struct admin_call *call);
-
-static void on_leg_done(void *arg, const struct http_result *result)
+static void on_call_done(void *arg, struct admin_call *call)
 {
-    struct admin_call *call = arg;
-    struct fanout *fanout = call->fanout;
-    call->call = NULL;
-    if (result->outcome == HTTP_STALE && !call->retried) {
-        call->retried = true;
-        send_leg(call);
-        return;
-    }
-    call->outcome = result->outcome;
-    call->problem = problem_of(call->engine, result);
-    if (result->outcome == HTTP_REPLIED) {
-        call->reply = (struct http_message){.status = result->reply->status, .body = buf_take(&result->reply->body)};
-        buf_add_str(&call->reply.head, buf_str(&result->reply->head));
-    } else if (result->outcome == HTTP_PORT_CLOSED) {
+    struct fanout *fanout = arg;
+    if (call->outcome == HTTP_REPLIED)
+        note_if_refused(call);
+    else if (call->outcome == HTTP_PORT_CLOSED)
         prober_suspect(call->engine);
-    }
     fanout->awaited--;
     /* The others are likely to refuse too, and a call that is cancelled would leave its engine in doubt. */
     if (fanout->request.collective && admin_call_was_turned_away(call) && fanout->awaited)
@@ -108,33 +89,21 @@ static void on_leg_done(void *arg, const struct http_result *result)
         timer_soon(&fanout->timer);
 }
 
-static void send_leg(struct admin_call *call)
-{
-    static const struct http_call_handler handler = {.done = on_leg_done};
-    const struct fanout_request *request = &call->fanout->request;
-    struct buf headers = {0};
-    buf_add_str(&headers, buf_str(&call->engine->fleet->headers));
-    if (request->authorization.ptr)
-        http_add_header(&headers, STR("Authorization"), request->authorization);
-    struct str body = call->body.len ? buf_str(&call->body) : request->body;
-    struct http_request http = {.method = call->body.len ? "POST" : request->method,
-                                .target = call->target.len ? buf_str(&call->target) : request->target,
-                                .headers = buf_str(&headers),
-                                .body = &body,
-                                .body_parts = body.ptr != NULL,
-                                .timeout_ns = request->timeout_ns,
-                                .max_body = MAX_REPLY_BYTES,
-                                .fresh = !request->repeatable};
-    call->call = http_call_start(call->engine->origin, &http, &handler, call);
-    buf_free(&headers);
-}
-
 void fanout_start(struct fanout *fanout, const struct fanout_request *request)
 {
+    struct call_options options = {.method = request->method,
+                                   .target = request->target,
+                                   .body = request->body,
+                                   .authorization = request->authorization,
+                                   .timeout_ns = request->timeout_ns,
+                                   .max_reply_bytes = MAX_REPLY_BYTES,
+                                   .resend = request->repeatable ? RESEND_FREELY : RESEND_NEVER,
+                                   .done = on_call_done,
+                                   .arg = fanout};
     fanout->request = *request;
     fanout->awaited = fanout_count(fanout);
     FOR_EACH_CALL (call, fanout)
-        send_leg(call);
+        admin_call_start(call, &options);
     if (!fanout->awaited)
         timer_soon(&fanout->timer);
 }
@@ -145,11 +114,6 @@ size_t fanout_successes(const struct fanout *fanout)
     FOR_EACH_CALL (call, fanout)
         count += !call->problem;
     return count;
-}
-
-bool admin_call_may_have_acted(const struct admin_call *call)
-{
-    return call->outcome == HTTP_REPLIED ? call->reply.status / 100 != 4 : call->outcome >= HTTP_STALE;
 }
 
 bool admin_call_was_turned_away(const struct admin_call *call)
@@ -196,9 +160,9 @@ static void pass_on(const struct admin_call *call, struct str body, struct http_
 
 void fanout_reply(const struct fanout *fanout, struct http_exchange *exchange)
 {
-    const struct admin_call *failed = fanout_failure(fanout), *call = (const struct admin_call *)fanout->calls.ptr;
+    const struct admin_call *failed = fanout_failure(fanout), *call = fanout->calls.items;
     size_t count = fanout_count(fanout);
-    if (failed && failed->outcome == HTTP_REPLIED && failed->reply.status < 500) { /* clients act on these */
+    if (failed && failed->outcome == HTTP_REPLIED && failed->reply.status < 500) { /* Clients act on these statuses. */
         pass_on(failed, buf_str(&failed->reply.body), exchange);
     } else if (failed) {
         http_reply_error(exchange, 502, "engine_failed", "%.*s failed on %zu of %zu engines; %s: %s",

@@ -44,7 +44,7 @@ static enum step_verdict read_models(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static bool if_not_discovered(const struct step_context *context, struct admin_message *call)
+static bool if_not_discovered(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     return !context->engine->worker;
@@ -56,7 +56,7 @@ static const struct engine_kind *kind_looked_for(const struct step_context *cont
     return kinds[context->step - identify_steps - 1];
 }
 
-static bool ask_for_sign(const struct step_context *context, struct admin_message *call)
+static bool ask_for_sign(const struct step_context *context, struct admin_call *call)
 {
     buf_add_str(&call->target, str_from(kind_looked_for(context)->sign_route));
     return call->target.len && !context->engine->found.kind;

@@ -61,22 +61,20 @@ struct engine_kind {
 
     /* Rewrites a trainer's admin call for this kind's own routes. False if it has no counterpart. It may be NULL. */
     bool (*translate)(const struct engine *engine, struct str target, struct str body, const char *label,
-                      struct admin_message *out);
+                      struct admin_call *out);
 
     /* These are read through engines/stamp.h, which has defaults for those that are NULL. */
-    void (*label_ask)(const struct engine *engine, struct admin_message *call);
+    void (*label_ask)(const struct engine *engine, struct admin_call *call);
     struct str (*label_in)(const struct engine *engine, struct str json);
     const char *close_update_route;
-    bool stamp_is_label; /* Its stamp is a version that someone gave it, and not just a sign of a reload. */
-    bool
-        label_is_per_process; /* Each API process has a label, and only the one that takes an update changes its own. */
-    bool label_call_aborts;   /* A call that sets its label aborts every request, unless the call says otherwise. */
-    bool updates_only_while_paused;
+    bool stamp_is_label;       /* Its stamp is a version that someone gave it, and not just a sign of a reload. */
+    bool label_is_per_process; /* Each API process has a label, which only an update that it takes will change. */
+    bool label_call_aborts;    /* A call that sets its label aborts every request, unless the call says otherwise. */
 
-    bool behind_dynamo; /* its URL takes only admin calls: generations go to the frontend, which is told who is meant */
-    void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call);
-    bool aborts_in_batches; /* `abort` adds to a call that already names others */
-    const char *paused_text;
+    bool updates_only_while_paused;
+    bool aborts_in_batches; /* `abort` can add an id to a call that already names others. */
+    void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);
+    const char *paused_text; /* This says why it takes no requests when a probe finds it paused. */
 };
 
 #define DECLARE_KIND(name) extern const struct engine_kind kind_##name;

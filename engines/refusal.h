@@ -1,7 +1,7 @@
 /* What an engine's "no" to an admin call shows. Syncs and trainers' own updates go by the same rule. */
 #pragma once
 
-#include "engines/call_sequence.h"
+#include "engines/steps.h"
 
 /* Whether the reply shows that the engine turned the call away before it could touch any weights. */
 bool refusal_touched_nothing(const struct engine *engine, int status, struct str body);
@@ -12,5 +12,5 @@ void refusal_explain(const struct engine *engine, int status, struct str body, s
 /* A `read`, with `any_status`, for a call that changes an engine. It tells the task if the call was turned away. */
 enum step_verdict step_read_change(const struct step_context *context);
 
-/* The same for a route that some releases lack, whose absence is no failure. */
+/* Like step_read_change(), but a 404 is no failure, since some releases lack the route. */
 enum step_verdict step_read_change_if_present(const struct step_context *context);

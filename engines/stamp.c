@@ -19,7 +19,7 @@ void stamp_see(struct engine *engine, struct str value)
     stamp_copy(value, engine->seen.stamp, STAMP_BYTES);
 }
 
-void label_ask(const struct engine *engine, struct admin_message *call)
+void label_ask(const struct engine *engine, struct admin_call *call)
 {
     const struct engine_kind *kind = engine->capabilities.kind;
     if (kind && kind->label_ask)

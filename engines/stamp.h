@@ -13,7 +13,7 @@ void stamp_copy(struct str value, char *text, size_t size);
 void stamp_see(struct engine *engine, struct str value);
 
 /* The first fills in the call that shows the engine's label. The second finds the label in that call's answer. */
-void label_ask(const struct engine *engine, struct admin_message *call);
+void label_ask(const struct engine *engine, struct admin_call *call);
 struct str label_in(const struct engine *engine, struct str json);
 
 /* Whether it has several API processes, of which only the one that took an update has changed its label. */

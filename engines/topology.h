@@ -5,16 +5,16 @@
 
 struct engine;
 
-/* As the engine tells it. Counts are 0 where it does not. */
+/* This is what the engine tells. Counts are 0 where it does not. */
 struct parallelism {
-    uint32_t gpus_per_rank; /* TP x PP */
-    uint32_t ranks;         /* data-parallel ones behind this URL */
-    uint32_t first_rank;    /* the index of the first of them in their deployment */
+    uint32_t gpus_per_rank; /* This is its tensor-parallel size times its pipeline-parallel size. */
+    uint32_t ranks;         /* It has so many data-parallel ranks behind this URL. */
+    uint32_t first_rank;    /* This is the index of the first of them in their deployment. */
     uint32_t deployment_ranks;
-    uint32_t gpus;        /* if only the total is known */
+    uint32_t gpus;        /* This is the total, where only that is known. */
     uint32_t listed_gpus; /* This is the total that discovery gives for it. */
-    char deployment[320]; /* names a deployment that has more URLs than this one; otherwise empty */
-    bool lockstep;        /* the deployment's ranks step together, as those of a mixture of experts do */
+    char deployment[320]; /* This names a deployment that has more URLs than this one, and is otherwise empty. */
+    bool lockstep;        /* The deployment's ranks step together, as those of a mixture of experts do. */
     bool lacks_transfer_engine;
     bool stages_share_ranks, replicas_share_ranks; /* Its workers would take the same ranks in a collective. */
     uint32_t hosts;
@@ -25,12 +25,12 @@ struct parallelism {
     bool on_fabric; /* It spans several hosts whose GPUs share an NVLink fabric. */
 };
 
-/* The same, with what its URL overrides. */
+/* This is what the engine tells, corrected by the options in its URL. */
 struct topology {
-    uint32_t gpus;      /* 0 if unknown */
-    uint32_t first_gpu; /* what it adds to its rank offset by itself */
+    uint32_t gpus;      /* This is 0 if it is not known. */
+    uint32_t first_gpu; /* The engine adds this to its rank offset by itself. */
     uint32_t ranks, deployment_ranks;
-    const char *deployment; /* NULL if it stands alone */
+    const char *deployment; /* This is NULL if it stands alone. */
     bool lockstep;
 };
 

@@ -1,29 +1,8 @@
+/* Turns an engine's hindrances and missing capabilities into findings. */
 #include "cli/doctor/capabilities.h"
 
 #include "engines/hindrances.h"
 #include "engines/stamp.h"
-
-/* A step whose call the survey does not make, or which found no route, is passed over. */
-static void replay(struct engine *engine, const struct admin_step *steps, const struct sync_task *task,
-                   const struct survey *survey)
-{
-    for (const struct admin_step *step = steps; step->target; step++) {
-        const struct page *page = survey_page(survey, step->target);
-        struct error ignored;
-        struct step_context context = {.engine = engine, .step = step, .task = task, .error = &ignored};
-        struct admin_message unsent = {0};
-        if (step->ask) /* What it notes counts, but the survey has already chosen its calls. */
-            step->ask(&context, &unsent);
-        buf_free(&unsent.target);
-        buf_free(&unsent.body);
-        if (!page || !step->read || (page->status != 200 && !step->any_status))
-            continue;
-        context.status = page->status;
-        context.body = buf_str(&page->body);
-        context.json = page->json;
-        step->read(&context);
-    }
-}
 
 static void add_hindrance(struct findings *findings, enum finding_level level, const struct hindrance *hindrance)
 {
@@ -33,12 +12,12 @@ static void add_hindrance(struct findings *findings, enum finding_level level, c
 
 static void review_syncs(struct findings *findings, const struct engine *engine)
 {
-    add_hindrance(findings, FINDING_WARN, hindrance_to_syncs(engine));
-    add_hindrance(findings, FINDING_NOTE, hindrance_to_joining(engine));
+    add_hindrance(findings, FINDING_WARN, hindrance_to(engine, HINDERS_SYNCS));
+    add_hindrance(findings, FINDING_NOTE, hindrance_to(engine, HINDERS_JOINING));
     if (release_is_known(engine->capabilities.kind, engine->capabilities.release))
-        add_hindrance(findings, FINDING_NOTE, hindrance_to_keeping(engine));
-    add_hindrance(findings, FINDING_WARN, hindrance_to_disk_syncs(engine));
-    add_hindrance(findings, FINDING_WARN, hindrance_to_reloading(engine));
+        add_hindrance(findings, FINDING_NOTE, hindrance_to(engine, HINDERS_KEEPING));
+    add_hindrance(findings, FINDING_WARN, hindrance_to(engine, HINDERS_DISK_SYNCS));
+    add_hindrance(findings, FINDING_WARN, hindrance_to(engine, HINDERS_SAFE_RELOADS));
     if (label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
         findings_add(
             findings, FINDING_WARN, "start it without --tokenizer-worker-num, or use SGLang 0.5.20 or later",
@@ -54,16 +33,14 @@ static void review_syncs(struct findings *findings, const struct engine *engine)
                      needs.channels);
 }
 
-static void review_cutting(struct findings *findings, const struct capabilities *capabilities)
+static void review_cutting(struct findings *findings, const struct capabilities *capabilities,
+                           const char *uncuttable_fix)
 {
     const char *no_abort = capabilities_why_no_cut_by_abort(capabilities);
     bool told_already = capabilities->admin == ADMIN_MISSING || capabilities->admin == ADMIN_OTHER_KEY;
     if (capabilities->uncuttable)
-        findings_add(findings, FINDING_NOTE,
-                     capabilities->kind == &kind_sglang
-                         ? "start it without --preferred-sampling-params and, before 0.5.18, without speculation"
-                         : "take the default penalty or max_new_tokens out of its generation config",
-                     "its generations cannot be cut and moved: %s", capabilities->uncuttable);
+        findings_add(findings, FINDING_NOTE, uncuttable_fix, "its generations cannot be cut and moved: %s",
+                     capabilities->uncuttable);
     else if (no_abort && !told_already)
         findings_add(findings, FINDING_NOTE, "for the mode carry, set TAILGATE_CUT_EVERY",
                      "its generations are cut only at a limit: %s", no_abort);
@@ -72,16 +49,8 @@ static void review_cutting(struct findings *findings, const struct capabilities 
                      "it has %u API processes, and each aborts only its own requests", capabilities->api_processes);
 }
 
-void doctor_check_capabilities(struct findings *findings, const struct survey *survey,
-                               const struct fleet_options *options)
+void doctor_check_capabilities(struct findings *findings, const struct engine *engine, const char *uncuttable_fix)
 {
-    const struct engine_kind *kind = survey_project_kind(survey);
-    struct fleet fleet = {.options = *options};
-    struct engine engine = {.fleet = &fleet, .given = survey->url, .found = {.kind = kind, .ranks = 1}};
-    replay(&engine, kind->describe, NULL, survey);
-    engine.capabilities = engine.found;
-    capabilities_settle(&engine.capabilities);
-    replay(&engine, kind->sync->check, &(struct sync_task){0}, survey);
-    review_syncs(findings, &engine);
-    review_cutting(findings, &engine.capabilities);
+    review_syncs(findings, engine);
+    review_cutting(findings, &engine->capabilities, uncuttable_fix);
 }

@@ -1,10 +1,8 @@
-/* Reads a survey's pages with the daemon's own readers, so that `doctor` judges an engine by the facts that a sync
- * would. */
+/* Reports what an engine's release and flags rule out, by the rules that the daemon's syncs and cuts go by. */
 #pragma once
 
 #include "cli/doctor/findings.h"
-#include "cli/doctor/survey.h"
+#include "engines/engine.h"
 
-/* Adds what the release and the flags of a vLLM or an SGLang rule out, for syncs and for cutting. */
-void doctor_check_capabilities(struct findings *findings, const struct survey *survey,
-                               const struct fleet_options *options);
+/* `uncuttable_fix` is the advice for an engine of this kind whose own settings rule out cutting. */
+void doctor_check_capabilities(struct findings *findings, const struct engine *engine, const char *uncuttable_fix);

@@ -1,5 +1,9 @@
+/* `tailgate doctor` runs each check in turn. No check changes anything, on an engine or on disk. */
 #include "cli/commands.h"
 #include "cli/doctor/dynamo.h"
+#include "cli/doctor/engines.h"
+#include "cli/doctor/host.h"
+#include "cli/doctor/redis.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -7,7 +11,7 @@
 
 int command_doctor(struct config *config)
 {
-    signal(SIGPIPE, SIG_IGN); /* hiredis can raise it */
+    signal(SIGPIPE, SIG_IGN); /* hiredis can raise this signal. */
     struct findings findings = {0};
     struct fleet_nccl nccl = {0};
     struct error error;
@@ -15,7 +19,7 @@ int command_doctor(struct config *config)
     if (config->serve.fleet.dynamo.url || config->serve.fleet.dynamo.frontend)
         nccl = doctor_check_dynamo(&findings, &config->serve.fleet);
     else if (config->serve.fleet.urls)
-        nccl = doctor_check_engines(&findings, config->serve.fleet.urls, &config->serve.fleet);
+        nccl = doctor_check_engines(&findings, &config->serve.fleet);
     else
         findings_add(&findings, FINDING_WARN, "set TAILGATE_ENGINES, as for `tailgate serve`", "none was given");
     findings_print_section(&findings, "Engines");

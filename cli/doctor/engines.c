@@ -1,7 +1,10 @@
 /* Reads each engine's pages, and names the flag that would add what is missing. */
-#include "base/json/json.h"
+#include "cli/doctor/engines.h"
+
 #include "cli/doctor/capabilities.h"
-#include "engines/capabilities.h"
+#include "cli/doctor/survey.h"
+#include "engines/llama/llama.h"
+#include "engines/stamp.h"
 #include "protocol/prometheus.h"
 
 #include <stdlib.h>
@@ -15,7 +18,6 @@ struct alike {
 
 struct review {
     struct findings *findings;
-    const struct fleet_options *options;
     struct fleet_nccl nccl;
     struct alike models, weights;
 };
@@ -38,20 +40,22 @@ static struct str inside(struct str value)
 
 static struct str first_model(const struct survey *survey)
 {
-    return json_first(json_get(survey->pages[PAGE_MODELS].json, "data"));
+    return json_first(json_get(survey_page(survey, "/v1/models")->json, "data"));
 }
 
 static void introduce(struct review *review, const struct survey *survey, const char *kind, struct str release,
-                      struct str model, uint32_t slots)
+                      struct str model)
 {
+    const struct engine *engine = &survey->engine;
+    uint32_t slots = engine->given.slots ? engine->given.slots : engine->found.slots;
     struct buf text = {0};
     buf_printf(&text, "%s%s%.*s", kind, inside(release).len ? " " : "", STR_ARG(inside(release)));
     if (inside(json_get(model, "id")).len)
         buf_printf(&text, ", serving %.*s", STR_ARG(json_get(model, "id")));
-    if (survey->url.slots || slots)
-        buf_printf(&text, ", %u slots", survey->url.slots ? survey->url.slots : slots);
+    if (slots)
+        buf_printf(&text, ", %u slots", slots);
     char *spelled = str_dup(inside(release));
-    if (survey_project_kind(survey) && !release_is_known(survey_project_kind(survey), spelled))
+    if (engine->found.kind->releases && !release_is_known(engine->found.kind, spelled))
         buf_add_text(&text, "; its release is unknown to tailgate, which cuts and syncs it in the careful way");
     free(spelled);
     findings_add(review->findings, FINDING_OK, NULL, "%s", buf_text(&text));
@@ -62,13 +66,14 @@ static void introduce(struct review *review, const struct survey *survey, const 
 static bool has_series(const struct survey *survey, const char *name)
 {
     struct series series;
-    struct str rest = buf_str(&survey->pages[PAGE_METRICS].body);
+    struct str rest = buf_str(&survey_page(survey, "/metrics")->body);
     return prometheus_next(&rest, name, &series);
 }
 
-static bool is_missing(const struct survey *survey, enum page_name name)
+static bool is_missing(const struct survey *survey, const char *path)
 {
-    return survey->pages[name].status == 404 || survey->pages[name].status == 501;
+    int status = survey_page(survey, path)->status;
+    return status == 404 || status == 501;
 }
 
 /* From a line of `pip list`, such as nvidia-nccl-cu13==2.28.9. */
@@ -93,128 +98,94 @@ static void note_nccl(struct fleet_nccl *nccl, struct str packages)
 static void review_vllm(struct review *review, const struct survey *survey)
 {
     struct findings *findings = review->findings;
-    const struct page *pages = survey->pages;
-    struct str info = pages[PAGE_VLLM_INFO].json, config = json_get(info, "vllm_config");
-    uint32_t slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
-    introduce(review, survey, "vLLM", json_get(pages[PAGE_VERSION].json, "version"), first_model(survey), slots);
-    compare(&review->weights, json_get(pages[PAGE_WEIGHT_INFO].json, "weight_version"));
+    const struct engine *engine = &survey->engine;
+    struct str info = survey_page(survey, "/server_info")->json;
+    introduce(review, survey, "vLLM", json_get(survey_page(survey, "/version")->json, "version"), first_model(survey));
+    compare(&review->weights, label_in(engine, survey_page(survey, "/weight_info")->json));
     review->nccl.wanted = true;
     if (!json_given(json_get(json_get(info, "vllm_env"), "VLLM_NCCL_SO_PATH")))
         note_nccl(&review->nccl, json_get(json_get(info, "system_env"), "pip_packages"));
 
-    if (!is_missing(survey, PAGE_PAUSED) && is_missing(survey, PAGE_WEIGHT_INFO))
+    if (!is_missing(survey, "/is_paused") && is_missing(survey, "/weight_info"))
         findings_add(findings, FINDING_WARN, "use a vLLM that has /weight_info",
                      "it cannot show which weights it holds, so any outage fences it until the next sync");
-    if (pages[PAGE_VLLM_INFO].status == 500)
+    if (survey_page(survey, "/server_info")->status == 500)
         findings_add(findings, FINDING_WARN, "if uv made its environment, put uv on its PATH; otherwise see its log",
                      "/server_info fails, as it does when it cannot list its packages, so its slots are unknown");
-    else if (!slots && !survey->url.slots && !is_missing(survey, PAGE_PAUSED) && !survey->problem)
+    else if (!engine->found.slots && !engine->given.slots && !is_missing(survey, "/is_paused") && !survey->problem)
         findings_add(findings, FINDING_WARN, SET_SLOTS, "it does not show its slots");
-    if (json_is_true(json_get(pages[PAGE_PAUSED].json, "is_paused")) ||
-        json_is_true(json_get(pages[PAGE_SLEEPING].json, "is_sleeping")))
+    if (engine->seen.paused || engine->seen.asleep)
         findings_add(findings, FINDING_WARN, "unless your trainer is about to, POST /wake_up and /resume to it",
                      "it is paused or asleep, so requests will wait");
-    if (pages[PAGE_METRICS].status && !has_series(survey, "vllm:num_requests_running"))
+    if (survey_page(survey, "/metrics")->status && !has_series(survey, "vllm:num_requests_running"))
         findings_add(findings, FINDING_WARN, "start vLLM without --disable-log-stats",
                      "it has no metrics, so its ranks, KV capacity and load are unknown");
-    if (pages[PAGE_RENDER].status == 403)
+    if (survey_page(survey, "/v1/completions/render")->status == 403)
         findings_add(findings, FINDING_WARN, "add --enable-scale-out", "it refuses /inference/v1/generate");
     if (!survey->problem)
-        doctor_check_capabilities(findings, survey, review->options);
+        doctor_check_capabilities(findings, engine,
+                                  "take the default penalty or max_new_tokens out of its generation config");
 }
 
 static void review_sglang(struct review *review, const struct survey *survey)
 {
     struct findings *findings = review->findings;
-    const struct page *pages = survey->pages;
-    struct str info = pages[PAGE_SGLANG_INFO].json, load = json_first(json_get(pages[PAGE_LOADS].json, "loads"));
-    uint32_t slots =
-        json_count_or(json_get(load, "max_running_requests"), json_count_or(json_get(info, "max_running_requests"), 0));
-    introduce(review, survey, "SGLang", json_get(info, "version"), first_model(survey), slots);
-    bool label_per_process = json_count_or(json_get(info, "tokenizer_worker_num"), 1) > 1;
+    const struct engine *engine = &survey->engine;
+    struct str info = survey_page(survey, "/server_info")->json;
+    introduce(review, survey, "SGLang", json_get(info, "version"), first_model(survey));
     compare(&review->weights,
-            json_get(label_per_process ? json_first(json_get(info, "internal_states")) : pages[PAGE_MODEL_INFO].json,
-                     "weight_version"));
+            label_in(engine, label_is_per_process(engine) ? info : survey_page(survey, "/model_info")->json));
     review->nccl.wanted = true;
 
-    if (pages[PAGE_READY].status == 503)
+    if (engine->seen.paused)
         findings_add(findings, FINDING_WARN, "wait for it to start or, if it was paused, POST /continue_generation",
                      "it is not ready, so requests will wait");
-    if (is_missing(survey, PAGE_LOADS))
+    if (is_missing(survey, "/v1/loads"))
         findings_add(findings, FINDING_WARN, "use an SGLang that has /v1/loads", "it does not show its load");
-    if (!slots && !survey->url.slots && !survey->problem)
+    if (!engine->found.slots && !engine->given.slots && !survey->problem)
         findings_add(findings, FINDING_WARN, "add --max-running-requests N", "it does not show its slots");
-    if (is_missing(survey, PAGE_METRICS))
+    if (is_missing(survey, "/metrics"))
         findings_add(findings, FINDING_NOTE, "add --enable-metrics", "traces will not count its preemptions");
     if (!survey->problem)
-        doctor_check_capabilities(findings, survey, review->options);
-}
-
-/* Whether the command line of a router's child has `flag`, and the word after it. */
-static bool has_argument(struct str model, const char *flag, struct str *next)
-{
-    for (struct str rest = json_elements(json_get(json_get(model, "status"), "args")); json_next(&rest, NULL, next);)
-        if (json_string_is(*next, flag))
-            return json_next(&rest, NULL, next), true;
-    return false;
-}
-
-/* The one that its URL names, else the only one that is loaded, else the only one. */
-static struct str routers_model(const struct survey *survey)
-{
-    struct buf wanted = {0};
-    url_decode(survey->url.model, true, &wanted);
-    struct str named = STR_NONE, loaded = STR_NONE, model = STR_NONE;
-    size_t count = 0, loaded_count = 0;
-    struct str rest = json_elements(json_get(survey->pages[PAGE_MODELS].json, "data"));
-    for (; json_next(&rest, NULL, &model); count++) {
-        struct str state = json_get(json_get(model, "status"), "value");
-        if (json_string_is(json_get(model, "id"), buf_text(&wanted)))
-            named = model;
-        if (json_string_is(state, "loaded") || json_string_is(state, "sleeping")) {
-            loaded = model;
-            loaded_count++;
-        }
-    }
-    buf_free(&wanted);
-    return survey->url.model.ptr ? named : loaded_count == 1 ? loaded : count == 1 ? first_model(survey) : STR_NONE;
+        doctor_check_capabilities(
+            findings, engine, "start it without --preferred-sampling-params and, before 0.5.18, without speculation");
 }
 
 static void review_llama(struct review *review, const struct survey *survey)
 {
     struct findings *findings = review->findings;
-    struct str props = survey->pages[PAGE_PROPS].json, word = STR_NONE;
-    bool router = json_string_is(json_get(props, "role"), "router");
-    struct str model = router ? routers_model(survey) : first_model(survey);
+    struct str props = survey_page(survey, "/props")->json, word = STR_NONE;
+    bool router = survey->engine.found.router;
+    struct str model =
+        router ? llama_served_model(&survey->engine, survey_page(survey, "/models")->json) : first_model(survey);
     if (router && !model.ptr) {
         findings_add(findings, FINDING_FAIL, "add ?model=NAME to its URL, with a name that its /models lists",
                      "it is not clear which of the router's models to serve");
         return;
     }
-    introduce(review, survey, router ? "llama-server router" : "llama-server", json_get(props, "build_info"), model,
-              json_count_or(json_get(props, "total_slots"), 0));
+    introduce(review, survey, router ? "llama-server router" : "llama-server", json_get(props, "build_info"), model);
     if (!router)
         findings_add(findings, FINDING_WARN, "start it with --models-dir and an absolute path, instead of -m",
                      "it cannot reload weights, so syncs will fail");
-    else if (has_argument(model, "--model", &word) && !str_starts(word, "\"/"))
+    else if (llama_has_argument(model, "--model", &word) && !str_starts(word, "\"/"))
         findings_add(findings, FINDING_WARN, "give --models-dir an absolute path",
                      "tailgate cannot put new weights in its folder");
-    if (router ? !has_argument(model, "--metrics", &word) : is_missing(survey, PAGE_METRICS))
+    if (router ? !llama_has_argument(model, "--metrics", &word) : is_missing(survey, "/metrics"))
         findings_add(findings, FINDING_WARN, "add --metrics", "it does not show its load");
 }
 
-static void review_other(struct review *review, const struct survey *survey)
+static void review_generic(struct review *review, const struct survey *survey)
 {
-    if (survey->kind == SURVEYED_UNKNOWN && !first_model(survey).ptr) {
+    if (!survey->engine.given.kind && !first_model(survey).ptr) {
         findings_add(review->findings, FINDING_FAIL,
                      "check the port or, if this is the engine, add ?kind=generic to its URL",
                      "something answers, but it lists no model and is no engine that tailgate knows");
         return;
     }
-    introduce(review, survey, "a generic server", STR_NONE, first_model(survey), 0);
+    introduce(review, survey, "a generic server", STR_NONE, first_model(survey));
     findings_add(review->findings, FINDING_WARN, "if it is vllm, sglang or llama, add ?kind= and that to its URL",
                  "tailgate can only pass it whole requests, and cannot sync its weights");
-    if (!survey->url.slots)
+    if (!survey->engine.given.slots)
         findings_add(review->findings, FINDING_WARN, SET_SLOTS, "its slots are unknown");
 }
 
@@ -232,38 +203,55 @@ static const char *fix_for(enum http_outcome outcome)
     }
 }
 
-/* False if there is nothing more to say of it. */
-static bool review_contact(struct findings *findings, const struct survey *survey, bool has_token)
+/* False if there is nothing more to say of the engine. */
+static bool review_contact(struct findings *findings, const struct survey *survey)
 {
-    int models = survey->pages[PAGE_MODELS].status, health = survey->pages[PAGE_HEALTH].status;
-    bool keyed = models == 401 || survey->pages[PAGE_PROPS].status == 401;
+    int models = survey_page(survey, "/v1/models")->status, health = survey_page(survey, "/health")->status;
+    bool keyed = models == 401 || survey_page(survey, "/props")->status == 401;
     if (keyed)
         findings_add(findings, FINDING_FAIL, "set TAILGATE_ENGINE_TOKEN to the engine's --api-key", "%s",
-                     has_token ? "it refuses TAILGATE_ENGINE_TOKEN" : "it wants an API key");
+                     survey->engine.fleet->options.engine_token ? "it refuses TAILGATE_ENGINE_TOKEN"
+                                                                : "it wants an API key");
     else if (survey->problem)
-        findings_add(findings, survey->at > PAGE_READY ? FINDING_WARN : FINDING_FAIL, fix_for(survey->outcome),
-                     "no answer to %s: %s", page_target(survey->at), survey->problem);
+        findings_add(findings, survey->is_unusable ? FINDING_FAIL : FINDING_WARN, fix_for(survey->outcome),
+                     "no answer to %s: %s", survey->silent_target, survey->problem);
     else if (health >= 500 || (models != 200 && models != 404))
         findings_add(findings, FINDING_FAIL, "if it is not still loading its model, look at its log",
-                     "%s answers with status %d", page_target(health >= 500 ? PAGE_HEALTH : PAGE_MODELS),
+                     "%s answers with status %d", health >= 500 ? "/health" : "/v1/models",
                      health >= 500 ? health : models);
     else
         return true;
-    return !keyed && survey->problem && survey->at > PAGE_READY;
+    return !keyed && survey->problem && !survey->is_unusable;
 }
 
-struct fleet_nccl doctor_check_engines(struct findings *findings, const char *urls, const struct fleet_options *options)
+static void review_engine(struct review *review, const struct survey *survey)
 {
-    static void (*const reviews[])(struct review *, const struct survey *) = {
-        [SURVEYED_UNKNOWN] = review_other, [SURVEYED_VLLM] = review_vllm,   [SURVEYED_SGLANG] = review_sglang,
-        [SURVEYED_LLAMA] = review_llama,   [SURVEYED_OTHER] = review_other,
-    };
-    struct review review = {.findings = findings, .options = options};
-    struct survey *surveys = surveys_run(urls, options, &findings->engine_count);
+    static const struct {
+        const struct engine_kind *kind;
+        void (*review)(struct review *review, const struct survey *survey);
+    } reviews[] = {{&kind_vllm, review_vllm},
+                   {&kind_sglang, review_sglang},
+                   {&kind_llama, review_llama},
+                   {&kind_generic, review_generic}};
+    for (size_t i = 0; i < COUNT_OF(reviews); i++) {
+        if (reviews[i].kind == survey->engine.found.kind) {
+            reviews[i].review(review, survey);
+            return;
+        }
+    }
+    introduce(review, survey, survey->engine.found.kind->name, STR_NONE, first_model(survey));
+}
+
+struct fleet_nccl doctor_check_engines(struct findings *findings, const struct fleet_options *options)
+{
+    struct review review = {.findings = findings};
+    struct visit visit;
+    visit_init(&visit, options);
+    struct survey *surveys = surveys_run(&visit, options->urls, &findings->engine_count);
     for (size_t i = 0; i < findings->engine_count; i++) {
-        findings->engine = surveys[i].name;
-        if (review_contact(findings, &surveys[i], options->engine_token != NULL))
-            reviews[surveys[i].kind](&review, &surveys[i]);
+        findings->engine = surveys[i].engine.url;
+        if (review_contact(findings, &surveys[i]))
+            review_engine(&review, &surveys[i]);
     }
     findings->engine = NULL;
     if (review.models.other.ptr)
@@ -275,5 +263,6 @@ struct fleet_nccl doctor_check_engines(struct findings *findings, const char *ur
                      "some hold the weights %.*s and some %.*s", STR_ARG(review.weights.first),
                      STR_ARG(review.weights.other));
     surveys_free(surveys, findings->engine_count);
+    visit_free(&visit);
     return review.nccl;
 }

@@ -1,19 +1,28 @@
-/* What `tailgate doctor` finds, and the checks that find it. No check changes anything, on an engine or on disk. */
+/* What `tailgate doctor` finds, gathered into sections and printed. */
 #pragma once
 
-#include "cli/config.h"
+#include "base/buf.h"
+#include "base/vec.h"
 
 enum finding_level {
     FINDING_OK,
-    FINDING_NOTE, /* something optional is off */
-    FINDING_WARN, /* a run works, but worse */
-    FINDING_FAIL, /* a run does not work */
+    FINDING_NOTE, /* Something optional is off. */
+    FINDING_WARN, /* A run works, but worse. */
+    FINDING_FAIL, /* A run does not work. */
     FINDING_LEVELS,
 };
 
+struct finding {
+    enum finding_level level;
+    char *text;
+    const char *fix;
+    struct buf engines;
+    size_t engine_count;
+};
+
 struct findings {
-    struct buf list;    /* of the section in progress */
-    const char *engine; /* whom the next findings are about, or NULL */
+    VEC(struct finding) list; /* These belong to the section in progress. */
+    const char *engine;       /* The next findings are about this engine, unless it is NULL. */
     size_t engine_count, counts[FINDING_LEVELS];
 };
 
@@ -26,14 +35,8 @@ void findings_print_section(struct findings *findings, const char *title);
 
 /* What the engines say of NCCL, for the check of this host's. */
 struct fleet_nccl {
-    bool wanted;        /* some engine is of a kind that can receive a broadcast */
-    int release, other; /* as ncclGetVersion gives them: the first that an engine showed, and one that differs; or 0 */
-};
+    bool wanted; /* Some engine is of a kind that can receive a broadcast. */
 
-/* `urls` is a list as in TAILGATE_ENGINES. */
-struct fleet_nccl doctor_check_engines(struct findings *findings, const char *urls,
-                                       const struct fleet_options *options);
-void doctor_check_redis(struct findings *findings, const struct store_options *store);
-void doctor_check_state_folder(struct findings *findings, const char *folder);
-void doctor_check_limits(struct findings *findings);
-void doctor_check_nccl(struct findings *findings, const struct sender_settings *sender, struct fleet_nccl fleet);
+    /* The first release that an engine showed, and one that differs from it. Each is 0, or as from ncclGetVersion. */
+    int release, other;
+};

@@ -1,6 +1,7 @@
-/* The checks of this host: the state folder, limits, and NCCL. */
+/* Checks the state folder, the limits and NCCL, without writing anything. */
+#include "cli/doctor/host.h"
+
 #include "base/json/json.h"
-#include "cli/doctor/findings.h"
 #include "engines/fleet_state.h"
 #include "net/files.h"
 #include "sync/sender/tailgate_sender.h"

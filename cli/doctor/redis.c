@@ -1,6 +1,8 @@
-#include "trace/store/redis.h"
-#include "cli/doctor/findings.h"
+/* Opens the run's traces as a reader would, and then reads the server's INFO. */
+#include "cli/doctor/redis.h"
+
 #include "trace/store/reader.h"
+#include "trace/store/redis.h"
 
 #include <stdlib.h>
 
@@ -15,7 +17,7 @@ static struct str info_field(struct str info, const char *name)
     return STR_NONE;
 }
 
-/* NULL if anything fails, as it does for a user who may not run INFO. */
+/* Returns NULL if anything fails, as it does for a user who may not run INFO. */
 static redisReply *ask_info(const struct store_options *store)
 {
     const struct redis_url *url = &store->redis;

@@ -1,195 +1,163 @@
+/* Takes each engine through the stages of a survey. The sequences are read-only, so no call changes an engine. */
 #include "cli/doctor/survey.h"
 
-#include "base/json/json.h"
-#include "engines/capabilities.h"
-#include "engines/sglang/keys.h"
+#define DESCRIBE_TIMEOUTS 6 /* An engine may list its installed packages the first time that it is described. */
 
-#include <stdlib.h>
-
-#define AT_ONCE 128 /* which even a limit of 256 descriptors allows */
-#define MAX_PAGE_BYTES (64 * MIB)
-
-enum {
-    UNKNOWN = 1 << SURVEYED_UNKNOWN,
-    VLLM = 1 << SURVEYED_VLLM,
-    SGLANG = 1 << SURVEYED_SGLANG,
-    LLAMA = 1 << SURVEYED_LLAMA,
-    OTHER = 1 << SURVEYED_OTHER,
-};
-
-static const struct {
-    const char *target;
-    unsigned kinds;
-    enum surveyed_kind shows;
-    const char *sign; /* a member that gives away the kind `shows` */
-    const char *body;
-} pages[PAGE_COUNT] = {
-    [PAGE_MODELS] = {.target = "/v1/models", .kinds = UNKNOWN | VLLM | SGLANG | LLAMA | OTHER},
-    [PAGE_MODEL_INFO] = {"/model_info", UNKNOWN | SGLANG, .sign = "model_path", .shows = SURVEYED_SGLANG},
-    [PAGE_PROPS] = {"/props", UNKNOWN | LLAMA, .sign = "default_generation_settings", .shows = SURVEYED_LLAMA},
-    [PAGE_VERSION] = {"/version", UNKNOWN | VLLM, .sign = "version", .shows = SURVEYED_VLLM},
-    /* SGLang's generates a token, and marks the engine unhealthy if that is slow. */
-    [PAGE_HEALTH] = {.target = "/health", .kinds = UNKNOWN | VLLM | LLAMA | OTHER},
-    [PAGE_READY] = {.target = "/ready", .kinds = SGLANG},
-    [PAGE_METRICS] = {.target = "/metrics", .kinds = VLLM | SGLANG | LLAMA},
-    [PAGE_PAUSED] = {.target = "/is_paused", .kinds = VLLM},
-    [PAGE_SLEEPING] = {.target = "/is_sleeping", .kinds = VLLM},
-    [PAGE_WEIGHT_INFO] = {.target = "/weight_info", .kinds = VLLM},
-    /* It only parses the request, and the same flag enables it as /inference/v1/generate. */
-    [PAGE_RENDER] = {"/v1/completions/render", VLLM, .body = "{\"prompt\":[0]}"},
-    [PAGE_LOADS] = {.target = "/v1/loads?include=core", .kinds = SGLANG},
-    [PAGE_SGLANG_INFO] = {.target = "/server_info", .kinds = SGLANG},
-    [PAGE_ABORT] = {"/abort_requests", VLLM, .body = "{\"request_ids\":[\"tailgate-probe\"]}"},
-    [PAGE_VLLM_INFO] = {.target = "/server_info?config_format=json", .kinds = VLLM},
-    [PAGE_GUARDED] = {.target = SGLANG_GUARDED_PAGE, .kinds = SGLANG},
-    /* The route takes only a POST, and SGLang checks the key before the method. */
-    [PAGE_GUARDED_CALL] = {.target = SGLANG_GUARDED_CALL, .kinds = SGLANG},
-};
-
-struct survey_run {
-    struct event_base *base;
-    struct buf headers;
-    uint64_t timeout_ns;
-    size_t unfinished;
-};
-
-const char *page_target(enum page_name name)
+void visit_init(struct visit *visit, const struct fleet_options *options)
 {
-    return pages[name].target;
+    *visit = (struct visit){.fleet = {.base = loop_new(false), .options = *options}};
+    fleet_put_headers(options, &visit->fleet.headers);
 }
 
-const struct page *survey_page(const struct survey *survey, const char *target)
+void visit_free(struct visit *visit)
 {
-    for (size_t i = 0; i < PAGE_COUNT; i++)
-        if (survey->pages[i].status && strcmp(pages[i].target, target) == 0)
-            return &survey->pages[i];
-    return NULL;
+    buf_free(&visit->fleet.headers);
+    event_base_free(visit->fleet.base);
 }
 
-/* Two pages are asked for only where the others leave a doubt. */
-static bool is_wanted(const struct survey *survey, enum page_name name)
+void visit_run(struct visit *visit)
 {
-    if (!(pages[name].kinds & 1U << survey->kind))
-        return false;
-    if (name != PAGE_ABORT)
-        return name != PAGE_GUARDED_CALL || survey->pages[PAGE_GUARDED].status == 404;
-    char *release = json_string_dup(json_get(survey->pages[PAGE_VERSION].json, "version"));
-    bool promised =
-        release && survey->pages[PAGE_PAUSED].status == 200 && capabilities_of(&kind_vllm, release) & CAN_ABORT;
-    free(release);
-    return !promised;
+    if (visit->unfinished)
+        event_base_dispatch(visit->fleet.base);
 }
 
-static enum surveyed_kind kind_called(const char *name)
+void visit_finish_one(struct visit *visit)
 {
-    static const char *const names[] = {
-        [SURVEYED_VLLM] = "vllm", [SURVEYED_SGLANG] = "sglang", [SURVEYED_LLAMA] = "llama"};
-    for (enum surveyed_kind kind = SURVEYED_VLLM; kind < SURVEYED_OTHER; kind++)
-        if (strcmp(name, names[kind]) == 0)
-            return kind;
-    return SURVEYED_OTHER;
+    if (--visit->unfinished == 0)
+        event_base_loopbreak(visit->fleet.base);
 }
 
-static void recognise(struct survey *survey, struct str json)
+const struct page *survey_page(const struct survey *survey, const char *path)
 {
-    if (pages[survey->at].sign && json_get(json, pages[survey->at].sign).ptr)
-        survey->kind = pages[survey->at].shows;
-    struct str owner = json_get(json_first(json_get(json, "data")), "owned_by");
+    static const struct page none;
+    VEC_FOR_EACH (page, &survey->pages)
+        if (strcmp(page->path, path) == 0)
+            return page;
+    return &none;
+}
+
+static bool is_vital(struct str path)
+{
+    static const char *const vital[] = {"/v1/models", "/health", "/ready"};
+    for (size_t i = 0; i < COUNT_OF(vital); i++)
+        if (str_is(path, vital[i]))
+            return true;
     for (int i = 0; engine_kind_name(i); i++)
-        if (engine_kind_at(i)->owned_by[0] && json_string_is(owner, engine_kind_at(i)->owned_by[0]))
-            survey->kind = kind_called(engine_kind_name(i));
+        if (str_is(path, engine_kind_at(i)->sign_route))
+            return true;
+    return false;
 }
 
-static void ask(struct survey *survey);
+static uint64_t timeout_of(const struct survey *survey)
+{
+    return (survey->stage == SURVEY_DESCRIBE ? DESCRIBE_TIMEOUTS : 1) * survey->visit->fleet.options.probe_timeout_ns;
+}
 
-static void on_done(void *arg, const struct http_result *result)
+/* A check that gets no answer only leaves its question to the engine's flags. */
+static void keep_page(void *arg, const struct admin_call *call)
 {
     struct survey *survey = arg;
-    survey->outcome = result->outcome;
-    if (result->outcome == HTTP_REPLIED) {
-        struct page *page = &survey->pages[survey->at];
-        page->status = result->reply->status;
-        page->body = buf_take(&result->reply->body);
+    struct str target = buf_str(&call->target), rest = target, path;
+    str_next(&rest, '?', &path);
+    survey->sequence.deadline_ns = clock_now() + timeout_of(survey); /* Each call has the whole timeout. */
+    if (!call->problem) {
+        struct page *page = VEC_ADD(&survey->pages, (struct page){.path = str_dup(path), .status = call->reply.status});
+        buf_add_str(&page->body, buf_str(&call->reply.body));
         page->json = page->status == 200 ? json_parse(buf_str(&page->body), NULL) : STR_NONE;
-        if (survey->kind == SURVEYED_UNKNOWN)
-            recognise(survey, page->json);
-        do
-            survey->at++;
-        while (survey->at < PAGE_COUNT && !is_wanted(survey, survey->at));
-    } else if (survey->at == PAGE_GUARDED_CALL) { /* That only leaves the question to the engine's flags. */
-        survey->at++;
-    } else {
-        survey->problem = mem_strdup(result->problem);
+    } else if (survey->stage != SURVEY_CHECK && (!survey->problem || is_vital(path))) {
+        free(survey->silent_target);
+        survey->silent_target = str_dup(target);
+        mem_replace(&survey->problem, call->problem);
+        survey->outcome = call->outcome;
+        survey->is_unusable = is_vital(path);
     }
-    if (!survey->problem && survey->at < PAGE_COUNT)
-        ask(survey);
-    else if (--survey->run->unfinished == 0)
-        event_base_loopbreak(survey->run->base);
 }
 
-static void ask(struct survey *survey)
+/* Nobody reads the load that a poll finds, so all ranks share one place for it. */
+static void adopt_capabilities(struct survey *survey)
 {
-    static const struct http_call_handler handler = {.done = on_done};
-    struct str body = str_from(pages[survey->at].body);
-    /* vLLM's first answer there waits for `pip list` and the like. */
-    uint64_t patience = survey->at == PAGE_VLLM_INFO ? 6 : 1;
-    struct http_request request = {.method = body.ptr ? "POST" : "GET",
-                                   .target = str_from(pages[survey->at].target),
-                                   .headers = buf_str(&survey->run->headers),
-                                   .body = &body,
-                                   .body_parts = body.ptr != NULL,
-                                   .timeout_ns = patience * survey->run->timeout_ns,
-                                   .max_body = MAX_PAGE_BYTES,
-                                   .fresh = true};
-    http_call_start(survey->origin, &request, &handler, survey);
+    struct engine *engine = &survey->engine;
+    engine->capabilities = engine->found;
+    capabilities_settle(&engine->capabilities);
+    engine->ranks = mem_zalloc(engine->capabilities.ranks * sizeof(struct rank_state *));
+    while (engine->rank_count < engine->capabilities.ranks)
+        engine->ranks[engine->rank_count++] = &survey->rank;
 }
 
-struct survey *surveys_run(const char *urls, const struct fleet_options *options, size_t *count)
+static void next_stage(void *arg, enum sequence_outcome outcome, const char *problem)
 {
-    struct buf list = {0};
-    struct error unused; /* the setting was checked when it was read */
-    for (struct str rest = str_from(urls), entry; engine_urls_next(&rest, &entry);) {
-        struct survey survey = {0};
-        if (!engine_url_parse(entry, &survey.url, &unused))
-            continue;
-        survey.name = engine_url_name(&survey.url);
-        survey.kind = survey.url.kind ? kind_called(survey.url.kind->name) : SURVEYED_UNKNOWN;
-        buf_add(&list, &survey, sizeof survey);
+    (void)outcome, (void)problem; /* keep_page() has noted what went wrong. */
+    static const struct sync_task no_sync;
+    struct survey *survey = arg;
+    struct capabilities *found = &survey->engine.found;
+    found->kind = found->kind ? found->kind : &kind_generic;
+    bool can_be_checked = found->kind->releases && !survey->problem; /* The checks of other kinds need a checkpoint. */
+    if (survey->is_unusable || survey->stage == (can_be_checked ? SURVEY_CHECK : SURVEY_POLL)) {
+        visit_finish_one(survey->visit);
+        return;
     }
-    struct survey *surveys = (struct survey *)list.ptr;
-    *count = list.len / sizeof *surveys;
+    survey->stage++;
+    if (survey->stage == SURVEY_POLL)
+        adopt_capabilities(survey);
+    const struct admin_step *steps = survey->stage == SURVEY_DESCRIBE ? found->kind->describe
+                                     : survey->stage == SURVEY_POLL   ? found->kind->poll
+                                                                      : found->kind->sync->check;
+    sequence_run(&survey->sequence, steps, survey->stage == SURVEY_CHECK ? &no_sync : NULL, NULL, timeout_of(survey),
+                 next_stage, survey);
+}
 
-    struct survey_run run = {.base = loop_new(false), .timeout_ns = options->probe_timeout_ns};
-    buf_add_text(&run.headers, "Content-Type: application/json\r\nConnection: close\r\n");
-    if (options->engine_token)
-        buf_printf(&run.headers, "Authorization: Bearer %s\r\n", options->engine_token);
-    for (size_t first = 0; first < *count; first += AT_ONCE) {
-        size_t end = MIN(first + AT_ONCE, *count);
-        run.unfinished = end - first;
-        for (size_t i = first; i < end; i++) {
-            surveys[i].run = &run;
-            surveys[i].origin = http_origin_new(run.base, &surveys[i].url.http);
-            ask(&surveys[i]);
-        }
-        event_base_dispatch(run.base);
-        for (size_t i = first; i < end; i++) {
-            http_origin_free(surveys[i].origin);
-            surveys[i].origin = NULL;
-            surveys[i].run = NULL;
-        }
+static void begin(struct survey *survey, struct visit *visit, struct str entry)
+{
+    struct engine *engine = &survey->engine;
+    struct error checked_already;
+    struct buf model = {0};
+    *survey = (struct survey){.visit = visit, .engine = {.fleet = &visit->fleet, .weights = &survey->weights}};
+    engine_url_parse(entry, &engine->given, &checked_already);
+    url_decode(engine->given.model, true, &model);
+    mem_replace(&engine->model, engine->given.model.ptr ? buf_text(&model) : NULL);
+    buf_free(&model);
+    engine->url = engine_url_name(&engine->given);
+    engine->origin = http_origin_new(visit->fleet.base, &engine->given.http);
+    engine->found = (struct capabilities){.kind = engine->given.kind, .ranks = 1};
+    visit->unfinished++;
+    sequence_init(&survey->sequence, engine);
+    survey->sequence.inspect = keep_page;
+    sequence_run(&survey->sequence, identify_steps, NULL, NULL, timeout_of(survey), next_stage, survey);
+}
+
+struct survey *surveys_run(struct visit *visit, const char *urls, size_t *count)
+{
+    VEC(struct str) entries = {0};
+    for (struct str rest = str_from(urls), entry; engine_urls_next(&rest, &entry);)
+        VEC_ADD(&entries, entry);
+    *count = entries.count;
+    struct survey *surveys = mem_zalloc((*count + 1) * sizeof *surveys);
+    for (size_t first = 0; first < *count; first += ENGINES_AT_ONCE) {
+        size_t end = MIN(first + ENGINES_AT_ONCE, *count);
+        for (size_t i = first; i < end; i++)
+            begin(&surveys[i], visit, entries.items[i]);
+        visit_run(visit);
+        for (size_t i = first; i < end; i++)
+            http_origin_free(surveys[i].engine.origin);
     }
-    event_base_free(run.base);
-    buf_free(&run.headers);
+    VEC_FREE(&entries);
     return surveys;
 }
 
 void surveys_free(struct survey *surveys, size_t count)
 {
-    for (size_t i = 0; i < count; i++) {
-        for (size_t page = 0; page < PAGE_COUNT; page++)
-            buf_free(&surveys[i].pages[page].body);
-        free(surveys[i].name);
-        free(surveys[i].problem);
+    for (struct survey *survey = surveys; survey < surveys + count; survey++) {
+        struct engine *engine = &survey->engine;
+        VEC_FOR_EACH (page, &survey->pages) {
+            free(page->path);
+            buf_free(&page->body);
+        }
+        VEC_FREE(&survey->pages);
+        buf_free(&engine->models);
+        void *owned[] = {survey->silent_target, survey->problem, engine->url,
+                         engine->model,         engine->build,   (void *)engine->ranks};
+        for (size_t i = 0; i < COUNT_OF(owned); i++)
+            free(owned[i]);
     }
     free(surveys);
 }

@@ -1,65 +1,50 @@
-/* Asks every engine, all at once, for the pages that say how it was started. None of the calls changes it. */
+/* Identifies, describes and polls every engine with the daemon's own steps, and keeps the pages that came back. */
 #pragma once
 
-#include "cli/config.h"
-#include "engines/engine_url.h"
-#include "net/http_client.h"
+#include "base/vec.h"
+#include "engines/fleet.h"
 
-enum page_name {
-    PAGE_MODELS,
-    PAGE_MODEL_INFO,
-    PAGE_PROPS,
-    PAGE_VERSION,
-    PAGE_HEALTH,
-    PAGE_READY,
-    PAGE_METRICS,
-    PAGE_PAUSED,
-    PAGE_SLEEPING,
-    PAGE_WEIGHT_INFO,
-    PAGE_RENDER,
-    PAGE_LOADS,
-    PAGE_SGLANG_INFO,
-    PAGE_ABORT,
-    PAGE_VLLM_INFO,
-    PAGE_GUARDED,
-    PAGE_GUARDED_CALL,
-    PAGE_COUNT,
+#define ENGINES_AT_ONCE 128 /* Even a limit of 256 descriptors allows this many. */
+
+/* A loop, and as much of a fleet as admin calls need. */
+struct visit {
+    struct fleet fleet;
+    size_t unfinished;
 };
 
-enum surveyed_kind { SURVEYED_UNKNOWN, SURVEYED_VLLM, SURVEYED_SGLANG, SURVEYED_LLAMA, SURVEYED_OTHER };
+void visit_init(struct visit *visit, const struct fleet_options *options);
+void visit_free(struct visit *visit);
+
+/* The first blocks until the second has been called once for each piece of work that is `unfinished`. */
+void visit_run(struct visit *visit);
+void visit_finish_one(struct visit *visit);
 
 struct page {
-    int status; /* 0 if it was not asked for, or did not come */
+    char *path;
+    int status; /* This is 0 if the page was not asked for, or did not come. */
     struct buf body;
-    struct str json; /* absent unless the status is 200 */
+    struct str json; /* This is absent unless the status is 200. */
 };
 
 struct survey {
-    struct engine_url url;
-    char *name;
-    enum surveyed_kind kind;
-    struct page pages[PAGE_COUNT];
+    struct engine engine; /* It is in no fleet, and holds only what the steps read and write. */
+    VEC(struct page) pages;
 
-    /* The survey stops at the first page that gets no reply. */
-    enum page_name at;
+    /* These tell of a call that got no answer. `problem` is NULL if there was none. */
+    char *silent_target, *problem;
     enum http_outcome outcome;
-    char *problem;
+    bool is_unusable; /* That call was one of those that show what an engine is and that it is alive. */
 
-    struct survey_run *run;
-    struct http_origin *origin;
+    struct visit *visit;
+    struct call_sequence sequence;
+    enum { SURVEY_IDENTIFY, SURVEY_DESCRIBE, SURVEY_POLL, SURVEY_CHECK } stage;
+    struct weights weights;
+    struct rank_state rank;
 };
 
-const char *page_target(enum page_name name);
+/* The first answer from this path, whatever the query was. */
+const struct page *survey_page(const struct survey *survey, const char *path);
 
-/* The kind of a vLLM or an SGLang, whose releases tailgate tells apart; NULL for any other engine. */
-static inline const struct engine_kind *survey_project_kind(const struct survey *survey)
-{
-    return survey->kind == SURVEYED_VLLM ? &kind_vllm : survey->kind == SURVEYED_SGLANG ? &kind_sglang : NULL;
-}
-
-/* The page that came from this target, or NULL. */
-const struct page *survey_page(const struct survey *survey, const char *target);
-
-/* Blocks. Returns one for each entry of `urls`, for surveys_free(). */
-struct survey *surveys_run(const char *urls, const struct fleet_options *options, size_t *count);
+/* Blocks. Returns a survey for each entry of `urls`, for surveys_free(). */
+struct survey *surveys_run(struct visit *visit, const char *urls, size_t *count);
 void surveys_free(struct survey *surveys, size_t count);

@@ -1,3 +1,4 @@
+/* Asks Dynamo for its list of workers, and adds, replaces and retires engines to match. */
 #include "engines/dynamo/discovery.h"
 
 #include "base/json/write.h"
@@ -15,7 +16,7 @@ const char *discovery_doubt(const struct engine *engine)
     return engine->worker ? doubts[engine->worker->standing] : NULL;
 }
 
-/* One that is merely slow to answer Dynamo is left to our own probes. */
+/* A worker that is merely slow to answer Dynamo is left to our own probes. */
 const char *discovery_obstacle(const struct engine *engine)
 {
     if (!engine->worker)
@@ -43,8 +44,8 @@ void discovery_complete_capabilities(struct engine *engine)
     const struct discovery *discovery = engine->fleet->discovery;
     const struct frontend_model *model = &discovery->model;
     struct capabilities *capabilities = &engine->capabilities;
-    capabilities->shown_not_to |=
-        CAN_ABORT; /* the frontend reports an aborted generation as one that stopped by itself */
+    /* The frontend reports an aborted generation as one that stopped by itself. */
+    capabilities->shown_not_to |= CAN_ABORT;
     capabilities->parallelism.listed_gpus = engine->worker->world_size;
     capabilities->context_tokens = model->context_tokens;
     capabilities->slots = capabilities->slots ? capabilities->slots : model->slots;
@@ -206,13 +207,13 @@ static void take_list(struct discovery *discovery)
     publish_all(discovery);
 }
 
-static bool read_reply(const struct discovery *discovery, const struct http_result *result, struct worker_list *list,
+static bool read_reply(const struct discovery *discovery, const struct admin_call *call, struct worker_list *list,
                        struct error *error)
 {
-    if (result->outcome != HTTP_REPLIED)
-        return FAIL(error, "%s", result->problem);
-    struct str body = buf_str(&result->reply->body);
-    int status = result->reply->status;
+    if (call->problem)
+        return FAIL(error, "%s", call->problem);
+    struct str body = buf_str(&call->reply.body);
+    int status = call->reply.status;
     if (status == 404)
         return FAIL(error, "status 404; it is on the port DYN_RL_PORT of a frontend started with DYN_ENABLE_RL=true");
     if (status != 200)
@@ -221,17 +222,13 @@ static bool read_reply(const struct discovery *discovery, const struct http_resu
     return worker_list_read(body, &discovery->url, discovery->fleet->options.allowed_hosts, list, error);
 }
 
-static void on_reply(void *arg, const struct http_result *result)
+static void on_reply(void *arg, struct admin_call *call)
 {
     struct discovery *discovery = arg;
-    discovery->call = NULL;
-    if (result->outcome == HTTP_STALE) {
-        timer_soon(&discovery->timer);
-        return;
-    }
     struct worker_list list;
     struct error error;
-    bool read = read_reply(discovery, result, &list, &error);
+    bool read = read_reply(discovery, call, &list, &error);
+    admin_call_clear(call);
     discovery->steady = read && discovery->lists && !discovery->outage && list.digest == discovery->list.digest;
     if (read) {
         worker_list_free(&discovery->list);
@@ -252,15 +249,15 @@ static void on_reply(void *arg, const struct http_result *result)
 
 static void ask_for_list(void *arg)
 {
-    static const struct http_call_handler handler = {.done = on_reply};
     struct discovery *discovery = arg;
-    struct http_request request = {.method = "GET",
-                                   .target = STR(DYNAMO_LIST_PATH),
-                                   .headers = buf_str(&discovery->fleet->headers),
-                                   .timeout_ns = discovery->fleet->options.dynamo.timeout_ns,
-                                   .max_body = DYNAMO_MAX_REPLY_BYTES};
     discovery->began_ns = clock_now();
-    discovery->call = http_call_start(discovery->origin, &request, &handler, discovery);
+    admin_call_start(&discovery->call, &(struct call_options){.fleet = discovery->fleet,
+                                                              .origin = discovery->origin,
+                                                              .target = STR(DYNAMO_LIST_PATH),
+                                                              .timeout_ns = discovery->fleet->options.dynamo.timeout_ns,
+                                                              .max_reply_bytes = DYNAMO_MAX_REPLY_BYTES,
+                                                              .done = on_reply,
+                                                              .arg = discovery});
 }
 
 /* The first list waits for this, so that the workers' capacity is known when they join. */
@@ -290,6 +287,7 @@ void discovery_free(struct discovery *discovery)
     if (!discovery)
         return;
     timer_stop(&discovery->timer);
+    admin_call_clear(&discovery->call);
     http_origin_free(discovery->origin);
     frontend_stop(&discovery->frontend);
     worker_list_free(&discovery->list);
@@ -307,7 +305,7 @@ void discovery_await(struct discovery_waiter *waiter, struct discovery *discover
 {
     *waiter = (struct discovery_waiter){.discovery = discovery, .since_ns = clock_now(), .done = done, .arg = arg};
     list_append(&discovery->waiters, &waiter->link);
-    if (!discovery->call && discovery->frontend.asked)
+    if (!discovery->call.call && discovery->frontend.asked)
         timer_soon(&discovery->timer);
 }
 

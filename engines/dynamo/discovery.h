@@ -17,10 +17,10 @@ struct dynamo_worker {
     uint64_t id, former_id;
     const struct engine_kind *kind;
     uint32_t world_size;
-    char *model; /* NULL until it has been listed */
+    char *model; /* This is NULL until it has been listed. */
     enum standing standing;
     uint64_t unlisted_since_ns;
-    bool retired_by_us; /* if not, and it is retired, an operator has removed it */
+    bool retired_by_us; /* If it is retired and this is false, an operator has removed it. */
 };
 
 struct discovery {
@@ -30,15 +30,15 @@ struct discovery {
     struct http_origin *origin;
     struct frontend frontend;
     struct frontend_model model;
-    struct list workers; /* every one that there has been, as with engines */
+    struct list workers; /* A worker stays here after it has gone, as its engine stays in memory. */
 
     struct worker_list list;
-    char *outage;    /* why the last call gave no list, or NULL */
-    char *complaint; /* about the first worker in the list that cannot be used, or NULL */
-    uint64_t lists;  /* read so far */
-    bool steady;     /* the last two calls gave the same list */
+    char *outage;    /* This says why the last call gave no list, or is NULL. */
+    char *complaint; /* This is about the first listed worker that cannot be used, or is NULL. */
+    uint64_t lists;  /* So many lists have been read. */
+    bool steady;     /* The last two calls gave the same list. */
 
-    struct http_call *call;
+    struct admin_call call;
     uint64_t began_ns;
     struct timer timer;
     struct list waiters;
@@ -72,7 +72,7 @@ const char *discovery_doubt(const struct engine *engine);
 /* Why no generation can reach it, or NULL. */
 const char *discovery_obstacle(const struct engine *engine);
 
-/* Adds what the frontend knows to the facts in force. */
+/* Adds what the frontend knows to the capabilities that are in force. */
 void discovery_complete_capabilities(struct engine *engine);
 
 /* The first writes a member of an engine's object in the state file. The second puts such an engine in the fleet. */

@@ -22,7 +22,7 @@
 #define GET_LABEL "/engine/get_weight_version"
 #define LEAVE_GROUP "/engine/destroy_weights_update_group"
 
-/* Its version while vLLM's update is open, and at any other time between its first update call and its last. */
+/* A worker has the first label while vLLM's update is open, and the second in the rest of an update. */
 #define OPEN "update-open"
 #define UNFINISHED "unfinished"
 #define LABELLED(version) "\"weight_version\":\"" version "\",\"reset_prefix_cache\":false"
@@ -43,7 +43,7 @@ static enum step_verdict read_change(const struct step_context *context)
     return context->status / 100 == 2 ? read_status(context) : step_read_change(context);
 }
 
-static void ask_for_label(const struct engine *engine, struct admin_message *call)
+static void ask_for_label(const struct engine *engine, struct admin_call *call)
 {
     (void)engine;
     buf_add_text(&call->target, GET_LABEL);
@@ -65,7 +65,7 @@ static enum step_verdict read_version(const struct step_context *context)
     return read_status(context);
 }
 
-static bool if_left_open(const struct step_context *context, struct admin_message *call)
+static bool if_left_open(const struct step_context *context, struct admin_call *call)
 {
     return step_if_was_in_doubt(context, call) && strcmp(context->engine->weights->last_stamp, OPEN) == 0;
 }
@@ -95,35 +95,35 @@ static enum step_verdict read_extension_fits(const struct step_context *context)
     return read_status(context);
 }
 
-static bool ask_pause(const struct step_context *context, struct admin_message *call)
+static bool ask_pause(const struct step_context *context, struct admin_call *call)
 {
     buf_printf(&call->body, "{\"mode\":\"%s\",\"clear_cache\":true}", context->task->freezes ? "keep" : "wait");
     return true;
 }
 
 /* These four close the object that the step's body has opened. */
-static bool ask_reload(const struct step_context *context, struct admin_message *call)
+static bool ask_reload(const struct step_context *context, struct admin_call *call)
 {
     json_put_text(&call->body, "model_path", context->task->request->path);
     json_close_object(&call->body);
     return true;
 }
 
-static bool ask_init(const struct step_context *context, struct admin_message *call)
+static bool ask_init(const struct step_context *context, struct admin_call *call)
 {
     vllm_put_init_info(context, &call->body);
     json_close_object(&call->body);
     return true;
 }
 
-static bool ask_update(const struct step_context *context, struct admin_message *call)
+static bool ask_update(const struct step_context *context, struct admin_call *call)
 {
     vllm_put_update_info(context, &call->body);
     json_close_object(&call->body);
     return true;
 }
 
-static bool ask_label(const struct step_context *context, struct admin_message *call)
+static bool ask_label(const struct step_context *context, struct admin_call *call)
 {
     json_put_text(&call->body, "weight_version", context->task->request->version);
     json_close_object(&call->body);
@@ -131,7 +131,7 @@ static bool ask_label(const struct step_context *context, struct admin_message *
 }
 
 /* The method's keyword arguments are members of the body itself. */
-static bool ask_extension(const struct step_context *context, struct admin_message *call)
+static bool ask_extension(const struct step_context *context, struct admin_call *call)
 {
     enum collective_call which = (enum collective_call)context->step->tag;
     struct str method = extension_method(context->task, which);
@@ -181,7 +181,7 @@ static const struct sync_calls system_sync = {
     },
     .flush = STEPS({.target = "/engine/flush_cache", .body = "{}", .read = read_status}),
     .verify = STEPS({.target = UPDATE, .body = "{\"engine_rpc\":\"check_health\",\"reset_prefix_cache\":false",
-                      .ask = ask_label, .read = read_status}, /* a method of every vLLM worker, which does nothing */
+                      .ask = ask_label, .read = read_status}, /* Every vLLM worker has this method, which does nothing. */
                      GET_VERSION),
     .resume = STEPS({.target = "/engine/resume_generation", .body = "{}", .read = read_status}, GET_VERSION),
     .group_kind = "vllm",
@@ -190,7 +190,7 @@ static const struct sync_calls system_sync = {
 
 /* The frontend's /inference/v1/generate is left out: it ignores the pin, and does not say who answered. */
 #define THROUGH_THE_FRONTEND \
-    .routes = DYNAMO_ROUTES, .generation = &generation_dynamo, .behind_dynamo = true, .stamp_is_label = true, \
+    .routes = DYNAMO_ROUTES, .generation = &generation_dynamo, .stamp_is_label = true, \
     .paused_text = "someone else paused it"
 
 const struct engine_kind kind_dynamo = {

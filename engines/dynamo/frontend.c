@@ -1,3 +1,4 @@
+/* Polls the frontend's /metrics, which shows that it is there and what its models can hold. */
 #include "engines/dynamo/frontend.h"
 
 #include "base/log.h"
@@ -10,7 +11,7 @@
 
 enum figure { CONTEXT, SLOTS, BLOCKS, BLOCK_TOKENS, FIGURES };
 
-/* By the end of the name, since --metrics-prefix changes its beginning. FIGURES if it is none of ours. */
+/* Goes by the end of the name, since --metrics-prefix changes its beginning. Gives FIGURES for any other series. */
 static enum figure figure_of(struct str name)
 {
     static const char *const endings[] = {"_model_context_length", "_model_max_num_seqs", "_model_total_kv_blocks",
@@ -38,7 +39,7 @@ struct frontend_model frontend_model(struct str metrics, const char *model)
                                    (uint64_t)figures[BLOCKS] * figures[BLOCK_TOKENS]};
 }
 
-/* False if nothing has changed. */
+/* Keeps the series about models, and returns false if they are as they were. */
 static bool keep_metrics(struct frontend *frontend, struct str all)
 {
     struct buf kept = {0};
@@ -65,45 +66,48 @@ static void evict_if_silent(const struct frontend *frontend)
             fleet_evict(fleet->engines[i], "Dynamo's frontend stopped answering");
 }
 
-static void on_reply(void *arg, const struct http_result *result)
+static void take_answer(struct frontend *frontend, const struct admin_call *call)
 {
-    struct frontend *frontend = arg;
-    frontend->call = NULL;
-    timer_after(&frontend->timer, result->outcome == HTTP_STALE ? 0 : frontend->fleet->options.poll_interval_ns);
-    frontend->misses = result->outcome == HTTP_TIMED_OUT ? frontend->misses + 1 : 0;
-    bool merely_slow = frontend->asked && frontend->misses && frontend->misses < MISSES_TO_DIE;
-    if (result->outcome == HTTP_STALE || result->outcome == HTTP_STARVED || merely_slow)
-        return;
     struct error error;
-    bool sound = result->outcome == HTTP_REPLIED && result->reply->status == 200;
-    if (result->outcome == HTTP_REPLIED)
-        error_set(&error, "the frontend, %s, answers /metrics with status %d", frontend->url, result->reply->status);
-    else
-        error_set(&error, "the frontend, %s, does not answer: %s", frontend->url, result->problem);
-    if (result->outcome == HTTP_REPLIED)
-        frontend->heard_ns = clock_now();
-    else
+    bool sound = call->reply.status == 200;
+    if (call->problem) {
+        error_set(&error, "the frontend, %s, does not answer: %s", frontend->url, call->problem);
         evict_if_silent(frontend);
+    } else {
+        error_set(&error, "the frontend, %s, answers /metrics with status %d", frontend->url, call->reply.status);
+        frontend->heard_ns = clock_now();
+    }
     bool changed = !frontend->asked || sound != !frontend->problem;
     if (changed && !sound)
         log_warn("%s", error.text);
-    changed |= sound && keep_metrics(frontend, buf_str(&result->reply->body));
+    changed |= sound && keep_metrics(frontend, buf_str(&call->reply.body));
     frontend->asked = true;
     mem_replace(&frontend->problem, sound ? NULL : error.text);
     if (changed)
         frontend->changed(frontend->arg);
 }
 
+static void on_polled(void *arg, struct admin_call *call)
+{
+    struct frontend *frontend = arg;
+    timer_after(&frontend->timer, frontend->fleet->options.poll_interval_ns);
+    frontend->misses = call->outcome == HTTP_TIMED_OUT ? frontend->misses + 1 : 0;
+    bool merely_slow = frontend->asked && frontend->misses && frontend->misses < MISSES_TO_DIE;
+    if (call->outcome != HTTP_STARVED && !merely_slow)
+        take_answer(frontend, call);
+    admin_call_clear(call);
+}
+
 static void poll_frontend(void *arg)
 {
-    static const struct http_call_handler handler = {.done = on_reply};
     struct frontend *frontend = arg;
-    struct http_request request = {.method = "GET",
-                                   .target = STR("/metrics"),
-                                   .headers = buf_str(&frontend->fleet->headers),
-                                   .timeout_ns = frontend->fleet->options.probe_timeout_ns,
-                                   .max_body = DYNAMO_MAX_REPLY_BYTES};
-    frontend->call = http_call_start(frontend->origin, &request, &handler, frontend);
+    admin_call_start(&frontend->call, &(struct call_options){.fleet = frontend->fleet,
+                                                             .origin = frontend->origin,
+                                                             .target = STR("/metrics"),
+                                                             .timeout_ns = frontend->fleet->options.probe_timeout_ns,
+                                                             .max_reply_bytes = DYNAMO_MAX_REPLY_BYTES,
+                                                             .done = on_polled,
+                                                             .arg = frontend});
 }
 
 void frontend_start(struct frontend *frontend, struct fleet *fleet, void (*changed)(void *arg), void *arg)
@@ -118,6 +122,7 @@ void frontend_start(struct frontend *frontend, struct fleet *fleet, void (*chang
 void frontend_stop(struct frontend *frontend)
 {
     timer_stop(&frontend->timer);
+    admin_call_clear(&frontend->call);
     http_origin_free(frontend->origin);
     buf_free(&frontend->metrics);
     free(frontend->url);

@@ -7,12 +7,12 @@ struct frontend {
     struct fleet *fleet;
     struct http_origin *origin;
     char *url;
-    struct buf metrics; /* those of its models, as last read */
-    char *problem;      /* why it cannot be reached, or NULL */
-    bool asked;         /* a poll has ended */
+    struct buf metrics; /* These are the series about its models, as last read. */
+    char *problem;      /* This says why it cannot be reached, or is NULL. */
+    bool asked;         /* At least one poll has ended. */
     uint32_t misses;
-    uint64_t heard_ns; /* when it last answered */
-    struct http_call *call;
+    uint64_t heard_ns; /* This is when it last answered. */
+    struct admin_call call;
     struct timer timer;
     void (*changed)(void *arg), *arg;
 };

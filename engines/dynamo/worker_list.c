@@ -1,3 +1,4 @@
+/* Checks Dynamo's settings, and reads its list of workers. */
 #include "engines/dynamo/worker_list.h"
 
 #include "base/hash.h"
@@ -58,7 +59,7 @@ bool dynamo_origin_check(const char *text, const struct engine_url *discovery, c
     struct url parts;
     struct engine_url url;
     if (!url_split(str_from(text), &parts) || parts.userinfo.ptr || parts.path.len > 1 || strpbrk(text, "?#"))
-        return FAIL(error, "it is not a bare origin such as http://host:port"); /* and may hold a password */
+        return FAIL(error, "it is not a bare origin such as http://host:port"); /* It may hold a password. */
     if (!engine_url_parse(str_from(text), &url, error))
         return false;
     const char *host = url.http.endpoint.host;
@@ -173,10 +174,9 @@ bool worker_list_read(struct str body, const struct engine_url *discovery, const
     refuse_shared_urls(list);
     for (size_t i = 0; i < list->count; i++) {
         const struct listed_worker *worker = &list->workers[i];
-        uint64_t capabilities[] = {worker->id, worker->world_size, worker->kind == &kind_dynamo,
-                                   worker->problem != NULL};
+        uint64_t identity[] = {worker->id, worker->world_size, worker->kind == &kind_dynamo, worker->problem != NULL};
         list->digest +=
-            hash_str(str_from(worker->url), hash_str((struct str){(const char *)capabilities, sizeof capabilities}, 0));
+            hash_str(str_from(worker->url), hash_str((struct str){(const char *)identity, sizeof identity}, 0));
     }
     return true;
 }

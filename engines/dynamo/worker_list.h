@@ -10,28 +10,28 @@
 
 struct listed_worker {
     uint64_t id;
-    char *problem; /* why it cannot be used; the rest is then unset */
-    bool unprobed; /* that problem is Dynamo's own `error`, and may pass */
-    char *url;     /* the origin of its admin routes */
+    char *problem; /* If this says why it cannot be used, the rest may be unset. */
+    bool unprobed; /* That problem is Dynamo's own `error`, and may pass. */
+    char *url;     /* This is the origin of its admin routes. */
     char *model;
     const struct engine_kind *kind;
-    uint32_t world_size; /* 0 if it does not say */
+    uint32_t world_size; /* This is 0 if it does not say. */
 };
 
 struct worker_list {
     struct listed_worker *workers;
     size_t count;
-    const char *model; /* that they serve; NULL if none says */
-    uint64_t digest;   /* of all of the above, in whatever order */
+    const char *model; /* This is the model that they serve, or NULL if none says. */
+    uint64_t digest;   /* This is a hash of the workers that does not depend on their order. */
 };
 
-/* TAILGATE_DYNAMO_URL. Its query holds options for every worker. */
+/* Parses TAILGATE_DYNAMO_URL, whose query holds options for every worker. */
 bool dynamo_url_parse(const char *text, struct engine_url *url, struct error *error);
 
 /* `engines` is TAILGATE_ENGINES, or NULL. */
 bool dynamo_options_check(const struct dynamo_options *options, const char *engines, struct error *error);
 
-/* TAILGATE_DYNAMO_FRONTEND, or else the port before that of discovery. Both settings have been checked. */
+/* Gives TAILGATE_DYNAMO_FRONTEND, or else the port before that of discovery. Both settings have been checked. */
 struct http_url dynamo_frontend_url(const struct dynamo_options *options);
 
 /* A URL that a worker advertises must be a bare origin, on discovery's host or on one of `allowed_hosts`. */

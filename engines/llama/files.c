@@ -1,3 +1,4 @@
+/* Checks a new GGUF file, and links it into the place from which a llama-server router loads its model. */
 #include "engines/llama/files.h"
 
 #include <errno.h>
@@ -11,7 +12,7 @@
 
 #define MAX_REPLACED 100000
 
-/* A folder stands for the file in it that has the served name. For free(). */
+/* A folder stands for the file in it that has the served name. The caller frees the result. */
 static char *source_of(const char *path, const char *served)
 {
     struct stat status;

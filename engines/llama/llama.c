@@ -1,7 +1,9 @@
 /*
- * llama-server, alone or in router mode. A router runs each model in a child process on a new port, so that port serves
- * as the stamp: it changes whenever the model is loaded again.
+ * Describes, polls and reloads llama-server, alone or in router mode. A router runs each model in a child process on a
+ * new port, so that port serves as the stamp: it changes whenever the model is loaded again.
  */
+#include "engines/llama/llama.h"
+
 #include "base/json/write.h"
 #include "engines/generation.h"
 #include "engines/llama/files.h"
@@ -20,22 +22,33 @@ static struct str status_of(struct str model)
     return json_get(json_get(model, "status"), "value");
 }
 
-/* The word after `flag` on the child's command line. */
+bool llama_has_argument(struct str model, const char *flag, struct str *next)
+{
+    for (struct str rest = json_elements(json_get(json_get(model, "status"), "args")), word;
+         json_next(&rest, NULL, &word);)
+        if (json_string_is(word, flag))
+            return json_next(&rest, NULL, next), true;
+    return false;
+}
+
 static struct str argument(struct str model, const char *flag)
 {
-    struct str rest = json_elements(json_get(json_get(model, "status"), "args")), word;
-    while (json_next(&rest, NULL, &word))
-        if (json_string_is(word, flag) && json_next(&rest, NULL, &word))
-            return word;
+    struct str next = STR_NONE;
+    llama_has_argument(model, flag, &next);
+    return next;
+}
+
+struct str llama_served_model(const struct engine *engine, struct str models)
+{
+    for (struct str rest = json_elements(json_get(models, "data")), model; json_next(&rest, NULL, &model);)
+        if (engine->model && json_string_is(json_get(model, "id"), engine->model))
+            return model;
     return STR_NONE;
 }
 
 static struct str our_model(const struct step_context *context)
 {
-    for (struct str rest = json_elements(json_get(context->json, "data")), model; json_next(&rest, NULL, &model);)
-        if (context->engine->model && json_string_is(json_get(model, "id"), context->engine->model))
-            return model;
-    return STR_NONE;
+    return llama_served_model(context->engine, context->json);
 }
 
 static bool is_up(struct str model)
@@ -43,7 +56,7 @@ static bool is_up(struct str model)
     return json_string_is(status_of(model), "loaded") || json_string_is(status_of(model), "sleeping");
 }
 
-/* The one that was named, else the only one that is loaded, else the only one. */
+/* Takes the model that the URL names, else the only one that is loaded, else the only one that there is. */
 static enum step_verdict choose_model(const struct step_context *context)
 {
     struct engine *engine = context->engine;
@@ -64,13 +77,13 @@ static enum step_verdict choose_model(const struct step_context *context)
     return STEP_FAILED;
 }
 
-static bool if_router(const struct step_context *context, struct admin_message *call)
+static bool if_router(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     return is_router(context);
 }
 
-static bool name_in_body(const struct step_context *context, struct admin_message *call)
+static bool name_in_body(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     json_put_text(&call->body, "model", context->engine->model);
@@ -78,25 +91,25 @@ static bool name_in_body(const struct step_context *context, struct admin_messag
     return is_router(context);
 }
 
-static bool name_in_query(const struct step_context *context, struct admin_message *call)
+static bool name_in_query(const struct step_context *context, struct admin_call *call)
 {
     if (is_router(context)) {
         buf_add_text(&call->target, "?autoload=false&model=");
         url_encode(str_from(context->engine->model), &call->target);
     }
-    return true;
+    return !is_router(context) || !context->read_only; /* The call could wake a model that sleeps. */
 }
 
 /* A model whose update failed is left unloaded until the next sync. */
-static bool if_trusted(const struct step_context *context, struct admin_message *call)
+static bool if_trusted(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     return is_router(context) && !context->engine->weights->in_doubt;
 }
 
-static bool ask_first_load(const struct step_context *context, struct admin_message *call)
+static bool ask_first_load(const struct step_context *context, struct admin_call *call)
 {
-    return if_trusted(context, call) && name_in_body(context, call);
+    return !context->read_only && if_trusted(context, call) && name_in_body(context, call);
 }
 
 static enum step_verdict read_role(const struct step_context *context)
@@ -141,7 +154,7 @@ static enum step_verdict await_unloaded(const struct step_context *context)
 }
 
 /* It notices that a client has left only in a quiet second, and reading the metrics breaks the quiet. */
-static bool ask_metrics(const struct step_context *context, struct admin_message *call)
+static bool ask_metrics(const struct step_context *context, struct admin_call *call)
 {
     return clock_now() > context->engine->cancelled_ns + 3 * SECOND && name_in_query(context, call);
 }
@@ -192,7 +205,7 @@ const struct engine_kind kind_llama = {
     .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe =
         STEPS({.target = "/props", .read = read_role}, {.target = "/models", .ask = if_router, .read = choose_model},
-              {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* as the first request would */
+              {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* A first request would too. */
               {.target = "/models", .ask = if_trusted, .read = await_loaded},
               {.target = "/props", .ask = name_in_query, .read = read_props, .optional = true}),
     .poll = STEPS({.target = "/health"}, {.target = "/models", .ask = if_router, .read = await_loaded},
@@ -202,7 +215,7 @@ const struct engine_kind kind_llama = {
             .check = STEPS({.target = "/models", .read = read_model_file}, {.work = check_file}),
             .reload = STEPS(
                 {.work = install_file},
-                {.target = "/models/unload", .ask = name_in_body, .optional = true}, /* refused if it is not loaded */
+                {.target = "/models/unload", .ask = name_in_body, .optional = true}, /* It refuses if none is loaded. */
                 {.target = "/models", .read = await_unloaded},
                 {.target = "/models/load", .ask = name_in_body, .read = step_read_success, .resend = RESEND_IF_BUSY},
                 {.target = "/models", .read = await_loaded}),

@@ -50,20 +50,25 @@ enum step_verdict sglang_read_admin_key(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static bool if_in_doubt(const struct step_context *context, struct admin_message *call)
+static bool if_in_doubt(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     return context->engine->capabilities.admin == ADMIN_UNTRIED &&
            context->engine->capabilities.admin_key != KEY_UNTOLD;
 }
 
+/* The route takes only a POST, but SGLang checks the key before the method, so a GET shows as much. */
+static bool ask_guarded_call(const struct step_context *context, struct admin_call *call)
+{
+    if (context->read_only)
+        return context->engine->capabilities.admin == ADMIN_UNTRIED;
+    buf_add_text(&call->body, "{\"group_name\":\"tailgate-probe\"}");
+    return if_in_doubt(context, call);
+}
+
 const struct admin_step sglang_check_steps[] = {
     {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true},
     {.target = "/server_info", .ask = if_in_doubt, .read = sglang_read_admin_key, .optional = true},
-    {.target = SGLANG_GUARDED_CALL,
-     .body = "{\"group_name\":\"tailgate-probe\"}",
-     .ask = if_in_doubt,
-     .read = sglang_read_access,
-     .any_status = true},
+    {.target = SGLANG_GUARDED_CALL, .ask = ask_guarded_call, .read = sglang_read_access, .any_status = true},
     {0},
 };

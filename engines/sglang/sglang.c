@@ -1,6 +1,4 @@
-/* SGLang. Its /health generates a token and fails while it is paused, so it is not polled. */
-
-#include "engines/aborts.h"
+/* Describes and polls SGLang. Its /health generates a token and fails while it is paused, so that is not polled. */
 #include "engines/fleet.h"
 #include "engines/generation.h"
 #include "engines/sglang/keys.h"
@@ -12,7 +10,7 @@
 #include <math.h>
 
 #define NOT_READY_TIMEOUTS 12
-#define PROMPT_MARGIN_TOKENS 5 /* between its longest prompt and its longest sequence */
+#define PROMPT_MARGIN_TOKENS 5 /* Its longest prompt is this much shorter than its longest sequence. */
 
 /* A sequence must fit both the model's context and the KV pool. Old releases give only the longest prompt. */
 static void read_length_cap(struct capabilities *capabilities, struct str info)
@@ -101,15 +99,12 @@ static enum step_verdict read_ready(const struct step_context *context)
     engine->seen.paused = context->status == 503;
     uint64_t patience_ns = NOT_READY_TIMEOUTS * engine->fleet->options.probe_timeout_ns;
     if (engine->seen.paused && engine->health == HEALTH_PAUSED && clock_now() > engine->health_since_ns + patience_ns &&
-        engine->fleet->sched->queued && !engine->errands.count) {
-        struct admin_message call = {0};
-        buf_add_text(&call.target, "/health");
-        engine_send(engine, call);
-    }
+        engine->fleet->sched->queued && !engine->errands.count)
+        admin_call_unawaited(engine, STR("/health"), STR_NONE, RESEND_FREELY, NULL);
     return STEP_NEXT;
 }
 
-static void ask_for_label(const struct engine *engine, struct admin_message *call)
+static void ask_for_label(const struct engine *engine, struct admin_call *call)
 {
     bool from_scheduler = label_is_per_process(engine) && engine_can(engine, CAN_SHARE_LABEL);
     buf_add_text(&call->target, from_scheduler ? "/server_info" : "/model_info");
@@ -122,7 +117,7 @@ static struct str find_label(const struct engine *engine, struct str json)
                     "weight_version");
 }
 
-static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call)
+static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
     (void)engine, (void)route;
     buf_add_text(&call->target, "/abort_request");

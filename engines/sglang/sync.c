@@ -29,7 +29,7 @@ void sglang_read_parallelism(struct engine *engine, struct str info)
                                   !str_equal(draft, json_get(info, "model_path"));
 }
 
-bool sglang_ask_for_label(const struct step_context *context, struct admin_message *call)
+bool sglang_ask_for_label(const struct step_context *context, struct admin_call *call)
 {
     label_ask(context->engine, call);
     return true;
@@ -43,7 +43,7 @@ enum step_verdict sglang_read_label(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static bool ask_reload(const struct step_context *context, struct admin_message *call)
+static bool ask_reload(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     json_put_text(&call->body, "model_path", context->task->request->path);
@@ -53,7 +53,7 @@ static bool ask_reload(const struct step_context *context, struct admin_message 
     return true;
 }
 
-static bool ask_init(const struct step_context *context, struct admin_message *call)
+static bool ask_init(const struct step_context *context, struct admin_call *call)
 {
     const struct sync_task *task = context->task;
     json_open_object(&call->body, NULL);
@@ -67,7 +67,7 @@ static bool ask_init(const struct step_context *context, struct admin_message *c
     return true;
 }
 
-static bool ask_destroy(const struct step_context *context, struct admin_message *call)
+static bool ask_destroy(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     json_put_text(&call->body, "group_name", context->engine->weights->group.name);
@@ -75,15 +75,14 @@ static bool ask_destroy(const struct step_context *context, struct admin_message
     return context->engine->weights->group.name != NULL;
 }
 
-/* By default the policy's tensors would be loaded into the draft model too. Releases without the field do not do that.
- */
+/* Without a selector, the releases that have one load the policy's tensors into the draft model too. */
 static void put_selector(const struct step_context *context, struct buf *out)
 {
     if (context->engine->capabilities.has_own_draft)
         json_put_text(out, "selector", "target");
 }
 
-static bool ask_begin(const struct step_context *context, struct admin_message *call)
+static bool ask_begin(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     put_selector(context, &call->body);
@@ -91,7 +90,7 @@ static bool ask_begin(const struct step_context *context, struct admin_message *
     return true;
 }
 
-static bool ask_update(const struct step_context *context, struct admin_message *call)
+static bool ask_update(const struct step_context *context, struct admin_call *call)
 {
     const struct sync_task *task = context->task;
     json_open_object(&call->body, NULL);
@@ -109,8 +108,8 @@ static bool ask_update(const struct step_context *context, struct admin_message 
     return true;
 }
 
-/* For a bucket that was not known to be the last. The call after this one fails on a process that has restarted. */
-static bool ask_label(const struct step_context *context, struct admin_message *call)
+/* Sets a label that no bucket carried. The call after this one fails on a process that has restarted. */
+static bool ask_label(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     json_put_text(&call->body, "new_version", context->task->request->version);
@@ -124,7 +123,7 @@ static enum step_verdict read_flush(const struct step_context *context)
     if (context->status == 200)
         return STEP_NEXT;
     refusal_explain(context->engine, context->status, context->body, context->error);
-    return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* 400 while anything runs */
+    return context->status == 400 ? STEP_AGAIN : STEP_FAILED; /* It says 400 while anything runs. */
 }
 
 /*
@@ -151,7 +150,7 @@ static bool found_no_checkpoint(const struct engine *engine, struct str json)
         .target = "/destroy_weights_update_group", .ask = ask_destroy, .optional = true \
     }
 
-/* Releases with no bracket answer 404. */
+/* This step opens or closes an update. Releases without those routes answer 404. */
 #define BRACKET(route, ...)                                                                                 \
     {                                                                                                       \
         .target = (route), .read = step_read_change_if_present, .any_status = true, .resend = RESEND_NEVER, \

@@ -64,7 +64,7 @@ static enum step_verdict read_dev_mode(const struct step_context *context)
 }
 
 /* With its ranks known, ask for the size of one: the total counts a whole deployment. */
-static bool ask_size(const struct step_context *context, struct admin_message *call)
+static bool ask_size(const struct step_context *context, struct admin_call *call)
 {
     if (context->engine->capabilities.parallelism.ranks)
         buf_add_text(&call->target, "?include_dp=false");
@@ -79,14 +79,14 @@ static enum step_verdict read_size(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static bool ask_pause(const struct step_context *context, struct admin_message *call)
+static bool ask_pause(const struct step_context *context, struct admin_call *call)
 {
-    /* Ours have drained, and `wait` spares any that came another way. Kept ones compute their context again. */
+    /* Our requests have drained, and `wait` spares any others. Kept ones compute their context again. */
     buf_add_text(&call->target, context->task->freezes ? "?mode=keep&clear_cache=true" : "?mode=wait&clear_cache=true");
     return step_if_to_pause(context, call);
 }
 
-static bool ask_reload(const struct step_context *context, struct admin_message *call)
+static bool ask_reload(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     json_put_text(&call->body, "method", "reload_weights");
@@ -132,7 +132,7 @@ void vllm_put_update_info(const struct step_context *context, struct buf *out)
     json_close_object(out);
 }
 
-static bool ask_init(const struct step_context *context, struct admin_message *call)
+static bool ask_init(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     vllm_put_init_info(context, &call->body);
@@ -140,7 +140,7 @@ static bool ask_init(const struct step_context *context, struct admin_message *c
     return true;
 }
 
-static bool ask_update(const struct step_context *context, struct admin_message *call)
+static bool ask_update(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     vllm_put_update_info(context, &call->body);
@@ -148,7 +148,7 @@ static bool ask_update(const struct step_context *context, struct admin_message 
     return true;
 }
 
-static bool ask_reset(const struct step_context *context, struct admin_message *call)
+static bool ask_reset(const struct step_context *context, struct admin_call *call)
 {
     if (context->task->freezes)
         buf_add_text(&call->target, "?reset_running_requests=true");
@@ -157,10 +157,10 @@ static bool ask_reset(const struct step_context *context, struct admin_message *
 
 static enum step_verdict read_reset(const struct step_context *context)
 {
-    return step_read_success(context) == STEP_NEXT ? STEP_NEXT : STEP_AGAIN; /* it refuses while blocks are held */
+    return step_read_success(context) == STEP_NEXT ? STEP_NEXT : STEP_AGAIN; /* It refuses while blocks are held. */
 }
 
-static bool ask_label(const struct step_context *context, struct admin_message *call)
+static bool ask_label(const struct step_context *context, struct admin_call *call)
 {
     json_open_object(&call->body, NULL);
     json_put_text(&call->body, "new_version", context->task->request->version);
@@ -177,14 +177,14 @@ static enum step_verdict read_still_paused(const struct step_context *context)
     return STEP_FAILED;
 }
 
-/* With no update open it would raise, and after that a vLLM of several workers may misread their next answers. */
-static bool if_left_open(const struct step_context *context, struct admin_message *call)
+/* Closing an update that is not open raises, and a vLLM of several workers may then misread their next answers. */
+static bool if_left_open(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     return context->task->was_left_open;
 }
 
-static bool ask_rpc(const struct step_context *context, struct admin_message *call)
+static bool ask_rpc(const struct step_context *context, struct admin_call *call)
 {
     enum collective_call which = (enum collective_call)context->step->tag;
     struct str method = extension_method(context->task, which);

@@ -1,4 +1,4 @@
-/* The parts of vLLM's sync that its probes, and other dialects in front of the same workers, share. */
+/* The parts of vLLM's sync that its probes share, and so do the kinds that stand in front of its workers. */
 #pragma once
 
 #include "engines/kind.h"

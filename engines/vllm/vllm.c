@@ -1,4 +1,4 @@
-/* vLLM. Routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
+/* Describes and polls vLLM. Its routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
 #include "engines/vllm/vllm.h"
 
 #include "engines/generation.h"
@@ -37,14 +37,14 @@ static enum step_verdict read_capacity(const struct step_context *context)
         capabilities->first_rank_label = (uint32_t)lowest;
         capabilities->ranks = (uint32_t)MIN(highest - lowest + 1, MAX_RANKS);
         capabilities->api_processes =
-            capabilities->takes_global_ranks ? 1 : capabilities->ranks; /* its default, until it says */
+            capabilities->takes_global_ranks ? 1 : capabilities->ranks; /* This is its default. */
         capabilities->parallelism.ranks = capabilities->ranks;
         capabilities->parallelism.first_rank = capabilities->first_rank_label;
     }
     struct str rest = context->body;
     if (prometheus_next(&rest, "vllm:cache_config_info", &series)) {
         capabilities->kv_tokens = label_count(&series, "kv_cache_size_tokens");
-        if (!capabilities->kv_tokens) /* older releases give only the blocks, summed over the ranks */
+        if (!capabilities->kv_tokens) /* Older releases give only the blocks, summed over the ranks. */
             capabilities->kv_tokens =
                 label_count(&series, "num_gpu_blocks") * label_count(&series, "block_size") / capabilities->ranks;
     }
@@ -75,7 +75,7 @@ static enum step_verdict read_config(const struct step_context *context)
 }
 
 /* This `ask` never skips its step. It reads the list of models, which has come by now. */
-static bool note_front_end(const struct step_context *context, struct admin_message *call)
+static bool note_front_end(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     struct str first = json_first(json_get(json_parse(buf_str(&context->engine->models), NULL), "data"));
@@ -96,14 +96,14 @@ static enum step_verdict read_dev_mode(const struct step_context *context)
 }
 
 /* Where the release and dev mode do not promise the route, an abort of a call that does not exist finds out. */
-static bool if_abort_is_in_doubt(const struct step_context *context, struct admin_message *call)
+static bool if_abort_is_in_doubt(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     struct capabilities *capabilities = &context->engine->found;
     if (capabilities->dev_mode && capabilities_of(capabilities->kind, capabilities->release) & CAN_ABORT)
         return false;
     capabilities->shown_not_to |= CAN_ABORT;
-    return !capabilities->kind->behind_dynamo;
+    return !context->engine->worker; /* The generations of a discovered worker are never aborted. */
 }
 
 static enum step_verdict read_abort(const struct step_context *context)
@@ -131,7 +131,7 @@ static enum step_verdict read_default_limit(const struct step_context *context)
              prompt = 0;
     for (struct str rest = json_elements(json_get(context->json, "token_ids")), id; json_next(&rest, NULL, &id);)
         prompt++;
-    capabilities->default_limit_unknown = !max_tokens; /* as for a model with no chat template */
+    capabilities->default_limit_unknown = !max_tokens; /* A model with no chat template shows none. */
     if (max_tokens + prompt < capabilities->context_tokens)
         capabilities->default_max_tokens = (uint32_t)max_tokens;
     return STEP_NEXT;
@@ -172,7 +172,7 @@ static enum step_verdict read_paused(const struct step_context *context)
 
 static enum step_verdict read_sleeping(const struct step_context *context)
 {
-    /* It says so whenever it is paused, too. Then only the metrics tell. */
+    /* It also claims to sleep whenever it is paused. Then only the metrics tell. */
     struct poll_result *seen = &context->engine->seen;
     seen->asleep = json_is_true(json_get(context->json, "is_sleeping")) && !seen->paused;
     seen->denies_sleep = str_is(json_get(context->json, "is_sleeping"), "false");
@@ -180,13 +180,13 @@ static enum step_verdict read_sleeping(const struct step_context *context)
 }
 
 /* A pause that begins or ends between the two questions looks like sleep, so both are asked once more. */
-static bool if_it_seems_asleep(const struct step_context *context, struct admin_message *call)
+static bool if_it_seems_asleep(const struct step_context *context, struct admin_call *call)
 {
     (void)call;
     return context->engine->seen.asleep;
 }
 
-static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_message *call)
+static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
     if (call->body.len) {
         call->body.len -= strlen("]}");
@@ -203,7 +203,7 @@ const struct admin_step vllm_describe_steps[] = {
     {.target = "/version", .ask = note_front_end, .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
     {.target = "/server_info?config_format=json", .read = read_config, .any_status = true, .optional = true},
-    {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* the one above fails without pip */
+    {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* /server_info fails without pip. */
     {.target = "/abort_requests",
      .body = "{\"request_ids\":[\"tailgate-probe\"]}",
      .ask = if_abort_is_in_doubt,
@@ -212,6 +212,7 @@ const struct admin_step vllm_describe_steps[] = {
     {.target = "/v1/completions/render", .body = "{\"prompt\":[0]}", .read = read_default_penalties, .optional = true},
     {.target = "/v1/chat/completions/render",
      .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
+     .ask = step_unless_read_only,
      .read = read_default_limit,
      .any_status = true,
      .optional = true},

@@ -1,0 +1,10 @@
+/* Reads the list of models of a llama-server in router mode. */
+#pragma once
+
+#include "engines/engine.h"
+
+/* The entry of the model that tailgate serves from it, in its answer to /models. */
+struct str llama_served_model(const struct engine *engine, struct str models);
+
+/* Whether the command line of a model's child process has `flag`. If a word follows that, it is put in *next. */
+bool llama_has_argument(struct str model, const char *flag, struct str *next);
