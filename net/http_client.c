@@ -75,7 +75,7 @@ static void end_call(struct http_call *call, enum http_outcome outcome, const ch
     const struct http_call_handler *handler = call->handler;
     void *arg = call->arg;
     struct http_message reply = call->reader.message;
-    struct http_result result = {outcome, problem, &reply};
+    struct http_result result = {outcome, problem, &reply, call->retried};
     call->reader.message = (struct http_message){0};
     if (reusable) {
         call->handler = NULL;

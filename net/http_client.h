@@ -41,9 +41,10 @@ struct http_result {
     enum http_outcome outcome;
     const char *problem;        /* unless HTTP_REPLIED */
     struct http_message *reply; /* as much as came; the handler may take its buffers */
+    bool retried; /* `retry_stale` came into play, so a first copy may have arrived whatever `outcome` says */
 };
 
-/* Any but `done` may be NULL. */
+/* `head` and `data` may be NULL. */
 struct http_call_handler {
     void (*head)(void *arg, const struct http_message *reply);
     void (*data)(void *arg, struct buf *body); /* more has come; it may drop what it has used from the front */

@@ -85,7 +85,9 @@ static void end(struct http_call *call, enum http_outcome outcome, const char *p
     if (problem)
         note("node %zu %s: %s", call->node->index, call->name, problem);
     hang_up(call);
-    handler->done(call->arg, &(struct http_result){.outcome = outcome, .problem = problem, .reply = &call->reply});
+    handler->done(
+        call->arg,
+        &(struct http_result){.outcome = outcome, .problem = problem, .reply = &call->reply, .retried = call->retried});
     http_message_free(&call->reply);
 }
 

@@ -86,6 +86,7 @@ static int set_up(void **state)
     http_origin_watch(rig.origin, on_dropped, NULL);
     start_call(true);
     close(serve_request());
+    assert_false(rig.result.retried);
     return 0;
 }
 
@@ -109,6 +110,7 @@ TEST(a_retry_sends_the_whole_request_again)
 {
     start_call(true);
     close(serve_request());
+    assert_true(rig.result.retried);
 }
 
 TEST(there_is_only_one_retry)
@@ -123,6 +125,7 @@ TEST(a_retry_that_cannot_connect_says_that_it_was_one)
     shutdown(rig.listener, SHUT_RDWR);
     start_call(true);
     await_result(HTTP_PORT_CLOSED);
+    assert_true(rig.result.retried);
 }
 
 #define WITH_RIG(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
