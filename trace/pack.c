@@ -3,6 +3,16 @@
 #include <assert.h>
 #include <math.h>
 
+bool store_check_format(const char *what, double format, int known, struct error *error)
+{
+    if (format > known)
+        return FAIL(error,
+                    "%s has format version %g, and this tailgate reads up to version %d. It was left untouched: "
+                    "use a newer tailgate, or another TAILGATE_STATE_DIR or TAILGATE_RUN",
+                    what, format, known);
+    return true;
+}
+
 static int append(void *out, const char *bytes, size_t count)
 {
     buf_add(out, bytes, count);
@@ -58,7 +68,7 @@ void pack_text(struct pack *pack, struct str key, const char *text)
     }
     struct buf repaired = {0};
     struct str value = str_from(text);
-    if (!utf8_valid(value)) { /* an engine's message that was cut short, say; strict readers would refuse the record */
+    if (!utf8_valid(value)) { /* An engine's message may have been cut short, and strict readers refuse bad UTF-8. */
         buf_add_printable(&repaired, value);
         value = buf_str(&repaired);
     }

@@ -11,6 +11,9 @@
  */
 #define TRACE_FORMAT 1
 
+/* Fails, naming `what`, if the `format` of stored data is newer than `known`. */
+bool store_check_format(const char *what, double format, int known, struct error *error);
+
 /* A map or array that is being written. Its size is filled in as members are added: at most 65,535. */
 struct pack {
     struct buf *out;
@@ -44,6 +47,6 @@ enum unpack_result unpack_next(struct str *bytes, msgpack_zone *zone, msgpack_ob
 /* NULL if `map` is NULL, is no map or lacks the key. */
 const msgpack_object *unpack_get(const msgpack_object *map, const char *key);
 
-/* Absent, or NaN, for NULL and for any other type. */
+/* For NULL, or a value of another type, the string is absent and the number is NaN. */
 struct str unpack_str(const msgpack_object *value);
 double unpack_number(const msgpack_object *value);

@@ -3,53 +3,60 @@
 #include "base/json/json.h"
 #include "base/json/write.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 
-static void add_real(struct buf *json, double real)
+static void add_real(struct buf *json, double real, bool exact)
 {
-    if (isfinite(real))
+    if (!isfinite(real))
+        buf_add_text(json, !exact ? "null" : isnan(real) ? "NaN" : real > 0 ? "Infinity" : "-Infinity");
+    else if (exact)
         buf_printf(json, real == floor(real) && fabs(real) < 1e15 ? "%.1f" : "%.17g", real);
     else
-        buf_add_text(json, isnan(real) ? "NaN" : real > 0 ? "Infinity" : "-Infinity");
+        buf_add_decimal(json, real);
 }
 
-static bool add_string(const msgpack_object *value, struct buf *json, struct error *error)
+static bool add_string(struct buf *json, const msgpack_object *value, bool exact)
 {
     struct str text = unpack_str(value);
-    if (!text.ptr || !utf8_valid(text))
-        return FAIL(error,
-                    "the msgpack body holds binary data, an extension, or a key or string that is not UTF-8 text");
     json_quote(json, text);
-    return true;
+    return !exact || (text.ptr && utf8_valid(text));
 }
 
+/* With `exact`, numbers keep every digit, and it fails for a value that JSON cannot say. */
 /* NOLINTNEXTLINE(misc-no-recursion): msgpack-c refuses nesting deeper than 32. */
-static bool add_json(const msgpack_object *value, struct buf *json, struct error *error)
+static bool add_json(struct buf *json, const msgpack_object *value, bool exact)
 {
     bool sound = true, map = value->type == MSGPACK_OBJECT_MAP;
     if (map || value->type == MSGPACK_OBJECT_ARRAY) {
         buf_add_char(json, map ? '{' : '[');
         for (uint32_t i = 0; sound && i < (map ? value->via.map.size : value->via.array.size); i++) {
             buf_add(json, ",", i > 0);
-            sound = !map || add_string(&value->via.map.ptr[i].key, json, error);
+            sound = !map || add_string(json, &value->via.map.ptr[i].key, exact);
             buf_add(json, ":", map);
-            sound = sound && add_json(map ? &value->via.map.ptr[i].val : &value->via.array.ptr[i], json, error);
+            sound = sound && add_json(json, map ? &value->via.map.ptr[i].val : &value->via.array.ptr[i], exact);
         }
         buf_add_char(json, map ? '}' : ']');
+    } else if (value->type == MSGPACK_OBJECT_STR) {
+        sound = add_string(json, value, exact);
     } else if (value->type == MSGPACK_OBJECT_POSITIVE_INTEGER) {
         buf_add_u64(json, value->via.u64);
     } else if (value->type == MSGPACK_OBJECT_NEGATIVE_INTEGER) {
         buf_add_i64(json, value->via.i64);
     } else if (value->type == MSGPACK_OBJECT_FLOAT32 || value->type == MSGPACK_OBJECT_FLOAT64) {
-        add_real(json, value->via.f64);
-    } else if (value->type == MSGPACK_OBJECT_NIL || value->type == MSGPACK_OBJECT_BOOLEAN) {
-        buf_add_text(json, value->type == MSGPACK_OBJECT_NIL ? "null" : value->via.boolean ? "true" : "false");
+        add_real(json, value->via.f64, exact);
+    } else if (value->type == MSGPACK_OBJECT_BOOLEAN) {
+        buf_add_text(json, value->via.boolean ? "true" : "false");
     } else {
-        sound = add_string(value, json, error);
+        buf_add_text(json, "null");
+        sound = !exact || value->type == MSGPACK_OBJECT_NIL;
     }
     return sound;
+}
+
+void dump_json_value(struct buf *out, const msgpack_object *value)
+{
+    add_json(out, value, false);
 }
 
 bool msgpack_to_json(struct str bytes, struct buf *json, struct error *error)
@@ -68,7 +75,9 @@ bool msgpack_to_json(struct str bytes, struct buf *json, struct error *error)
     else if (rest.len)
         error_set(error, "invalid msgpack: more follows the first value, at byte offset %zu", bytes.len - rest.len);
     else
-        sound = add_json(&value, json, error);
+        sound =
+            add_json(json, &value, true) ||
+            FAIL(error, "the msgpack body holds binary data, an extension, or a key or string that is not UTF-8 text");
     msgpack_zone_destroy(&zone);
     return sound;
 }

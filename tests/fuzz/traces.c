@@ -20,8 +20,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (dump)
         dump_free(dump);
     reader_close(reader);
-    out.len = 0;
-    history_decode(bytes, "history", &out, NULL, &error);
+    history_entries entries = {0};
+    history_decode(bytes, "history", &entries, NULL, &error);
+    VEC_FREE(&entries);
     buf_free(&out);
     return 0;
 }

@@ -1,8 +1,8 @@
-/* RFC 4180. One row for each record; a field that has no column goes into the last one, `other`, so none is lost. */
+/* The csv format (RFC 4180), with a row for each record. A field that has no column goes into the last, `other`. */
 #include "base/hash.h"
 #include "base/json/write.h"
-#include "trace/export/dump.h"
-#include "trace/export/fields.h"
+#include "trace/export/writer.h"
+#include "trace/names.h"
 
 #include <stdlib.h>
 

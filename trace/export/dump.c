@@ -5,6 +5,7 @@
 #include "trace/export/dump.h"
 
 #include "base/hash.h"
+#include "trace/export/writer.h"
 
 #include <stdlib.h>
 
@@ -78,8 +79,8 @@ static void release_oldest_wave(struct dump *dump, struct buf *out)
 
 static void hold_wave(struct dump *dump, const struct record *record, struct buf *out)
 {
-    double serial = unpack_number(unpack_get(&record->fields, "wave_serial"));
-    uint64_t identity = hash_str(unpack_str(unpack_get(&record->fields, "instance")), 0);
+    double serial = field_number(&record->fields, "wave_serial");
+    uint64_t identity = hash_str(field_str(&record->fields, "instance"), 0);
     identity = hash_str((struct str){(const char *)&serial, sizeof serial}, identity);
     for (size_t i = 0; i < dump->held_count; i++)
         if (dump->held[i].identity == identity)
@@ -89,6 +90,38 @@ static void hold_wave(struct dump *dump, const struct record *record, struct buf
     struct held_wave *held = &dump->held[dump->held_count++];
     *held = (struct held_wave){.identity = identity};
     buf_add_str(&held->bytes, record->bytes);
+}
+
+/* True if the record's `field` is `name`, or if an element of its `list` is, or has such a field. */
+static bool mentions(const msgpack_object *fields, const char *field, const char *list, const char *name)
+{
+    struct str own = field_str(fields, field);
+    if (own.ptr && str_is(own, name))
+        return true;
+    msgpack_object_array array = field_array(fields, list);
+    for (uint32_t i = 0; i < array.size; i++) {
+        const msgpack_object *item = &array.ptr[i];
+        if (str_is(unpack_str(item->type == MSGPACK_OBJECT_MAP ? unpack_get(item, field) : item), name))
+            return true;
+    }
+    return false;
+}
+
+static bool matches(const struct dump_query *query, const struct record *record)
+{
+    const msgpack_object *fields = &record->fields;
+    if (query->kinds && (record_kind_of(record) < 0 || !(query->kinds >> record_kind_of(record) & 1)))
+        return false;
+    if (query->since || query->until) {
+        double time = field_number(fields, "time");
+        if (time < query->since || (query->until && time > query->until))
+            return false;
+    }
+    if (query->wave && !mentions(fields, "wave", "waves", query->wave))
+        return false;
+    return !query->replica ||
+           mentions(fields, "replica", record_kind_of(record) == RECORD_SYNC ? "replicas" : "placements",
+                    query->replica);
 }
 
 enum dump_progress dump_next(struct dump *dump, struct buf *out, struct error *error)
@@ -109,7 +142,7 @@ enum dump_progress dump_next(struct dump *dump, struct buf *out, struct error *e
                 dump->writer->end(dump->state, out);
             return DUMP_DONE;
         }
-        if (!dump_query_matches(dump->query, &record))
+        if (!matches(dump->query, &record))
             continue;
         if (record_kind_of(&record) == RECORD_WAVE)
             hold_wave(dump, &record, out);

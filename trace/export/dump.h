@@ -1,42 +1,17 @@
 /* Turns stored records into one of the output formats, a piece at a time and in bounded memory. */
 #pragma once
 
+#include "trace/export/query.h"
 #include "trace/store/reader.h"
+#include "trace/transcode.h"
 
 /* The name of each format, and NULL past the last. */
 const char *dump_format_name(int format);
 const char *dump_content_type(int format);
 
-/* All zeros is every record, as jsonl. */
-struct dump_query {
-    int format;
-    unsigned kinds;       /* a bit for each record_kind; 0 for all */
-    char *wave, *replica; /* owned */
-    double since, until;  /* Unix seconds; 0 for no bound */
-};
-
-/* Sets `format`, `kind`, `wave`, `replica`, `since` or `until`. The error for anything else lists the choices. */
-bool dump_query_set(struct dump_query *query, struct str name, struct str value, struct error *error);
-void dump_query_free(struct dump_query *query);
-bool dump_query_matches(const struct dump_query *query, const struct record *record);
-
-/* One output format. `state` is what `begin` returned. */
-struct dump_writer {
-    const char *name, *content_type;
-    void *(*begin)(const struct dump_query *query, struct buf *out); /* may be NULL */
-    void (*add)(void *state, const struct record *record, struct buf *out);
-    void (*end)(void *state, struct buf *out); /* may be NULL */
-    void (*free)(void *state);                 /* may be NULL */
-};
-
-extern const struct dump_writer dump_jsonl, dump_csv, dump_msgpack, dump_perfetto, dump_html;
-
-/* Writes any msgpack value as JSON. */
-void dump_json_value(struct buf *out, const msgpack_object *value);
-
 struct dump;
 
-/* Both are borrowed until dump_free(). */
+/* The reader and the query are borrowed until dump_free(). */
 struct dump *dump_new(struct reader *reader, const struct dump_query *query);
 void dump_free(struct dump *dump);
 

@@ -4,8 +4,8 @@
  * and what varies is in the arguments or in an inner slice.
  */
 #include "base/json/write.h"
-#include "trace/export/dump.h"
-#include "trace/export/fields.h"
+#include "trace/export/writer.h"
+#include "trace/names.h"
 
 #include <stdlib.h>
 
@@ -15,8 +15,7 @@ enum { PID_WAVES = 1, PID_SYNCS, PID_FIRST_REPLICA };
 
 enum source { MEASURED, ESTIMATED, EXACT, SOURCES };
 
-/* A viewer calls the track "name unit". Each source has its own: estimates may be far off, and exact steps come late.
- */
+/* A viewer calls a track "name unit". Each source has its own, as estimates may be far off and exact steps are late. */
 static const struct counter {
     const char *field, *names[SOURCES], *unit;
     double scale;
@@ -57,7 +56,7 @@ static void name_process(struct buf *out, uint32_t pid, struct str name)
 static uint32_t replica_pid(struct perfetto *p, const msgpack_object *map, struct buf *out)
 {
     struct str text = field_str(map, "replica");
-    size_t known = names_count(&p->replicas);
+    size_t known = p->replicas.list.count;
     const struct name *name = names_add(&p->replicas, text.ptr ? text : STR("(no replica)"), REPLICAS_KEPT);
     if (name->index == known) {
         buf_add_text(out, ",\n");

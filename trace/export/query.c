@@ -1,3 +1,5 @@
+#include "trace/export/query.h"
+
 #include "base/settings.h"
 #include "net/loop.h"
 #include "trace/export/dump.h"
@@ -18,14 +20,14 @@ static bool choose(const char *what, const char *(*choice)(int index), struct st
     return false;
 }
 
-/* RFC 3339, which always names its zone. */
+/* Reads a timestamp of RFC 3339, which always names its zone. */
 static bool parse_timestamp(struct str value, double *unix_time)
 {
     char *text = str_dup(value);
     struct tm parts = {0}, zone = {0};
     char *rest = strptime(text, "%Y-%m-%dT%H:%M:%S", &parts);
     double fraction = rest && *rest == '.' ? strtod(rest, &rest) : 0;
-    if (rest && *rest == ' ') /* a + that was not percent-encoded */
+    if (rest && *rest == ' ') /* It was a + that was not percent-encoded. */
         *rest = '+';
     rest = rest ? strptime(rest, "%z", &zone) : NULL;
     bool parsed = rest && !*rest;
@@ -38,7 +40,7 @@ static bool parse_time(struct str name, struct str value, double *unix_time, str
 {
     uint64_t ago_ns;
     if (duration_parse(value, &ago_ns)) {
-        *unix_time = clock_to_unix(clock_now()) - ns_to_seconds(ago_ns); /* the clock that stamps the records */
+        *unix_time = clock_to_unix(clock_now()) - ns_to_seconds(ago_ns); /* This clock stamps the records too. */
     } else if (!(str_to_double(value, unix_time) && isfinite(*unix_time)) && !parse_timestamp(value, unix_time)) {
         return FAIL(error,
                     "%.*s \"%.*s\" is not a time; the choices are Unix seconds, a timestamp with its zone "
@@ -85,36 +87,4 @@ void dump_query_free(struct dump_query *query)
     free(query->wave);
     free(query->replica);
     *query = (struct dump_query){0};
-}
-
-/* True if the record's `field` is `name`, or if an element of its `list` is, or has such a field. */
-static bool mentions(const msgpack_object *fields, const char *field, const char *list, const char *name)
-{
-    struct str own = unpack_str(unpack_get(fields, field));
-    if (own.ptr && str_is(own, name))
-        return true;
-    const msgpack_object *array = unpack_get(fields, list);
-    for (uint32_t i = 0; array && array->type == MSGPACK_OBJECT_ARRAY && i < array->via.array.size; i++) {
-        const msgpack_object *item = &array->via.array.ptr[i];
-        if (str_is(unpack_str(item->type == MSGPACK_OBJECT_MAP ? unpack_get(item, field) : item), name))
-            return true;
-    }
-    return false;
-}
-
-bool dump_query_matches(const struct dump_query *query, const struct record *record)
-{
-    const msgpack_object *fields = &record->fields;
-    if (query->kinds && (record_kind_of(record) < 0 || !(query->kinds >> record_kind_of(record) & 1)))
-        return false;
-    if (query->since || query->until) {
-        double time = unpack_number(unpack_get(fields, "time"));
-        if (time < query->since || (query->until && time > query->until))
-            return false;
-    }
-    if (query->wave && !mentions(fields, "wave", "waves", query->wave))
-        return false;
-    return !query->replica ||
-           mentions(fields, "replica", record_kind_of(record) == RECORD_SYNC ? "replicas" : "placements",
-                    query->replica);
 }

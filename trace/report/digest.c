@@ -2,6 +2,8 @@
 #include "trace/report/digest.h"
 
 #include "base/hash.h"
+#include "trace/report/digest_budget.h"
+#include "trace/report/digest_json.h"
 
 #include <stdlib.h>
 
@@ -9,10 +11,11 @@
 #define REPLICAS_KEPT 1024
 #define FINEST_BUCKET_SECONDS (1.0 / 1024)
 
-struct digest *digest_new(const struct dump_query *query)
+struct digest *digest_new(const char *only_wave, bool filtered)
 {
     struct digest *digest = mem_zalloc(sizeof *digest);
-    digest->query = query;
+    digest->only_wave = only_wave;
+    digest->filtered = filtered;
     digest->last_time = NAN;
     return digest;
 }
@@ -188,7 +191,7 @@ static void add_step(struct digest *digest, const msgpack_object *fields)
     uint32_t replica = replica_index(digest, fields) | (exact ? EXACT_LANE : 0);
     for (uint32_t i = 0; i < waves.size; i++) {
         struct str name = unpack_str(&waves.ptr[i]);
-        if (!name.ptr || (digest->query->wave && !str_is(name, digest->query->wave)))
+        if (!name.ptr || (digest->only_wave && !str_is(name, digest->only_wave)))
             continue;
         struct digest_wave *wave = wave_of_step(digest, field_str(fields, "instance"), name);
         wave->first_step = fmin(wave->first_step, point.time);

@@ -6,11 +6,11 @@
 #pragma once
 
 #include "base/list.h"
-#include "trace/export/dump.h"
-#include "trace/export/fields.h"
+#include "trace/fields.h"
+#include "trace/names.h"
 
 #define CALLS_KEPT 4
-#define STRAGGLERS_KEPT 8 /* of the last to end, and as many of the longest */
+#define STRAGGLERS_KEPT 8 /* A wave keeps this many of its last requests, and as many of its longest. */
 
 struct digest_request {
     uint64_t index;                                                /* in its wave, in order of ending */
@@ -40,7 +40,7 @@ struct digest_lane {
     uint32_t replica;
     uint64_t calls;
     double output_tokens, last_ended;
-    struct buf points; /* struct digest_point, at most one in each of the wave's buckets */
+    VEC(struct digest_point) points; /* at most one in each of the wave's buckets */
 };
 
 struct digest_wave {
@@ -54,8 +54,8 @@ struct digest_wave {
     uint64_t requests, estimated_requests;
     double output_tokens;
     struct digest_request last[STRAGGLERS_KEPT], longest[STRAGGLERS_KEPT];
-    struct buf sample; /* struct digest_request */
-    unsigned halvings; /* of the sample */
+    VEC(struct digest_request) sample;
+    unsigned halvings; /* Each has halved the share of requests that are sampled. */
 
     struct map lanes; /* by replica */
     bool lanes_dropped;
@@ -64,31 +64,19 @@ struct digest_wave {
 };
 
 struct digest {
-    const struct dump_query *query;
+    const char *only_wave; /* NULL for all waves */
+    bool filtered;         /* A filter has left out records of the waves that are shown. */
     struct names replicas;
-    struct list waves; /* in order of first sight */
+    struct list waves; /* in the order of their first records */
     struct map waves_by_key;
     struct digest_wave *slowest;
     uint64_t records, waves_seen, syncs_seen;
     double last_time;
     struct buf last_instance;
     size_t sampled, lanes, points; /* over all waves */
-    struct buf syncs[1000];        /* a ring, of JSON */
+    struct buf syncs[1000];        /* a ring of the latest syncs, as JSON */
 };
 
-struct digest *digest_new(const struct dump_query *query);
+struct digest *digest_new(const char *only_wave, bool filtered);
 void digest_free(struct digest *digest);
 void digest_add(struct digest *digest, const struct record *record);
-
-/* In digest_json.c: the page's data, and the parts of wave and sync records that it shows. */
-void digest_write(const struct digest *digest, struct buf *out);
-void digest_write_summary(const msgpack_object *fields, struct buf *out);
-void digest_write_sync(const msgpack_object *fields, struct buf *out);
-
-/* In digest_budget.c: all that adds or drops detail, and so counts against a budget. */
-void digest_keep_request(struct digest *digest, struct digest_wave *wave, const struct digest_request *request);
-void digest_keep_point(struct digest *digest, struct digest_wave *wave, uint32_t replica, struct digest_point point);
-void digest_drop_detail(struct digest *digest, struct digest_wave *wave);
-
-/* NULL if the wave's lanes have been dropped. */
-struct digest_lane *digest_lane(struct digest *digest, struct digest_wave *wave, uint32_t replica);

@@ -1,15 +1,16 @@
+#include "trace/report/digest_budget.h"
+
 #include "base/hash.h"
-#include "trace/report/digest.h"
 
 #include <stdlib.h>
 
-/* Over all waves. They bound the page as well as the memory. */
+/* Each budget is for all waves together. */
 #define SAMPLED_BUDGET 30000
 #define POINT_BUDGET 80000
 #define LANE_BUDGET 8192
 
 #define BUCKETS_PER_WAVE 400
-#define FAVOUR 16 /* times the detail of other waves */
+#define FAVOUR 16 /* A favoured wave gets this many times the detail of others. */
 
 /* The reader is most likely to open the newest wave, the finished one before it, or the slowest. */
 static bool is_favoured(const struct digest *digest, const struct digest_wave *wave)
@@ -34,7 +35,7 @@ static void relieve(struct digest *digest, size_t (*amount)(const struct digest_
             halve(digest, wave);
 }
 
-/* By a hash and not by a stride, which would fall in step with groups or replicas. */
+/* Samples by a hash and not by a stride, which would fall in step with groups or replicas. */
 static bool in_sample(const struct digest_wave *wave, const struct digest_request *request)
 {
     uint64_t state = request->index + (wave->ordinal << 32);
@@ -43,20 +44,19 @@ static bool in_sample(const struct digest_wave *wave, const struct digest_reques
 
 static size_t sample_count(const struct digest_wave *wave)
 {
-    return wave->sample.len / sizeof(struct digest_request);
+    return wave->sample.count;
 }
 
 static void halve_sample(struct digest *digest, struct digest_wave *wave)
 {
-    size_t count = sample_count(wave);
-    struct buf old = buf_take(&wave->sample);
-    const struct digest_request *requests = (const struct digest_request *)old.ptr;
+    __typeof__(wave->sample) old = wave->sample;
+    memset(&wave->sample, 0, sizeof wave->sample);
     wave->halvings++;
-    for (size_t i = 0; i < count; i++)
-        if (in_sample(wave, &requests[i]))
-            buf_add(&wave->sample, &requests[i], sizeof *requests);
-    digest->sampled -= count - sample_count(wave);
-    buf_free(&old);
+    VEC_FOR_EACH (request, &old)
+        if (in_sample(wave, request))
+            VEC_ADD(&wave->sample, *request);
+    digest->sampled -= old.count - wave->sample.count;
+    VEC_FREE(&old);
 }
 
 void digest_keep_request(struct digest *digest, struct digest_wave *wave, const struct digest_request *request)
@@ -73,7 +73,7 @@ void digest_keep_request(struct digest *digest, struct digest_wave *wave, const 
 
     if (!in_sample(wave, request))
         return;
-    buf_add(&wave->sample, request, sizeof *request);
+    VEC_ADD(&wave->sample, *request);
     if (++digest->sampled > SAMPLED_BUDGET)
         relieve(digest, sample_count, halve_sample);
 }
@@ -82,13 +82,12 @@ static void drop_lanes(struct digest *digest, struct digest_wave *wave)
 {
     size_t cursor = 0;
     for (struct digest_lane *lane; (lane = map_next(&wave->lanes, &cursor));) {
-        buf_free(&lane->points);
+        VEC_FREE(&lane->points);
         free(lane);
     }
     digest->lanes -= wave->lanes.count;
     digest->points -= wave->points;
     map_free(&wave->lanes);
-    wave->lanes = (struct map){0};
     wave->points = 0;
     wave->lanes_dropped = true;
 }
@@ -97,7 +96,7 @@ void digest_drop_detail(struct digest *digest, struct digest_wave *wave)
 {
     drop_lanes(digest, wave);
     digest->sampled -= sample_count(wave);
-    buf_free(&wave->sample);
+    VEC_FREE(&wave->sample);
 }
 
 struct digest_lane *digest_lane(struct digest *digest, struct digest_wave *wave, uint32_t replica)
@@ -122,11 +121,11 @@ struct digest_lane *digest_lane(struct digest *digest, struct digest_wave *wave,
  * A bucket keeps its last point, but an estimate does not replace a measurement unless it is the end of the batch.
  * Returns how many points the lane gained.
  */
-static size_t append_point(const struct digest_wave *wave, struct buf *points, struct digest_point point)
+static size_t append_point(const struct digest_wave *wave, struct digest_lane *lane, struct digest_point point)
 {
-    struct digest_point *last = points->len ? (struct digest_point *)(points->ptr + points->len) - 1 : NULL;
+    struct digest_point *last = lane->points.count ? &lane->points.items[lane->points.count - 1] : NULL;
     if (!last || floor(point.time / wave->bucket_seconds) > floor(last->time / wave->bucket_seconds)) {
-        buf_add(points, &point, sizeof point);
+        VEC_ADD(&lane->points, point);
         return 1;
     }
     point.steps += last->steps;
@@ -144,10 +143,11 @@ static void halve_points(struct digest *digest, struct digest_wave *wave)
     wave->points = 0;
     size_t cursor = 0;
     for (struct digest_lane *lane; (lane = map_next(&wave->lanes, &cursor));) {
-        struct buf old = buf_take(&lane->points);
-        for (size_t i = 0; i < old.len / sizeof(struct digest_point); i++)
-            wave->points += append_point(wave, &lane->points, ((const struct digest_point *)old.ptr)[i]);
-        buf_free(&old);
+        struct digest_lane old = *lane;
+        memset(&lane->points, 0, sizeof lane->points);
+        VEC_FOR_EACH (point, &old.points)
+            wave->points += append_point(wave, lane, *point);
+        VEC_FREE(&old.points);
     }
     digest->points += wave->points;
 }
@@ -163,7 +163,7 @@ void digest_keep_point(struct digest *digest, struct digest_wave *wave, uint32_t
     struct digest_lane *lane = digest_lane(digest, wave, replica);
     if (!lane)
         return;
-    size_t gained = append_point(wave, &lane->points, point);
+    size_t gained = append_point(wave, lane, point);
     wave->points += gained;
     digest->points += gained;
     while (point.time - wave->first_step > BUCKETS_PER_WAVE * wave->bucket_seconds)

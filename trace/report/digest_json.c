@@ -2,8 +2,9 @@
  * The digest as JSON, which data.js reads. Every value has its stated type or is null, whatever the records held.
  * Requests and points are arrays, with times in milliseconds from their wave's `origin`, to keep the page small.
  */
+#include "trace/report/digest_json.h"
+
 #include "base/json/write.h"
-#include "trace/report/digest.h"
 
 #define SYNC_PHASES_KEPT 12
 
@@ -87,19 +88,18 @@ static void put_request(struct buf *out, const struct digest_request *request, d
     json_close_array(out);
 }
 
-/* Each request once, though it may be in the sample, among the longest and among the last. */
+/* Writes each request once, though it may be in the sample, among the longest and among the last. */
 static void put_requests(struct buf *out, const struct digest_wave *wave, double origin)
 {
-    const struct digest_request *sample = (const struct digest_request *)wave->sample.ptr;
     size_t kept = MIN(wave->requests, STRAGGLERS_KEPT);
     uint64_t first_of_last = wave->requests - kept;
     json_open_array(out, "rows");
-    for (size_t i = 0; i < wave->sample.len / sizeof *sample; i++) {
-        bool straggler = sample[i].index >= first_of_last;
+    VEC_FOR_EACH (sampled, &wave->sample) {
+        bool straggler = sampled->index >= first_of_last;
         for (size_t j = 0; j < kept; j++)
-            straggler |= sample[i].index == wave->longest[j].index;
+            straggler |= sampled->index == wave->longest[j].index;
         if (!straggler)
-            put_request(out, &sample[i], origin);
+            put_request(out, sampled, origin);
     }
     for (size_t i = 0; i < kept; i++)
         if (wave->longest[i].index < first_of_last)
@@ -119,8 +119,7 @@ static void put_lane(struct buf *out, const struct digest_lane *lane, double ori
     json_put_number(out, "tokens", lane->output_tokens);
     json_put_number(out, "last_ended", lane->last_ended);
     json_open_array(out, "points");
-    for (size_t i = 0; i < lane->points.len / sizeof(struct digest_point); i++) {
-        const struct digest_point *point = (const struct digest_point *)lane->points.ptr + i;
+    VEC_FOR_EACH (point, &lane->points) {
         json_open_array(out, NULL);
         put_whole(out, (point->time - origin) * 1e3);
         put_whole(out, point->running);
@@ -168,18 +167,17 @@ static void put_wave(struct buf *out, const struct digest_wave *wave)
 
 void digest_write(const struct digest *digest, struct buf *out)
 {
-    const struct dump_query *query = digest->query;
     json_open_object(out, NULL);
     json_put_text(out, "release", TAILGATE_RELEASE);
-    json_put_bool(out, "filtered", query->kinds || query->replica || query->since || query->until);
+    json_put_bool(out, "filtered", digest->filtered);
     json_put_int(out, "records", (int64_t)digest->records);
     json_put_int(out, "waves_seen", (int64_t)digest->waves_seen);
     json_put_int(out, "syncs_seen", (int64_t)digest->syncs_seen);
     json_put_number(out, "last_time", digest->last_time);
     json_put_str(out, "last_instance", buf_str(&digest->last_instance));
     json_open_array(out, "replicas");
-    for (size_t i = 0; i < names_count(&digest->replicas); i++)
-        json_put_str(out, NULL, buf_str(&names_at(&digest->replicas, i)->text));
+    VEC_FOR_EACH (name, &digest->replicas.list)
+        json_put_str(out, NULL, buf_str(&(*name)->text));
     json_close_array(out);
     json_open_array(out, "syncs");
     for (uint64_t i = digest->syncs_seen - MIN(digest->syncs_seen, COUNT_OF(digest->syncs)); i < digest->syncs_seen;

@@ -1,5 +1,7 @@
-/* The html format: page.html, with the style sheet, the data and the scripts put in place of its three marks. */
-#include "trace/report/digest.h"
+/* The report is page.html, with the style sheet, the data and the scripts put in place of its three marks. */
+#include "trace/report/page.h"
+
+#include "trace/report/digest_json.h"
 
 #include <assert.h>
 
@@ -35,37 +37,13 @@ static void add_data(struct buf *out, const struct digest *digest)
     buf_free(&json);
 }
 
-static void *begin_page(const struct dump_query *query, struct buf *out)
-{
-    (void)out;
-    return digest_new(query);
-}
-
-static void add_record(void *state, const struct record *record, struct buf *out)
-{
-    (void)out;
-    digest_add(state, record);
-}
-
-static void end_page(void *state, struct buf *out)
+void report_write_page(const struct digest *digest, struct buf *out)
 {
     const char *page = copy_until(out, report_page, "/* style */");
     buf_add_text(out, report_style);
     page = copy_until(out, page, "/* data */");
-    add_data(out, state);
+    add_data(out, digest);
     page = copy_until(out, page, "/* script */");
     buf_add_text(out, report_script);
     buf_add_text(out, page);
 }
-
-static void free_page(void *state)
-{
-    digest_free(state);
-}
-
-const struct dump_writer dump_html = {.name = "html",
-                                      .content_type = "text/html; charset=utf-8",
-                                      .begin = begin_page,
-                                      .add = add_record,
-                                      .end = end_page,
-                                      .free = free_page};

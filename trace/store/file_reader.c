@@ -1,4 +1,5 @@
-#include "trace/store/reader.h"
+/* Reads records from the files of a state folder, or from one file, and finds its way past damage. */
+#include "trace/store/backend.h"
 #include "trace/store/segments.h"
 
 #include <errno.h>
@@ -18,7 +19,7 @@ struct file_reader {
     char *path;
     int fd;
     uint64_t bytes_left; /* of what the file held when it was listed */
-    bool lost;           /* passing over damage */
+    bool lost;           /* It is passing over damage. */
     struct buf window;
     size_t used;
     msgpack_zone zone;
@@ -38,7 +39,7 @@ static bool open_next_segment(struct file_reader *r, struct error *error)
 {
     free(r->path);
     r->path = segments_path(&r->segments, r->next_segment);
-    r->bytes_left = segments_at(&r->segments, r->next_segment++)->bytes;
+    r->bytes_left = r->segments.files.items[r->next_segment++].bytes;
     r->fd = open(r->path, O_RDONLY | O_CLOEXEC);
     return r->fd >= 0 || errno == ENOENT || FAIL(error, "cannot open %s: %s", r->path, strerror(errno));
 }
@@ -77,7 +78,7 @@ static enum read_result next_record(struct reader *reader, struct record *record
     struct file_reader *r = CONTAINER_OF(reader, struct file_reader, reader);
     for (;;) {
         if (r->fd < 0) {
-            if (r->next_segment == segments_count(&r->segments))
+            if (r->next_segment == r->segments.files.count)
                 return READ_END;
             if (!open_next_segment(r, error))
                 return READ_FAILED;
@@ -86,7 +87,7 @@ static enum read_result next_record(struct reader *reader, struct record *record
         struct str unread = str_slice(buf_str(&r->window), r->used, r->window.len), rest = unread;
         msgpack_zone_clear(&r->zone);
         enum unpack_result result = unpack_next(&rest, &r->zone, &record->fields);
-        double format = result == UNPACK_OK ? unpack_number(unpack_get(&record->fields, "format")) : NAN;
+        double format = result == UNPACK_OK ? field_number(&record->fields, "format") : NAN;
         if (!isnan(format)) {
             record->bytes = str_slice(unread, 0, unread.len - rest.len);
             r->used += record->bytes.len;
@@ -141,7 +142,7 @@ struct reader *reader_open_file(const char *path, struct error *error)
 static bool check_formats(const struct segments *segments, struct error *error)
 {
     bool readable = true;
-    for (size_t i = 0; readable && i < segments_count(segments); i++) {
+    for (size_t i = 0; readable && i < segments->files.count; i++) {
         char *path = segments_path(segments, i);
         struct record record;
         struct reader *reader = reader_open_file(path, error);

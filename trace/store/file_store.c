@@ -1,7 +1,10 @@
-/* Records gather on the loop, and go to a worker in batches. Only the worker touches the files once they are open. */
+/*
+ * Stores records in files. They gather on the loop, and go to a worker in batches. Only the worker touches the files
+ * once they are open, and the store outlives every task.
+ */
 #include "net/worker.h"
+#include "trace/store/backend.h"
 #include "trace/store/history_file.h"
-#include "trace/store/reader.h"
 #include "trace/store/segments.h"
 
 #include <stdlib.h>
@@ -40,10 +43,10 @@ static void write_batch(void *arg)
                                                               s->options.max_file_bytes, &batch->error);
 }
 
-static void on_batch_written(void *arg)
+static void on_batch_written(void *owner, void *job)
 {
-    struct batch_of_records *batch = arg;
-    struct file_store *s = batch->store;
+    struct file_store *s = owner;
+    struct batch_of_records *batch = job;
     struct store_status *status = &s->store.status;
     *(batch->records_written ? &status->written : &status->dropped) += batch->count;
     status->buffered_bytes -= batch->records.len + batch->history.len;
@@ -60,14 +63,15 @@ static void on_batch_written(void *arg)
 
 static void hand_over(void *arg)
 {
+    static const struct task_type writing = {.work = write_batch, .done = on_batch_written, .done_keeps_job = true};
     struct file_store *s = arg;
     timer_stop(&s->timer);
     if (s->batch)
-        worker_run(s->worker, write_batch, on_batch_written, s->batch);
+        task_start(NULL, s->worker, &writing, s->batch, s);
     s->batch = NULL;
 }
 
-/* NULL if the disk is too far behind. */
+/* Gives the batch that is being gathered, or NULL if the disk is too far behind. */
 static struct batch_of_records *current_batch(struct file_store *s)
 {
     if (s->store.status.buffered_bytes >= s->options.buffer_bytes) {
@@ -102,7 +106,7 @@ static void append(struct store *store, enum record_kind kind, struct str record
 static void on_history_changed(void *arg, const struct history_entry *entry, bool forgotten)
 {
     struct file_store *s = arg;
-    struct batch_of_records *batch = forgotten ? NULL : current_batch(s); /* loading forgets the same ones */
+    struct batch_of_records *batch = forgotten ? NULL : current_batch(s); /* Loading forgets the same entries. */
     if (!batch)
         return;
     size_t before = batch->history.len;
@@ -114,7 +118,7 @@ static void flush(struct store *store, void (*done)(void *arg), void *arg)
 {
     struct file_store *s = CONTAINER_OF(store, struct file_store, store);
     hand_over(s);
-    worker_run(s->worker, NULL, done, arg);
+    task_start(NULL, s->worker, &(struct task_type){.free = done}, arg, NULL); /* It ends after all earlier tasks. */
 }
 
 static void close_store(struct store *store)

@@ -1,7 +1,5 @@
 #include "trace/store/history_codec.h"
 
-#include "trace/store/store.h"
-
 #include <math.h>
 #include <stdlib.h>
 
@@ -47,7 +45,7 @@ static bool read_entry(const msgpack_object *map, struct history_entry *entry)
     return read_count(map, "prompt", &entry->prompt_hash) && read_count(map, "stamp", &entry->stamp);
 }
 
-bool history_decode(struct str bytes, const char *what, struct buf *entries, size_t *used, struct error *error)
+bool history_decode(struct str bytes, const char *what, history_entries *entries, size_t *used, struct error *error)
 {
     msgpack_zone zone;
     if (!msgpack_zone_init(&zone, 2 * KIB))
@@ -60,7 +58,7 @@ bool history_decode(struct str bytes, const char *what, struct buf *entries, siz
         known = store_check_format(what, unpack_number(unpack_get(&map, "format")), HISTORY_FORMAT, error);
         if (!known || !read_entry(&map, &entry))
             break;
-        buf_add(entries, &entry, sizeof entry);
+        VEC_ADD(entries, entry);
         sound = bytes.len - rest.len;
     }
     msgpack_zone_destroy(&zone);
@@ -69,8 +67,8 @@ bool history_decode(struct str bytes, const char *what, struct buf *entries, siz
     return known;
 }
 
-void history_adopt(struct history *history, struct buf *entries)
+void history_adopt(struct history *history, history_entries *entries)
 {
-    history_restore(history, (struct history_entry *)entries->ptr, entries->len / sizeof(struct history_entry));
-    buf_free(entries);
+    history_restore(history, entries->items, entries->count);
+    VEC_FREE(entries);
 }

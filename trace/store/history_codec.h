@@ -1,18 +1,21 @@
 /* One prompt's length history as a stored msgpack map. */
 #pragma once
 
+#include "base/vec.h"
 #include "predictors/history.h"
 #include "trace/pack.h"
 
 #define HISTORY_FORMAT 1
 
+typedef VEC(struct history_entry) history_entries;
+
 void history_encode(struct buf *out, const struct history_entry *entry);
 
 /*
- * Appends a struct history_entry to `entries` for each map in `bytes`, up to the first that is torn or damaged.
+ * Appends to `entries` for each map in `bytes`, up to the first that is torn or damaged.
  * Fails, naming `what`, only for a newer format. *used, unless NULL, is how many bytes were sound.
  */
-bool history_decode(struct str bytes, const char *what, struct buf *entries, size_t *used, struct error *error);
+bool history_decode(struct str bytes, const char *what, history_entries *entries, size_t *used, struct error *error);
 
 /* Hands decoded entries to the history, and frees them. */
-void history_adopt(struct history *history, struct buf *entries);
+void history_adopt(struct history *history, history_entries *entries);

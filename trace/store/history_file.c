@@ -14,7 +14,8 @@
 /* Sets file->bytes to the length of the sound part, which is where the next update goes. */
 static bool load(struct history_file *file, struct history *history, struct error *error)
 {
-    struct buf bytes = {0}, entries = {0};
+    struct buf bytes = {0};
+    history_entries entries = {0};
     size_t sound = 0;
     bool loaded =
         read_file(file->path, &bytes, error) && history_decode(buf_str(&bytes), file->path, &entries, &sound, error);
@@ -25,7 +26,7 @@ static bool load(struct history_file *file, struct history *history, struct erro
         history_adopt(history, &entries);
     }
     buf_free(&bytes);
-    buf_free(&entries);
+    VEC_FREE(&entries);
     return loaded;
 }
 

@@ -1,15 +1,8 @@
 /* Reads stored records, oldest first, in constant memory. It blocks, so the daemon uses it off the loop. */
 #pragma once
 
+#include "trace/fields.h"
 #include "trace/store/store.h"
-
-struct record {
-    struct str bytes;      /* as stored */
-    msgpack_object fields; /* a map */
-};
-
-/* Its record_kind, or -1 for a kind that a later release added. */
-int record_kind_of(const struct record *record);
 
 enum read_result { READ_RECORD, READ_END, READ_FAILED };
 
@@ -19,11 +12,10 @@ struct reader {
     uint64_t damaged; /* places where something that is no record was passed over */
 };
 
-/* What the store holds at this moment; records written later are not read. NULL, with the cause, if it cannot be read.
- */
+/* Reads what the store holds at this moment, and no record that is written later. Gives NULL on failure. */
 struct reader *reader_open(const struct store_options *options, struct error *error);
 
-/* One file: a segment of a state folder, or a dump in the msgpack format. */
+/* Reads one file: a segment of a state folder, or a dump in the msgpack format. */
 struct reader *reader_open_file(const char *path, struct error *error);
 
 /* The record is valid until the next call. */
@@ -37,7 +29,3 @@ static inline void reader_close(struct reader *reader)
     if (reader)
         reader->close(reader);
 }
-
-/* For reader_open(). */
-struct reader *file_reader_open(const char *state_dir, struct error *error);
-struct reader *redis_reader_open(const struct store_options *options, struct error *error);

@@ -5,7 +5,7 @@
 
 #include <hiredis/hiredis.h>
 
-/* "tailgate:RUN:NAME", for free(). */
+/* Gives "tailgate:RUN:NAME", for free(). */
 char *redis_key(const struct store_options *options, const char *name);
 
 /* Appends one command in Redis's wire format. */
@@ -13,7 +13,7 @@ void redis_format(struct buf *out, size_t count, const struct str *words);
 
 #define REDIS_COMMAND(out, ...) redis_format(out, COUNT_OF(((struct str[]){__VA_ARGS__})), (struct str[]){__VA_ARGS__})
 
-/* Step 0, 1 and so on of logging in, choosing the database and, last, reading the format. False past the last. */
+/* Appends command number `step` of the greeting: log in, choose the database, read the format. False past the end. */
 bool redis_greeting(const struct store_options *options, int step, struct buf *command);
 
 /* Checks the reply to any step of the greeting. */
@@ -25,7 +25,7 @@ bool redis_check_greeting(const struct store_options *options, const redisReply 
  */
 bool redis_is_unfit(const redisReply *reply);
 
-/* "Redis at WHERE: PROBLEM", with no password. */
+/* Sets `error` to "Redis at WHERE: PROBLEM", with no password. */
 void redis_explain(const struct redis_url *url, const char *problem, struct error *error);
 
 static inline struct str redis_str(const redisReply *reply)

@@ -26,7 +26,7 @@ static void went_down(struct redis_link *link, const char *problem)
     link->events->down(link->arg, error.text);
 }
 
-/* hiredis frees the context after either of these. */
+/* hiredis frees the context after a disconnection, and after a connect that failed. */
 static void on_disconnect(const redisAsyncContext *context, int status)
 {
     (void)status;

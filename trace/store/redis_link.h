@@ -38,10 +38,10 @@ struct redis_link {
 void redis_link_start(struct redis_link *link, struct event_base *base, const struct store_options *options,
                       const struct redis_link_events *events, void *arg);
 
-/* No event follows. */
+/* Closes the connection. No event follows. */
 void redis_link_stop(struct redis_link *link);
 
-/* One formatted command, while the link is up. */
+/* Sends one formatted command. The link must be up. */
 void redis_link_send(struct redis_link *link, struct str command);
 
 /* Drops the connection, soon, and reports `problem` as the cause. */

@@ -1,5 +1,5 @@
-/* Pages through the stream on a connection of its own. The next page is asked for before this one is read. */
-#include "trace/store/reader.h"
+/* Reads records from Redis on a connection of its own. The next page is asked for before this one is read. */
+#include "trace/store/backend.h"
 #include "trace/store/redis.h"
 
 #include <errno.h>
@@ -38,7 +38,7 @@ static bool send_command(struct redis_reader *r, struct error *error)
     return status == REDIS_OK || connection_failed(r, error);
 }
 
-/* Replaces r->page. */
+/* Reads the next reply into r->page. */
 static bool receive(struct redis_reader *r, struct error *error)
 {
     if (r->page)
@@ -55,7 +55,7 @@ static bool receive(struct redis_reader *r, struct error *error)
     return false;
 }
 
-/* Absent for an empty page. */
+/* The id is absent for an empty page. */
 static struct str newest_id(const redisReply *page)
 {
     const redisReply *entry = redis_is_array(page, 1) ? page->element[page->elements - 1] : NULL;
@@ -108,7 +108,7 @@ static enum read_result next_record(struct reader *reader, struct record *record
         struct str rest = record->bytes = record_of(r->page->element[r->at++]);
         msgpack_zone_clear(&r->zone);
         bool whole = unpack_next(&rest, &r->zone, &record->fields) == UNPACK_OK && !rest.len;
-        double format = whole ? unpack_number(unpack_get(&record->fields, "format")) : NAN;
+        double format = whole ? field_number(&record->fields, "format") : NAN;
         if (!isnan(format))
             return store_check_format(r->key, format, TRACE_FORMAT, error) ? READ_RECORD : READ_FAILED;
         reader->damaged++;

@@ -1,10 +1,12 @@
 /*
+ * Stores records in Redis.
  * Commands wait in batches, and one batch at a time is pipelined. If the connection breaks, that batch's unanswered
  * records count as dropped and are not sent again: Redis may have stored them, and a doubled record would mislead.
  * Commands that a server refuses as unfit, such as a primary that has become a replica, were certainly not carried out.
  * They stay, and the connection is made anew once the rest of their batch is answered.
  * After each connect, and before any batch, the store claims the format and, the first time, reads the history.
  */
+#include "trace/store/backend.h"
 #include "trace/store/history_codec.h"
 #include "trace/store/redis_link.h"
 
@@ -24,7 +26,8 @@ struct command {
 struct commands {
     struct link link;
     uint64_t number;
-    struct buf bytes, list; /* struct command */
+    struct buf bytes;
+    VEC(struct command) list;
     size_t answered;
     bool sent;
     struct error refusal; /* empty unless a command is `refused` */
@@ -44,22 +47,13 @@ struct redis_store {
     char *stream_key, *history_key, max_records[16];
     enum { CLAIMING, READING_HISTORY, WRITING } stage;
     bool history_read;
-    struct buf stored_history, scratch;
+    history_entries stored_history;
+    struct buf scratch;
 
     struct list batches, waiters;
     uint64_t last_batch_number;
     struct timer batch_timer, waiter_timer;
 };
-
-static size_t command_count(const struct commands *batch)
-{
-    return batch->list.len / sizeof(struct command);
-}
-
-static struct command *command_at(const struct commands *batch, size_t index)
-{
-    return (struct command *)batch->list.ptr + index;
-}
 
 static struct commands *oldest_batch(const struct redis_store *s)
 {
@@ -68,12 +62,12 @@ static struct commands *oldest_batch(const struct redis_store *s)
 
 static void retire(struct redis_store *s, struct commands *batch)
 {
-    for (size_t i = batch->answered; i < command_count(batch); i++)
-        s->store.status.dropped += command_at(batch, i)->is_record;
+    for (size_t i = batch->answered; i < batch->list.count; i++)
+        s->store.status.dropped += batch->list.items[i].is_record;
     s->store.status.buffered_bytes -= batch->bytes.len;
     list_remove(&s->batches, &batch->link);
     buf_free(&batch->bytes);
-    buf_free(&batch->list);
+    VEC_FREE(&batch->list);
     free(batch);
     if (s->waiters.count)
         timer_soon(&s->waiter_timer);
@@ -82,20 +76,20 @@ static void retire(struct redis_store *s, struct commands *batch)
 /* Makes a batch that was sent into an unsent one, of only its refused commands. */
 static void keep_refused(struct redis_store *s, struct commands *batch)
 {
-    struct buf bytes = {0}, list = {0};
-    for (size_t i = 0, at = 0; i < command_count(batch); at += command_at(batch, i++)->length) {
-        const struct command *command = command_at(batch, i);
+    struct commands kept = {.link = batch->link, .number = batch->number};
+    for (size_t i = 0, at = 0; i < batch->list.count; at += batch->list.items[i++].length) {
+        const struct command *command = &batch->list.items[i];
         if (command->refused) {
-            buf_add(&bytes, batch->bytes.ptr + at, command->length);
-            buf_add(&list, &(struct command){command->length, command->is_record, false}, sizeof *command);
+            buf_add(&kept.bytes, batch->bytes.ptr + at, command->length);
+            VEC_ADD(&kept.list, (struct command){command->length, command->is_record, false});
         } else if (i >= batch->answered) {
             s->store.status.dropped += command->is_record;
         }
     }
-    s->store.status.buffered_bytes -= batch->bytes.len - bytes.len;
+    s->store.status.buffered_bytes -= batch->bytes.len - kept.bytes.len;
     buf_free(&batch->bytes);
-    buf_free(&batch->list);
-    *batch = (struct commands){.link = batch->link, .number = batch->number, .bytes = bytes, .list = list};
+    VEC_FREE(&batch->list);
+    *batch = kept;
 }
 
 static void send_oldest(void *arg)
@@ -105,8 +99,8 @@ static void send_oldest(void *arg)
     if (!batch || batch->sent || !s->link.up || s->stage != WRITING)
         return;
     batch->sent = true;
-    for (size_t i = 0, at = 0; i < command_count(batch); at += command_at(batch, i++)->length)
-        redis_link_send(&s->link, (struct str){batch->bytes.ptr + at, command_at(batch, i)->length});
+    for (size_t i = 0, at = 0; i < batch->list.count; at += batch->list.items[i++].length)
+        redis_link_send(&s->link, (struct str){batch->bytes.ptr + at, batch->list.items[i].length});
 }
 
 static bool queue_command(struct redis_store *s, bool is_record, size_t count, const struct str *words)
@@ -125,7 +119,7 @@ static bool queue_command(struct redis_store *s, bool is_record, size_t count, c
     size_t before = batch->bytes.len;
     redis_format(&batch->bytes, count, words);
     struct command command = {(uint32_t)(batch->bytes.len - before), is_record, false};
-    buf_add(&batch->list, &command, sizeof command);
+    VEC_ADD(&batch->list, command);
     s->store.status.buffered_bytes += command.length;
     if (!s->batch_timer.due_ns)
         timer_after(&s->batch_timer, BATCH_NS);
@@ -201,7 +195,7 @@ static void on_answer(struct redis_store *s, const redisReply *reply)
 {
     struct commands *batch = oldest_batch(s);
     struct store_status *status = &s->store.status;
-    struct command *command = command_at(batch, batch->answered++);
+    struct command *command = &batch->list.items[batch->answered++];
     if (redis_is_unfit(reply)) {
         command->refused = true;
         error_set(&batch->refusal, "%s", reply->str);
@@ -215,7 +209,7 @@ static void on_answer(struct redis_store *s, const redisReply *reply)
         if (status->problem && status->buffered_bytes < s->options.buffer_bytes / 2)
             store_set_problem(&s->store, NULL);
     }
-    if (batch->answered < command_count(batch))
+    if (batch->answered < batch->list.count)
         return;
     if (*batch->refusal.text) {
         redis_link_fail(&s->link, batch->refusal.text);
@@ -258,7 +252,7 @@ static void on_down(void *arg, const char *problem)
 {
     struct redis_store *s = arg;
     store_set_problem(&s->store, problem);
-    buf_free(&s->stored_history);
+    VEC_FREE(&s->stored_history);
     struct commands *batch = oldest_batch(s);
     if (batch && *batch->refusal.text)
         keep_refused(s, batch);
@@ -304,7 +298,7 @@ static void close_store(struct store *store)
     release_waiters(s);
     timer_stop(&s->batch_timer);
     timer_stop(&s->waiter_timer);
-    buf_free(&s->stored_history);
+    VEC_FREE(&s->stored_history);
     buf_free(&s->scratch);
     free(s->stream_key);
     free(s->history_key);

@@ -12,16 +12,6 @@
 
 #define SEGMENTS_IN_BOUND 16
 
-size_t segments_count(const struct segments *segments)
-{
-    return segments->items.len / sizeof(struct segment);
-}
-
-struct segment *segments_at(const struct segments *segments, size_t index)
-{
-    return (struct segment *)segments->items.ptr + index;
-}
-
 static char *path_of(const struct segments *segments, uint64_t number)
 {
     return mem_printf("%s/%08" PRIu64 ".msgpack", segments->folder, number);
@@ -29,7 +19,7 @@ static char *path_of(const struct segments *segments, uint64_t number)
 
 char *segments_path(const struct segments *segments, size_t index)
 {
-    return path_of(segments, segments_at(segments, index)->number);
+    return path_of(segments, segments->files.items[index].number);
 }
 
 static int by_number(const void *a, const void *b)
@@ -51,12 +41,12 @@ bool segments_list(struct segments *segments, const char *state_dir, struct erro
         if (str_next(&extension, '.', &stem) && str_is(extension, "msgpack") && stem.len >= 8 &&
             str_to_u64(stem, &segment.number) && fstatat(dirfd(folder), entry->d_name, &status, 0) == 0) {
             segment.bytes = (uint64_t)status.st_size;
-            buf_add(&segments->items, &segment, sizeof segment);
+            VEC_ADD(&segments->files, segment);
         }
     }
     closedir(folder);
-    if (segments->items.len)
-        qsort(segments->items.ptr, segments_count(segments), sizeof(struct segment), by_number);
+    if (segments->files.count)
+        qsort(segments->files.items, segments->files.count, sizeof(struct segment), by_number);
     return true;
 }
 
@@ -70,13 +60,13 @@ static void end_segment(struct segments *segments)
 void segments_free(struct segments *segments)
 {
     end_segment(segments);
-    buf_free(&segments->items);
+    VEC_FREE(&segments->files);
     free(segments->folder);
 }
 
 static struct segment *newest(const struct segments *segments)
 {
-    return segments_at(segments, segments_count(segments) - 1);
+    return &segments->files.items[segments->files.count - 1];
 }
 
 static bool begin_segment(struct segments *segments, struct error *error)
@@ -84,11 +74,11 @@ static bool begin_segment(struct segments *segments, struct error *error)
     end_segment(segments);
     if (!make_folder(segments->folder, error))
         return false;
-    struct segment segment = {.number = segments->items.len ? newest(segments)->number + 1 : 1};
+    struct segment segment = {.number = segments->files.count ? newest(segments)->number + 1 : 1};
     char *path = path_of(segments, segment.number);
     segments->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
     if (segments->fd >= 0)
-        buf_add(&segments->items, &segment, sizeof segment);
+        VEC_ADD(&segments->files, segment);
     else
         error_set(error, "cannot create %s: %s", path, strerror(errno));
     free(path);
@@ -97,14 +87,14 @@ static bool begin_segment(struct segments *segments, struct error *error)
 
 static void make_room(struct segments *segments, uint64_t wanted, uint64_t max_bytes)
 {
-    for (size_t i = 0; i < segments_count(segments); i++)
-        wanted += segments_at(segments, i)->bytes;
-    while (wanted > max_bytes && segments_count(segments) > 1) {
+    VEC_FOR_EACH (file, &segments->files)
+        wanted += file->bytes;
+    while (wanted > max_bytes && segments->files.count > 1) {
         char *path = segments_path(segments, 0);
         unlink(path);
         free(path);
-        wanted -= segments_at(segments, 0)->bytes;
-        buf_drop_front(&segments->items, sizeof(struct segment));
+        wanted -= segments->files.items[0].bytes;
+        VEC_REMOVE(&segments->files, 0);
     }
 }
 

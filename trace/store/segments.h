@@ -4,7 +4,8 @@
  */
 #pragma once
 
-#include "base/buf.h"
+#include "base/str.h"
+#include "base/vec.h"
 
 struct segment {
     uint64_t number, bytes;
@@ -12,18 +13,15 @@ struct segment {
 
 struct segments {
     char *folder;
-    struct buf items; /* struct segment, oldest first */
-    int fd;           /* of the last, while it is being written; otherwise -1 */
+    VEC(struct segment) files; /* oldest first */
+    int fd;                    /* of the last, while it is being written; otherwise -1 */
 };
 
-/* A missing folder has none. Free the result even on failure. */
+/* Lists the files; a missing folder has none. Free the result even on failure. */
 bool segments_list(struct segments *segments, const char *state_dir, struct error *error);
 void segments_free(struct segments *segments);
 
-size_t segments_count(const struct segments *segments);
-struct segment *segments_at(const struct segments *segments, size_t index);
-
-/* For free(). */
+/* Gives the path of one file, for free(). */
 char *segments_path(const struct segments *segments, size_t index);
 
 /* Writes all of `records` or none, and removes the oldest files to stay within `max_bytes`. */

@@ -1,22 +1,11 @@
 /* Where traces and length history are kept: Redis if a URL is set, and otherwise files in the state folder. */
 #pragma once
 
-#include "net/url.h"
 #include "predictors/history.h"
 #include "trace/record.h"
+#include "trace/store/redis_url.h"
 
 struct event_base;
-
-/* All zeros is none. */
-struct redis_url {
-    bool given;
-    struct endpoint endpoint;
-    char socket_path[108]; /* used instead of `endpoint`, unless empty */
-    char user[128], password[512];
-    uint32_t database;
-};
-
-bool redis_url_parse(struct str text, struct redis_url *url, struct error *error);
 
 struct store_options {
     const char *state_dir;
@@ -67,12 +56,3 @@ static inline void store_close(struct store *store)
     if (store)
         store->ops->close(store);
 }
-
-/* For the two stores. Logs when a problem begins, and when it ends (NULL). */
-void store_set_problem(struct store *store, const char *problem);
-struct store *file_store_open(struct event_base *base, const struct store_options *options, struct history *history,
-                              struct error *error);
-struct store *redis_store_open(struct event_base *base, const struct store_options *options, struct history *history);
-
-/* Fails, naming `what`, if `format` is newer than `known`. */
-bool store_check_format(const char *what, double format, int known, struct error *error);

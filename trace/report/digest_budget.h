@@ -1,0 +1,11 @@
+/* Adds detail to the digest and drops it, within budgets that bound both its memory and the page. */
+#pragma once
+
+#include "trace/report/digest.h"
+
+void digest_keep_request(struct digest *digest, struct digest_wave *wave, const struct digest_request *request);
+void digest_keep_point(struct digest *digest, struct digest_wave *wave, uint32_t replica, struct digest_point point);
+void digest_drop_detail(struct digest *digest, struct digest_wave *wave);
+
+/* NULL if the wave's lanes have been dropped. */
+struct digest_lane *digest_lane(struct digest *digest, struct digest_wave *wave, uint32_t replica);
