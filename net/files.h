@@ -3,10 +3,10 @@
 
 #include "base/buf.h"
 
-/* With its parents, for the owner alone. */
+/* Creates the folder and its parents, which only their owner may use. */
 bool make_folder(const char *path, struct error *error);
 
-/* False, with errno set, on failure. */
+/* Sets errno if it fails. */
 bool write_all(int fd, struct str data);
 
 /* Appends the file to `out`. A missing file adds nothing, and is no failure. */

@@ -60,15 +60,15 @@ void exchange_refuse(struct http_exchange *exchange, int status, const char *cod
 bool intake_start(struct http_server *server, struct endpoint *endpoint, struct error *error);
 void intake_stop(struct http_server *server);
 
-/* Before a read. True if it must not be made yet: the exchange is then paused until there is memory. */
+/* Ask before a read. True if it must not be made yet: the exchange is then paused until there is memory. */
 bool intake_holds_back(struct http_exchange *exchange);
 
-/* After a read, or a write: brings the budget up to date. */
+/* These bring the memory budget up to date, after a read and after a write. */
 void intake_count_request(struct http_exchange *exchange);
 void intake_count_reply(struct http_exchange *exchange);
 
-/* Its request is over, or it is about to be freed. */
+/* Call this when the exchange's request is over, or the exchange is about to be freed. */
 void intake_forget(struct http_exchange *exchange);
 
-/* Others are waiting for a descriptor, so no connection is kept alive. */
+/* True while connections are waiting for a descriptor, in which case none is kept alive. */
 bool intake_is_crowded(const struct http_server *server);

@@ -8,8 +8,8 @@
 #include "net/listener.h"
 #include "net/overflow.h"
 
-#define REQUEST_BYTES (3 * KIB)          /* what one takes beyond its head and body */
-#define LEAST_BYTES_PER_SECOND (4 * KIB) /* that a sender must keep up, once the read timeout has passed */
+#define REQUEST_BYTES (3 * KIB)          /* what a request takes beyond its head and body */
+#define LEAST_BYTES_PER_SECOND (4 * KIB) /* A sender must keep this up once the read timeout has passed. */
 #define RETRY_NS (2 * MILLISECOND)
 #define WARN_EVERY_NS (60 * SECOND)
 #define TAKEN_PER_TURN 256
@@ -109,7 +109,7 @@ static bool only_waiters_hold_memory(const struct http_server *server)
     return held >= usage.memory;
 }
 
-/* One that is larger than the whole budget goes when nothing else could free any. */
+/* A request that is larger than the whole budget is let in when nothing else could free any memory. */
 static void let_waiters_in(struct http_server *server)
 {
     for (int i = 0; i < TAKEN_PER_TURN && server->waiting.count; i++) {
@@ -178,7 +178,7 @@ static bool has_passed(const struct http_server *server, uint64_t since_ns, uint
     return span_ns && server->swept_ns > since_ns + span_ns + sweep_period();
 }
 
-/* It holds memory, and if its reply is a stream, a slot of an engine. */
+/* A client that stops reading holds memory, and an engine's slot too if its reply is a stream. */
 static bool has_stopped_reading(struct http_exchange *exchange)
 {
     if (exchange->conn.progressed || !conn_queued(&exchange->conn))

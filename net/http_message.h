@@ -11,7 +11,7 @@ struct http_message {
     bool keep_alive, http_1_0;
     struct buf head; /* the request target, then each header's name and value; a NUL ends each */
     struct buf body;
-    uint64_t *budget, charge; /* what it counts there, until it is freed */
+    uint64_t *budget, charge; /* The message adds `charge` bytes to *budget until it is freed. */
 };
 
 void http_message_free(struct http_message *message);

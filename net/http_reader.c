@@ -85,8 +85,7 @@ static void add_field(struct buf *head, struct str text)
     buf_add_char(head, '\0');
 }
 
-/* Turns "GET http://host/path" into "GET /path" with that host as its Host, so that nothing else need know of the form.
- */
+/* Turns "GET http://host/path" into "GET /path" with that host as its Host, so that no other code sees that form. */
 static int make_target_relative(struct http_reader *reader)
 {
     struct http_message *request = &reader->message;

@@ -16,7 +16,7 @@
 struct http_server;
 struct http_exchange;
 
-/* Any may be NULL, but `complete` until the request is. */
+/* Any of these may be NULL, except that `complete` is needed while the request is still arriving. */
 struct http_handler {
     void (*body)(void *arg, struct str so_far);
     void (*complete)(void *arg, struct http_exchange *exchange);
@@ -41,7 +41,7 @@ void http_server_free(struct http_server *server);
 /* True while some finished reply has not yet been handed to the kernel. */
 bool http_server_flushing(const struct http_server *server);
 
-/* Valid until the reply is finished. */
+/* The request is valid until the reply is finished. */
 const struct http_message *http_request_of(struct http_exchange *exchange);
 
 /* Moves a complete request out, for http_message_free(). */
@@ -50,13 +50,13 @@ struct http_message http_take_request(struct http_exchange *exchange);
 /* May be called again, to hand the exchange to another handler. */
 void http_accept(struct http_exchange *exchange, const struct http_handler *handler, void *arg);
 
-/* `headers` are whole lines, without the framing headers. These three finish the reply. */
+/* Sends the whole reply. `headers` are whole lines, without the framing headers. */
 void http_reply(struct http_exchange *exchange, int status, struct str headers, struct str body);
 
-/* Frees `json`. */
+/* Sends `json` as the whole reply, and frees it. */
 void http_reply_json(struct http_exchange *exchange, int status, struct buf *json);
 
-/* In OpenAI's shape. */
+/* Sends an error in OpenAI's shape as the whole reply. */
 void http_reply_error(struct http_exchange *exchange, int status, const char *code, const char *format, ...)
     PRINTF_LIKE(4, 5);
 void http_format_error(struct buf *out, int status, const char *code, const char *message);

@@ -13,13 +13,13 @@ struct limits {
     bool (*is_bulk)(struct str path);
 };
 
-/* Callers may read this, and keep the two counts. */
+/* Any module may read this. Those that take memory or sockets update `memory` and `sockets`. */
 extern struct usage {
     struct limits limits;
     uint64_t memory;
     size_t sockets;
     size_t most_bulk_sockets; /* to clients and to engines */
-    size_t most_clients;      /* fewer, or they could leave none with which to serve them */
+    size_t most_clients;      /* is lower, so that clients leave sockets with which to call engines */
 } usage;
 
 /* A `max_memory` of 0 becomes half of what the machine, or the cgroup, has. */

@@ -11,5 +11,5 @@ struct listener *listener_new(struct event_base *base, struct endpoint *endpoint
                               void *arg, struct error *error);
 void listener_free(struct listener *listener);
 
-/* After `accepted` has returned false, which leaves further connections in the backlog. */
+/* Accepts again after `accepted` has returned false, which leaves further connections in the backlog. */
 void listener_resume(struct listener *listener);

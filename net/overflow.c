@@ -12,14 +12,14 @@
 #define LOOKED_AT_ONCE 1024
 #define PATIENCE_MICROS 250000 /* for a newcomer's first bytes */
 
-/* Accepted, and not yet parked: it has not spoken, or there was no room. */
+/* A connection that is accepted and not yet parked, because it has sent nothing or there was no room. */
 struct newcomer {
     struct link link;
     struct overflow *overflow;
     struct event readable;
 };
 
-/* A socket's buffer holds a few hundred. The sending end is closed once it is full. */
+/* A socket pair whose buffer holds a few hundred parked connections. The sending end is closed once it is full. */
 struct lot {
     struct link link;
     int in, out;
@@ -84,7 +84,7 @@ static void lot_free(struct park *park, struct lot *lot)
     free(lot);
 }
 
-/* The kernel parks no more for a user than the descriptor limit. */
+/* This can fail, since the kernel parks no more connections for one user than the descriptor limit. */
 static bool park_in(struct park *park, int fd)
 {
     struct lot *lot = LIST_LAST_OF(&park->lots, struct lot, link);
@@ -125,7 +125,7 @@ static int unpark(struct park *park)
     return fd;
 }
 
-/* Returns its socket. */
+/* Frees the newcomer, and returns its socket. */
 static int dismiss(struct newcomer *newcomer)
 {
     struct overflow *overflow = newcomer->overflow;

@@ -10,19 +10,19 @@
 struct overflow;
 
 struct overflow_events {
-    void (*urgent)(void *arg, int fd); /* it is not for bulk work: serve it now */
-    void (*has_room)(void *arg);       /* after overflow_add() has said that it had none */
+    void (*urgent)(void *arg, int fd); /* The connection is not for bulk work, so serve it now. */
+    void (*has_room)(void *arg);       /* overflow_add() can take a socket again. */
 };
 
 struct overflow *overflow_new(struct event_base *base, const struct overflow_events *events, void *arg);
 
-/* Closes what it holds. */
+/* Closes the sockets that it holds. */
 void overflow_free(struct overflow *overflow);
 
 /* Takes over the socket. False if it can take no more for now. */
 bool overflow_add(struct overflow *overflow, int fd);
 
-/* Call it now and then: those that had not spoken when they were parked may have since. */
+/* Call this now and then, since connections that were parked before they had sent anything may have by now. */
 void overflow_look_again(struct overflow *overflow);
 
 /* The socket that has waited longest, or -1. */

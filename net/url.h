@@ -10,7 +10,7 @@ struct endpoint {
     uint16_t port;
 };
 
-/* "host:port" or "[::1]:port". Without a port, takes `default_port`, or fails if that is negative. */
+/* Reads "host:port" or "[::1]:port". Without a port, takes `default_port`, or fails if that is negative. */
 bool endpoint_parse(struct str text, int default_port, struct endpoint *endpoint, struct error *error);
 void endpoint_format(const struct endpoint *endpoint, struct buf *out);
 
@@ -24,7 +24,7 @@ struct addresses {
     size_t count;
 };
 
-/* Blocks, unless `literal_only`, which fails for every name. IPv4 addresses come first. */
+/* Looks the host up. Blocks, unless `literal_only`, which fails for every name. IPv4 addresses come first. */
 bool endpoint_resolve(const struct endpoint *endpoint, bool literal_only, struct addresses *found, struct error *error);
 bool address_is_loopback(const struct address *address);
 
