@@ -2,7 +2,8 @@
 
 #include "base/json/write.h"
 
-static void write_generate_reply(const struct aborted_call *call, struct buf *out)
+/* A negative `index` is left out. */
+static void write_generate_reply(const struct aborted_call *call, int64_t index, struct buf *out)
 {
     struct str rid = body_get(call->body, BODY_RID);
     json_open_object(out, NULL);
@@ -19,7 +20,10 @@ static void write_generate_reply(const struct aborted_call *call, struct buf *ou
         buf_add_text(out, ",\"input_token_logprobs\":[],\"output_token_logprobs\":[]");
     if (json_is_true(body_get(call->body, BODY_RETURN_EXPERTS)))
         json_put_text(out, "routed_experts", "");
-    buf_add_text(out, "}}");
+    json_close_object(out);
+    if (index >= 0)
+        json_put_int(out, "index", index);
+    json_close_object(out);
 }
 
 static void write_choice(const struct aborted_call *call, uint32_t index, struct str prompt, struct buf *out)
@@ -74,15 +78,21 @@ static void write_choices(const struct aborted_call *call, struct buf *out)
     buf_add_text(out, "}}");
 }
 
-void abort_reply_write(const struct aborted_call *call, struct buf *out)
+bool abort_reply_write(const struct aborted_call *call, uint32_t frame, struct buf *out)
 {
-    bool listed = !call->split && !call->body->streamed && (call->body->batched || call->body->n > 1);
-    if (call->body->route != ROUTE_SGLANG_GENERATE) {
+    const struct body *body = call->body;
+    bool several = body->route == ROUTE_SGLANG_GENERATE && !call->split && (body->batched || body->n > 1);
+    if (frame >= (several && body->streamed ? call->sequences : 1))
+        return false;
+    if (body->route != ROUTE_SGLANG_GENERATE) {
         write_choices(call, out);
-        return;
+    } else if (several && !body->streamed) {
+        buf_add_char(out, '[');
+        for (uint32_t i = 0; i < call->sequences; i++)
+            write_generate_reply(call, -1, out);
+        buf_add_char(out, ']');
+    } else {
+        write_generate_reply(call, several ? (int64_t)frame : -1, out);
     }
-    buf_add(out, "[", listed);
-    for (uint32_t i = 0; i < (listed ? call->sequences : 1); i++)
-        write_generate_reply(call, out);
-    buf_add(out, "]", listed);
+    return true;
 }

@@ -12,4 +12,8 @@ struct aborted_call {
     int64_t prompt_tokens, created;
 };
 
-void abort_reply_write(const struct aborted_call *call, struct buf *out);
+/*
+ * Writes the JSON of the whole reply, as frame 0, or of one frame of a stream. SGLang's own route has a frame for each
+ * sequence. Returns false past the last frame.
+ */
+bool abort_reply_write(const struct aborted_call *call, uint32_t frame, struct buf *out);

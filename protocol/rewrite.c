@@ -1,7 +1,5 @@
 #include "protocol/rewrite.h"
 
-#include "engines/generation.h"
-
 struct buf *rewrite_field(const struct body *body, enum body_field field, struct splice *splice)
 {
     struct json_span object = body->at[field >= BODY_N ? BODY_PARAMS : BODY_ROOT];
@@ -51,14 +49,4 @@ void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct
         buf_add_text(rewrite_field(body, BODY_RETURN_IDS, splice), "true");
     if (rewrite->experts_field && body_key(body->route, rewrite->experts_field))
         buf_add_u64(rewrite_field(body, rewrite->experts_field, splice), rewrite->experts_start);
-}
-
-uint32_t body_token_limit(const struct body *body, const struct capabilities *capabilities)
-{
-    if (body->max_tokens != NO_TOKEN_LIMIT)
-        return body->max_tokens;
-    bool omitted = !body->at[BODY_MAX_TOKENS].end || body->route == ROUTE_COMPLETIONS; /* elsewhere null lifts it */
-    if (omitted && capabilities->kind->generation->dialect.default_max_tokens[body->route])
-        return capabilities->kind->generation->dialect.default_max_tokens[body->route];
-    return capabilities->default_max_tokens ? capabilities->default_max_tokens : NO_TOKEN_LIMIT;
 }

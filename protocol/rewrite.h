@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/json/splice.h"
-#include "engines/engine.h"
 #include "protocol/body.h"
 
 /* A struct of zeros changes nothing. */
@@ -27,5 +26,3 @@ void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct
 
 /* Returns a buffer to append the field's new value to, until the next edit. */
 struct buf *rewrite_field(const struct body *body, enum body_field field, struct splice *splice);
-
-uint32_t body_token_limit(const struct body *body, const struct capabilities *capabilities);

@@ -76,7 +76,7 @@ void aborts_repeat(void *arg)
     }
 }
 
-static void write_bare_reply(const struct sample *sample, struct buf *out)
+static void end_aborted(struct sample *sample, struct tally tally)
 {
     const struct request *request = sample->request;
     const char *version = spans_last_version(sample, 1);
@@ -88,25 +88,24 @@ static void write_bare_reply(const struct sample *sample, struct buf *out)
                                 .sequences = sample->job.spec.width,
                                 .prompt_tokens = (int64_t)sample->job.spec.prompt_tokens + sample_held_tokens(sample),
                                 .created = (int64_t)clock_to_unix(clock_now())};
-    abort_reply_write(&call, out);
-}
-
-static void end_aborted(struct sample *sample, struct tally tally)
-{
     struct buf bare = {0}, text = {0};
     struct reply reply;
-    bool streamed = sample->request->body.streamed;
-    write_bare_reply(sample, &bare);
-    buf_add_text(&text, streamed ? "data: " : "");
-    if (sample->joiner && reply_read(&reply, buf_str(&bare), NULL, streamed))
-        joiner_close(sample->joiner, &reply, false, STR_NONE, &text);
-    else
-        buf_add_str(&text, buf_str(&bare));
+    bool streamed = request->body.streamed;
+    for (uint32_t frame = 0; abort_reply_write(&call, frame, &bare); frame++, bare.len = 0) {
+        text.len = 0;
+        buf_add_text(&text, streamed ? "data: " : "");
+        if (sample->joiner && reply_read(&reply, buf_str(&bare), NULL, streamed))
+            joiner_close(sample->joiner, &reply, false, STR_NONE, &text);
+        else
+            buf_add_str(&text, buf_str(&bare));
+        if (streamed) {
+            buf_add_text(&text, "\n\n");
+            request->frame(sample, buf_str(&text));
+        }
+    }
     struct delivery delivery = {200, HTTP_JSON, buf_str(&text)};
     if (streamed) {
-        buf_add_text(&text, "\n\n");
-        sample->request->frame(sample, buf_str(&text));
-        sample->request->frame(sample, STR(SSE_DONE_FRAME));
+        request->frame(sample, STR(SSE_DONE_FRAME));
         delivery = (struct delivery){200, SSE_CONTENT_TYPE, STR_NONE};
     }
     sample_end(sample, &(struct sample_ending){FINISH_ABORT, tally, delivery});

@@ -185,19 +185,13 @@ void spans_share_out(struct sample *sample, uint64_t made_tokens)
     }
 }
 
-static struct call *call_of(const struct replica *replica, size_t index)
-{
-    const struct job *job = CONTAINER_OF(replica->shortest.nodes[index], struct job, shortest_node);
-    return CONTAINER_OF(job, struct sample, job)->call;
-}
-
 void spans_freeze(struct daemon *daemon)
 {
     uint64_t now = clock_now();
     for (size_t id = 0; id < daemon->sched->replica_count; id++) {
         const struct replica *replica = daemon->sched->replicas[id];
         for (size_t i = 0; i < replica->shortest.count; i++) {
-            struct call *call = call_of(replica, i);
+            struct call *call = CONTAINER_OF(replica_job(replica, i), struct sample, job)->call;
             const struct job *job = &call->sample->job;
             call->frozen_at_tokens = (uint64_t)MAX(job_progress(job, now) - job->held_tokens, 0) * job->spec.width;
         }
@@ -209,7 +203,7 @@ void spans_thaw(const struct engine *engine, const char *version)
     for (uint32_t rank = 0; rank < engine->rank_count; rank++) {
         const struct replica *replica = engine->ranks[rank]->replica;
         for (size_t i = 0; i < replica->shortest.count; i++) {
-            struct call *call = call_of(replica, i);
+            struct call *call = CONTAINER_OF(replica_job(replica, i), struct sample, job)->call;
             if (call->status && (!call->streaming || call->last.len)) /* It has made all of its tokens already. */
                 continue;
             bool counted = call->sample->request->body.streamed;
