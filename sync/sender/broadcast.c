@@ -19,17 +19,17 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* Beyond this, torch changes to a rendezvous in which workers make ids too. */
+/* With more ranks than this, torch changes to a rendezvous in which workers make ids too. */
 #define MAX_SGLANG_RANKS 128
 
 /* vLLM cuts a packed bucket at this size, but allocates only what a bucket holds. So it is simply never reached. */
 #define BUFFER_BYTES (INT64_C(1) << 40)
 
-/* After the daemon is done, for our own kernel's end to show. */
+/* After the daemon is done, the end of our own kernel has this long to show. */
 #define SETTLE_NS (5 * SECOND)
 
 /* A group's part in this sync. */
-struct lane {
+struct group_part {
     struct nccl_group *group; /* NULL unless it takes part and is sound */
     size_t given, sent;       /* buckets */
     uint64_t deadline_ns;
@@ -40,7 +40,7 @@ struct transfer {
     struct broadcaster *broadcaster;
     struct session *session;
     struct stager *stager;
-    struct lane lanes[RECEIVER_KINDS];
+    struct group_part parts[RECEIVER_KINDS];
     bool packed, listed, reports;
     size_t staged, announced, asked, released; /* buckets */
     bool ended, leaving, faulty;
@@ -56,8 +56,8 @@ static void tear_down(struct broadcaster *broadcaster, const struct sender_setti
         struct error ignored; /* engines drop an old group when they join another */
         buf_printf(&body, "{\"name\":\"%s\"}", nccl_group_name(group));
         nccl_group_close(group, true);
-        struct uplink like = {.settings = settings, .timeout_ns = UPLINK_TIMEOUT_NS};
-        uplink_call(like, "sync/teardown", buf_str(&body), NULL, &ignored);
+        struct uplink uplink = {.settings = settings, .timeout_ns = UPLINK_TIMEOUT_NS};
+        uplink_call(uplink, "sync/teardown", buf_str(&body), NULL, &ignored);
         buf_free(&body);
     }
     broadcaster->stuck |= !nccl_group_free(group, settings->timeout_ns);
@@ -119,35 +119,35 @@ static bool form_groups(struct transfer *transfer, struct str plan, struct error
             continue;
         if (!*group && !(*group = nccl_group_new(broadcaster->gpu, &wanted[kind], broadcaster->wake_fd, error)))
             return false;
-        transfer->lanes[kind] = (struct lane){.group = *group, .took_part = true};
+        transfer->parts[kind] = (struct group_part){.group = *group, .took_part = true};
     }
     return true;
 }
 
-static bool put_listed_buckets(const struct transfer *transfer, const struct weights *listed, struct buf *order,
+static bool put_listed_buckets(const struct transfer *transfer, const struct weights *listed, struct buf *request,
                                struct error *error)
 {
     struct packer packer = {transfer->session->settings->bucket_bytes, transfer->packed, .ahead = listed};
-    json_open_array(order, "buckets");
+    json_open_array(request, "buckets");
     for (size_t i = 0; i < listed->count; i++) {
         bool opens;
         packer_place(&packer, &listed->items[i], &opens);
         if (opens)
-            buf_add_text(order, i ? "],[" : "[");
-        if (!weight_put_manifest(&listed->items[i], order, error))
+            buf_add_text(request, i ? "],[" : "[");
+        if (!weight_put_manifest(&listed->items[i], request, error))
             return false;
     }
-    buf_add_text(order, "]]");
+    buf_add_text(request, "]]");
     return true;
 }
 
-static void put_staged_buckets(struct transfer *transfer, struct buf *order)
+static void put_staged_buckets(struct transfer *transfer, struct buf *request)
 {
-    json_open_array(order, "buckets");
+    json_open_array(request, "buckets");
     for (; transfer->announced < transfer->staged; transfer->announced++)
-        json_put_raw(order, NULL, buf_str(&stager_bucket(transfer->stager, transfer->announced)->manifest));
-    json_close_array(order);
-    json_put_bool(order, "more", !transfer->ended);
+        json_put_raw(request, NULL, buf_str(&stager_bucket(transfer->stager, transfer->announced)->manifest));
+    json_close_array(request);
+    json_put_bool(request, "more", !transfer->ended);
 }
 
 static void await_wake(const struct transfer *transfer)
@@ -163,9 +163,8 @@ static bool look_at_stager(struct transfer *transfer, struct error *error)
     return stager_progress(transfer->stager, &transfer->staged, &transfer->ended, error);
 }
 
-/* Both buckets are staged before any engine pauses: that shortens the pause, and most failures of a source show by
- * then. */
-static bool prepare(struct transfer *transfer, struct source *source, struct str plan, struct buf *order,
+/* Two buckets are staged before any engine pauses, which shortens the pause and shows most failures of a source. */
+static bool prepare(struct transfer *transfer, struct source *source, struct str plan, struct buf *request,
                     struct error *error)
 {
     struct broadcaster *broadcaster = transfer->broadcaster;
@@ -173,8 +172,8 @@ static bool prepare(struct transfer *transfer, struct source *source, struct str
     if (!broadcaster->has_wake_fd && (broadcaster->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0)
         return FAIL(error, "cannot make an eventfd: %s", strerror(errno));
     broadcaster->has_wake_fd = true;
-    if ((source->listed && !put_listed_buckets(transfer, source->listed, order, error)) ||
-        !needs_match_environment(session->settings, plan, error) || !form_groups(transfer, plan, error))
+    if ((source->listed && !put_listed_buckets(transfer, source->listed, request, error)) ||
+        !needs_match_environment(session, plan, error) || !form_groups(transfer, plan, error))
         return false;
     transfer->stager =
         stager_start(broadcaster->gpu, source, session->settings, transfer->packed, broadcaster->wake_fd, error);
@@ -185,26 +184,26 @@ static bool prepare(struct transfer *transfer, struct source *source, struct str
             break;
     }
     if (!transfer->listed)
-        put_staged_buckets(transfer, order);
-    json_open_array(order, "groups");
+        put_staged_buckets(transfer, request);
+    json_open_array(request, "groups");
     for (int kind = 0; kind < RECEIVER_KINDS; kind++)
-        if (transfer->lanes[kind].group)
-            nccl_group_describe(transfer->lanes[kind].group, order);
-    json_close_array(order);
-    json_put_bool(order, "keep_groups", session->push->keep_groups);
-    json_put_bool(order, "packed", transfer->packed);
+        if (transfer->parts[kind].group)
+            nccl_group_describe(transfer->parts[kind].group, request);
+    json_close_array(request);
+    json_put_bool(request, "keep_groups", session->push->keep_groups);
+    json_put_bool(request, "packed", transfer->packed);
     if (transfer->reports)
-        json_put_bool(order, "reports_sent", true);
+        json_put_bool(request, "reports_sent", true);
     if (transfer->packed)
-        json_put_int(order, "buffer_bytes", BUFFER_BYTES);
+        json_put_int(request, "buffer_bytes", BUFFER_BYTES);
     return true;
 }
 
-static void close_lane(struct lane *lane, bool orderly)
+static void close_part(struct group_part *part, bool orderly)
 {
-    if (lane->group)
-        nccl_group_close(lane->group, orderly);
-    lane->group = NULL;
+    if (part->group)
+        nccl_group_close(part->group, orderly);
+    part->group = NULL;
 }
 
 static void give_up(struct transfer *transfer, const struct error *why)
@@ -212,24 +211,24 @@ static void give_up(struct transfer *transfer, const struct error *why)
     transfer->faulty = true;
     session_abort(transfer->session, NULL, why);
     for (int kind = 0; kind < RECEIVER_KINDS; kind++)
-        close_lane(&transfer->lanes[kind], false);
+        close_part(&transfer->parts[kind], false);
 }
 
-static void fail_lane(struct transfer *transfer, int kind, struct error *why, bool tell_daemon)
+static void fail_part(struct transfer *transfer, int kind, struct error *why, bool tell_daemon)
 {
-    struct lane *lane = &transfer->lanes[kind];
+    struct group_part *part = &transfer->parts[kind];
     struct error ignored;
     transfer->faulty = true;
-    if (nccl_group_state(lane->group, &ignored).joining) {
+    if (nccl_group_state(part->group, &ignored).joining) {
         error_set(why, "the %s group did not form: %s", receiver_kind_name(kind), why->text);
-        nccl_group_explain(lane->group, why);
+        nccl_group_explain(part->group, why);
     } else {
-        error_set(why, "the %s group failed at bucket %zu: %s", receiver_kind_name(kind), lane->sent, why->text);
+        error_set(why, "the %s group failed at bucket %zu: %s", receiver_kind_name(kind), part->sent, why->text);
     }
     if (tell_daemon)
         session_abort(transfer->session, receiver_kind_name(kind), why);
     session_fail(transfer->session, why);
-    close_lane(lane, false);
+    close_part(part, false);
 }
 
 /* The daemon has failed the group of one kind, or with -1 every group. */
@@ -238,14 +237,14 @@ static void hear_of_failure(struct transfer *transfer, int only, struct str mess
     char *text = json_string_dup(message);
     for (int kind = 0; kind < RECEIVER_KINDS; kind++) {
         struct error why;
-        if (!transfer->lanes[kind].group || (only >= 0 && kind != only))
+        if (!transfer->parts[kind].group || (only >= 0 && kind != only))
             continue;
-        struct nccl_group_state state = nccl_group_state(transfer->lanes[kind].group, &why);
+        struct nccl_group_state state = nccl_group_state(transfer->parts[kind].group, &why);
         if (!state.failed)
             error_set(&why, "%s", text ? text : "the daemon gave it up");
         if (only >= 0 || state.joining)
-            fail_lane(transfer, kind, &why, false);
-        close_lane(&transfer->lanes[kind], false);
+            fail_part(transfer, kind, &why, false);
+        close_part(&transfer->parts[kind], false);
     }
     free(text);
 }
@@ -258,36 +257,36 @@ static void on_event(struct transfer *transfer, struct str event)
     if (json_string_is(name, "bucket"))
         transfer->asked = (size_t)json_count_or(json_get(event, "index"), 0) + 1;
     for (int kind = 0; kind < RECEIVER_KINDS; kind++) {
-        struct lane *lane = &transfer->lanes[kind];
+        struct group_part *part = &transfer->parts[kind];
         if (json_string_is(name, "group_failed") && json_string_is(json_get(event, "kind"), receiver_kind_name(kind)))
             hear_of_failure(transfer, kind, json_get(event, "message"));
-        if (!lane->group || !json_string_is(phase, "join"))
+        if (!part->group || !json_string_is(phase, "join"))
             continue;
-        nccl_group_join(lane->group);
+        nccl_group_join(part->group);
         /* SGLang's workers may enter NCCL only with their first bucket, so their time starts there. */
-        lane->deadline_ns = kind == RECEIVER_VLLM ? monotonic_ns() + transfer->session->settings->timeout_ns : 0;
+        part->deadline_ns = kind == RECEIVER_VLLM ? monotonic_ns() + transfer->session->settings->timeout_ns : 0;
     }
 }
 
-static void advance_lane(struct transfer *transfer, int kind)
+static void advance_part(struct transfer *transfer, int kind)
 {
-    struct lane *lane = &transfer->lanes[kind];
+    struct group_part *part = &transfer->parts[kind];
     struct error why;
-    struct nccl_group_state state = nccl_group_state(lane->group, &why);
-    bool late = (state.joining || state.sending) && lane->deadline_ns && monotonic_ns() > lane->deadline_ns;
+    struct nccl_group_state state = nccl_group_state(part->group, &why);
+    bool late = (state.joining || state.sending) && part->deadline_ns && monotonic_ns() > part->deadline_ns;
     if (state.failed || late) {
         if (!state.failed)
             error_set(&why, "an engine did not take part within TAILGATE_PUSH_TIMEOUT, %g s",
                       ns_to_seconds(transfer->session->settings->timeout_ns));
-        fail_lane(transfer, kind, &why, !transfer->session->over);
+        fail_part(transfer, kind, &why, !transfer->session->over);
         return;
     }
     if (state.sending)
         return;
-    lane->sent = lane->given;
-    if (lane->given < MIN(transfer->asked, transfer->staged)) {
-        nccl_group_send(lane->group, stager_bucket(transfer->stager, lane->given++));
-        lane->deadline_ns = monotonic_ns() + transfer->session->settings->timeout_ns;
+    part->sent = part->given;
+    if (part->given < MIN(transfer->asked, transfer->staged)) {
+        nccl_group_send(part->group, stager_bucket(transfer->stager, part->given++));
+        part->deadline_ns = monotonic_ns() + transfer->session->settings->timeout_ns;
     }
 }
 
@@ -318,9 +317,9 @@ static bool report_sent(struct transfer *transfer, struct error *error)
     return good;
 }
 
-static bool has_lanes(const struct transfer *transfer)
+static bool has_parts(const struct transfer *transfer)
 {
-    return transfer->lanes[RECEIVER_VLLM].group || transfer->lanes[RECEIVER_SGLANG].group;
+    return transfer->parts[RECEIVER_VLLM].group || transfer->parts[RECEIVER_SGLANG].group;
 }
 
 static bool sent_all(const struct transfer *transfer)
@@ -333,7 +332,7 @@ static void advance(struct transfer *transfer)
     struct error why;
     bool cancelled = session_notice_cancel(transfer->session, &why) && !sent_all(transfer) && !transfer->session->over;
     bool staging = cancelled || look_at_stager(transfer, &why);
-    if (!has_lanes(transfer))
+    if (!has_parts(transfer))
         return;
     if (cancelled || !staging || !announce(transfer, &why)) {
         give_up(transfer, &why);
@@ -341,13 +340,13 @@ static void advance(struct transfer *transfer)
     }
     size_t sent = SIZE_MAX;
     for (int kind = 0; kind < RECEIVER_KINDS; kind++) {
-        struct lane *lane = &transfer->lanes[kind];
-        if (lane->group)
-            advance_lane(transfer, kind);
-        if (lane->group)
-            sent = MIN(sent, lane->sent);
-        if (transfer->leaving && lane->sent == transfer->staged)
-            close_lane(lane, true);
+        struct group_part *part = &transfer->parts[kind];
+        if (part->group)
+            advance_part(transfer, kind);
+        if (part->group)
+            sent = MIN(sent, part->sent);
+        if (transfer->leaving && part->sent == transfer->staged)
+            close_part(part, true);
     }
     bool progressed = sent != SIZE_MAX && transfer->released < sent;
     while (progressed && transfer->released < sent)
@@ -372,7 +371,7 @@ static void follow(struct transfer *transfer)
         return;
     }
     uint64_t deadline = monotonic_ns() + MIN(SETTLE_NS, session->settings->timeout_ns);
-    for (advance(transfer); has_lanes(transfer) && !sent_all(transfer) && monotonic_ns() < deadline; advance(transfer))
+    for (advance(transfer); has_parts(transfer) && !sent_all(transfer) && monotonic_ns() < deadline; advance(transfer))
         await_wake(transfer);
     if (sent_all(transfer) && !transfer->faulty)
         return;
@@ -388,10 +387,10 @@ static void settle_groups(struct transfer *transfer)
     bool untouched = !session->began || (session_ended_as(session, "aborted") && !session->touching);
     bool keep = session->push->keep_groups && !transfer->faulty && !transfer->leaving;
     for (int kind = 0; kind < RECEIVER_KINDS; kind++) {
-        if (transfer->lanes[kind].took_part && !untouched)
+        if (transfer->parts[kind].took_part && !untouched)
             broadcaster->standing[kind] = keep;
         if (!broadcaster->standing[kind])
-            close_lane(&transfer->lanes[kind], !transfer->faulty);
+            close_part(&transfer->parts[kind], !transfer->faulty);
     }
     for (int kind = 0; kind < RECEIVER_KINDS; kind++)
         if (!broadcaster->standing[kind] || !session->push->keep_groups)
@@ -399,7 +398,7 @@ static void settle_groups(struct transfer *transfer)
 }
 
 bool broadcast_run(struct broadcaster *broadcaster, struct session *session, struct source *source, struct str plan,
-                   struct buf *order)
+                   struct buf *request)
 {
     const struct sender_settings *settings = session->settings;
     struct transfer transfer = {.broadcaster = broadcaster, .session = session, .listed = source->listed};
@@ -410,12 +409,12 @@ bool broadcast_run(struct broadcaster *broadcaster, struct session *session, str
     transfer.reports = needs_reports(plan);
     struct error error;
     bool ready = broadcaster->stuck ? FAIL(&error, "NCCL is stuck since an earlier push; restart this process")
-                                    : prepare(&transfer, source, plan, order, &error);
-    if ((ready || session_fail(session, &error)) && session_order(session, order))
+                                    : prepare(&transfer, source, plan, request, &error);
+    if ((ready || session_fail(session, &error)) && session_start_sync(session, request))
         follow(&transfer);
     else
         transfer.faulty = true;
-    buf_free(order);
+    buf_free(request);
     settle_groups(&transfer);
     stager_free(transfer.stager, broadcaster->stuck);
     return !transfer.faulty;

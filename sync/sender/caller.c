@@ -16,7 +16,7 @@ static void *run_work(void *arg)
     return NULL;
 }
 
-/* This and run_errand() are called with the lock, and let go of it meanwhile. */
+/* report() and run_asked() are called with the lock held, and let go of it while the caller's code runs. */
 static void report(struct caller *caller)
 {
     char phase[sizeof caller->phase];
@@ -28,12 +28,12 @@ static void report(struct caller *caller)
     pthread_mutex_lock(&caller->lock);
 }
 
-static void run_errand(struct caller *caller)
+static void run_asked(struct caller *caller)
 {
     pthread_mutex_unlock(&caller->lock);
-    caller->errand(caller->errand_arg);
+    caller->asked(caller->asked_arg);
     pthread_mutex_lock(&caller->lock);
-    caller->errand = NULL;
+    caller->asked = NULL;
     pthread_cond_broadcast(&caller->changed);
 }
 
@@ -54,8 +54,8 @@ bool caller_serve(struct caller *caller, const struct tailgate_push *push, void 
         if (monotonic_ns() >= report_ns) {
             report(caller);
             report_ns = monotonic_ns() + PROGRESS_NS;
-        } else if (caller->errand) {
-            run_errand(caller);
+        } else if (caller->asked) {
+            run_asked(caller);
         } else {
             thread_wait_until(&caller->changed, &caller->lock, report_ns);
         }
@@ -66,13 +66,13 @@ bool caller_serve(struct caller *caller, const struct tailgate_push *push, void 
     return true;
 }
 
-void caller_ask(struct caller *caller, void (*errand)(void *), void *arg)
+void caller_ask(struct caller *caller, void (*asked)(void *), void *arg)
 {
     pthread_mutex_lock(&caller->lock);
-    caller->errand = errand;
-    caller->errand_arg = arg;
+    caller->asked = asked;
+    caller->asked_arg = arg;
     pthread_cond_broadcast(&caller->changed);
-    while (caller->errand)
+    while (caller->asked)
         pthread_cond_wait(&caller->changed, &caller->lock);
     pthread_mutex_unlock(&caller->lock);
 }

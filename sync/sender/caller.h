@@ -1,6 +1,6 @@
 /*
- * The thread that called tailgate_sender_push(). It runs the callbacks and nothing else, so they see the caller's own
- * CUDA device and thread-local state, and the push goes on while one of them is slow.
+ * The thread that called tailgate_sender_push(). It runs the callbacks and not the push itself, so they see the
+ * caller's own CUDA device and thread-local state, and the push goes on while one of them is slow.
  */
 #pragma once
 
@@ -17,8 +17,8 @@ struct caller {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     char phase[32];
-    void (*errand)(void *arg);
-    void *errand_arg;
+    void (*asked)(void *arg);
+    void *asked_arg;
     void (*work)(void *arg);
     void *work_arg;
     bool finished;
@@ -28,10 +28,10 @@ struct caller {
 bool caller_serve(struct caller *caller, const struct tailgate_push *push, void (*work)(void *), void *arg,
                   struct error *error);
 
-/* Has the caller's thread run `errand`, and waits. For one thread at a time. */
-void caller_ask(struct caller *caller, void (*errand)(void *), void *arg);
+/* Has the caller's thread run `asked`, and waits for that. Only one thread may ask at a time. */
+void caller_ask(struct caller *caller, void (*asked)(void *), void *arg);
 
 void caller_set_phase(struct caller *caller, const char *phase);
 
-/* False, saying so, once the push is cancelled. */
+/* Fails once the push has been cancelled. */
 bool caller_still_wants(const struct caller *caller, struct error *error);

@@ -54,10 +54,9 @@ static bool read_header(struct checkpoint_file *file, struct weights *weights, s
 /* Takes over `path`. */
 static bool add_file(struct checkpoint *checkpoint, char *path, struct error *error)
 {
-    size_t number = checkpoint->file_count++, first = checkpoint->weights.count;
-    checkpoint->files = mem_resize(checkpoint->files, checkpoint->file_count * sizeof *checkpoint->files);
-    checkpoint->files[number] = (struct checkpoint_file){.path = path};
-    if (!read_header(&checkpoint->files[number], &checkpoint->weights, error))
+    size_t number = checkpoint->files.count, first = checkpoint->weights.count;
+    struct checkpoint_file *file = VEC_ADD(&checkpoint->files, (struct checkpoint_file){.path = path});
+    if (!read_header(file, &checkpoint->weights, error))
         return FAIL(error, "%s: %s", path, error->text);
     for (size_t i = first; i < checkpoint->weights.count; i++)
         checkpoint->weights.items[i].file = number;
@@ -173,8 +172,8 @@ bool checkpoint_open(struct checkpoint *checkpoint, const char *path, struct err
     for (size_t i = 1; i < weights->count; i++) {
         const struct weight *a = &weights->items[i - 1], *b = &weights->items[i];
         if (strcmp(a->name, b->name) == 0)
-            return FAIL(error, "the tensor %.200s is in %s, and again in %s", a->name, checkpoint->files[a->file].path,
-                        checkpoint->files[b->file].path);
+            return FAIL(error, "the tensor %.200s is in %s, and again in %s", a->name,
+                        checkpoint->files.items[a->file].path, checkpoint->files.items[b->file].path);
     }
     return weights->count || FAIL(error, "%s holds no tensor", path);
 }
@@ -182,7 +181,7 @@ bool checkpoint_open(struct checkpoint *checkpoint, const char *path, struct err
 bool checkpoint_read(const struct checkpoint *checkpoint, const struct weight *weight, uint64_t at, void *to,
                      size_t count, struct error *error)
 {
-    const struct checkpoint_file *file = &checkpoint->files[weight->file];
+    const struct checkpoint_file *file = &checkpoint->files.items[weight->file];
     struct stat status;
     if (!read_at(file, weight->offset + at, to, count, error))
         return FAIL(error, "%s: %s", file->path, error->text);
@@ -194,12 +193,12 @@ bool checkpoint_read(const struct checkpoint *checkpoint, const struct weight *w
 
 void checkpoint_close(struct checkpoint *checkpoint)
 {
-    for (size_t i = 0; i < checkpoint->file_count; i++) {
-        if (checkpoint->files[i].fd >= 0)
-            close(checkpoint->files[i].fd);
-        free(checkpoint->files[i].path);
+    VEC_FOR_EACH (file, &checkpoint->files) {
+        if (file->fd >= 0)
+            close(file->fd);
+        free(file->path);
     }
-    free(checkpoint->files);
+    VEC_FREE(&checkpoint->files);
     free(checkpoint->folder);
     weights_free(&checkpoint->weights);
     *checkpoint = (struct checkpoint){0};

@@ -6,13 +6,13 @@
  */
 #pragma once
 
+#include "base/vec.h"
 #include "sync/sender/weight.h"
 
 struct checkpoint {
     struct weights weights; /* in layer order */
     char *folder; /* absolute. An engine that reloads it gets just these weights; NULL if there is none such. */
-    struct checkpoint_file *files;
-    size_t file_count;
+    VEC(struct checkpoint_file) files;
 };
 
 /* Checks every header against its file, and against the index. Close it whether or not this succeeds. */

@@ -27,10 +27,10 @@ void gpu_close(struct gpu *gpu)
 }
 
 bool broadcast_run(struct broadcaster *broadcaster, struct session *session, struct source *source, struct str plan,
-                   struct buf *order)
+                   struct buf *request)
 {
     (void)broadcaster, (void)source, (void)plan;
-    buf_free(order);
+    buf_free(request);
     return session_fail(session, &(struct error){ABSENT});
 }
 

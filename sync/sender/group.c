@@ -10,8 +10,8 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#define ORDERLY_NS (5 * SECOND) /* then the communicator is aborted */
-#define ABORT_NS (10 * SECOND)  /* then the thread is left behind */
+#define ORDERLY_NS (5 * SECOND) /* An orderly close that takes longer becomes an abort. */
+#define ABORT_NS (10 * SECOND)  /* If an abort takes longer, the thread is left behind. */
 
 /* A launch blocks once CUDA's queue is full, and the thread could then not abort a group that hangs. */
 #define MAX_QUEUED 64
@@ -26,7 +26,7 @@ struct nccl_group {
     struct tcpstore *store;
     pthread_t thread;
 
-    /* The thread's own. */
+    /* Only the group's thread uses these. */
     ncclComm_t comm;
     cudaStream_t stream;
     void *scratch;
@@ -36,7 +36,7 @@ struct nccl_group {
     int wake_fd;
     _Atomic enum closing closing;
     struct nccl_group_state state;
-    struct buf spans; /* the thread's, while it is sending */
+    VEC(struct span) spans; /* The thread owns these while it is sending. */
     bool joined, finished, abandoned;
     struct error error;
 };
@@ -97,8 +97,8 @@ static bool join(struct nccl_group *group, struct error *error)
 /* NCCL reduces a broadcast to bytes, so this matches receivers that give a dtype and a count of elements. */
 static bool send_spans(struct nccl_group *group, struct error *error)
 {
-    const struct span *spans = (const struct span *)group->spans.ptr;
-    size_t count = group->spans.len / sizeof *spans;
+    const struct span *spans = group->spans.items;
+    size_t count = group->spans.count;
     for (size_t i = 0; i < count; i++) {
         ncclResult_t result = group->gpu.ncclBroadcast(spans[i].memory, spans[i].memory, spans[i].bytes, ncclUint8, 0,
                                                        group->comm, group->stream);
@@ -126,7 +126,7 @@ static void leave(struct nccl_group *group)
 
 static void release(struct nccl_group *group)
 {
-    buf_free(&group->spans);
+    VEC_FREE(&group->spans);
     free(group);
 }
 
@@ -229,8 +229,9 @@ void nccl_group_join(struct nccl_group *group)
 void nccl_group_send(struct nccl_group *group, const struct staged_bucket *bucket)
 {
     pthread_mutex_lock(&group->lock);
-    group->spans.len = 0;
-    buf_add_str(&group->spans, buf_str(&bucket->spans));
+    group->spans.count = 0;
+    VEC_FOR_EACH (span, &bucket->spans)
+        VEC_ADD(&group->spans, *span);
     group->state.sending = true;
     group->state.joining = !group->joined;
     pthread_cond_broadcast(&group->changed);
@@ -268,7 +269,7 @@ void nccl_group_close(struct nccl_group *group, bool orderly)
     pthread_mutex_unlock(&group->lock);
 }
 
-/* With the lock. */
+/* The lock must be held. */
 static bool finishes_within(struct nccl_group *group, uint64_t ns)
 {
     uint64_t deadline = monotonic_ns() + ns;

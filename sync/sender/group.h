@@ -13,7 +13,7 @@ struct nccl_group_plan {
     enum receiver_kind kind;
     int world_size;
     bool packed;
-    bool by_store;           /* otherwise the id goes in the order */
+    bool by_store;           /* otherwise the id goes in the request for the sync */
     struct endpoint address; /* of the store */
 };
 
@@ -29,13 +29,13 @@ const char *nccl_group_name(const struct nccl_group *group);
 /* Whether it is formed and sound, and is what `plan` asks for. */
 bool nccl_group_serves(struct nccl_group *group, const struct nccl_group_plan *plan);
 
-/* Adds its entry in an order's `groups`. */
+/* Adds the group's entry to the `groups` of a request for a sync. */
 void nccl_group_describe(const struct nccl_group *group, struct buf *json);
 
 /* Enters the rendezvous, unless it has. */
 void nccl_group_join(struct nccl_group *group);
 
-/* Broadcasts a bucket, once joined. The last must have been sent. */
+/* Broadcasts a bucket, once joined. The bucket before it must have been sent. */
 void nccl_group_send(struct nccl_group *group, const struct staged_bucket *bucket);
 
 struct nccl_group_state {

@@ -1,4 +1,4 @@
-/* Where engines are, seen from this host. Nothing here sends a packet, but for looking up a name. */
+/* Tells where engines are, seen from this host. Nothing here sends a packet, except to look up a name. */
 #pragma once
 
 #include "net/url.h"

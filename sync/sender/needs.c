@@ -1,7 +1,5 @@
 #include "sync/sender/needs.h"
 
-#include "base/json/json.h"
-
 #include <stdlib.h>
 
 /*
@@ -34,7 +32,7 @@ static bool match_group(struct str group, bool may_set, struct error *error)
     return good;
 }
 
-bool needs_match_environment(const struct sender_settings *settings, struct str plan, struct error *error)
+static bool match_groups(const struct sender_settings *settings, struct str plan, struct error *error)
 {
     struct str groups = json_get(plan, "groups");
     bool alone = json_first(groups).ptr == json_last(groups).ptr;
@@ -46,6 +44,31 @@ bool needs_match_environment(const struct sender_settings *settings, struct str 
             setenv("NCCL_CUMEM_ENABLE", "0", false);
     }
     return true;
+}
+
+struct matching {
+    const struct sender_settings *settings;
+    struct str plan;
+    struct error *error;
+    bool good;
+};
+
+static void run_matching(void *arg)
+{
+    struct matching *matching = arg;
+    matching->good = match_groups(matching->settings, matching->plan, matching->error);
+}
+
+/*
+ * setenv() is safe only while no other thread reads the environment. It is called only in `tailgate push`, where by now
+ * there is no NCCL group, and the only threads of ours are this one and the caller's. So the caller's thread does it,
+ * while this one waits. The CUDA driver may have threads of its own, but no CUDA call is under way.
+ */
+bool needs_match_environment(struct session *session, struct str plan, struct error *error)
+{
+    struct matching matching = {session->settings, plan, error, false};
+    caller_ask(&session->caller, run_matching, &matching);
+    return matching.good;
 }
 
 bool needs_packing(struct str plan, const struct weights *weights)

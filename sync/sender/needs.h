@@ -1,11 +1,11 @@
 /* What the engines of a plan's groups need of the sender. All of it is settled before any engine pauses. */
 #pragma once
 
-#include "sync/sender/settings.h"
+#include "sync/sender/session.h"
 #include "sync/sender/weight.h"
 
 /* Gives NCCL the settings that the engines have, or fails and names those that this process must be started with. */
-bool needs_match_environment(const struct sender_settings *settings, struct str plan, struct error *error);
+bool needs_match_environment(struct session *session, struct str plan, struct error *error);
 
 /* Whether some engine takes one of these tensors only in a packed bucket. */
 bool needs_packing(struct str plan, const struct weights *weights);

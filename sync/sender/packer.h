@@ -13,13 +13,12 @@
 
 #define PACKER_ALIGNMENT 16
 
-/* Start with all zeros but for the first two. */
+/* Set `limit`, `packed` and perhaps `ahead`, and leave the rest zero. */
 struct packer {
     uint64_t limit;
     bool packed;
+    const struct weights *ahead; /* all that will be placed. With NULL, a layer is taken to be like the last. */
 
-    const struct weights
-        *ahead; /* optional: all that will be placed. Otherwise a layer is taken to be like the last. */
     size_t placed;
     bool open;
     uint64_t used, layer_key, layer_bytes;

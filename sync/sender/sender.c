@@ -79,7 +79,7 @@ static bool adopt_push(const struct tailgate_push *given, struct tailgate_push *
     return !push->path != !push->next || FAIL(error, "a push needs either a path or tensors, and not both");
 }
 
-/* On the caller's thread, whose current device is the default. */
+/* Runs on the caller's thread, whose current device is the default. */
 static bool check_transport(struct tailgate_sender *sender, struct error *error)
 {
     const struct sender_settings *settings = &sender->settings;

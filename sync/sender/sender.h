@@ -1,4 +1,4 @@
-/* The sender, for the command, which has read its settings already. Everything else is in tailgate_sender.h. */
+/* Makes a sender for `tailgate push`, which has read its settings already. The rest is in tailgate_sender.h. */
 #pragma once
 
 #include "sync/sender/settings.h"
@@ -6,5 +6,5 @@
 
 enum push_result { PUSH_COMMITTED, PUSH_REFUSED, PUSH_FAILED };
 
-/* It borrows the text that the settings point to. */
+/* The sender borrows the text that the settings point to. */
 struct tailgate_sender *sender_new(const struct sender_settings *settings);

@@ -15,10 +15,10 @@ bool session_fail(struct session *session, const struct error *error)
 
 bool session_call(struct session *session, const char *route, struct str body, struct buf *reply, struct error *error)
 {
-    struct uplink like = {.settings = session->settings,
-                          .cancelled = &session->caller.cancelled,
-                          .timeout_ns = MAX(UPLINK_TIMEOUT_NS, session->began ? 0 : session->settings->timeout_ns)};
-    return uplink_call(like, route, body, reply, error);
+    struct uplink uplink = {.settings = session->settings,
+                            .cancelled = &session->caller.cancelled,
+                            .timeout_ns = MAX(UPLINK_TIMEOUT_NS, session->began ? 0 : session->settings->timeout_ns)};
+    return uplink_call(uplink, route, body, reply, error);
 }
 
 void session_begin_body(const struct session *session, struct buf *body)
@@ -27,18 +27,18 @@ void session_begin_body(const struct session *session, struct buf *body)
     json_put_text(body, "version", session->push->version);
 }
 
-bool session_order(struct session *session, struct buf *order)
+bool session_start_sync(struct session *session, struct buf *request)
 {
     struct error error;
     if (session->push->mode)
-        json_put_text(order, "mode", session->push->mode);
-    json_put_bool(order, "events", true);
-    json_close_object(order);
+        json_put_text(request, "mode", session->push->mode);
+    json_put_bool(request, "events", true);
+    json_close_object(request);
     session->stream = (struct uplink){.settings = session->settings, .timeout_ns = SILENCE_NS};
     bool accepted =
-        caller_still_wants(&session->caller, &error) && uplink_open(&session->stream, "sync", buf_str(order), &error);
+        caller_still_wants(&session->caller, &error) && uplink_open(&session->stream, "sync", buf_str(request), &error);
     session->began = session->stream.asked;
-    buf_free(order);
+    buf_free(request);
     return accepted || session_fail(session, &error);
 }
 
@@ -106,8 +106,8 @@ void session_abort(struct session *session, const char *kind, const struct error
     if (kind)
         json_put_text(&body, "kind", kind);
     json_close_object(&body);
-    struct uplink like = {.settings = session->settings, .timeout_ns = ABORT_NS};
-    uplink_call(like, "sync/abort", buf_str(&body), NULL, &ignored);
+    struct uplink uplink = {.settings = session->settings, .timeout_ns = ABORT_NS};
+    uplink_call(uplink, "sync/abort", buf_str(&body), NULL, &ignored);
     buf_free(&body);
 }
 

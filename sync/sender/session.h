@@ -1,4 +1,4 @@
-/* One push's dealings with the daemon: its questions, its order, and the events of the sync. */
+/* One push's dealings with the daemon: its questions, its request for a sync, and the events of the sync. */
 #pragma once
 
 #include "base/json/json.h"
@@ -16,21 +16,22 @@ struct session {
 
     struct uplink stream;
     size_t consumed;
-    bool over, touching;
+    bool over;
+    bool touching;     /* The sync has begun to pause engines or to change their weights. */
     uint64_t leave_ns; /* when a cancelled push stops waiting for the end */
 };
 
-/* Keeps `error` unless there is one already. Always false. */
+/* Keeps `error` unless there is one already. Always returns false. */
 bool session_fail(struct session *session, const struct error *error);
 
-/* A short exchange; see uplink_call(). */
+/* Makes one short exchange with the daemon; see uplink_call(). */
 bool session_call(struct session *session, const char *route, struct str body, struct buf *reply, struct error *error);
 
 /* Opens a JSON object that names the version. */
 void session_begin_body(const struct session *session, struct buf *body);
 
-/* Completes an order that began with session_begin_body(), sends it, and frees it. */
-bool session_order(struct session *session, struct buf *order);
+/* Completes a request that began with session_begin_body(), sends it, and frees it. */
+bool session_start_sync(struct session *session, struct buf *request);
 
 /*
  * The sync's next event, which lasts until the next call. Absent if none came within a moment or before `wake_fd` was
@@ -44,5 +45,5 @@ void session_abort(struct session *session, const char *kind, const struct error
 /* True the first time that it finds the push cancelled. The daemon then has a few seconds to end the sync. */
 bool session_notice_cancel(struct session *session, struct error *why);
 
-/* The sync's `outcome` is this. */
+/* Whether the daemon has reported this `outcome` for the sync. */
 bool session_ended_as(const struct session *session, const char *outcome);

@@ -13,7 +13,7 @@ struct sender_settings {
     const char *nccl_library, *cuda_library;
     int device; /* -1 for the caller's current one */
     uint64_t bucket_bytes, timeout_ns;
-    bool owns_process; /* so it may set NCCL's variables */
+    bool owns_process; /* The process is `tailgate push`, so the sender may set NCCL's variables. */
 };
 
 extern const struct setting_type setting_device, setting_colocated;
@@ -21,7 +21,7 @@ extern const struct setting_type setting_device, setting_colocated;
 const char *transport_name(int transport);
 const char *packing_name(int packing);
 
-/* From the defaults, the environment and `flags`. The settings borrow the text of both. */
+/* Fills the settings from the defaults, the environment and `flags`. The settings borrow the text of both. */
 bool sender_settings_load(struct sender_settings *settings, char **environment, char **flags, struct error *error);
 
 /* Whether `engine_url` is among those that `colocated` declares. */

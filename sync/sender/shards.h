@@ -7,6 +7,6 @@
 /* The bytes that can be written into `folder` now. On tmpfs, that is also bounded by the host's free memory. */
 uint64_t shards_room(const char *folder);
 
-/* Into `folder`, which is empty. *digest is a hash of all names, shapes and data. */
+/* Writes into `folder`, which is empty. *digest becomes a hash of all names, shapes and data. */
 bool shards_write(const char *folder, struct source *source, const struct sender_settings *settings,
                   struct caller *caller, uint64_t *digest, struct error *error);

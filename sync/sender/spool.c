@@ -111,7 +111,7 @@ static bool make_room(const struct spool *spool, const struct source *source, co
         return FAIL(
             error, "the weights take %.1f MiB, and %s has room for %.1f MiB; TAILGATE_SPOOL_DIR can name another place",
             (double)needed / MIB, spool->home, (double)(room + in_use) / MIB);
-    if (needed + needed / 64 > room) /* with the headers */
+    if (needed + needed / 64 > room) /* The headers take room too. */
         sweep(spool, NULL);
     return true;
 }
@@ -122,8 +122,8 @@ static bool publish(struct spool *spool, const char *unfinished, const char *ver
     char *prefix = version_prefix(version);
     spool->copy = mem_printf("%s/%s%016" PRIx64, spool->home, prefix, digest);
     free(prefix);
-    spool->existed =
-        access(spool->copy, F_OK) == 0; /* then it stays: the daemon would take new files for other weights */
+    /* A copy that is already there stays, since the daemon would take new files for other weights. */
+    spool->existed = access(spool->copy, F_OK) == 0;
     return spool->existed || rename(unfinished, spool->copy) == 0 ||
            FAIL(error, "cannot create %s: %s", spool->copy, strerror(errno));
 }
@@ -153,7 +153,7 @@ void spool_close(struct spool *spool, const struct session *session)
         sweep(spool, name);
     else if (name && !spool->existed && (!session->began || session_ended_as(session, "aborted")))
         visit_copy(spool, name, true);
-    rmdir(spool->home);             /* if that left it empty */
+    rmdir(spool->home);             /* This fails, harmlessly, unless it is empty. */
     flock(spool->lock_fd, LOCK_UN); /* a child that the trainer has forked meanwhile would hold it */
     close(spool->lock_fd);
     free(spool->home);

@@ -17,13 +17,12 @@ struct spool {
     char *home; /* absolute */
     int lock_fd;
     char *copy;   /* the path of this push's copy */
-    bool existed; /* before this push */
+    bool existed; /* That copy was there before this push. */
 };
 
 /* Copies `source`, having first removed every copy that the fleet's `current_version` does not use. */
 bool spool_fill(struct spool *spool, struct source *source, struct session *session, const char *current_version,
                 struct error *error);
 
-/* After a commit only the new copy stays. After a sync that touched nothing it goes. Otherwise engines may need both.
- */
+/* Keeps only the new copy after a commit, and removes it if the sync touched nothing. Otherwise both copies stay. */
 void spool_close(struct spool *spool, const struct session *session);

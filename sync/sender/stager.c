@@ -28,7 +28,7 @@ struct stager {
     pthread_t thread;
     atomic_bool stopping;
 
-    /* The thread's own. */
+    /* Only the stager's thread changes these. */
     struct packer packer;
     struct slot slots[STAGER_SLOTS], *filling;
     struct piece pieces[2], *piece;
@@ -146,7 +146,7 @@ static bool open_bucket(struct stager *stager, uint64_t first_bytes, struct erro
     if (stager->stopping || (grows && !allocate(stager, slot, MAX(first_bytes, stager->packer.limit), error)))
         return false;
     stager->filling = slot;
-    slot->bucket.spans.len = slot->bucket.manifest.len = slot->bucket.bytes = 0;
+    slot->bucket.spans.count = slot->bucket.manifest.len = slot->bucket.bytes = 0;
     json_open_array(&slot->bucket.manifest, NULL);
     return true;
 }
@@ -175,10 +175,10 @@ static bool add_tensor(struct stager *stager, const struct weight *weight, struc
         return false;
     struct staged_bucket *bucket = &stager->filling->bucket;
     struct span span = {stager->filling->memory + at, weight->bytes};
-    if (stager->packer.packed && bucket->spans.len)
-        ((struct span *)bucket->spans.ptr)->bytes += span.bytes;
+    if (stager->packer.packed && bucket->spans.count)
+        bucket->spans.items[0].bytes += span.bytes;
     else if (span.bytes) /* NCCL drops an empty broadcast on every rank */
-        buf_add(&bucket->spans, &span, sizeof span);
+        VEC_ADD(&bucket->spans, span);
     bucket->bytes += weight->bytes;
     return weight_put_manifest(weight, &bucket->manifest, error) && copy_tensor(stager, at, error);
 }
@@ -273,7 +273,7 @@ void stager_free(struct stager *stager, bool gpu_is_stuck)
     if (!gpu_is_stuck)
         free_on_gpu(stager);
     for (size_t i = 0; i < STAGER_SLOTS; i++) {
-        buf_free(&stager->slots[i].bucket.spans);
+        VEC_FREE(&stager->slots[i].bucket.spans);
         buf_free(&stager->slots[i].bucket.manifest);
     }
     free(stager);

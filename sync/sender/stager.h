@@ -9,6 +9,7 @@
  */
 #pragma once
 
+#include "base/vec.h"
 #include "sync/sender/gpu.h"
 #include "sync/sender/source.h"
 
@@ -21,8 +22,8 @@ struct span {
 };
 
 struct staged_bucket {
-    struct buf spans;    /* struct span, none of them empty */
-    struct buf manifest; /* a JSON array */
+    VEC(struct span) spans; /* None of them is empty. */
+    struct buf manifest;    /* a JSON array */
     uint64_t bytes;
     bool last;
 };
@@ -36,7 +37,7 @@ struct stager *stager_start(const struct gpu *gpu, struct source *source, const 
 /* How many buckets have been staged so far, and whether that is all of them. False if staging has failed. */
 bool stager_progress(struct stager *stager, size_t *staged, bool *ended, struct error *error);
 
-/* One that is staged and not yet released. */
+/* Gives a bucket that is staged and not yet released. */
 const struct staged_bucket *stager_bucket(const struct stager *stager, size_t index);
 
 /* The first `count` buckets have been sent, so their memory can be used again. */

@@ -37,7 +37,7 @@ struct tcpstore_entry {
     bool sealed;
 };
 
-/* These three leave *rest absent when it is too short. */
+/* take(), take_number() and take_blob() leave *rest absent when it is too short. */
 static struct str take(struct str *rest, uint64_t count)
 {
     if (!rest->ptr || count > rest->len)

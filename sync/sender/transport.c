@@ -74,9 +74,9 @@ static bool provide_files(struct delivery *delivery, struct error *error)
     return good;
 }
 
-static bool follow_reload(struct session *session, struct buf *order)
+static bool follow_reload(struct session *session, struct buf *request)
 {
-    if (!session_order(session, order))
+    if (!session_start_sync(session, request))
         return false;
     while (!session->over) {
         struct error why;
@@ -94,11 +94,11 @@ static bool push_files(struct delivery *delivery, struct error *error)
 {
     if (!provide_files(delivery, error))
         return false;
-    struct buf order = {0};
-    session_begin_body(delivery->session, &order);
-    json_put_text(&order, "method", "disk");
-    json_put_text(&order, "path", delivery->path);
-    return follow_reload(delivery->session, &order);
+    struct buf request = {0};
+    session_begin_body(delivery->session, &request);
+    json_put_text(&request, "method", "disk");
+    json_put_text(&request, "path", delivery->path);
+    return follow_reload(delivery->session, &request);
 }
 
 static void begin_nccl_body(const struct delivery *delivery, struct buf *body)
@@ -201,16 +201,16 @@ static bool push_by_nccl(struct delivery *delivery, struct broadcaster *broadcas
     bool has_groups = json_elements(json_get(plan, "groups")).len;
     if (!has_groups && !exhaust(delivery, error))
         return false;
-    struct buf order = {0};
-    begin_nccl_body(delivery, &order);
+    struct buf request = {0};
+    begin_nccl_body(delivery, &request);
     if (mixed)
-        json_put_text(&order, "path", delivery->path);
+        json_put_text(&request, "path", delivery->path);
     if (json_given(json_get(plan, "topology")))
-        json_put_raw(&order, "topology", json_get(plan, "topology"));
+        json_put_raw(&request, "topology", json_get(plan, "topology"));
     if (has_groups)
-        return broadcast_run(broadcaster, delivery->session, &delivery->source, plan, &order);
-    json_put_raw(&order, "groups", STR("[]"));
-    return follow_reload(delivery->session, &order);
+        return broadcast_run(broadcaster, delivery->session, &delivery->source, plan, &request);
+    json_put_raw(&request, "groups", STR("[]"));
+    return follow_reload(delivery->session, &request);
 }
 
 bool transport_push(struct session *session, struct broadcaster *broadcaster)

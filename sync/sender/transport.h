@@ -6,6 +6,5 @@
 /* Whether the settings leave any engine to NCCL. Then the broadcaster's GPU must be open before transport_push(). */
 bool transport_needs_gpu(const struct sender_settings *settings);
 
-/* Runs off the caller's thread. False, with the session's error if there is one of our own, unless our part went well.
- */
+/* Runs off the caller's thread. Returns whether our part went well; a cause on our side is in the session's error. */
 bool transport_push(struct session *session, struct broadcaster *broadcaster);

@@ -155,16 +155,16 @@ void uplink_close(struct uplink *uplink)
     http_message_free(&uplink->reader.message);
 }
 
-bool uplink_call(struct uplink like, const char *route, struct str body, struct buf *reply, struct error *error)
+bool uplink_call(struct uplink uplink, const char *route, struct str body, struct buf *reply, struct error *error)
 {
-    struct buf *got = &like.reader.message.body;
-    bool good = uplink_open(&like, route, body, error) && receive_rest(&like, error);
+    struct buf *got = &uplink.reader.message.body;
+    bool good = uplink_open(&uplink, route, body, error) && receive_rest(&uplink, error);
     if (good && reply) {
         struct str json = json_parse(buf_str(got), NULL);
-        good = json_type_of(json) == JSON_OBJECT || FAIL(error, "%s is not a tailgate daemon", like.settings->url);
+        good = json_type_of(json) == JSON_OBJECT || FAIL(error, "%s is not a tailgate daemon", uplink.settings->url);
         reply->len = 0;
         buf_add_str(reply, json);
     }
-    uplink_close(&like);
+    uplink_close(&uplink);
     return good;
 }

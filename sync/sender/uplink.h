@@ -20,13 +20,12 @@ struct uplink {
     struct http_reader reader; /* the body gathers in reader.message.body, and the owner may take from its front */
 };
 
-/* Sends a POST, or a GET if `body` is absent, and waits for the head. Any status but 200 fails with the daemon's words.
- */
+/* Sends a POST, or a GET if `body` is absent, and awaits the head. A status but 200 fails with the daemon's words. */
 bool uplink_open(struct uplink *uplink, const char *route, struct str body, struct error *error);
 
 /* Waits a moment, or until `wake_fd` is readable (-1 for none), and takes what has come. */
 bool uplink_receive(struct uplink *uplink, int wake_fd, struct error *error);
 void uplink_close(struct uplink *uplink);
 
-/* A whole exchange, on a copy of `like`. The JSON reply replaces the contents of `reply`, if that is not NULL. */
-bool uplink_call(struct uplink like, const char *route, struct str body, struct buf *reply, struct error *error);
+/* Opens `uplink`, reads its JSON reply and closes it. The reply replaces the contents of `reply`, unless NULL. */
+bool uplink_call(struct uplink uplink, const char *route, struct str body, struct buf *reply, struct error *error);

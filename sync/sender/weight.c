@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "base/json/write.h"
+#include "base/vec.h"
 
 #include <stdlib.h>
 
@@ -107,11 +108,7 @@ bool weight_name_is_new(struct map *names, const char *name)
 
 void weights_add(struct weights *list, struct weight weight)
 {
-    if (list->count == list->capacity) {
-        list->capacity = MAX(2 * list->capacity, 64);
-        list->items = mem_resize(list->items, list->capacity * sizeof *list->items);
-    }
-    list->items[list->count++] = weight;
+    VEC_ADD(list, weight);
     list->bytes += weight.bytes;
 }
 

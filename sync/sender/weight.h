@@ -47,6 +47,6 @@ struct weights {
 /* The list takes over what `weight` owns. */
 void weights_add(struct weights *list, struct weight weight);
 
-/* Those outside the layers first, then layer by layer: an engine holds a layer's tensors until it has them all. */
+/* Puts tensors outside the layers first, then layer by layer, since an engine holds a layer until it is whole. */
 void weights_sort_by_layer(struct weights *list);
 void weights_free(struct weights *list);
