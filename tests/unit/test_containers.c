@@ -2,6 +2,7 @@
 #include "base/hash.h"
 #include "base/heap.h"
 #include "base/map.h"
+#include "base/vec.h"
 #include "test.h"
 
 #define KEYS 300
@@ -69,5 +70,23 @@ TEST(base64_matches_rfc_4648)
     }
 }
 
-RUN_TESTS(cmocka_unit_test(a_map_agrees_with_an_array), cmocka_unit_test(a_heap_keeps_its_least_on_top),
+TEST(a_vector_keeps_its_order_as_it_grows_and_shrinks)
+{
+    VEC(int) numbers = {0};
+    for (int i = 0; i < 100; i++)
+        assert_int_equal(*VEC_ADD(&numbers, i), i);
+    VEC_REMOVE(&numbers, 99);
+    VEC_REMOVE(&numbers, 0);
+    const __typeof__(numbers) *constant = &numbers;
+    int last = 0;
+    VEC_FOR_EACH (number, constant)
+        assert_int_equal(*number, ++last);
+    assert_int_equal(last, 98);
+    VEC_FREE(&numbers);
+    VEC_FOR_EACH (number, &numbers)
+        fail();
+}
+
+RUN_TESTS(cmocka_unit_test(a_vector_keeps_its_order_as_it_grows_and_shrinks),
+          cmocka_unit_test(a_map_agrees_with_an_array), cmocka_unit_test(a_heap_keeps_its_least_on_top),
           cmocka_unit_test(base64_matches_rfc_4648))
