@@ -1,7 +1,10 @@
 /* The subcommands. Each returns its exit status. */
 #pragma once
 
+#include "base/log.h"
 #include "cli/config.h"
+
+#include <stdlib.h>
 
 #define EXIT_USAGE 2
 
@@ -13,3 +16,11 @@ int command_trace(struct config *config);
 int command_push(struct config *config);
 int command_replay(struct config *config);
 int command_doctor(struct config *config);
+
+/* Logs the error unless the command is `done`, and returns its exit status. */
+static inline int exit_status(bool done, const struct error *error)
+{
+    if (!done)
+        log_error("%s", error->text);
+    return done ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,5 +1,4 @@
 /* `tailgate sim`: loads the input, prints a table of policies or of sync modes, and writes the report. */
-#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/trace.h"
 #include "net/files.h"
@@ -11,7 +10,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 struct memory_reader {
@@ -114,8 +112,6 @@ int command_sim(struct config *config)
     struct input input = {0};
     struct error error;
     bool done = simulate(config, &input, &error);
-    if (!done)
-        log_error("%s", error.text);
     input_free(&input);
-    return done ? EXIT_SUCCESS : EXIT_FAILURE;
+    return exit_status(done, &error);
 }

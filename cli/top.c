@@ -1,11 +1,9 @@
 /* `tailgate top`: the status route, drawn for people. Everything that it prints of the daemon's is made printable. */
-#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/fetch.h"
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
@@ -153,8 +151,5 @@ int command_top(struct config *config)
         show(config, true, &error);
         nanosleep(&(struct timespec){(time_t)(config->refresh_ns / SECOND), (long)(config->refresh_ns % SECOND)}, NULL);
     }
-    if (show(config, false, &error))
-        return EXIT_SUCCESS;
-    log_error("%s", error.text);
-    return EXIT_FAILURE;
+    return exit_status(show(config, false, &error), &error);
 }

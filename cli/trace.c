@@ -4,14 +4,12 @@
  */
 #include "cli/trace.h"
 
-#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/fetch.h"
 #include "net/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -117,8 +115,6 @@ int command_trace(struct config *config)
     struct error error;
     struct output output = {config->trace.output, config->trace.output ? -1 : STDOUT_FILENO};
     bool dumped = dump(config, &output, &error);
-    if (!dumped)
-        log_error("%s", error.text);
     dump_query_free(&config->trace.query);
-    return dumped ? EXIT_SUCCESS : EXIT_FAILURE;
+    return exit_status(dumped, &error);
 }

@@ -11,8 +11,8 @@
 
 /* What is assumed until data outweighs it. */
 #define FIRST_LEVEL 36.0 /* 2,048 tokens */
-#define FIRST_SPREAD 7.0 /* of levels: a factor of 3.4 */
-#define FIRST_DRIFT 2.0  /* of a level about its clue: a factor of 1.3 */
+#define FIRST_SPREAD 7.0 /* levels differ by a factor of 3.4 */
+#define FIRST_DRIFT 2.0  /* a level differs from its clue by a factor of 1.3 */
 #define FIRST_NOISE 2.2  /* the scale of a Student's t with 4 degrees of freedom */
 #define PRIOR_GROUPS 4.0 /* the assumptions count as so many groups, and so many samples */
 #define PRIOR_SAMPLES 192.0

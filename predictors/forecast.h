@@ -41,9 +41,9 @@ struct forecast {
 /* Expectations for one unfinished sample, in tokens. */
 struct outlook {
     double remaining;
-    double moment, next_moment; /* of what remains: the power URGENCY_POWER, and the one after it */
+    double moment, next_moment; /* `remaining` to the power URGENCY_POWER, and to the next */
     double steps, step_squares; /* the decode steps that it runs within the span asked about, and their square */
-    double squares;             /* of what remains */
+    double squares;             /* the square of `remaining` */
 };
 
 #define URGENCY_POWER 7

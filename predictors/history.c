@@ -11,10 +11,8 @@ static void notify(const struct history *history, const struct history_entry *en
 
 void history_free(struct history *history)
 {
-    LIST_FOR_EACH (entry, &history->by_age, struct history_entry, link)
-        free(entry);
     history->by_age = (struct list){0};
-    map_free(&history->by_prompt);
+    map_free_with_values(&history->by_prompt);
 }
 
 const struct lengths *history_find(const struct history *history, uint64_t prompt_hash)

@@ -8,11 +8,11 @@
 #define POOLED_STEPS 256
 
 #define MEMORY 128.0      /* pools */
-#define PRIOR_WEIGHT 0.04 /* of one pool: a term may be wrong by five times the error of a measurement */
-#define LEAST_SHARE 0.05  /* of its typical size that a term keeps */
+#define PRIOR_WEIGHT 0.04 /* in pools: the prior may be wrong by five times the error of a measurement */
+#define LEAST_SHARE 0.05  /* a term keeps at least this share of its typical size */
 #define SURPRISE_GAIN 0.25
 #define OUTLIER 2.0 /* one pool counts as no more than so many times slower or faster than expected */
-#define CHANGED 1.2 /* by this factor, the hardware itself is taken to have changed */
+#define CHANGED 1.2 /* a surprise of this factor means that the hardware itself has changed */
 #define SWEEPS 64
 
 const struct step_cost typical_proportions = {1, 1.5e-3, 5e-6, 3e-3};

@@ -67,11 +67,11 @@ struct job {
     uint64_t run_ns;      /* spent in earlier calls */
     struct link sibling_link;
     float quantile_tokens[CALIBRATION_POINTS]; /* forecast when it was first sent; 0 for none */
-    struct replica *home;                      /* where its first `home_tokens` are probably cached; or NULL */
     uint32_t home_tokens;
+    struct replica *home; /* where its first `home_tokens` are probably cached; or NULL */
     _Alignas(8) char policy_state[JOB_POLICY_BYTES];
 
-    /* While it waits. */
+    /* These are set while it waits. */
     struct priority priority;
     struct heap_node queue_node;
     struct link queue_link;

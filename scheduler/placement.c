@@ -1,4 +1,4 @@
-/* Ways to choose a replica that several policies share. */
+/* Chooses the replica with the fewest requests, or with the fewest siblings and expected tokens. */
 #include "scheduler/placement.h"
 
 #include "scheduler/wave.h"

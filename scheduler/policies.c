@@ -12,8 +12,7 @@ static struct priority by_estimate(const struct job *job, double tokens)
     return (struct priority){TIER_ESTIMATED, MIN(tokens, job->spec.max_tokens), 0, "longest estimate"};
 }
 
-/* One probe of each group goes first. Until it ends, its siblings count as the longest possible, and groups take turns.
- */
+/* Each group sends a probe first. Until it ends, its siblings count as the longest possible, and groups take turns. */
 static struct priority probing(const struct job *job, double tokens_once_probed)
 {
     if (job->group->probed)

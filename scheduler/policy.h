@@ -31,8 +31,7 @@ struct policy {
     struct replica *(*place)(struct sched *s, struct offer *offer);
     const char *place_rule; /* for the trace */
 
-    /* All that follows is optional. The core keeps so many bytes of `policy_state`, zeroed, in each replica and group.
-     */
+    /* The rest is optional. Each replica and group gets so many bytes of `policy_state`, zeroed. */
     size_t replica_bytes, group_bytes;
 
     /* These make and free the scheduler's own `policy_state`. */

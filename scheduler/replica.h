@@ -29,19 +29,19 @@ struct replica {
     struct replica_spec spec;
     uint32_t lanes; /* a bit for each of the scheduler's lanes whose jobs it may be given; 0 while it is down */
 
-    /* While the gate is closed. */
+    /* These matter while the gate is closed. */
     bool updated, leaving;
     uint32_t unit;      /* replicas that are updated together share the id of one of them; the caller sets it */
     double unit_weight; /* scratch of roll.c */
 
     uint32_t in_flight;      /* sequences */
     double load_tokens;      /* prompts and expected outputs of what is in flight */
-    uint64_t last_admission; /* for taking turns */
+    uint64_t last_admission; /* the scheduler's `admissions` at its last one, so that equals take turns */
     uint32_t siblings;       /* scratch of placement */
 
     /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
     double steps, steps_per_second, generated_tokens;
-    double offset_sum;    /* of its sequences' `context_offset` */
+    double offset_sum;    /* the sum of its sequences' `context_offset` */
     double most_tokens;   /* its context if every job ran to its limit */
     double shared_tokens; /* the part of its context that takes no memory of its own */
     uint64_t advanced_ns;

@@ -16,7 +16,7 @@ struct group {
     struct wave *wave;
     struct link link;
     char *name;
-    struct prompt_mark mark; /* of its first prompt, which is the key of its history */
+    struct prompt_mark mark; /* the mark of its first prompt, which is the key of its history */
     uint64_t recurring_key;  /* a second key of its history, if its name recurs; otherwise 0 */
     struct evidence evidence;
     struct lengths unsaved; /* finished, and not yet in the history */
@@ -26,10 +26,10 @@ struct group {
     struct list waiting, running; /* jobs */
     struct job *probe;            /* the job that is run first to learn the group's length, until `probed` */
     bool probed;
-    uint32_t shortest_tokens, longest_tokens; /* of finished samples */
-    uint32_t longest_exact_tokens;            /* of the hints */
+    uint32_t shortest_tokens, longest_tokens; /* among its finished samples */
+    uint32_t longest_exact_tokens;            /* the longest exact length that a caller has given */
     double expected_tokens;                   /* what the loads of its running jobs were last based on */
-    uint32_t prompt_tokens;                   /* of its first job */
+    uint32_t prompt_tokens;                   /* its first job's prompt */
     _Alignas(8) char policy_state[];
 };
 
@@ -56,7 +56,7 @@ struct waves {
     struct history *history;
     uint64_t gap_ns;
     uint32_t max_jobs;
-    size_t policy_bytes; /* of each group's `policy_state` */
+    size_t policy_bytes; /* the size of each group's `policy_state` */
     uint64_t last_serial;
 
     uint64_t epoch;       /* counts boundaries */

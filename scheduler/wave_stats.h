@@ -20,7 +20,7 @@ struct wave_stats {
     VEC(uint64_t) end_times; /* ascending */
     uint64_t prompt_tokens, output_tokens, longest_tokens;
     double best_pace;     /* the fewest seconds per token of any request */
-    double log_error_sum; /* of predictions */
+    double log_error_sum; /* how far off the predictions were */
     uint32_t predictions;
     uint32_t forecasts, within_quantile[CALIBRATION_POINTS];
     uint32_t cuts;
@@ -36,7 +36,7 @@ struct wave_summary {
     double seconds, lower_bound_seconds, idle_replica_seconds, tail_seconds;
     double imbalance, prediction_error; /* NaN with nothing to measure */
     double kv_full_seconds, preemptions;
-    double slowdown; /* of the straggler's replica against the others; NaN if there are none */
+    double slowdown; /* the straggler's replica against the others; NaN if there are none */
     enum wave_limit limit;
 };
 
@@ -58,5 +58,5 @@ void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const
 void wave_stats_sample(struct wave_stats *stats, const struct replica *replica, const struct replica_sample *sample,
                        uint64_t now_ns);
 
-/* For a wave in which at least one job has ended. */
+/* At least one job of the wave must have ended. */
 struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct replica *const *replicas, size_t count);

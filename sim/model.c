@@ -271,7 +271,7 @@ static uint64_t steps_before(const struct model *model, double until)
 
 void model_advance(struct model *model, double until)
 {
-    admit(model); /* after a thaw */
+    admit(model); /* it may just have been unfrozen */
     while (model_next_event(model) <= until) {
         run_steps(model, steps_to_event(model));
         settle(model);

@@ -45,7 +45,7 @@ struct model {
     double now;
     bool frozen; /* time passes and nothing runs */
     uint64_t steps, kv_used;
-    uint64_t context_tokens; /* of the batch: kv_used, but with a shared prefix counted for each sequence */
+    uint64_t context_tokens; /* like kv_used, but with a shared prefix counted for each sequence */
     uint64_t generated_tokens, prefilled_tokens, preemptions;
     double idle_seconds; /* empty or frozen, up to `now` */
     struct list waiting, running, finished;

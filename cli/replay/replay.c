@@ -1,7 +1,6 @@
 /* `tailgate replay`: sends a trace's waves through the daemon, one after another, and prints a row for each. */
 #include "base/hash.h"
 #include "base/json/write.h"
-#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/fetch.h"
 #include "cli/replay/wave.h"
@@ -10,7 +9,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #define ASK_TIMEOUT_NS (30 * SECOND)
@@ -104,10 +102,8 @@ int command_replay(struct config *config)
     struct buf models = {0};
     struct error error;
     bool done = replay(config, &work, &models, &error);
-    if (!done)
-        log_error("%s", error.text);
     buf_free(&models);
     recordings_free(&work.recordings);
     input_free(&work.input);
-    return done ? EXIT_SUCCESS : EXIT_FAILURE;
+    return exit_status(done, &error);
 }

@@ -3,11 +3,11 @@
 
 #include <math.h>
 
-#define SPAN_SHARE 0.22 /* of the horizon */
+#define SPAN_SHARE 0.22 /* the span is this share of the horizon */
 
 /* How far ahead KV memory must suffice. An overshoot is put right by a cut, where the job allows one. */
-#define LOOKAHEAD 0.08      /* of the mean remaining length */
-#define LOOKAHEAD_UNCUT 0.5 /* of the job's own */
+#define LOOKAHEAD 0.08      /* a share of the mean remaining length */
+#define LOOKAHEAD_UNCUT 0.5 /* a share of the job's own remaining length, if it cannot be cut */
 
 /* Priority falls with this power of a job's future context. A long job that cannot be moved must not start late. */
 #define CONTEXT_POWER 0.8

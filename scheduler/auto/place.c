@@ -11,12 +11,11 @@
 #define NEGLECT 32             /* an idle replica is tried once the others have had so many admissions each */
 #define PREFIX_WORTH 0.1       /* a cached prefix matters if it saves this share of a job's work */
 #define STAND_INS 64           /* so many jobs at the front of the queue's heap may go in place of its head */
-#define STAND_IN_PRIORITY 0.85 /* a stand-in needs this share of the head's, so that no long job waits for short ones \
-                                */
+#define STAND_IN_PRIORITY 0.85 /* a stand-in needs this share of the head's, or long jobs would wait for short ones */
 
 /* What each sibling on the replica counts against it. */
-#define SIBLING_RISK 0.013          /* of the job's own work */
-#define SIBLING_RISK_UNMOVABLE 0.02 /* of its time alone, should it prove long */
+#define SIBLING_RISK 0.013          /* a share of the job's own work */
+#define SIBLING_RISK_UNMOVABLE 0.02 /* a share of the time that the job would take alone, if it proves long */
 
 #define PREFILL_WEIGHT_UNMOVABLE 16 /* later placements even out a load, but do not win back a prefill */
 

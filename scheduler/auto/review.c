@@ -17,7 +17,7 @@
 
 #define CALL_TOKENS 700   /* a move is charged as much prefill on top of its own, for the abort and the new call */
 #define SETTLE_TOKENS 256 /* a call makes so many before its job can be moved */
-#define MOST_CUTS 16      /* of one job */
+#define MOST_CUTS 16      /* one job is cut no more often than this */
 #define LOST_STEPS 1024   /* an abort that has had no effect for so long is taken to be lost */
 
 static bool can_cut(const struct job *job)

@@ -11,13 +11,13 @@ struct expected_load {
     double urgency, urgent_tokens;           /* a high moment of the tokens that remain, and the next moment */
     double remaining_tokens, remaining_area; /* the area is the sum of the context behind each remaining token */
     double sequences, context_tokens;        /* means over auto_span() */
-    double growth_tokens;                    /* of its KV memory, in the near future */
+    double growth_tokens;                    /* the KV memory that it will soon add */
 };
 
 struct auto_job {
     struct expected_load expected_load;
     struct replica *counted_on; /* the replica whose sum holds its load: where it runs, or is bound for; or NULL */
-    double context_tokens;      /* of all its sequences, when it was last appraised */
+    double context_tokens;      /* the context of all its sequences when it was last appraised */
     double slot_tokens;         /* the fleet's, when it was last appraised */
     double moving_tokens;       /* what a cut takes off its replica, and brings to `counted_on` */
     double cut_at_step;
@@ -49,10 +49,10 @@ struct candidate {
 struct auto_state {
     struct population population;
     struct list groups;               /* those with a forecast, the longest unrevised first */
-    struct expected_load sum;         /* of all jobs */
-    double peak_urgency;              /* of that sum, since it was last added up afresh */
-    double longest_tokens;            /* of any sample */
-    struct step_cost cost;            /* of the mean replica */
+    struct expected_load sum;         /* the sum of all jobs' loads */
+    double peak_urgency;              /* that sum's highest urgency since it was last added up afresh */
+    double longest_tokens;            /* the longest sample so far */
+    struct step_cost cost;            /* the mean replica's cost */
     double open_replicas;             /* at least 1 */
     double slot_tokens;               /* the KV memory that there is for each slot; infinite if unknown */
     size_t last_destination;          /* the replica that was last weighed for a move */

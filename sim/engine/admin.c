@@ -13,6 +13,12 @@ int sim_say(struct sim_call *call, int status, const char *text)
     return status;
 }
 
+int sim_refuse(struct sim_call *call, int status, const char *message)
+{
+    http_format_error(&call->out, status, "simulated", message);
+    return status;
+}
+
 int sim_say_flag(struct sim_call *call, const char *key, bool value)
 {
     buf_printf(&call->out, "{\"%s\":%s}", key, value ? "true" : "false");

@@ -30,8 +30,9 @@ struct sim_route {
 /* The tables of vllm.c and sglang.c. Each ends with an empty row. */
 extern const struct sim_route sim_vllm_routes[], sim_sglang_routes[];
 
-/* Each of these two writes the answer, and returns its status. */
+/* Each of these three writes the answer, and returns its status. */
 int sim_say(struct sim_call *call, int status, const char *text);
+int sim_refuse(struct sim_call *call, int status, const char *message);
 int sim_say_flag(struct sim_call *call, const char *key, bool value);
 
 int sim_health(struct sim_call *call);

@@ -5,12 +5,6 @@
 #include "sim/engine/generation.h"
 #include "sim/engine/request.h"
 
-static int refuse(struct sim_call *call, const char *message)
-{
-    http_format_error(&call->out, 400, "simulated", message);
-    return 400;
-}
-
 /* An engine whose admin routes are open is like no real one of this release, so it says nothing of a key. */
 static int server_info(struct sim_call *call)
 {
@@ -141,7 +135,7 @@ static int update_from_disk(struct sim_call *call)
 static int release_memory(struct sim_call *call)
 {
     if (!flush(call->engine))
-        return refuse(call, "requests are running or waiting, so no memory was released");
+        return sim_refuse(call, 400, "requests are running or waiting, so no memory was released");
     call->engine->asleep |= sim_parts_named(json_get(call->json, "tags")) & (SIM_WEIGHTS | SIM_KV_CACHE | SIM_GRAPHS);
     return sim_say(call, 200, "null");
 }

@@ -12,12 +12,6 @@ static struct str query_value(const struct sim_call *call, const char *key, cons
     return found;
 }
 
-static int refuse(struct sim_call *call, int status, const char *message)
-{
-    http_format_error(&call->out, status, "simulated", message);
-    return status;
-}
-
 static int version(struct sim_call *call)
 {
     return sim_say(call, 200, "{\"version\":\"" SIM_VLLM_RELEASE "\"}");
@@ -135,9 +129,9 @@ static int is_sleeping(struct sim_call *call)
 static int rpc(struct sim_call *call)
 {
     if (!json_string_is(json_get(call->json, "method"), "reload_weights"))
-        return refuse(call, 500, "the only method here is reload_weights");
+        return sim_refuse(call, 500, "the only method here is reload_weights");
     int status = sim_reload(call->engine, json_get(json_get(call->json, "kwargs"), "weights_path"), 500);
-    return status == 200 ? sim_say(call, 200, "{\"results\":[null]}") : refuse(call, status, "simulated failure");
+    return status == 200 ? sim_say(call, 200, "{\"results\":[null]}") : sim_refuse(call, status, "simulated failure");
 }
 
 static int reset_prefix_cache(struct sim_call *call)
@@ -170,13 +164,13 @@ static int abort_requests(struct sim_call *call)
 static int load_adapter(struct sim_call *call)
 {
     const char *problem = sim_adapter_load(call->engine, call->json);
-    return problem ? refuse(call, 400, problem) : sim_say(call, 200, "The adapter is loaded.");
+    return problem ? sim_refuse(call, 400, problem) : sim_say(call, 200, "The adapter is loaded.");
 }
 
 static int unload_adapter(struct sim_call *call)
 {
     const char *problem = sim_adapter_unload(call->engine, call->json);
-    return problem ? refuse(call, 404, problem) : sim_say(call, 200, "The adapter is unloaded.");
+    return problem ? sim_refuse(call, 404, problem) : sim_say(call, 200, "The adapter is unloaded.");
 }
 
 const struct sim_route sim_vllm_routes[] = {

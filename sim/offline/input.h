@@ -13,12 +13,12 @@ struct turn {
     uint32_t prompt_tokens, output_tokens;
     uint32_t predicted_tokens, max_tokens; /* 0 for none */
     uint64_t group_order;                  /* when it arrived; once loaded, when the first of its group did */
-    uint64_t request_key;                  /* of a dump's request id and choice; 0 in a CSV file */
+    uint64_t request_key;                  /* the hash of a dump's request id and choice; 0 in a CSV file */
     uint64_t line;
 };
 
 struct label {
-    uint64_t order; /* of first appearance, from 1 */
+    uint64_t order; /* labels are numbered as they first appear, from 1 */
     char text[];
 };
 

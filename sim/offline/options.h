@@ -7,7 +7,7 @@ enum cutting { CUT_BY_ABORT, CUT_BY_CHUNK, CUT_NEVER };
 
 struct trainer {
     uint64_t train_ns;
-    uint64_t transfer_ns;    /* of one round of a sync, however many replicas are in it */
+    uint64_t transfer_ns;    /* one round of a sync takes this long, however many replicas are in it */
     uint32_t look_ahead;     /* waves that are out beyond the one that is trained on next */
     uint32_t training_steps; /* how many are measured */
     unsigned modes;          /* a bit for each enum sync_mode in the table */
@@ -18,7 +18,7 @@ struct simulation_options {
     size_t replica_count;
     int cutting;            /* enum cutting */
     int shares_prompts;     /* siblings on one replica compute and store their prompt once */
-    uint64_t round_trip_ns; /* of a call to an engine */
+    uint64_t round_trip_ns; /* from the daemon to an engine and back */
     uint64_t arrival_ns;    /* from a wave's first request to its last */
     uint64_t poll_ns;       /* 0 for engines without metrics */
     uint64_t tool_ns;       /* between two turns of a conversation */

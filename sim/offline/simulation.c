@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define TURN_BYTES 64 /* of the text that stands for a prompt */
+#define TURN_BYTES 64 /* each turn adds so many to the text that stands for a prompt */
 #define HISTORY_DECAY 0.5
 
 static struct replica *place_pinned(struct sched *s, struct offer *offer)

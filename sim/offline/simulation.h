@@ -43,7 +43,7 @@ struct modelled_engine {
     struct model model;
     struct simulation_event step, poll;
     struct replica *replica;
-    uint32_t version; /* of the weights that it holds, which the scheduler is never told */
+    uint32_t version; /* the version of its weights, which the scheduler is never told */
     char name[32];
 };
 
@@ -65,7 +65,7 @@ struct simulation {
 
 struct wave_outcome {
     double seconds, calls, preemptions, prefilled_tokens, generated_tokens;
-    double idle_seconds; /* of the mean replica */
+    double idle_seconds; /* the mean over replicas */
 };
 
 void outcome_add(struct wave_outcome *into, const struct wave_outcome *from, double weight);

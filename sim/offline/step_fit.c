@@ -12,7 +12,7 @@
 #define ROUNDS 6
 #define SWEEPS 5000
 #define OUTLIER 3.0
-#define PRIOR_WEIGHT 1e-5 /* of all the steps together */
+#define PRIOR_WEIGHT 1e-5 /* against a weight of 1 for all the steps together */
 
 /* In units of the typical proportions, which puts the terms on one scale. */
 static void terms_of(const struct exact_step *step, double x[COST_TERMS])

@@ -22,8 +22,8 @@ struct scan {
     uint64_t line;
     name_vec members;    /* the replicas of the fleet */
     uint64_t instance;   /* the hash of the daemon's start that the fleet is from */
-    struct map by_name;  /* of `watched` */
-    struct list watched; /* in order of first sight */
+    struct map by_name;  /* finds the members of `watched` */
+    struct list watched; /* in order of appearance */
 };
 
 /* A replica with exact steps. */

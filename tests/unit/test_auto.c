@@ -111,11 +111,11 @@ TEST(the_gain_is_the_same_at_any_time_scale)
 TEST(tight_memory_is_used_better_and_engines_rarely_preempt)
 {
     struct setup setup = {reasoning, .kv_tokens = 100000};
-    struct wave_outcome baseline = run("least_in_flight", setup), planned = run("auto", setup);
-    assert_true(planned.preemptions < baseline.preemptions / 10);
-    assert_true(planned.seconds < baseline.seconds / 1.04);
-    assert_true(planned.calls < 3 * baseline.calls);
-    assert_near(run("auto", setup).seconds, planned.seconds, 0);
+    struct wave_outcome baseline = run("least_in_flight", setup), under_auto = run("auto", setup);
+    assert_true(under_auto.preemptions < baseline.preemptions / 10);
+    assert_true(under_auto.seconds < baseline.seconds / 1.04);
+    assert_true(under_auto.calls < 3 * baseline.calls);
+    assert_near(run("auto", setup).seconds, under_auto.seconds, 0);
 }
 
 TEST(where_slots_are_scarce_it_does_as_well_as_longest_first)
