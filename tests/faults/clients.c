@@ -36,7 +36,8 @@ static struct client {
         enum { UNFINISHED, AT_LIMIT, ABORTED } finish;
     } choices[MAX_WIDTH];
     bool streamed, judged, undisturbed;
-    bool raced; /* It came while a trainer's call was out, so it may count as earlier or as later. */
+    bool overtaken; /* The trainer asked for an abort while it may still have been on its way to an engine. */
+    bool raced;     /* It came while a trainer's call was out, so it may count as earlier or as later. */
 } clients[MAX_CLIENTS];
 static size_t client_count;
 
@@ -230,7 +231,10 @@ static bool may_be_aborted(const struct client *client)
     return client->sent_ns <= world.aborts_until_ns || (world.had_own && (world.disturbed || world.setup.slow_tokens));
 }
 
-/* A stream cannot take back its tokens, so it may fail with its engine. Nothing else may, unless so configured. */
+/*
+ * A stream cannot take back its tokens, nor a split request its finished choices, so these may fail with their engines.
+ * Nothing else may, unless so configured.
+ */
 static bool may_fail(const struct client *client, struct str code)
 {
     const struct setup *setup = &world.setup;
@@ -238,6 +242,7 @@ static bool may_fail(const struct client *client, struct str code)
                      (setup->escalation == ESCALATE_ABORT_REQUESTS || setup->mode == MODE_ROLLING);
     bool stranded = world.disturbed && client->streamed && client->tokens &&
                     (json_string_is(code, "engine_failed") || json_string_is(code, "weights_lost"));
+    stranded |= world.disturbed && client->width > 1 && json_string_is(code, "weights_lost");
     bool unserved = json_string_is(code, "route_not_served") && world.disturbed;
     sightings[SIGHT_ENDED_BY_ESCALATION] += escalated;
     return escalated || stranded || unserved;
@@ -312,6 +317,13 @@ void clients_send(void *unused)
         later(random_below(300 * MILLISECOND), leave, client->exchange);
 }
 
+void clients_expect_abort(void)
+{
+    world.aborts_until_ns = UINT64_MAX;
+    for (struct client *client = clients; client < clients + client_count; client++)
+        client->overtaken |= !client->judged;
+}
+
 void clients_send_some(uint64_t within_ns)
 {
     for (uint64_t count = random_between(1, 7); count; count--)
@@ -329,6 +341,8 @@ static void check_arrival(const struct client *client, const struct choice *choi
                   choice->weights[0]);
     sightings[SIGHT_LATER_ON_NEW] += is_later;
     bool drains = sync_keeps_samples_whole() && trainer_keeps_samples_whole() && !setup->slow_tokens;
+    /* A request that the trainer's abort overtook waits in its engine, and may begin after the resume. */
+    drains &= !client->overtaken || choice->weights[0] == due;
     if (!drains || !client->undisturbed || client->raced || (setup->require_sync && !due) || (update && !update->ended))
         return;
     if (choice->weights[choice->count - 1] != due)

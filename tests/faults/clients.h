@@ -12,6 +12,9 @@
 void clients_send(void *unused);
 void clients_send_some(uint64_t within_ns);
 
+/* The trainer is about to abort every request. */
+void clients_expect_abort(void);
+
 /* Checks that each client got the version that was due when it came. Every update must have ended. */
 void clients_check_arrivals(void);
 

@@ -32,7 +32,7 @@ static void choose_ways(struct setup *setup, const struct cell *cell, bool alone
     setup->dialects = cell->dialect ? cell->dialect : one_in(2) ? VLLM : SGLANG;
     if (!cell->is_own) /* A trainer's own calls are in one dialect. */
         setup->dialects |= one_in(3) ? VLLM | SGLANG : cell->means == BY_EXTENSION ? VLLM : 0;
-    setup->mixes = !alone && setup->dialects != (VLLM | SGLANG) && one_in(2);
+    setup->mixes = !alone && setup->dialects != (VLLM | SGLANG) && cell->means != BY_EXTENSION && one_in(2);
     setup->mode = cell->mode;
     setup->stop = cell->stop;
     if (cell->is_own)
@@ -103,7 +103,7 @@ static bool is_cells_call(const struct http_call *call, const struct sync_view *
 static void check_listed(const struct http_call *call, enum sync_phase phase)
 {
     bool resumes = call->route && call->route->serve == node_resume;
-    if (inside_engine(call->node).updating && !(call->route && call->route->serve == node_abort) &&
+    if (inside_engine(call->node).updating && !strstr(call->name, "/abort_request") &&
         !(resumes && phase <= PHASE_PAUSE) && !cells_have_sync_call(call->node->dialect, phase, call->name))
         violation("%s in the phase %s is missing from the steps in cells.c", call->name, sync_phase_name(phase));
 }

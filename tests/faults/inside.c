@@ -65,6 +65,8 @@ void inside_check_routing(void)
         const struct node *node = node_of(engine);
         if (!node->up || engine->ranks[0]->replica->spec.availability != REPLICA_OPEN)
             continue;
+        if (node->twin && inside_admission_is_closed() && inside_engine(node->twin).updating)
+            continue; /* It has come back in the midst of its twin's update, and is judged when that ends. */
         const char *version = engine_version(engine);
         if (node_weights(node) != (version[1] ? version_number(str_from(version)) : *version - '0'))
             violation("node %zu is open to requests as version %s, and holds the weights %d", node->index, version,

@@ -6,6 +6,7 @@
 
 #include "base/json/json.h"
 #include "tests/faults/checkpoints.h"
+#include "tests/faults/clients.h"
 #include "tests/faults/collective.h"
 #include "tests/faults/course.h"
 #include "tests/faults/faults.h"
@@ -23,6 +24,7 @@ static struct attempt {
     bool running;
     enum own_step step;
     size_t bucket;
+    bool calling;
     struct http_exchange *exchange; /* This is NULL between calls. */
     uint64_t waiting_since_ns;
     int fleet_version;
@@ -184,11 +186,12 @@ static void call(void *unused)
     if (attempt.step == OWN_JOIN)
         group = collective_new(attempt.world_size + 1);
     if (aborts_requests())
-        world.aborts_until_ns = UINT64_MAX;
+        clients_expect_abort();
     struct buf body = {0};
     buf_add_char(&body, '{');
     write_fields(&body);
     buf_add_char(&body, '}');
+    attempt.calling = true; /* The daemon may call the engines before front_call() returns. */
     attempt.exchange =
         front_call(target_of(attempt.step), attempt.step == OWN_SIZE ? NULL : buf_text(&body), on_answer, NULL);
     buf_free(&body);
@@ -241,6 +244,7 @@ static void end_call(const struct http_exchange *exchange)
     bool answered = exchange->state == EXCHANGE_ANSWERED, succeeded = answered && exchange->status == 200;
     note("the trainer's %s ends with %d %.*s", target_of(attempt.step), exchange->status,
          STR_ARG(buf_str(&exchange->body)));
+    attempt.calling = false;
     attempt.exchange = NULL;
     if (aborts_requests())
         world.aborts_until_ns = world.now_ns;
@@ -290,7 +294,7 @@ bool own_is_running(void)
 
 enum own_step own_step_now(void)
 {
-    return attempt.exchange ? attempt.step : OWN_STEPS;
+    return attempt.calling ? attempt.step : OWN_STEPS;
 }
 
 void own_excuse_wait(void)
