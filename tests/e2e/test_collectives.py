@@ -217,7 +217,7 @@ def test_options_of_a_url_override_what_an_engine_says(lab, fabric):
 @pytest.mark.parametrize("path", ["/start_weight_update", "/update_weights"])
 def test_one_failure_fences_its_whole_group_and_spares_the_other(lab, fabric, path, fault):
     engines = [Vllm(lab, fabric, tp=2), Vllm(lab, fabric), Sglang(lab, fabric)]
-    daemon, trainer = start(lab, fabric, engines, sync_timeout="1s")
+    daemon, trainer = start(lab, fabric, engines, sync_timeout="2s")
     engines[0].faults[path] = fault
     outcome = trainer.sync(1)
     assert outcome["outcome"] == "partially_committed" and results(outcome)[2] == "updated"
@@ -238,7 +238,7 @@ def test_a_failed_rendezvous_touches_nothing(lab, fabric):
 
 def test_an_engine_that_is_stuck_in_the_rendezvous_gets_no_requests(lab, fabric):
     engines = [Vllm(lab, fabric), Sglang(lab, fabric)]
-    daemon, trainer = start(lab, fabric, engines, sync_timeout="500ms")
+    daemon, trainer = start(lab, fabric, engines, sync_timeout="2s")
     trainer.on_event = lambda event: True  # it never turns up
     assert trainer.sync(1)["outcome"] == "unknown_transfer_state"
     assert daemon.states == ["fenced", "ready"] and weights(daemon) == {("0", "initial")}

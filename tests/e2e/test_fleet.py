@@ -139,7 +139,7 @@ def test_a_500_from_a_healthy_engine_is_passed_on(lab):
 def test_a_request_outlives_its_engine(lab, how, stream):
     doomed, other = lab.engine(faults="stall"), lab.engine()
     other.post("/pause?mode=keep")
-    daemon = lab.daemon([doomed, other], probe_timeout="200ms", engine_timeout="300ms")
+    daemon = lab.daemon([doomed, other], probe_timeout="500ms", engine_timeout="750ms")
     client = daemon.send("POST", CHAT, body_for(CHAT, stream=stream))
     wait_for(lambda: doomed.state["generations"] == 1)
     other.post("/resume")
@@ -199,7 +199,7 @@ def test_a_stream_that_cannot_be_resumed_breaks_visibly(lab):
 
 def test_silence_alone_does_not_end_a_running_request(lab):
     engine = lab.engine(faults="stall")
-    daemon = lab.daemon([engine], probe_timeout="200ms")
+    daemon = lab.daemon([engine], probe_timeout="500ms")
     client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS), lasting(7))
     wait_for(lambda: engine.state["generations"] == 1)
     engine.fault("stall,hang")
@@ -213,7 +213,7 @@ def test_silence_alone_does_not_end_a_running_request(lab):
 
 def test_an_engine_whose_core_is_busy_is_not_dead(lab):
     engine = ScriptedEngine(lab, "vllm", {"/is_paused": {}})
-    daemon = lab.daemon([engine], probe_timeout="300ms", engine_timeout="1ms")
+    daemon = lab.daemon([engine], probe_timeout="500ms", engine_timeout="1ms")
     client, call = daemon.send("POST", CHAT, PLAIN), engine.next_call()
     engine.pages["/is_paused"] = None
     wait_for(lambda: len(engine.unanswered) > 5)

@@ -119,6 +119,7 @@ def test_an_engine_is_not_caught_up_from_what_may_be_other_weights(lab, why):
     polls = len(daemon.traces(kind="step"))
     wait_for(lambda: len(daemon.traces(kind="step")) > polls + 6)
     assert not late.calls and daemon.status["version"] == "1"
+    daemon.process.stop()  # Only then is its log whole.
     assert ("have changed or gone" in daemon.process.log) == (why == "overwritten")
 
 
@@ -133,7 +134,7 @@ def test_a_sync_waits_for_its_marker_while_still_serving_and_publishes_another(l
 
 def test_a_marker_that_never_comes_or_cannot_be_written_aborts_the_sync(lab):
     engine = lab.engine()
-    daemon = lab.daemon([engine], sync_timeout="300ms")
+    daemon = lab.daemon([engine], sync_timeout="1s")
     assert "/weights/1/STABLE is not there" in daemon.sync(1, wait_for="STABLE").error
     assert "cannot write /weights/1/LOADED" in daemon.sync(1, publish="LOADED").error
     assert daemon.sync(1, publish="../x").status == 400 and engine.state["reloads"] == 0

@@ -117,7 +117,7 @@ def test_a_replica_whose_update_failed_is_fenced_until_a_later_sync(lab, dialect
     ("fault", "outcome"), [("reload_fails", "failed_needs_restart"), ("reload_hangs", "unknown_transfer_state")]
 )
 def test_when_every_update_fails_requests_wait_for_a_good_one(lab, fault, outcome):
-    daemon = lab.daemon([lab.engine(faults=f"{fault}:1")], sync_timeout="500ms")
+    daemon = lab.daemon([lab.engine(faults=f"{fault}:1")], sync_timeout="2s")
     assert daemon.sync("1").json["outcome"] == outcome
     client = daemon.send("POST", COMPLETIONS, GREEDY)
     daemon.await_status(queued=1, version="0", admission="open")

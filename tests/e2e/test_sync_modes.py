@@ -158,7 +158,7 @@ def test_rolling_gathers_earlier_requests_onto_fewer_replicas(lab):
     earlier = [generate(daemon, VLLM_GENERATE, [i]) for i in range(2)]
     await_tokens(daemon)
     sync = begin_sync(daemon, 1, "rolling")
-    daemon.await_status(admission="closed")
+    wait_for(lambda: (status := daemon.status)["admission"] == "closed" or status["version"] == "1")  # It soon reopens.
     later = [generate(daemon, VLLM_GENERATE, [i], 10) for i in range(8)]
     assert {version(receive(client)) for client in later} == {"1"}
     truth = reference(lab, "vllm", "0")

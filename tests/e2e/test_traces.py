@@ -374,6 +374,7 @@ def test_a_redis_that_takes_no_writes_is_tried_ever_less_often_and_costs_only_wh
     redis.client.replicaof("NO", "ONE")
     wait_for(lambda: daemon.status["traces"]["buffered_bytes"] == 0)
     assert 0 < overflowed == daemon.status["traces"]["dropped"] < 90 and len(daemon.traces()) == 101 - overflowed
+    daemon.process.stop()  # Only then is its log whole.
     assert daemon.process.log.count("traces are not being stored") == 1
 
 

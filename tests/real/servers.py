@@ -2,15 +2,13 @@
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
 
 import tomllib
-from harness import ROOT, Server, clean_environment
+from harness import ROOT, Server, clean_environment, free_port
 from releases import RELEASES, install, kind_of
 
 __all__ = ["ADMIN_KEY", "RELEASES", "RealEngine", "environment_of"]
@@ -58,14 +56,6 @@ ARGUMENTS = {
 }
 
 
-def lasting_port():
-    """A port below those that the kernel hands out, so that no connection takes it while the engine starts."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 20_000)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-
-
 def write_entry_points(folder):
     """What installing the package would declare, and the stand-in for CUDA."""
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["vllm.general_plugins"]
@@ -96,7 +86,7 @@ class RealEngine(Server):
     """
 
     def __init__(self, lab, release, model, flags=(), environment=None, admin_key=True, fork=True):
-        super().__init__(f"http://127.0.0.1:{lasting_port()}")
+        super().__init__(f"http://127.0.0.1:{free_port()}")
         self.release, self.kind = release, kind_of(release)
         command = [sys.executable, "-m", *(["launcher"] if fork else []), *ARGUMENTS[self.kind].split()]
         command += ["--model" if self.kind == "vllm" else "--model-path", model, "--served-model-name", "simulated"]

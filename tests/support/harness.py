@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import pytest
+from ports import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build")).resolve()
@@ -39,12 +40,6 @@ def wait_for(condition, what="the condition"):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.01)
     return result
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def clean_environment(**settings):
@@ -219,7 +214,8 @@ class Lab:
         return process
 
     def engines(self, count=1, **flags):
-        flags = {"listen": 0, "speed": 5000, "median_tokens": 40, "count": count} | flags
+        port = free_port(count) if count <= 8 else 0  # A test that kills its engine needs the port to stay closed.
+        flags = {"listen": port, "speed": 5000, "median_tokens": 40, "count": count} | flags
         words = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", value)]
         process = self.spawn([TAILGATE, "engine", *words], clean_environment())
         return [SimulatedEngine(url, process) for url in process.first_line().split(",")]
