@@ -101,13 +101,13 @@ def test_a_unique_id_needs_a_release_that_takes_one(lab, fabric):
     engine = Vllm(lab, fabric, release="0.30.0")
     _, trainer = start(lab, fabric, [engine])
     unique_id = base64.b64encode(bytes(128)).decode()
-    order = trainer.order(1) | {"groups": [{"kind": "vllm", "name": "g", "nccl_unique_id_b64": unique_id}]}
-    assert "only from 0.31" in trainer.run(order)["error"]["message"] and not engine.calls
+    request = trainer.sync_request(1) | {"groups": [{"kind": "vllm", "name": "g", "nccl_unique_id_b64": unique_id}]}
+    assert "only from 0.31" in trainer.run(request)["error"]["message"] and not engine.calls
     trainer.daemon.process.stop()
     engine.release = "0.31.0"
     _, trainer = start(lab, fabric, [engine])
     fabric.abort(unique_id)
-    trainer.run(trainer.order(1) | {"groups": order["groups"]})
+    trainer.run(trainer.sync_request(1) | {"groups": request["groups"]})
     assert engine.sent("/init_weight_transfer_engine") == [
         {"init_info": {"nccl_unique_id_b64": unique_id, "rank_offset": 1, "world_size": 2}}
     ]
@@ -124,13 +124,13 @@ def test_a_worker_extension_that_leaves_the_sender_out_of_its_count(lab, fabric)
 
 def test_nixl_passes_ranks_and_the_transfers_id(lab, fabric):
     daemon = lab.daemon(mixed_fleet(lab, fabric, 5))
-    order = {
+    request = {
         "version": 1,
         "method": "nixl",
         "transfer_id": "t-1",
         "extension": {"init": "nixl_init", "update": "nixl_pull"},
     }
-    assert daemon.post(SYNC, order).status == 200 and weights(daemon) == {("1", "t-1")}
+    assert daemon.post(SYNC, request).status == 200 and weights(daemon) == {("1", "t-1")}
 
 
 def test_some_engines_reload_from_disk_in_the_same_sync(lab, fabric):
@@ -176,16 +176,16 @@ def test_buckets_can_be_named_as_they_come(lab, fabric):
 def test_what_cannot_work_is_refused_before_anything_is_paused(lab, fabric):
     good, other = Vllm(lab, fabric, tp=2), Vllm(lab, fabric, tp=4)
     daemon, trainer = start(lab, fabric, [good, other])
-    stale = trainer.order(1)
+    stale = trainer.sync_request(1)
     other.tp = 2
     refusals = [
         (stale, "changed since the plan"),
-        (trainer.order(1, world_size=4), "world_size is 4, and the engines that lack this version make it 5"),
-        (trainer.order(1, groups=[]), 'lacks the kind "vllm"'),
-        (trainer.order(1) | {"from_disk": ["http://127.0.0.1:9"], "path": "/w"}, "no engine of the fleet"),
+        (trainer.sync_request(1, world_size=4), "world_size is 4, and the engines that lack this version make it 5"),
+        (trainer.sync_request(1, groups=[]), 'lacks the kind "vllm"'),
+        (trainer.sync_request(1) | {"from_disk": ["http://127.0.0.1:9"], "path": "/w"}, "no engine of the fleet"),
     ]
-    for order, said in refusals:
-        outcome = trainer.run(order)
+    for request, said in refusals:
+        outcome = trainer.run(request)
         assert outcome["outcome"] == "aborted" and said in outcome["error"]["message"] and not outcome["closed_seconds"]
     assert not good.calls and trainer.sync(1)["outcome"] == "committed"
     sharded = trainer.sync(2, buckets=[[TENSORS[0] | {"shape": [4, 4]}]])
@@ -297,12 +297,12 @@ def test_a_pause_of_ours_that_lands_late_is_undone(lab, fabric):
 
 def test_a_repeated_call_hears_every_event_and_a_caller_may_leave(lab, fabric):
     daemon, trainer = start(lab, fabric, [Vllm(lab, fabric)])
-    order = trainer.order(1)
-    first = daemon.send("POST", SYNC, order)
+    request = trainer.sync_request(1)
+    first = daemon.send("POST", SYNC, request)
     wait_for(lambda: (daemon.status["sync"] or {}).get("phase") == "join")
     first.close()
-    assert daemon.post(SYNC, order | {"groups": [order["groups"][0] | {"master_port": 7}]}).status == 409
-    assert trainer.run(order)["outcome"] == "committed"
+    assert daemon.post(SYNC, request | {"groups": [request["groups"][0] | {"master_port": 7}]}).status == 409
+    assert trainer.run(request)["outcome"] == "committed"
     phases = ["check", "drain", "journal", "pause", "join", "transfer", "flush", "verify", "leave", "resume", "commit"]
     assert [event["phase"] for event in trainer.events if event["event"] == "phase"] == phases
     assert trainer.plan(1)["groups"] == [] and results(trainer.sync(1)) == ["current"]
@@ -319,7 +319,7 @@ def test_version_0_can_be_required_before_any_traffic(lab, fabric):
 
 def test_bad_metadata_is_named_in_json_and_in_msgpack(lab, fabric):
     daemon, trainer = start(lab, fabric, [Vllm(lab, fabric)])
-    order, good = trainer.order(1, buckets=None), TENSORS[0]
+    request, good = trainer.sync_request(1, buckets=None), TENSORS[0]
     cases = [
         ({"tensors": [good | {"dtype": "half"}]}, 'tensor 0, "layers.0.weight": its dtype "half" is none of bfloat16'),
         ({"buckets": [[good], [TENSORS[1], good]]}, 'bucket 1: tensor 1, "layers.0.weight": it is listed twice'),
@@ -337,6 +337,6 @@ def test_bad_metadata_is_named_in_json_and_in_msgpack(lab, fabric):
         ({"tensors": TENSORS, "groups": [{"kind": "vllm", "name": "g", "nccl_unique_id_b64": "AAAA"}]}, "128 bytes"),
     ]
     for change, said in cases:
-        packed = daemon.post(SYNC, msgpack.packb(order | change), {"Content-Type": "application/msgpack"})
-        for reply in (daemon.post(SYNC, order | change), packed):
+        packed = daemon.post(SYNC, msgpack.packb(request | change), {"Content-Type": "application/msgpack"})
+        for reply in (daemon.post(SYNC, request | change), packed):
             assert reply.status == 400 and said in reply.error

@@ -182,9 +182,9 @@ def test_a_step_is_dated_by_the_quickest_report(lab):
     assert first["time"] - second["time"] == pytest.approx(1, abs=1e-3)
 
 
-def arm(daemon, *engines, **order):
-    waiting = daemon.send("POST", PROFILE, order)
-    wait_for(lambda: all(engine.watcher.profiler.order for engine in engines), "the order")
+def arm(daemon, *engines, **fields):
+    waiting = daemon.send("POST", PROFILE, fields)
+    wait_for(lambda: all(engine.watcher.profiler.order for engine in engines), "the request")
     return waiting
 
 
@@ -262,10 +262,10 @@ def test_a_profile_names_each_replica_that_cannot_take_it(lab, core):
         request.close()
 
 
-def test_bad_orders_and_a_daemon_that_stops(lab, core):
+def test_bad_requests_and_a_daemon_that_stops(lab, core):
     simulated = lab.engine(faults="stall")
     daemon = lab.daemon([simulated], shutdown_timeout="1ms")
-    for order, message in [
+    for fields, message in [
         ([], "must be an object"),
         ({"start": 2, "stop": 2}, "stop the greater"),
         ({"start": -1, "stop": 2}, "whole numbers"),
@@ -275,8 +275,8 @@ def test_bad_orders_and_a_daemon_that_stops(lab, core):
         ({"stop": 2, "replicas": [simulated.url, 5]}, "one or more names"),
         ({"stop": 2, "replicas": ["http://other"]}, "there is no replica http://other"),
     ]:
-        reply = daemon.post(PROFILE, order)
-        assert reply.status == 400 and message in reply.error, order
+        reply = daemon.post(PROFILE, fields)
+        assert reply.status == 400 and message in reply.error, fields
     waiting = arm(daemon, core(daemon, simulated), stop=1)
     request = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS))
     daemon.await_status(in_flight=1)

@@ -48,8 +48,8 @@ class Trainer:
         self.daemon, self.fabric, self.ends = lab.daemon(engines, **settings), fabric, []
         self.client = tailgate.Client(self.daemon.url, timeout=timeout)
 
-    def sync(self, version, buckets=BUCKETS, before=lambda index: None, tolerate=(), **order):
-        with self.client.broadcast(version, buckets, **order) as sync:
+    def sync(self, version, buckets=BUCKETS, before=lambda index: None, tolerate=(), **fields):
+        with self.client.broadcast(version, buckets, **fields) as sync:
             for group in sync.new_groups:
                 RankZero(self.fabric, group, self.ends)
             for index, _ in enumerate(sync):

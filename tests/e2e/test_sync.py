@@ -12,7 +12,7 @@ SYNC = "/tailgate/v1/sync"
 DIALECTS = pytest.mark.parametrize("dialect", ["vllm", "sglang"])
 
 
-def order(version):
+def sync_request(version):
     return {"version": version, "path": f"/weights/{version}"}
 
 
@@ -36,7 +36,7 @@ def test_earlier_requests_end_on_the_old_weights_and_later_ones_wait(lab, dialec
     engine.fault("stall")
     earlier = [daemon.send("POST", COMPLETIONS, GREEDY) for _ in range(3)]
     daemon.await_status(queued=2, in_flight=1)
-    sync = daemon.send("POST", SYNC, order("7"))
+    sync = daemon.send("POST", SYNC, sync_request("7"))
     daemon.await_status(admission="closed")
     later = [daemon.send("POST", COMPLETIONS, GREEDY) for _ in range(2)]
     daemon.await_status(queued=4)
@@ -160,10 +160,10 @@ def test_callers_join_conflict_and_leave(lab):
     daemon = lab.daemon([engine])
     client = daemon.send("POST", COMPLETIONS, GREEDY)
     daemon.await_status(in_flight=1)
-    first = daemon.send("POST", SYNC, order("1"))
+    first = daemon.send("POST", SYNC, sync_request("1"))
     daemon.await_status(admission="closed")
     first.close()
-    second = daemon.send("POST", SYNC, order("1"))
+    second = daemon.send("POST", SYNC, sync_request("1"))
     assert daemon.sync("2").status == 409
     engine.fault("")
     assert receive(second).status == receive(client).status == 200
@@ -219,7 +219,7 @@ def test_the_version_survives_the_daemon(lab, how):
 def test_after_a_crash_in_a_transfer_the_engine_is_in_doubt(lab):
     engine = lab.engine(faults="reload_hangs:1")
     daemon = lab.daemon([engine])
-    caller = daemon.send("POST", SYNC, order("1"))
+    caller = daemon.send("POST", SYNC, sync_request("1"))
     wait_for(lambda: (daemon.status["sync"] or {}).get("phase") == "transfer")
     assert daemon.status["sync"]["awaiting"] == [engine.url]
     daemon.process.kill()
@@ -242,21 +242,21 @@ def test_fresh_engines_are_a_new_run_only_after_a_clean_stop(lab, how, state, af
     assert (daemon.states, daemon.status["version"]) == ([state], after)
 
 
-def test_a_bad_order_is_named(lab):
+def test_a_bad_request_is_named(lab):
     daemon = lab.daemon(lab.engines(1))
     cases = [
         (b"{", "byte offset 1"),
         ({"path": "/w"}, "field version"),
         ({"version": "a\r\nb", "path": "/w"}, "field version"),
         ({"version": "1"}, "field path"),
-        (order("1") | {"method": "pigeon"}, '"disk"'),
-        (order("1") | {"mode": "later"}, '"drain"'),
-        (order("1") | {"pth": "x"}, "pth"),
+        (sync_request("1") | {"method": "pigeon"}, '"disk"'),
+        (sync_request("1") | {"mode": "later"}, '"drain"'),
+        (sync_request("1") | {"pth": "x"}, "pth"),
     ]
     for body, named in cases:
         reply = daemon.post(SYNC, body)
         assert reply.status == 400 and named in reply.error
-    assert daemon.post(SYNC, order("1"), {"Origin": "http://example.test"}).status == 403
+    assert daemon.post(SYNC, sync_request("1"), {"Origin": "http://example.test"}).status == 403
     assert daemon.status["version"] == "0"
 
 

@@ -129,8 +129,8 @@ def test_a_dtype_that_vllm_takes_only_packed_is_refused_before_the_pause(lab, fa
 def test_the_transfer_lasts_until_the_sender_has_finished(lab, fabric):
     engine = EagerSglang(lab, fabric)
     daemon = lab.daemon([engine])
-    order = Trainer(daemon, fabric).order(1, reports_sent=True, events=False)
-    sync = daemon.send("POST", SYNC, order)
+    request = Trainer(daemon, fabric).sync_request(1, reports_sent=True, events=False)
+    sync = daemon.send("POST", SYNC, request)
     for sent in range(3):
         wait_for(lambda sent=sent: f"yet to finish bucket {sent}" in (daemon.status["waiting_for"] or ""))
         assert daemon.status["sync"]["phase"] == "transfer" and "/end_weight_update" not in engine.calls
@@ -141,7 +141,7 @@ def test_the_transfer_lasts_until_the_sender_has_finished(lab, fabric):
 
 def test_a_sender_that_never_finishes_commits_nothing(lab, fabric):
     daemon = lab.daemon([EagerSglang(lab, fabric)], sync_timeout="1s")
-    reply = daemon.post(SYNC, Trainer(daemon, fabric).order(1, reports_sent=True, events=False))
+    reply = daemon.post(SYNC, Trainer(daemon, fabric).sync_request(1, reports_sent=True, events=False))
     assert reply.status == 502 and daemon.states == ["fenced"] and daemon.status["version"] == "0"
 
 
@@ -157,7 +157,7 @@ def test_the_senders_abort_counts_until_the_commit(lab, fabric, route):
         return answer(body)
 
     setattr(engine, f"on_{route}", abort_meanwhile)
-    reply = daemon.post(SYNC, Trainer(daemon, fabric).order(1, events=False, mode="keep"))
+    reply = daemon.post(SYNC, Trainer(daemon, fabric).sync_request(1, events=False, mode="keep"))
     assert reply.json["outcome"] == "failed_needs_restart" and "its kernel failed" in reply.error
     assert daemon.states == ["fenced"] and daemon.status["version"] == "0"
 

@@ -164,10 +164,10 @@ def test_a_recorded_run_is_replayed_token_for_token_through_cuts(lab, fleet):
         assert total(records, "cuts") > 0
 
 
-def profile_under_load(daemon, **order):
+def profile_under_load(daemon, **fields):
     armed = daemon.process.log.count("is armed")
-    waiting = daemon.send("POST", PROFILE, order)
-    wait_for(lambda: daemon.process.log.count("is armed") > armed, "the order to be taken")
+    waiting = daemon.send("POST", PROFILE, fields)
+    wait_for(lambda: daemon.process.log.count("is armed") > armed, "the request to be taken")
     assert daemon.post(COMPLETIONS, body_for(COMPLETIONS, max_tokens=40, ignore_eos=True)).status == 200
     return receive(waiting)
 

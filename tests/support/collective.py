@@ -65,7 +65,7 @@ class Trainer:
         assert reply.status == 200, reply.body
         return reply.json
 
-    def order(self, version, **more):
+    def sync_request(self, version, **more):
         plan = self.plan(version, **{name: more[name] for name in ("from_disk", "extension") if name in more})
         for group in plan["groups"]:
             if group["kept"] != self.groups.get(group["kind"], {}).get("name", ""):
@@ -83,8 +83,8 @@ class Trainer:
             }
             for kind in (group["kind"] for group in plan["groups"])
         ]
-        order = {"version": version, "method": "nccl", "topology": plan["topology"], "groups": groups, "events": True}
-        return order | {"buckets": [[tensor] for tensor in TENSORS]} | more
+        request = {"version": version, "method": "nccl", "topology": plan["topology"], "groups": groups, "events": True}
+        return request | {"buckets": [[tensor] for tensor in TENSORS]} | more
 
     def take_part(self, group, step, word=None):
         def run():
@@ -95,12 +95,12 @@ class Trainer:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def run(self, order):
+    def run(self, request):
         """The last event. `self.events` has them all."""
-        connection = self.daemon.send("POST", SYNC, order)
+        connection = self.daemon.send("POST", SYNC, request)
         response, self.events = connection.getresponse(), []
         assert response.status == 200, response.read()
-        live = {group["kind"]: self.groups[group["kind"]] for group in order["groups"]}
+        live = {group["kind"]: self.groups[group["kind"]] for group in request["groups"]}
         for event in map(json.loads, response):
             self.events.append(event)
             if self.on_event(event):
@@ -110,14 +110,14 @@ class Trainer:
                 self.take_part(live["vllm"], "init")
             for group in live.values() if event["event"] == "bucket" else ():
                 group["count"] += 1
-                self.take_part(group, group["count"], f"{order['version']}.{event['index']}")
+                self.take_part(group, group["count"], f"{request['version']}.{event['index']}")
             if event["event"] == "group_failed":
                 self.fabric.abort(("trainer", live.pop(event["kind"])["port"]))
         connection.close()
         return self.events[-1]
 
     def sync(self, version, **more):
-        return self.run(self.order(version, **more))
+        return self.run(self.sync_request(version, **more))
 
 
 class Rank0:

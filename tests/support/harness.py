@@ -195,8 +195,8 @@ class Daemon(Server):
         return wait_for(lambda: len(waves := self.traces(kind="wave")) >= count and waves, f"{count} wave records")
 
     def sync(self, version, path=None, **more):
-        order = {"version": version, "method": "disk", "path": str(path or f"/weights/{version}"), "mode": "drain"}
-        return self.post("/tailgate/v1/sync", order | more)
+        request = {"version": version, "method": "disk", "path": str(path or f"/weights/{version}"), "mode": "drain"}
+        return self.post("/tailgate/v1/sync", request | more)
 
     def metric(self, series):
         return float(re.search(rf"^{re.escape(series)} (\S+)$", self.get("/metrics").body.decode(), re.M)[1])

@@ -13,8 +13,8 @@ CROSSING_MODES = pytest.mark.parametrize(("mode", "stream"), [("carry", False), 
 
 
 def begin_sync(fleet, daemon, version, weights, mode):
-    order = {"version": version, "path": str(fleet.checkpoint(weights)), "mode": mode}
-    return fleet.begin(daemon, "/tailgate/v1/sync", order)
+    request = {"version": version, "path": str(fleet.checkpoint(weights)), "mode": mode}
+    return fleet.begin(daemon, "/tailgate/v1/sync", request)
 
 
 def assert_committed(sync):
