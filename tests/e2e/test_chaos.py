@@ -22,6 +22,8 @@ import pytest
 from harness import BUILD, VLLM_GENERATE, body_for, free_port, wait_for
 from real_servers import Redis
 
+pytestmark = pytest.mark.threads
+
 REQUESTS, CLIENTS, PROMPTS, TOKENS = int(os.environ.get("CHAOS_REQUESTS", 4000)), 48, 6, 24
 MISHAPS_EVERY = min(REQUESTS // 16, 1000)  # requests
 

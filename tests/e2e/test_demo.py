@@ -2,8 +2,11 @@ import re
 import subprocess
 import sys
 
+import pytest
 from dumps import page_data
 from harness import ROOT, TAILGATE
+
+pytestmark = pytest.mark.plain_only
 
 
 def test_the_demo_runs_every_policy_and_writes_the_report(tmp_path):

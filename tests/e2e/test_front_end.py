@@ -345,6 +345,7 @@ def test_ipv6(lab):
     assert daemon.post(COMPLETIONS, SMALL).headers["X-Tailgate-Replica"].startswith("http://[::1]:")
 
 
+@pytest.mark.threads
 def test_host_names_and_openai_base_urls(lab):
     port = lab.engine().address[1]
     daemon = lab.daemon([f"http://localhost:{port}/v1/"], listen="localhost:0")

@@ -13,6 +13,8 @@ import safetensors.numpy
 from dumps import page_data
 from harness import BUILD, ROOT, clean_environment, program
 
+pytestmark = pytest.mark.plain_only
+
 EXAMPLE = ROOT / "examples/grpo"
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
 TOKENS = [*SPECIAL, "\u010a", "\u0120", "at", *"0123456789+?Waehinrstu"]  # with byte-level BPE's newline and space

@@ -3,6 +3,7 @@
 import re
 import select
 
+import pytest
 from collective import SYNC, Fabric
 from harness import COMPLETIONS, PATIENCE, ROOT, body_for, receive, wait_for
 from scripted import ScriptedEngine, Vllm
@@ -62,6 +63,7 @@ def test_no_timeout_applies_to_a_generation_or_to_its_wait_for_a_sync(lab):
     assert [receive(connection).status for connection in (running, sync, held)] == [200] * 3
 
 
+@pytest.mark.plain_only
 def test_every_test_that_the_list_of_faults_names_exists():
     sources = "".join(path.read_text() for path in [*ROOT.glob("tests/e2e/test_*.py"), *ROOT.glob("tests/unit/*.c")])
     rows = re.findall(r"^\| \d+ \|.*`(\w+)` \|$", (ROOT / "docs/faults.md").read_text(), re.M)

@@ -46,6 +46,7 @@ def exact_steps(daemon, count):
     return wait_for(find, f"{count} exact steps")
 
 
+@pytest.mark.plain_only
 def test_the_quick_count_of_a_batch_equals_the_plain_one(core):
     engine, rng = core(f"127.0.0.1:{free_port()}"), random.Random(0)
     for _ in range(500):
@@ -126,6 +127,7 @@ def test_a_daemon_that_is_away_or_frozen_costs_only_records(lab, core, monkeypat
     assert numbers == sorted(set(numbers))
 
 
+@pytest.mark.plain_only
 def test_a_plugin_that_breaks_leaves_the_engine_running(core, caplog):
     engine = core(f"127.0.0.1:{free_port()}")
     del engine.scheduler.get_kv_cache_usage
@@ -134,6 +136,7 @@ def test_a_plugin_that_breaks_leaves_the_engine_running(core, caplog):
     assert caplog.text.count("the engine goes on without it") == 1 and engine.calls[0].count("sample") == 3
 
 
+@pytest.mark.plain_only
 def test_a_discarded_engine_is_freed_and_its_thread_ends(lab, core):
     thread = core(f"127.0.0.1:{free_port()}").watcher.link.thread
     lab.cleanups.clear()

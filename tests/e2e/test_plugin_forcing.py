@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 from plugin_rig import load_vllm_module
 
+pytestmark = pytest.mark.plain_only
+
 PACKAGE = "vllm.v1.worker.gpu.sample.logits_processor"
 
 

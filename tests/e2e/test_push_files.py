@@ -12,6 +12,8 @@ from harness import PATIENCE, TAILGATE, clean_environment, free_port, program, r
 from pushing import Receiver, fill, hashes, model, require, save, serialize
 from scripted import ScriptedEngine
 
+pytestmark = pytest.mark.threads
+
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
 

@@ -9,6 +9,8 @@ import pytest
 from harness import BUILD, PATIENCE, TAILGATE, program, wait_for
 from pushing import SENDER_TOOLS, STAND_INS, Receiver, environment, fill, hashes, model, save
 
+pytestmark = pytest.mark.threads
+
 
 def finish(command, daemon, **settings):
     variables = environment(daemon, **settings)

@@ -9,6 +9,8 @@ from pushing import SENDER_TOOLS, Receiver, environment, fill, hashes, model, sa
 from scripted import EagerSglang
 from test_push_nccl import push
 
+pytestmark = pytest.mark.threads
+
 PINNED = {"enable_deterministic_inference": True, "enable_symm_mem": True}
 MATCHING = {"NCCL_CUMEM_ENABLE": "1", "NCCL_MIN_NCHANNELS": "8", "NCCL_MAX_NCHANNELS": "8"}
 

@@ -13,6 +13,8 @@ from pushing import Receiver, environment, hashes, model, save
 
 from tailgate import Sender, SyncFailed, TailgateError, push
 
+pytestmark = pytest.mark.threads
+
 PACKAGE = {"PYTHONPATH": str(ROOT / "python")}
 PRELUDE = f"import pathlib, sys, tailgate._native\ntailgate._native.folders[:] = [pathlib.Path({str(BUILD)!r})]"
 

@@ -153,6 +153,7 @@ def test_a_lost_daemon_unblocks_the_trainer(lab, fabric, blow):
     trainer.daemon.process.kill()
 
 
+@pytest.mark.plain_only
 def test_a_torch_state_dict_arrives_through_a_real_tcpstore_and_gloo(lab, fabric, monkeypatch):
     import torch
     import torch.distributed as dist

@@ -10,6 +10,8 @@ from scripted import ScriptedEngine
 
 import tailgate
 
+pytestmark = pytest.mark.threads
+
 
 def requests(count, samples=1):
     return [{"body": body_for(VLLM_GENERATE, [index + 5] * 3), "samples": samples} for index in range(count)]

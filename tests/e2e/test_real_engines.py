@@ -71,6 +71,7 @@ def test_waves_and_a_sync_through_the_whole_path(lab):
     assert len(list(engines[0].model.parent.glob("*.replaced"))) == 1
 
 
+@pytest.mark.threads
 def test_a_file_that_was_put_in_place_is_reloaded_and_a_bad_one_is_refused(lab):
     engine = Llama(lab, router=True)
     daemon = lab.daemon([engine])
@@ -130,6 +131,7 @@ def ks_distance(first, second):
     return max(abs(share(first, point) - share(second, point)) for point in {*first, *second})
 
 
+@pytest.mark.plain_only
 def test_cutting_leaves_the_distribution_of_lengths_unchanged(lab):
     engines, count = [Llama(lab), Llama(lab)], 600
     daemon = lab.daemon(engines, cut_every=4, cut_seed=1, policy="least_in_flight")

@@ -5,6 +5,8 @@ from collective import SYNC, Fabric, Trainer
 from harness import COMPLETIONS, body_for, free_port, receive, wait_for
 from scripted import Vllm
 
+pytestmark = pytest.mark.threads
+
 GREEDY = body_for(COMPLETIONS, temperature=0)
 
 

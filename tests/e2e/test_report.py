@@ -91,6 +91,7 @@ def fragment_of(instance: str, name: str, serial: int | None) -> str:
     return "#" + urlencode({"wave": json.dumps([instance, name, serial], separators=(",", ":"))})
 
 
+@pytest.mark.plain_only
 def test_the_stored_sample(browser: Browser) -> None:
     page = browser.show(dump(SAMPLE_V1, "html"))
     assert page["headline"] == "This wave took 45.1 s, bound by the amount of work"
@@ -103,6 +104,7 @@ def test_the_stored_sample(browser: Browser) -> None:
     assert "2 drain committed 3.7 s transfer 3.5 s, verify 200 ms" in page["syncs"]
 
 
+@pytest.mark.plain_only
 @pytest.mark.parametrize(
     ("options", "cause", "evidence"),
     [
@@ -118,6 +120,7 @@ def test_verdicts(browser: Browser, tmp_path: Path, options: str, cause: str, ev
     assert "What to try" in page["details"]
 
 
+@pytest.mark.plain_only
 def test_an_empty_store(browser: Browser, tmp_path: Path) -> None:
     page = browser.show(dump(write_records(tmp_path, []), "html"))
     assert (page["headline"], page.charts) == ("No waves yet", [])
@@ -150,6 +153,7 @@ def test_several_starts_one_of_which_was_killed(browser: Browser, tmp_path: Path
     assert "The daemon stopped" in page["reason"]
 
 
+@pytest.mark.plain_only
 def test_the_latest_wave_opens_and_a_button_leads_to_the_slowest(browser: Browser, tmp_path: Path) -> None:
     trace = make_trace(tmp_path, "--waves 6 --spread 0.5")
     slowest = max(read_records(trace, "wave"), key=lambda wave: wave["wall_seconds"])["wave"]
@@ -179,6 +183,7 @@ def test_hostile_names_stay_text(browser: Browser, tmp_path: Path) -> None:
     assert "<img" not in page.markup and "<title>tailgate report</title>" in page.markup
 
 
+@pytest.mark.plain_only
 def test_every_wave_of_spoiled_records_can_be_shown(browser: Browser, tmp_path: Path) -> None:
     report = dump(write_records(tmp_path, spoiled_records()), "html")
     open_each = b"""<script>
@@ -246,6 +251,7 @@ def test_a_wave_that_was_quiet_while_many_began_stays_one_wave(tmp_path: Path) -
     assert [wave["requests"] for wave in waves] == [2] + [1] * 19
 
 
+@pytest.mark.plain_only
 def test_the_live_view_outlasts_an_error_and_keeps_the_selection(browser: Browser, tmp_path: Path) -> None:
     first = dump(make_trace(tmp_path, "--records 100"), "html")
     later = dump(make_trace(tmp_path, "--waves 3"), "html")
@@ -260,6 +266,7 @@ def test_the_live_view_outlasts_an_error_and_keeps_the_selection(browser: Browse
     assert page["about"].startswith("Wave step-0") and "bound by" in page["headline"]
 
 
+@pytest.mark.plain_only
 def test_at_any_other_path_the_page_asks_for_nothing(browser: Browser) -> None:
     report = dump(SAMPLE_V1, "html")
     with serve(lambda _: report) as (url, paths):

@@ -74,6 +74,7 @@ def item(prompt, **more):
     return {"body": body_for(VLLM_GENERATE, prompt, logprobs=0, temperature=0)} | more
 
 
+@pytest.mark.threads
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_wave_in_one_call(lab, packed):
     engine = lab.engine()

@@ -7,6 +7,8 @@ import pytest
 from harness import COMPLETIONS, SGLANG_GENERATE, body_for, free_port, lasting, receive, wait_for
 from scripted import ScriptedEngine, Vllm
 
+pytestmark = pytest.mark.threads
+
 GREEDY = body_for(COMPLETIONS, temperature=0)
 SYNC = "/tailgate/v1/sync"
 DIALECTS = pytest.mark.parametrize("dialect", ["vllm", "sglang"])

@@ -5,6 +5,8 @@ from collective import Fabric, RefusedError
 from outcomes import results, served, weights
 from scripted import Sglang, Vllm
 
+pytestmark = pytest.mark.threads
+
 
 class PickyVllm(Vllm):
     """As vLLM does, it lets go of its weights before it looks for the new ones."""

@@ -1,16 +1,21 @@
 """Work that passes between the loop and other threads. `./dev test threads` finds here what timing alone would hide."""
 
 import contextlib
+import json
 import os
 import signal
 from pathlib import Path
 
+import pytest
 from dumps import SAMPLE_V1, read_records
-from harness import receive, wait_for
+from harness import COMPLETIONS, body_for, receive, wait_for
 from scripted import ScriptedEngine
+
+pytestmark = pytest.mark.threads
 
 PIECE_BYTES = 256 * 1024
 MOST_DUMPS = 8
+WAVES, LARGE_WAVE_BYTES = "/tailgate/v1/waves", 256 * 1024
 
 
 def let_workers_overtake(daemon):
@@ -50,6 +55,18 @@ def test_dumps_that_are_left_midway_give_back_their_places(lab):
     for _ in range(2 * MOST_DUMPS):
         wait_for(begin_and_leave, "a place for a dump")
     daemon.process.stop()
+
+
+def test_large_waves_are_read_off_the_loop_whether_good_bad_or_left(lab):
+    daemon = lab.daemon(lab.engines(1))
+    body = body_for(COMPLETIONS, max_tokens=1, top={"user": "x" * LARGE_WAVE_BYTES})
+    good = {"route": COMPLETIONS, "requests": [{"body": body, "samples": 2}]}
+    for _ in range(4):
+        daemon.send("POST", WAVES, good).close()
+        assert daemon.post(WAVES, good | {"route": "/nowhere"}).status == 400
+        done = json.loads(daemon.post(WAVES, good).body.splitlines()[-1])
+        assert (done["samples"], done["failed"]) == (2, 0)
+    daemon.await_status(queued=0, in_flight=0)
 
 
 def make_fifo(path):

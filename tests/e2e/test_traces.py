@@ -31,6 +31,8 @@ from harness import (
 )
 from real_servers import Redis
 
+pytestmark = pytest.mark.threads
+
 PLAIN = body_for(COMPLETIONS)
 HOSTILE = "=cmd|\"<script>alert(1)</script>'\\"
 

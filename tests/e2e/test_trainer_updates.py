@@ -6,6 +6,8 @@ from harness import COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, lasti
 from outcomes import served, weights
 from scripted import ArealVllm, PrimeVllm, Sglang, Vllm
 
+pytestmark = pytest.mark.threads
+
 KEEP = "/pause?mode=keep&clear_cache=false"
 BUCKET = {"update_info": {"names": ["w"], "dtype_names": ["bfloat16"], "shapes": [[2]]}}
 RELOAD = {"method": "reload_weights", "kwargs": {"weights_path": "/new"}}
