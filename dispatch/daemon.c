@@ -4,6 +4,10 @@
 #include "dispatch/request/aborts.h"
 #include "dispatch/request/call.h"
 #include "dispatch/routes/routes.h"
+#include "engines/dynamo/discovery.h"
+#include "engines/fleet_open.h"
+#include "engines/fleet_state.h"
+#include "sync/core/observed.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -74,7 +78,7 @@ static void stop_loop(void *arg)
 static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t most_ns)
 {
     profile_route_abandon(daemon);
-    trainer_abandon(daemon);
+    trainer_abandon(&daemon->trainer);
     daemon->stage = FLUSHING_REPLIES;
     daemon->stage_deadline_ns = clock_now() + most_ns;
     waves_hurry(&daemon->sched->waves);
@@ -107,6 +111,7 @@ static void pump(void *arg)
     if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
         timer_at(&daemon->wake, wake_ns);
     coordinator_poke(&daemon->syncs);
+    trainer_poke(&daemon->trainer);
     continue_stopping(daemon);
 }
 
@@ -140,7 +145,7 @@ static void on_signal(evutil_socket_t number, short what, void *arg)
     if (daemon->stage == SERVING) {
         log_info("stopping once %zu requests have finished; a second signal ends them now", daemon->requests.count);
         daemon->stage = DRAINING;
-        daemon->syncs.suspended++;
+        daemon->updater.catch_up_bans++;
         if (daemon->options.shutdown_timeout_ns)
             timer_after(&daemon->stop_timer, daemon->options.shutdown_timeout_ns);
         daemon_poke(daemon);
@@ -153,9 +158,10 @@ static void on_signal(evutil_socket_t number, short what, void *arg)
 
 static void on_fleet_changed(void *arg)
 {
-    if (((struct daemon *)arg)->server)
-        watch_versions(arg);
-    daemon_poke(arg);
+    struct daemon *daemon = arg;
+    if (daemon->server)
+        observed_check(&daemon->updater);
+    daemon_poke(daemon);
 }
 
 static void on_polled(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls)
@@ -196,11 +202,17 @@ static bool start(struct daemon *daemon, struct error *error)
 
     daemon->history = (struct history){.capacity = options->history_prompts, .decay = options->history_decay};
     daemon->sched = sched_new(&options->sched, &daemon->history, 0);
+    if (options->fleet.dynamo.url || options->fleet.dynamo.frontend)
+        options->fleet.discovery = &dynamo_discovery;
     daemon->fleet = fleet_new(daemon->base, daemon->sched, &options->fleet, daemon->store_options.state_dir, &events,
                               daemon, error);
     if (!daemon->fleet)
         return false;
-    coordinator_init(&daemon->syncs, daemon->fleet, &options->sync, &sync_route_events, daemon);
+    updater_init(&daemon->updater, daemon->fleet, &options->sync, &daemon_updater_events, daemon);
+    coordinator_init(&daemon->syncs, &daemon->updater, &sync_route_events, daemon);
+    options->trainer.retries = options->retries;
+    options->trainer.passes_key = !options->token && !options->fleet.engine_token;
+    trainer_init(&daemon->trainer, &daemon->updater, options->trainer);
     struct store *store = store_open(daemon->base, &daemon->store_options, &daemon->history, error);
     if (!store)
         return false;
@@ -217,14 +229,15 @@ static void release(struct daemon *daemon, bool served)
 {
     alarm(EXIT_ALARM_SECONDS);
     sync_route_abandon(daemon);
-    trainer_abandon(daemon);
+    trainer_abandon(&daemon->trainer);
     http_server_free(daemon->server);
+    daemon->server = NULL;
     watch_free(&daemon->watch);
     tracer_free(&daemon->tracer);
     worker_free(daemon->dump_worker);
     worker_free(daemon->wave_worker);
     fleet_free(daemon->fleet, served);
-    coordinator_free(&daemon->syncs);
+    updater_free(&daemon->updater);
     buf_free(&daemon->sync_events);
     sched_free(daemon->sched);
     history_free(&daemon->history);
@@ -248,7 +261,6 @@ bool daemon_run(const struct daemon_options *options, const struct store_options
     timer_init(&daemon->wake, daemon->base, pump, daemon);
     timer_init(&daemon->stop_timer, daemon->base, on_stop_timer, daemon);
     timer_init(&daemon->abort_timer, daemon->base, aborts_repeat, daemon);
-    trainer_init(daemon);
     watch_init(daemon);
     bool started = start(daemon, error);
     if (started) {

@@ -56,6 +56,7 @@ struct daemon {
 
     struct list requests; /* that have been submitted, oldest first */
     uint32_t submitting;  /* waves that are entering or leaving the scheduler in slices; nothing is placed meanwhile */
+    struct updater updater;
     struct coordinator syncs;
     struct list sync_callers;
     struct buf last_sync;   /* its reply */

@@ -3,8 +3,6 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "dispatch/routes/routes.h"
-#include "engines/fanout.h"
-#include "engines/weights.h"
 
 #include <stdlib.h>
 
@@ -12,52 +10,6 @@
 #define LEAVERS_TO_WARN 8
 #define LEAST_TOLERANCE_NS (50 * MILLISECOND)
 #define QUEUE_CHECKS 20 /* in each TAILGATE_QUEUE_TIMEOUT */
-
-static void record_observed(struct daemon *daemon, const char *version)
-{
-    const struct fleet *fleet = daemon->fleet;
-    struct buf replicas = {0};
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
-        bool updated = engine_is_there(engine) && !engine->weights->fence && !engine->retired;
-        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
-            buf_add(&replicas,
-                    &(struct sync_replica_record){engine->ranks[rank]->name,
-                                                  member_result_name(updated ? MEMBER_UPDATED : MEMBER_ABSENT),
-                                                  engine_version(engine), NULL},
-                    sizeof(struct sync_replica_record));
-    }
-    struct sync_record record = {.version = version,
-                                 .previous_version = daemon->watch.agreed_version,
-                                 .method = "observed",
-                                 .mode = "observed",
-                                 .outcome = sync_outcome_name(SYNC_COMMITTED),
-                                 .began_ns = clock_now(),
-                                 .replicas = (const struct sync_replica_record *)replicas.ptr,
-                                 .replica_count = replicas.len / sizeof(struct sync_replica_record)};
-    tracer_sync(&daemon->tracer, &record);
-    buf_free(&replicas);
-}
-
-void watch_versions(struct daemon *daemon)
-{
-    const char *agreed = NULL;
-    bool observed = true;
-    for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
-        const struct engine *engine = daemon->fleet->engines[i];
-        const char *version = engine_version(engine);
-        if (!engine_is_there(engine) || engine->retired || !version)
-            continue;
-        if (str_is(str_from(daemon->watch.agreed_version), version) || (agreed && strcmp(agreed, version) != 0))
-            return;
-        agreed = version;
-        observed &= engine->weights->observed;
-    }
-    if (agreed && observed && daemon->watch.agreed_version)
-        record_observed(daemon, agreed);
-    if (agreed)
-        mem_replace(&daemon->watch.agreed_version, agreed);
-}
 
 static void warn_of_cache(struct watch *watch, const char *what)
 {
@@ -175,5 +127,4 @@ void watch_init(struct daemon *daemon)
 void watch_free(struct watch *watch)
 {
     timer_stop(&watch->queue_timer);
-    free(watch->agreed_version);
 }

@@ -7,8 +7,6 @@ struct daemon;
 struct request;
 
 struct watch {
-    char *agreed_version; /* that all engines last had */
-
     /* Whether the prefix cache may have outlived the weights. */
     bool cache_is_old, salt_changed, warned_of_cache;
     uint64_t requests_on_version, salt, earlier_salt; /* hashes; 0 for none */
@@ -23,9 +21,6 @@ struct watch {
 
 void watch_init(struct daemon *daemon);
 void watch_free(struct watch *watch);
-
-/* Records a change of version that went around us, once every engine shows it. */
-void watch_versions(struct daemon *daemon);
 
 void watch_weights_changed(struct watch *watch, bool flushed);
 void watch_flushed(struct watch *watch);

@@ -14,9 +14,3 @@ static inline bool engine_aborts_may_miss(const struct engine *engine)
 {
     return capabilities_aborts_may_miss(&engine->capabilities) || clock_now() < engine->aborts.distrusted_until_ns;
 }
-
-#define errands_start(engine) (void)(engine)
-#define errands_stop admin_calls_drop
-#define engine_send(engine, call)                                                                       \
-    (admin_call_unawaited(engine, buf_str(&(call).target), buf_str(&(call).body), RESEND_FREELY, NULL), \
-     admin_call_clear(&(call)))

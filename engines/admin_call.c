@@ -110,7 +110,7 @@ bool admin_call_may_have_acted(const struct admin_call *call)
 
 static void unawaited_free(struct unawaited *unawaited)
 {
-    list_remove(&unawaited->call.engine->errands, &unawaited->link);
+    list_remove(&unawaited->call.engine->unawaited, &unawaited->link);
     admin_call_clear(&unawaited->call);
     free(unawaited);
 }
@@ -130,7 +130,7 @@ void admin_call_unawaited(struct engine *engine, struct str target, struct str b
     *unawaited = (struct unawaited){.call.engine = engine, .heard = heard};
     buf_add_str(&unawaited->call.target, target);
     buf_add_str(&unawaited->call.body, body);
-    list_append(&engine->errands, &unawaited->link);
+    list_append(&engine->unawaited, &unawaited->link);
     admin_call_start(&unawaited->call, &(struct call_options){.timeout_ns = UNAWAITED_TIMEOUT_NS,
                                                               .max_reply_bytes = MIB,
                                                               .resend = resend,
@@ -140,7 +140,7 @@ void admin_call_unawaited(struct engine *engine, struct str target, struct str b
 
 void admin_calls_drop(struct engine *engine)
 {
-    LIST_FOR_EACH (unawaited, &engine->errands, struct unawaited, link)
+    LIST_FOR_EACH (unawaited, &engine->unawaited, struct unawaited, link)
         unawaited_free(unawaited);
     admin_call_clear(&engine->aborts.gathered);
 }

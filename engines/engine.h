@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "base/vec.h"
 #include "engines/capabilities.h"
 #include "engines/engine_url.h"
 #include "engines/topology.h"
@@ -9,105 +10,111 @@
 #include "scheduler/sched.h"
 
 #define DEFAULT_SLOTS 256
-#define ENGINE_FIRST_LABEL "default" /* what vLLM and SGLang report until they are given a version */
+#define ENGINE_FIRST_LABEL "default" /* vLLM and SGLang report this until they are given a version. */
 
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
 struct capabilities {
     const struct engine_kind *kind;
-    char release[RELEASE_BYTES];     /* as the engine spells it; empty if it does not say */
-    uint32_t can;                    /* bits of enum capability, once capabilities_settle() has run */
-    uint32_t shown_to, shown_not_to; /* the capabilities in which the engine's own answers overrule the table */
-    uint32_t api_processes;          /* that share its port */
+    char release[RELEASE_BYTES];     /* This is as the engine spells it, and empty if it does not say. */
+    uint32_t can;                    /* capabilities_settle() sets these bits of enum capability. */
+    uint32_t shown_to, shown_not_to; /* In these bits, the engine's own answers overrule the table of releases. */
+    uint32_t api_processes;          /* This many share its port. */
     uint32_t ranks, first_rank_label, slots;
     uint64_t kv_tokens;
     uint32_t context_tokens, default_max_tokens;
     bool default_limit_unknown, streams_deltas, router;
-    bool dev_mode;           /* vLLM serves its routes for pauses and updates */
-    bool speculates;         /* a step may make several tokens */
-    bool takes_global_ranks; /* a request names its rank within the deployment, and not among those behind this URL */
+    bool dev_mode;           /* vLLM serves its routes for pauses and updates. */
+    bool speculates;         /* A step may make several tokens. */
+    bool takes_global_ranks; /* A request names its rank within the deployment, not among those behind this URL. */
     bool config_withheld;    /* The page that gives its flags exists, and was refused. */
     bool has_lora;           /* vLLM was started with --enable-lora. */
     bool has_own_draft;      /* SGLang speculates with another model than the one that it serves. */
     enum { KEY_UNTOLD, KEY_UNSET, KEY_SET } admin_key; /* This is what it says of its admin key. */
-    /* This is what came of a harmless admin call. An engine that is locked has no key, and takes no such call from
-     * anyone. */
+
+    /* This is what came of a harmless admin call. A locked engine has no key, and takes no such call from anyone. */
     enum { ADMIN_UNTRIED, ADMIN_OPEN, ADMIN_LOCKED, ADMIN_OTHER_KEY, ADMIN_MISSING } admin;
-    const char *uncuttable; /* why its own settings rule out cutting, or NULL */
+    const char *uncuttable; /* This says why its own settings rule out cutting. It is NULL if they do not. */
     struct parallelism parallelism;
 };
 
 /* What one poll finds. */
 struct poll_result {
+    double process_started; /* This is when the API process that answered started, in Unix time; or 0. */
     bool paused, asleep;
     bool denies_sleep;       /* It says that it is awake. Its metrics miss a sleep that was ended by a resume. */
-    char stamp[STAMP_BYTES]; /* something that changes when its weights do; empty if it has none */
+    char stamp[STAMP_BYTES]; /* This text changes when its weights do. It is empty if the engine has none. */
 };
 
 enum health { HEALTH_DETECTING, HEALTH_ALIVE, HEALTH_PAUSED, HEALTH_ASLEEP, HEALTH_DEAD };
 
+/* One data-parallel rank of an engine, which the scheduler knows as a replica. */
 struct rank_state {
     struct engine *engine;
     uint32_t index;
-    char *name; /* the URL, and "#rank" if there are several */
+    char *name; /* This is the URL, with "#" and the index if there are several ranks. */
     struct replica *replica;
-    struct replica_sample sample; /* being gathered */
-    uint64_t backoff_ns;          /* after back-pressure; 0 otherwise */
+    struct replica_sample sample; /* The poll that is under way fills this in. */
+    uint64_t backoff_ns;          /* This is how long it last rested. It is 0 once it has served again. */
     uint64_t served_ns;
-    bool step_due;     /* the tracer's */
-    struct timer rest; /* set while it takes nothing new */
+    bool step_due;     /* The tracer sets this while it owes a record of the rank's batch. */
+    struct timer rest; /* While this is set, the rank takes nothing new. */
+};
+
+enum engine_source {
+    ENGINE_CONFIGURED,
+    ENGINE_ADDED,
+    ENGINE_RECALLED, /* It was added before a clean stop, and has not answered since. */
+    ENGINE_DISCOVERED,
 };
 
 struct engine {
     struct fleet *fleet;
     char *url;
-    char *entry; /* the URL as it was given, with its options */
+    char *entry; /* This is the URL as it was given, with its options. */
     struct engine_url given;
-    char *deployment; /* if its URL names one */
-    enum {
-        ENGINE_CONFIGURED,
-        ENGINE_ADDED,
-        ENGINE_RECALLED,
-        ENGINE_DISCOVERED
-    } source;      /* recalled: added before a clean stop */
-    bool draining; /* an operator has taken it out of routing */
-    bool retired;  /* it leaves the fleet once its calls have ended */
+    char *deployment; /* It is NULL unless the URL names one. */
+    enum engine_source source;
+    bool draining; /* An operator has taken it out of routing. */
+    bool retired;  /* It leaves the fleet once its calls have ended and nobody holds it. */
     struct http_origin *origin;
-    struct dynamo_worker *worker; /* NULL unless it was discovered */
-    struct rank_state **ranks;    /* at least facts.ranks */
-    uint32_t rank_count;
+    struct dynamo_worker *worker; /* It is NULL unless the engine was discovered. */
+    struct rank_state **ranks;    /* There are at least capabilities.ranks. */
+    uint32_t rank_count, refs;
 
-    struct capabilities capabilities, found; /* in force, and being gathered */
+    struct capabilities capabilities; /* These are in force. */
+    struct capabilities found;        /* Detection gathers these. */
     struct poll_result seen;
-    struct buf models;                /* its answer to /v1/models */
-    char *model, *model_file, *build; /* llama-server's */
+    struct buf models;                /* This is its answer to /v1/models. */
+    char *model, *model_file, *build; /* Only llama-server has these. */
     bool is_local;
 
+    /* Only prober.c writes these four. */
+    bool suspect; /* A connection broke, so the engine takes nothing until a probe succeeds. */
     enum health health;
     uint64_t health_since_ns;
     char *problem;
-    bool suspect; /* a connection broke: it takes nothing until a probe succeeds */
-    uint64_t heard_ns, cancelled_ns;
 
-    struct weights *weights;
+    uint64_t heard_ns, cancelled_ns;
+    const struct weights *weights;
 
     struct prober {
         struct call_sequence sequence;
         struct timer timer;
         uint64_t began_ns, due_ns;
-        uint64_t for_deadline_ns; /* that the running probe serves; 0 if it is an extra one */
+        uint64_t for_deadline_ns; /* The running probe serves this deadline. It is 0 for an extra probe. */
         uint32_t missing_routes, misses, skipped, prompt_closes;
         bool described, evicted, staggered;
-        bool answered; /* the last probe went through */
+        bool answered; /* The last probe went through. */
         struct list waiters;
     } prober;
-    struct list errands;
+    struct list unawaited; /* Nobody waits for these admin calls, so the engine owns them. */
     struct {
-        struct admin_message gathered; /* names the calls that are about to be aborted together */
-        struct timer timer;
+        struct admin_call gathered; /* This names the calls that are about to be aborted together. */
         uint64_t distrusted_until_ns;
     } aborts;
-    uint32_t refs; /* syncs and the like that hold it: it stays in the fleet until there are none */
 };
+
+typedef VEC(struct engine *) engine_list;
 
 static inline bool engine_can(const struct engine *engine, enum capability capability)
 {
@@ -126,14 +133,16 @@ static inline void engine_unref(struct engine *engine)
     engine->refs--;
 }
 
-/* `entry` has been checked. */
-struct engine *engine_new(struct fleet *fleet, struct str entry);
-void engine_free(struct engine *engine);
+/* Whether the engine is worth calling. */
+static inline bool engine_is_there(const struct engine *engine)
+{
+    return engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING;
+}
 
-/* Takes new options for the same URL. They are in force from the next probe. */
-void engine_configure(struct engine *engine, struct str entry);
+/* Gives the engine one more replica. */
+void engine_add_rank(struct engine *engine);
 
-/* Where its generations go. Admin calls go to `origin`. */
+/* Where the engine's generations go. Admin calls go to `origin`. */
 struct http_origin *engine_generation_origin(const struct engine *engine);
 
 uint32_t engine_in_flight(const struct engine *engine);
@@ -141,7 +150,7 @@ uint32_t engine_in_flight(const struct engine *engine);
 /* "ready", "busy", "detecting", "paused", "asleep", "dead", "fenced", "updating" or "draining". */
 const char *rank_state_name(const struct rank_state *rank);
 
-/* Why it takes no requests; NULL if it does. */
+/* Why the engine takes no requests, or NULL if it does. */
 const char *engine_problem(const struct engine *engine);
 
 /* Tells the scheduler how the engine's replicas now stand. Call it after changing any of the above. */
@@ -150,19 +159,8 @@ void engine_publish(struct engine *engine);
 /* Puts `found` in force. */
 void engine_adopt_capabilities(struct engine *engine);
 
-/* A label or a number, made fit for a header. */
-void stamp_from_json(struct str value, char stamp[STAMP_BYTES]);
-
-/* For the kinds' steps. Each takes JSON. */
-void engine_see_release(struct engine *engine, struct str release);
-void engine_set_models(struct engine *engine, struct str models);
-void engine_see_stamp(struct engine *engine, struct str stamp);
-
-/* All but the body's pointer, and the limits. */
-struct http_request engine_admin_request(const struct engine *engine, const struct admin_message *call);
-
-/* The replica said 429 or 503, or could not be called just now: rest it, for longer each time. */
+/* The rank has said 429 or 503, or could not be called just now. It rests, for longer each time. */
 void rank_push_back(struct rank_state *rank, uint64_t retry_after_ns);
 
-/* It has finished a call. */
+/* The rank has finished a call. */
 void rank_served(struct rank_state *rank);

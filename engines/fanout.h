@@ -49,9 +49,3 @@ const struct admin_call *fanout_failure(const struct fanout *fanout);
 
 /* Answers as one engine would have. There is at least one call. */
 void fanout_reply(const struct fanout *fanout, struct http_exchange *exchange);
-
-/* Whether the engine is worth calling. */
-static inline bool engine_is_there(const struct engine *engine)
-{
-    return engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING;
-}

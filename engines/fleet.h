@@ -1,25 +1,24 @@
-/* All engines, and the version of the weights that they should hold. */
+/* All engines, and what holds for them together. */
 #pragma once
 
-#include "engines/dynamo/worker_list.h"
+#include "engines/discovery.h"
 #include "engines/engine.h"
 #include "net/worker.h"
-
-#define DISK_TIMEOUT_NS (30 * SECOND) /* the longest that the journal is waited for */
 
 struct fleet_options {
     const char *urls;
     struct dynamo_options dynamo;
+    const struct discovery_hooks *discovery; /* It is NULL unless a service lists the engines. */
     const char *engine_token;
     const char *allowed_hosts;
-    int require_sync; /* nothing is served until a sync has committed */
+    int require_sync; /* Nothing is served until a sync has committed. */
     uint64_t poll_interval_ns, probe_timeout_ns, engine_timeout_ns;
 };
 
 struct fleet_events {
-    void (*changed)(void *arg); /* the scheduler may have something new to decide */
+    void (*changed)(void *arg); /* The scheduler, or an update that waits, may have something new to decide. */
     void (*polled)(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls);
-    void (*evict)(void *arg, const struct engine *engine, const char *why); /* give up on its running calls */
+    void (*evict)(void *arg, const struct engine *engine, const char *why); /* Its running calls are to be given up. */
 };
 
 struct fleet {
@@ -28,22 +27,22 @@ struct fleet {
     struct fleet_options options;
     const struct fleet_events *events;
     void *arg;
-    struct buf headers; /* of every call to an engine */
+    struct buf headers; /* These lines go with every call to an engine. */
 
-    struct discovery *discovery; /* NULL unless the engines come from Dynamo */
+    struct discovery *discovery; /* This belongs to the discovery hooks, and is NULL without them. */
     struct engine **engines;
     size_t engine_count;
-    struct buf departed; /* struct engine *. They stay in memory, since their replicas live as long as the scheduler */
-    struct rank_state **ranks; /* by the id of their replica */
+    engine_list departed;      /* These have left, and may be added again. */
+    struct rank_state **ranks; /* These are indexed by the id of their replica. */
 
     /* What holds for every known engine that speaks a route, and so wherever a request may land. */
     struct route_support {
-        const struct engine_kind *kind; /* NULL if they differ, or are of no known kind */
+        const struct engine_kind *kind; /* It is NULL if they differ, or are of no known kind. */
         const char *uncuttable;
         bool default_limit_unknown;
     } support[LANE_COUNT];
 
-    struct fleet_weights *weights;
+    const struct fleet_weights *weights;
 
     struct worker *disk;
     char *state_path;
@@ -51,38 +50,54 @@ struct fleet {
     bool stopped_cleanly;
     struct fleet_saving {
         uint32_t queued, queued_for_sync;
-        bool again; /* once the queued ones are done */
+        bool again; /* Another save is due once the queued ones are done. */
         char *problem;
         void (*done)(void *arg), *arg;
     } saving;
 };
 
-/* Locks the state folder, and reads the state. The scheduler's waves go on from the saved number. */
-struct fleet *fleet_new(struct event_base *base, struct sched *sched, const struct fleet_options *options,
-                        const char *state_dir, const struct fleet_events *events, void *arg, struct error *error);
-
-/* The header lines of every call to an engine. */
-void fleet_put_headers(const struct fleet_options *options, struct buf *lines);
-
-/* With `save`, it first saves the state as that of a clean stop. */
-void fleet_free(struct fleet *fleet, bool save);
+/* NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared here. The body must not add or drop an engine. */
+#define FOR_EACH_ENGINE(item, fleet)                          \
+    for (struct engine **item##_at = (fleet)->engines, *item; \
+         item##_at && item##_at < (fleet)->engines + (fleet)->engine_count && (item = *item##_at); item##_at++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline struct rank_state *fleet_rank(const struct fleet *fleet, const struct replica *replica)
 {
     return fleet->ranks[replica->id];
 }
 
-/* By URL, without its options. NULL if it is not in the fleet, or is leaving. */
+static inline void fleet_changed(const struct fleet *fleet)
+{
+    fleet->events->changed(fleet->arg);
+}
+
+static inline void fleet_evict(const struct engine *engine, const char *why)
+{
+    engine->fleet->events->evict(engine->fleet->arg, engine, why);
+}
+
+/* What keeps the fleet from being known in full, or NULL. */
+static inline const char *fleet_discovery_problem(const struct fleet *fleet)
+{
+    return fleet->discovery ? fleet->options.discovery->problem(fleet) : NULL;
+}
+
+/* Adds the header lines of every call to an engine. */
+void fleet_put_headers(const struct fleet_options *options, struct buf *lines);
+
+/* The index of the engine that has this URL, or `count`. */
+size_t engines_index(struct engine *const *engines, size_t count, const char *url);
+
+/* Finds an engine by its URL, with or without options. NULL if it is not in the fleet, or is leaving. */
 struct engine *fleet_find(const struct fleet *fleet, struct str url);
 
-/* Loopback, the hosts of the configured engines, and TAILGATE_ALLOWED_HOSTS. */
+/* An engine may be on loopback, on the host of a configured engine, or within TAILGATE_ALLOWED_HOSTS. */
 bool fleet_allows(const struct fleet *fleet, const char *host, struct error *error);
 
-/* `entry` has been checked. An engine that is there already takes its options, and is no longer drained. */
-struct engine *fleet_add(struct fleet *fleet, struct str entry);
-
-/* It takes nothing more, and leaves the fleet once its calls have ended. */
+/* The engine takes nothing more. It is dropped from the fleet once its calls have ended and nobody holds it. */
 void fleet_retire(struct engine *engine);
+void fleet_drop(struct engine *engine);
 
 /* False only if every engine is known, and none speaks the route. */
 bool fleet_may_serve(const struct fleet *fleet, enum route route);
@@ -90,21 +105,8 @@ bool fleet_may_serve(const struct fleet *fleet, enum route route);
 /* Says, engine by engine, why none takes requests on this route. */
 void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out);
 
-/* Writes and syncs the state file off the loop. A failure is logged, and shown in the status. */
-void fleet_save(struct fleet *fleet);
-
-/*
- * For a sync, whose change a restart must not miss: if the file cannot be written, the next start doubts every engine.
- * One caller waits at a time. A NULL `done` ends the wait, and saves nothing.
- */
-void fleet_journal(struct fleet *fleet, void (*done)(void *arg), void *arg);
-
-/* For the engines. */
-void fleet_add_rank(struct fleet *fleet, struct rank_state *rank);
-void fleet_drop(struct engine *engine);
+/* Works out `support` anew. */
 void fleet_survey(struct fleet *fleet);
-void fleet_changed(struct fleet *fleet);
+
+/* Hands the figures of a poll to the scheduler and the trace. */
 void fleet_report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls);
-void fleet_evict(struct engine *engine, const char *why);
-void fleet_version_observed(struct fleet *fleet, const char *version);
-void fleet_forget_version(struct fleet *fleet);

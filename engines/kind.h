@@ -37,7 +37,10 @@ struct sync_calls {
 
     /* Whether a reply with status 400 shows that a load failed before it wrote any weights. */
     bool (*failed_before_loading)(const struct engine *engine, struct str json);
-    bool pauses_only_to_freeze; /* An update waits for it to be idle, so only requests that stay need a pause. */
+    bool may_take_unique_id;       /* Some of its releases join a collective by NCCL's unique id. */
+    bool limits_unpacked_dtypes;   /* It receives only some dtypes unless they are packed. */
+    bool answers_before_receiving; /* It answers for a bucket once the broadcast is queued. */
+    bool pauses_only_to_freeze;    /* An update waits for it to be idle, so only requests that stay need a pause. */
 };
 
 struct engine_kind {

@@ -6,7 +6,6 @@
 #include "engines/prober.h"
 
 #include "base/log.h"
-#include "engines/aborts.h"
 #include "engines/fleet.h"
 #include "engines/weights.h"
 
@@ -15,10 +14,10 @@
 #define MISSES_TO_DIE 3
 #define PROMPT_CLOSE_NS (5 * MILLISECOND)
 #define PROMPT_CLOSES_HEEDED 8
-#define UNWATCHED_NS SECOND /* well before an idle connection, whose end would show a restart, is closed */
-#define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info lists the installed packages the first time */
+#define UNWATCHED_NS SECOND /* This is well before an idle connection, whose end would show a restart, is closed. */
+#define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info is slow the first time, when it lists the installed packages. */
 
-/* Two more bits of the missing routes, for a description in which a route failed. */
+/* These two bits of `missing_routes` are for a description in which a route failed. */
 #define DESCRIBING_AGAIN (1U << 30)
 #define PARTLY_DESCRIBED (1U << 31)
 
@@ -60,7 +59,7 @@ static void missed(struct engine *engine, enum sequence_outcome outcome, const c
         set_health(engine, HEALTH_DEAD, problem);
         prober->described = false;
         weights_on_death(engine, outcome == SEQUENCE_PORT_CLOSED);
-        if (engine->source == ENGINE_RECALLED && !engine->retired) /* it belonged to a run that is over */
+        if (engine->source == ENGINE_RECALLED && !engine->retired) /* It belonged to a run that is over. */
             fleet_retire(engine);
     } else if (engine->health == HEALTH_DETECTING) {
         mem_replace(&engine->problem, problem);
@@ -70,21 +69,12 @@ static void missed(struct engine *engine, enum sequence_outcome outcome, const c
 /* A pause of ours can outlive its sync: its reply was lost and it landed after the resume, or the resume failed. */
 static void end_stray_pause(struct engine *engine)
 {
-    if (!engine->seen.paused && clock_now() >= engine->weights->stray_pause_ns)
-        engine->weights->stray_pause_ns = 0;
-    bool ours = engine->weights->paused_by_us || engine->weights->stray_pause_ns;
+    const struct weights *weights = engine->weights;
     const struct sync_calls *calls = engine->capabilities.kind->sync;
-    if (!ours || engine->weights->in_doubt || engine->seen.asleep || !calls || !calls->resume)
+    if (engine->health != HEALTH_PAUSED || !(weights->paused_by_us || weights->stray_pause_ns) || weights->in_doubt ||
+        !calls || !calls->resume || engine->unawaited.count)
         return;
-    if (!engine->seen.paused && engine->weights->paused_by_us) {
-        engine->weights->paused_by_us = false;
-        fleet_save(engine->fleet);
-    } else if (engine->seen.paused && !engine->errands.count) {
-        struct admin_message call = {0};
-        buf_add_text(&call.target, calls->resume->target);
-        buf_add_text(&call.body, calls->resume->body);
-        engine_send(engine, call);
-    }
+    admin_call_unawaited(engine, str_from(calls->resume->target), str_from(calls->resume->body), RESEND_FREELY, NULL);
 }
 
 static void answered(struct engine *engine)
@@ -100,7 +90,7 @@ static void answered(struct engine *engine)
         engine->source = ENGINE_ADDED;
 }
 
-static void conclude(void *arg, enum sequence_outcome outcome, const char *problem)
+static void end_probe(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
@@ -133,7 +123,7 @@ static void poll_engine(struct engine *engine)
     for (uint32_t i = 0; i < engine->rank_count; i++)
         engine->ranks[i]->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
     sequence_run(&engine->prober.sequence, engine->capabilities.kind->poll, NULL, &engine->prober.missing_routes,
-                 options_of(engine)->probe_timeout_ns, conclude, engine);
+                 options_of(engine)->probe_timeout_ns, end_probe, engine);
 }
 
 static void on_identified(void *arg, enum sequence_outcome outcome, const char *problem);
@@ -142,7 +132,7 @@ static void on_described(void *arg, enum sequence_outcome outcome, const char *p
 {
     struct engine *engine = arg;
     if (outcome != SEQUENCE_DONE) {
-        conclude(engine, outcome, problem);
+        end_probe(engine, outcome, problem);
         return;
     }
     bool has_gaps = engine->prober.sequence.passed_over || engine->found.config_withheld;
@@ -152,6 +142,7 @@ static void on_described(void *arg, enum sequence_outcome outcome, const char *p
         return;
     }
     engine_adopt_capabilities(engine);
+    fleet_survey(engine->fleet);
     engine->prober.described = true;
     engine->prober.missing_routes = has_gaps ? PARTLY_DESCRIBED : 0;
     poll_engine(engine);
@@ -161,7 +152,7 @@ static void on_identified(void *arg, enum sequence_outcome outcome, const char *
 {
     struct engine *engine = arg;
     if (outcome != SEQUENCE_DONE) {
-        conclude(engine, outcome, problem);
+        end_probe(engine, outcome, problem);
         return;
     }
     if (!engine->found.kind)
@@ -199,14 +190,15 @@ static void on_deadline(void *arg)
 {
     struct engine *engine = arg;
     struct prober *prober = &engine->prober;
-    if (engine->retired && !engine_in_flight(engine) && !engine->refs && !prober->waiters.count) {
+    if (engine->retired && !engine_in_flight(engine) && !engine->refs) {
+        prober_stop(engine);
         fleet_drop(engine);
         return;
     }
     uint64_t now = clock_now(), interval = options_of(engine)->poll_interval_ns;
     uint64_t passed = (now - prober->due_ns) / interval, deadline = prober->due_ns + passed * interval;
     prober->due_ns = deadline + interval;
-    if (!prober->staggered) /* or a large fleet's polls would all fall into one turn of the loop */
+    if (!prober->staggered) /* Otherwise a large fleet's polls would all fall into one turn of the loop. */
         prober->due_ns -= engine->ranks[0]->replica->id * 13 % 32 * (interval / 40);
     prober->staggered = true;
     timer_at(&prober->timer, prober->due_ns);
@@ -219,20 +211,19 @@ static void on_deadline(void *arg)
 
 void prober_suspect(struct engine *engine)
 {
-    engine->weights->lost_contact = true;
+    weights_on_lost_contact(engine);
     if (engine->suspect || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING ||
         !engine->prober.timer.due_ns)
         return;
     engine->suspect = true;
     engine_publish(engine);
     if (!engine->weights->updating)
-        probe(engine, 0); /* one that began earlier proves nothing */
+        probe(engine, 0); /* A probe that began earlier proves nothing. */
 }
 
-void prober_suspect_if_unwatched(struct engine *engine)
+bool prober_is_unwatched(const struct engine *engine)
 {
-    if (engine->weights->updating && clock_now() > engine->heard_ns + UNWATCHED_NS)
-        prober_suspect(engine);
+    return engine->weights->updating && clock_now() > engine->heard_ns + UNWATCHED_NS;
 }
 
 /* Only once there is a version to lose is this worth a probe. A server that closes after every reply is no news. */
@@ -263,13 +254,13 @@ void prober_stop(struct engine *engine)
 
 void prober_refresh(struct engine *engine)
 {
-    if (!engine->prober.sequence.step && !engine->weights->updating)
+    if (engine->prober.timer.due_ns && !engine->prober.sequence.step && !engine->weights->updating)
         probe(engine, 0);
 }
 
 void prober_await(struct probe_waiter *waiter, struct engine *engine, void (*done)(void *arg), void *arg)
 {
-    *waiter = (struct probe_waiter){.engine = engine, .since_ns = clock_now(), .done = done, .arg = arg};
+    *waiter = (struct probe_waiter){.engine = engine_ref(engine), .since_ns = clock_now(), .done = done, .arg = arg};
     list_append(&engine->prober.waiters, &waiter->link);
     prober_refresh(engine);
 }
@@ -284,12 +275,27 @@ void prober_fill_gaps(struct engine *engine)
 
 void prober_cancel(struct probe_waiter *waiter)
 {
-    if (waiter->engine)
-        list_remove(&waiter->engine->prober.waiters, &waiter->link);
+    if (!waiter->engine)
+        return;
+    list_remove(&waiter->engine->prober.waiters, &waiter->link);
+    engine_unref(waiter->engine);
     waiter->engine = NULL;
 }
 
 void prober_interrupt(struct engine *engine)
 {
     sequence_stop(&engine->prober.sequence);
+}
+
+void prober_start_over(struct engine *engine, bool process_gone)
+{
+    engine->health = HEALTH_DETECTING;
+    engine->prober.described = false;
+    weights_on_death(engine, process_gone);
+}
+
+void prober_assume_paused(struct engine *engine, bool paused)
+{
+    prober_interrupt(engine); /* A probe that is under way may have seen the engine as it was. */
+    engine->health = paused ? HEALTH_PAUSED : HEALTH_ALIVE;
 }

@@ -1,132 +1,194 @@
 #include "engines/weights.h"
 
 #include "base/log.h"
-#include "engines/fleet.h"
+#include "engines/fleet_state.h"
+
+#include <stdlib.h>
 
 #define REMEDY "; POST /tailgate/v1/sync brings it back"
-#define REQUIRED_BY_LOSS 2      /* a value of the option require_sync, after off and on */
 #define START_SPREAD_SECONDS 10 /* The API processes of one engine start within this of each other. */
+
+/* These two are the only places where the const comes off. Both structs were allocated here. */
+static struct weights *own(const struct engine *engine)
+{
+    return (struct weights *)engine->weights;
+}
+
+static struct fleet_weights *own_fleet(const struct fleet *fleet)
+{
+    return (struct fleet_weights *)fleet->weights;
+}
+
+const struct weights *engine_weights_new(void)
+{
+    struct weights *weights = mem_zalloc(sizeof *weights);
+    weights->lost_contact = weights->was_dead = true;
+    return weights;
+}
+
+void engine_weights_free(const struct weights *weights)
+{
+    free(weights->version);
+    free(weights->stamp);
+    free(weights->group.name);
+    free((void *)weights);
+}
+
+const struct fleet_weights *fleet_weights_new(void)
+{
+    struct fleet_weights *weights = mem_zalloc(sizeof *weights);
+    weights->version = mem_strdup(FIRST_VERSION);
+    return weights;
+}
+
+void fleet_weights_free(const struct fleet_weights *weights)
+{
+    free(weights->version);
+    free(weights->checkpoint.path);
+    free((void *)weights);
+}
+
+const char *engine_version(const struct engine *engine)
+{
+    if (engine->weights->fence)
+        return NULL;
+    return engine->weights->version ? engine->weights->version : FIRST_VERSION;
+}
+
+bool weights_await_first_update(const struct fleet *fleet)
+{
+    return !fleet->weights->managed && (fleet->weights->lost || fleet->options.require_sync);
+}
 
 static bool same(const char *a, const char *b)
 {
     return a && b && strcmp(a, b) == 0;
 }
 
-/* The version that someone gave the engine, or NULL.  */
-static const char *own_label(const struct engine *engine)
+/* Sets the fence from what is known without a probe. */
+static void judge(struct engine *engine)
 {
-    const char *stamp = engine->seen.stamp;
-    bool labelled = engine->capabilities.kind && engine->capabilities.kind->stamp_is_label && *stamp &&
-                    !same(stamp, ENGINE_FIRST_LABEL);
-    return labelled ? stamp : NULL;
-}
-
-bool weights_label_is_per_process(const struct engine *engine)
-{
-    return engine->capabilities.kind == &kind_sglang && engine->capabilities.api_processes > 1;
-}
-
-const char *weights_label_route(const struct engine *engine)
-{
-    if (engine->capabilities.kind != &kind_sglang)
-        return "/weight_info";
-    return weights_label_is_per_process(engine) && engine_can(engine, CAN_SHARE_LABEL) ? "/server_info" : "/model_info";
-}
-
-/* Where the processes disagree, only the scheduler's label counts. An engine with none is one that shows no label. */
-void weights_see_label(struct engine *engine, struct str json)
-{
-    if (weights_label_is_per_process(engine))
-        json = json_first(json_get(json, "internal_states"));
-    engine_see_stamp(engine, json_get(json, "weight_version"));
-}
-
-void weights_see_start(struct engine *engine, double unix_time)
-{
-    if (unix_time <= engine->weights->latest_start)
-        return;
-    bool restarted =
-        engine->weights->first_met > 0 &&
-        (unix_time >= engine->weights->first_met || unix_time > engine->weights->latest_start + START_SPREAD_SECONDS);
-    if (restarted)
-        weights_on_death(engine, false);
-    if (restarted || engine->weights->first_met <= 0)
-        engine->weights->first_met = clock_to_unix(clock_now());
-    engine->weights->latest_start = unix_time;
-}
-
-void weights_lose(struct fleet *fleet)
-{
-    fleet->options.require_sync = REQUIRED_BY_LOSS;
-    fleet->weights->managed = fleet->weights->may_be_new_run = false;
-    mem_replace(&fleet->weights->version, FIRST_VERSION);
-    mem_replace(&fleet->weights->path, NULL);
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        fleet->engines[i]->weights->in_doubt = fleet->engines[i]->weights->left_open =
-            fleet->engines[i]->weights->paused_by_us = true;
-}
-
-bool weights_are_lost(const struct fleet *fleet)
-{
-    return !fleet->weights->managed && fleet->options.require_sync == REQUIRED_BY_LOSS;
-}
-
-void weights_judge(struct engine *engine)
-{
-    const struct fleet *fleet = engine->fleet;
-    bool was_fenced = engine->weights->fence != NULL;
-    engine->weights->fence = NULL;
-    if (engine->weights->in_doubt)
-        engine->weights->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
-    else if (weights_are_lost(fleet))
-        engine->weights->fence =
-            "a sync could not be saved before the restart, so the fleet's version is not known" REMEDY;
-    else if (!fleet->weights->managed && fleet->options.require_sync)
-        engine->weights->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
-    else if (fleet->weights->managed && !engine->weights->observed && !engine->weights->outgoing &&
-             !same(engine->weights->version, fleet->weights->version))
-        engine->weights->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
-    if (engine->weights->fence && !was_fenced) {
-        log_warn("%s is fenced: %s", engine->url, engine->weights->fence);
+    const struct fleet_weights *fleet = engine->fleet->weights;
+    struct weights *weights = own(engine);
+    bool was_fenced = weights->fence != NULL;
+    weights->fence = NULL;
+    if (weights->in_doubt)
+        weights->fence = "an update of its weights did not finish, so they may be half-loaded" REMEDY;
+    else if (fleet->lost && !fleet->managed)
+        weights->fence = "a sync could not be saved before the restart, so the fleet's version is not known" REMEDY;
+    else if (weights_await_first_update(engine->fleet))
+        weights->fence = "TAILGATE_REQUIRE_SYNC is on, and no sync has committed yet";
+    else if (fleet->managed && !weights->observed && !weights->outgoing && !same(weights->version, fleet->version))
+        weights->fence = "it is not known to hold the fleet's version, as after a restart" REMEDY;
+    if (weights->fence && !was_fenced) {
+        log_warn("%s is fenced: %s", engine->url, weights->fence);
         fleet_evict(engine, "the engine's weights may be stale");
     }
 }
 
+static void forget_fleet_version(struct fleet_weights *fleet)
+{
+    fleet->managed = fleet->may_be_new_run = fleet->version_counted = false;
+    mem_replace(&fleet->version, FIRST_VERSION);
+    mem_replace(&fleet->checkpoint.path, NULL);
+}
+
+void weights_on_restored(struct engine *engine, const struct weights *saved)
+{
+    struct weights *weights = own(engine);
+    mem_replace(&weights->version, saved->version);
+    mem_replace(&weights->stamp, saved->stamp);
+    weights->stray_pause_ns = saved->stray_pause_ns;
+    weights->in_doubt = saved->in_doubt;
+    weights->left_open = saved->left_open;
+    weights->paused_by_us = saved->paused_by_us;
+}
+
+static void set_checkpoint(struct fleet_weights *fleet, struct checkpoint checkpoint)
+{
+    checkpoint.path = checkpoint.path ? mem_strdup(checkpoint.path) : NULL;
+    free(fleet->checkpoint.path);
+    fleet->checkpoint = checkpoint;
+}
+
+void weights_on_fleet_restored(struct fleet *fleet, const struct fleet_weights *saved, bool stopped_cleanly)
+{
+    struct fleet_weights *weights = own_fleet(fleet);
+    mem_replace(&weights->version, saved->version);
+    set_checkpoint(weights, saved->checkpoint);
+    weights->version_counted = saved->version_counted;
+    weights->managed = true;
+    weights->may_be_new_run = stopped_cleanly;
+}
+
+void weights_on_state_lost(struct fleet *fleet)
+{
+    forget_fleet_version(own_fleet(fleet));
+    own_fleet(fleet)->lost = true;
+    FOR_EACH_ENGINE (engine, fleet)
+        own(engine)->in_doubt = own(engine)->left_open = own(engine)->paused_by_us = true;
+}
+
+void weights_on_admitted(struct engine *engine)
+{
+    if (!engine->weights->updating) /* It is in doubt only for the update, whose end judges it. */
+        judge(engine);
+}
+
+/* The version that someone gave the engine, or NULL. */
+static const char *own_label(const struct engine *engine)
+{
+    const struct engine_kind *kind = engine->capabilities.kind;
+    const char *stamp = engine->seen.stamp;
+    return kind && kind->stamp_is_label && *stamp && !same(stamp, ENGINE_FIRST_LABEL) ? stamp : NULL;
+}
+
+/* An unmanaged fleet's version is the latest that an engine has reported. */
+static void follow_label(struct fleet *fleet, const char *version)
+{
+    if (fleet->weights->managed || same(version, fleet->weights->version))
+        return;
+    mem_replace(&own_fleet(fleet)->version, version);
+    /* A poll sees the change late. A wave that began since the last poll is already the new version's. */
+    const struct wave *current = fleet->sched->waves.current;
+    if (current && current->stats.began_ns + fleet->options.poll_interval_ns < clock_now())
+        waves_boundary(&fleet->sched->waves);
+}
+
 static void set_version(struct engine *engine, const char *version, bool observed)
 {
-    bool moved = observed && !same(version, engine->weights->version);
-    mem_replace(&engine->weights->version, version);
-    mem_replace(&engine->weights->stamp, version ? engine->seen.stamp : NULL);
-    engine->weights->observed = observed;
-    engine->weights->outgoing = false;
+    struct weights *weights = own(engine);
+    bool moved = observed && !same(version, weights->version);
+    mem_replace(&weights->version, version);
+    mem_replace(&weights->stamp, version ? engine->seen.stamp : NULL);
+    weights->observed = observed;
+    weights->outgoing = false;
     if (moved) {
         log_info("%s reports version %s", engine->url, version);
-        fleet_version_observed(engine->fleet, version);
+        follow_label(engine->fleet, version);
     }
 }
 
-static bool is_unchanged(const struct engine *engine)
+static bool is_unchanged(const struct weights *weights, const char *stamp)
 {
-    const char *stamp = engine->seen.stamp, *known = engine->weights->stamp;
-    if (!*stamp) /* it has none, or the call that shows it failed */
-        return !engine->weights->was_dead && !(engine->weights->lost_contact && known && *known);
-    /* An operator may have vouched for one with no label, and a new process has none either. */
-    bool proves_nothing =
-        same(stamp, ENGINE_FIRST_LABEL) && engine->weights->version && !same(engine->weights->version, FIRST_VERSION);
-    return same(stamp, known) && !(proves_nothing && engine->weights->lost_contact);
+    if (!*stamp) /* The engine has no stamp, or the call that shows it failed. */
+        return !weights->was_dead && !(weights->lost_contact && weights->stamp && *weights->stamp);
+    /* An operator may have vouched for an engine with no label, and a new process has none either. */
+    bool proves_nothing = same(stamp, ENGINE_FIRST_LABEL) && weights->version && !same(weights->version, FIRST_VERSION);
+    return same(stamp, weights->stamp) && !(proves_nothing && weights->lost_contact);
 }
 
 static void judge_stamp(struct engine *engine)
 {
+    const struct weights *weights = engine->weights;
     const char *label = own_label(engine);
-    if (is_unchanged(engine))
+    if (is_unchanged(weights, engine->seen.stamp))
         return;
-    if (engine->weights->lost_contact || !label)
-        engine->weights->group.layout = 0;
-    if (same(label, engine->fleet->weights->version)) /* it was restarted with the right weights, and says so */
+    if (weights->lost_contact || !label)
+        weights_on_group_broken(engine);
+    if (same(label, engine->fleet->weights->version)) /* It was restarted with the right weights, and says so. */
         set_version(engine, label, false);
-    else if (label && !engine->weights->lost_contact &&
-             !engine->weights->fence) /* the same process, updated around us */
+    else if (label && !weights->lost_contact && !weights->fence) /* The same process was updated around us. */
         set_version(engine, label, true);
     else
         set_version(engine, NULL, false);
@@ -138,106 +200,225 @@ static void judge_stamp(struct engine *engine)
  */
 static void begin_anew_if_all_are_new(struct fleet *fleet)
 {
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
+    FOR_EACH_ENGINE (engine, fleet) {
         if (engine->health == HEALTH_DETECTING || (engine->health == HEALTH_DEAD && engine->weights->version))
             return;
-        fleet->weights->may_be_new_run &= !engine->weights->version;
+        own_fleet(fleet)->may_be_new_run &= !engine->weights->version;
     }
     if (!fleet->weights->may_be_new_run)
         return;
     log_warn("no engine holds version %s any more, so this is taken as a new run, at version " FIRST_VERSION,
              fleet->weights->version);
-    fleet_forget_version(fleet);
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        struct engine *engine = fleet->engines[i];
+    forget_fleet_version(own_fleet(fleet));
+    fleet_save(fleet);
+    FOR_EACH_ENGINE (engine, fleet) {
         set_version(engine, own_label(engine), own_label(engine) != NULL);
-        weights_judge(engine);
+        judge(engine);
         engine_publish(engine);
+    }
+}
+
+/* The start of one of its API processes shows a restart of an engine whose label does not. */
+static void see_start(struct engine *engine, double unix_time)
+{
+    struct weights *weights = own(engine);
+    if (unix_time <= weights->latest_start)
+        return;
+    bool restarted = weights->first_met > 0 &&
+                     (unix_time >= weights->first_met || unix_time > weights->latest_start + START_SPREAD_SECONDS);
+    if (restarted)
+        weights_on_death(engine, false);
+    if (restarted || weights->first_met <= 0)
+        weights->first_met = clock_to_unix(clock_now());
+    weights->latest_start = unix_time;
+}
+
+static void note_pause_ended(struct engine *engine)
+{
+    struct weights *weights = own(engine);
+    if (clock_now() >= weights->stray_pause_ns)
+        weights->stray_pause_ns = 0;
+    if (weights->paused_by_us && !weights->in_doubt && !engine->seen.asleep) {
+        weights->paused_by_us = false;
+        fleet_save(engine->fleet);
     }
 }
 
 void weights_on_poll(struct engine *engine)
 {
+    struct weights *weights = own(engine);
+    struct fleet_weights *fleet = own_fleet(engine->fleet);
+    see_start(engine, engine->seen.process_started);
     /* If only the call for the label failed, the label that comes next must not look like a new one. */
     if (*engine->seen.stamp || !engine->capabilities.kind || !engine->capabilities.kind->stamp_is_label)
-        memcpy(engine->weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
-    const char *label = engine->weights->in_doubt ? NULL : own_label(engine); /* or it may be of a sync that failed */
-    bool vouched_for =
-        engine->weights->version && !same(label, engine->weights->version) && same(label, engine->weights->stamp);
-    if (engine->fleet->weights->managed)
+        memcpy(weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    const char *label = weights->in_doubt ? NULL : own_label(engine); /* A failed update may have set the label. */
+    bool vouched_for = weights->version && !same(label, weights->version) && same(label, weights->stamp);
+    if (fleet->managed)
         judge_stamp(engine);
     else if (!vouched_for)
         set_version(engine, label, label != NULL);
-    engine->weights->lost_contact = engine->weights->was_dead = false;
-    weights_judge(engine);
-    engine->fleet->weights->borne_out |= engine->fleet->weights->managed && !engine->weights->fence;
-    if (engine->fleet->weights->may_be_new_run)
+    weights->lost_contact = weights->was_dead = false;
+    judge(engine);
+    fleet->borne_out |= fleet->managed && !weights->fence;
+    if (fleet->may_be_new_run)
         begin_anew_if_all_are_new(engine->fleet);
+    if (!engine->seen.paused)
+        note_pause_ended(engine);
+}
+
+void weights_on_lost_contact(struct engine *engine)
+{
+    own(engine)->lost_contact = true;
 }
 
 void weights_on_death(struct engine *engine, bool process_gone)
 {
-    engine->weights->lost_contact = engine->weights->was_dead = true;
-    engine->weights->group.layout = 0;
-    if (process_gone && engine->weights->in_doubt) {
-        engine->weights->in_doubt = engine->weights->left_open = engine->weights->paused_by_us = false;
+    struct weights *weights = own(engine);
+    weights->lost_contact = weights->was_dead = true;
+    weights_on_group_broken(engine);
+    if (process_gone && weights->in_doubt) {
+        weights->in_doubt = weights->left_open = weights->paused_by_us = false;
         set_version(engine, NULL, false);
         fleet_save(engine->fleet);
     }
 }
 
-void weights_commit(struct engine *engine, const char *version)
+void weights_on_vouched_for(struct engine *engine)
 {
-    set_version(engine, version, false);
-    memcpy(engine->weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
-    engine->weights->in_doubt = engine->weights->left_open = engine->weights->was_dead = false;
-    engine->weights->lost_contact = engine->suspect;
-}
-
-void weights_vouch(struct engine *engine)
-{
-    /* Otherwise its version is the one that it reports. The label of one in doubt may be that of a sync that failed. */
-    if (engine->fleet->weights->managed ||
-        (engine->weights->in_doubt && !same(engine->weights->last_stamp, engine->fleet->weights->version))) {
-        mem_replace(&engine->weights->version, engine->fleet->weights->version);
-        mem_replace(&engine->weights->stamp, engine->weights->last_stamp);
-        engine->weights->observed = false;
+    struct weights *weights = own(engine);
+    const struct fleet_weights *fleet = engine->fleet->weights;
+    /* In an unmanaged fleet its version is the one that it reports, unless a failed update may have set that label. */
+    if (fleet->managed || (weights->in_doubt && !same(weights->last_stamp, fleet->version))) {
+        mem_replace(&weights->version, fleet->version);
+        mem_replace(&weights->stamp, weights->last_stamp);
+        weights->observed = false;
     }
-    engine->weights->in_doubt = false;
-    weights_judge(engine);
+    weights->in_doubt = false;
+    judge(engine);
 }
 
-void weights_keep_serving(struct engine *engine)
+struct leftovers weights_on_update_begun(struct engine *engine)
 {
-    if (!engine->weights->version)
-        mem_replace(&engine->weights->version, FIRST_VERSION);
-    mem_replace(&engine->weights->stamp, engine->weights->last_stamp);
-    engine->weights->outgoing = true;
+    struct weights *weights = own(engine);
+    bool forgotten = engine->fleet->weights->lost && !engine->fleet->weights->managed;
+    weights->left_open |= forgotten;
+    weights->paused_by_us |= engine->health == HEALTH_PAUSED && (weights->stray_pause_ns || forgotten);
+    struct leftovers before = {weights->in_doubt || forgotten, weights->left_open, weights->paused_by_us,
+                               weights->fence != NULL};
+    weights->updating = weights->in_doubt = true;
+    weights->failed_trial = false;
+    return before;
 }
 
-void weights_forget(struct engine *engine)
+/* The name of its version may be given to other weights later. */
+static void forget_version(struct engine *engine)
 {
-    mem_replace(&engine->weights->version, NULL); /* its name may be given to other weights later */
-    mem_replace(&engine->weights->stamp, engine->weights->last_stamp);
-    engine->weights->observed = engine->weights->outgoing = false;
+    struct weights *weights = own(engine);
+    mem_replace(&weights->version, NULL);
+    mem_replace(&weights->stamp, weights->last_stamp);
+    weights->observed = weights->outgoing = false;
+}
+
+static void end_update(struct engine *engine, bool left_behind)
+{
+    if (left_behind)
+        forget_version(engine);
+    judge(engine);
+    own(engine)->updating = false;
+}
+
+void weights_on_updated(struct engine *engine, const char *version)
+{
+    struct weights *weights = own(engine);
+    set_version(engine, version, false);
+    memcpy(weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
+    weights->in_doubt = weights->left_open = weights->was_dead = false;
+    weights->lost_contact = engine->suspect;
+    end_update(engine, false);
+}
+
+void weights_on_spared(struct engine *engine, struct leftovers before, bool left_behind)
+{
+    own(engine)->in_doubt = before.in_doubt;
+    own(engine)->left_open = before.left_open;
+    end_update(engine, left_behind);
+}
+
+void weights_on_update_failed(struct engine *engine, bool left_behind, bool was_trial)
+{
+    own(engine)->in_doubt = true;
+    own(engine)->failed_trial = was_trial;
+    weights_on_group_broken(engine);
+    end_update(engine, left_behind);
+}
+
+void weights_on_bracket(struct engine *engine, bool open)
+{
+    own(engine)->left_open = open;
+}
+
+bool weights_on_fleet_updated(struct fleet *fleet, const char *version, bool counted, struct checkpoint from)
+{
+    struct fleet_weights *weights = own_fleet(fleet);
+    const struct checkpoint *known = &weights->checkpoint;
+    /* A trainer's own update always brings other weights, even under the name of the last. */
+    bool advances = from.inferred || !weights->managed || !same(weights->version, version);
+    from.reused = same(known->path, from.path);
+    if (advances || (from.path && (!known->path || (known->inferred && !from.reused))))
+        set_checkpoint(weights, from);
+    if (advances)
+        weights->version_counted = counted;
+    mem_replace(&weights->version, version);
+    weights->managed = weights->borne_out = true;
+    weights->may_be_new_run = false;
+    return advances;
+}
+
+void weights_on_outgoing(struct engine *engine)
+{
+    struct weights *weights = own(engine);
+    if (!weights->version)
+        mem_replace(&weights->version, FIRST_VERSION);
+    mem_replace(&weights->stamp, weights->last_stamp);
+    weights->outgoing = true;
 }
 
 void weights_leave_behind(struct engine *engine)
 {
-    weights_forget(engine);
-    weights_judge(engine);
+    forget_version(engine);
+    judge(engine);
 }
 
-const char *engine_version(const struct engine *engine)
+void weights_leave_departed_behind(const struct fleet *fleet)
 {
-    if (engine->weights->fence)
-        return NULL;
-    return engine->weights->version ? engine->weights->version : FIRST_VERSION;
+    VEC_FOR_EACH (engine, &fleet->departed)
+        forget_version(*engine);
 }
 
-void weights_forget_departed(const struct fleet *fleet)
+void weights_claim_pause(struct engine *engine, bool ours)
 {
-    for (size_t i = 0; i < fleet->departed.len / sizeof(struct engine *); i++)
-        weights_forget(((struct engine **)fleet->departed.ptr)[i]);
+    own(engine)->paused_by_us = ours;
+}
+
+void weights_on_pause_unanswered(struct engine *engine, uint64_t until_ns)
+{
+    own(engine)->stray_pause_ns = until_ns;
+}
+
+void weights_on_trainer_pause(struct engine *engine)
+{
+    own(engine)->paused_by_us = false;
+    own(engine)->stray_pause_ns = 0;
+}
+
+void weights_on_group(struct engine *engine, const char *name, uint64_t layout)
+{
+    mem_replace(&own(engine)->group.name, name);
+    own(engine)->group.layout = layout;
+}
+
+void weights_on_group_broken(struct engine *engine)
+{
+    own(engine)->group.layout = 0;
 }

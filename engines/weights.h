@@ -1,7 +1,8 @@
 /*
- * Which weights each engine holds, and whether it may be stale.
+ * Which weights each engine holds, whether a pause on it is ours, and whether it is fenced because it may be stale.
+ * Other files see both structs as const, and report what happens to an engine through the events below.
  *
- * Until a sync commits, the fleet is unmanaged: an engine's version is whatever label it reports, and only a failed
+ * Until an update commits, the fleet is unmanaged: an engine's version is whatever label it reports, and only a failed
  * update fences it. Afterwards an engine serves only while it shows the stamp that it showed when its update ended.
  */
 #pragma once
@@ -14,63 +15,118 @@
 struct engine;
 struct fleet;
 
+/* What earlier updates have left behind on an engine. */
+struct leftovers {
+    bool in_doubt, left_open, paused_by_us, fenced;
+};
+
 struct weights {
-    char *version, *stamp;
-    bool in_doubt, left_open, paused_by_us, observed, updating, failed_trial, outgoing, lost_contact, was_dead;
-    const char *fence;
-    char last_stamp[STAMP_BYTES];
-    uint64_t stray_pause_ns;
-    double latest_start, first_met;
+    /* The state file keeps these. */
+    char *version;           /* It is NULL if the version is not known. */
+    char *stamp;             /* The engine showed this when `version` was committed. */
+    uint64_t stray_pause_ns; /* Until then, a pause is taken for one of ours that came late. */
+    bool in_doubt;           /* An update began, and did not end well. */
+    bool left_open;          /* An update may have been started on the engine, and not finished. */
+    bool paused_by_us;       /* If the engine is paused, it is for tailgate to resume it. */
+
+    bool observed;     /* The engine reported its version itself. */
+    bool updating;     /* An update has taken it out of routing, and it is not probed. */
+    bool failed_trial; /* It tried a bad checkpoint for the others, and may be caught up although it is in doubt. */
+    bool outgoing;     /* A rolling sync has yet to reach it, so it may go on serving the version before. */
+    bool lost_contact; /* It may have restarted since its stamp was last seen to be right. */
+    bool was_dead;     /* Contact was lost for so long that an engine with no stamp is taken to have restarted. */
+    const char *fence; /* This says why it may be stale. It is NULL if the engine may serve. */
+    char last_stamp[STAMP_BYTES]; /* The last probe that went through saw this. */
+    double latest_start;          /* This is when its youngest API process started, in Unix time. */
+    double first_met;             /* This is when one of its API processes first told that. */
+
+    /* The collective that it has joined, and not left. */
     struct membership {
-        char *name;
-        uint64_t layout;
+        char *name;      /* It is NULL if the engine is in none. */
+        uint64_t layout; /* It differs between groups of other members or packing, and is 0 if the group broke. */
     } group;
 };
 
-struct fleet_weights {
-    char *version, *path;
-    uint64_t path_mark;
-    bool version_counted, path_reused, borne_out, managed, may_be_new_run;
+/* Where a version of the weights can be loaded from again. */
+struct checkpoint {
+    char *path;    /* It is NULL unless the weights came from disk. */
+    uint64_t mark; /* It stands for the files there when they were loaded, and is 0 if this host cannot see them. */
+    bool reused;   /* The version before came from there too, so the next may overwrite it. */
+    bool inferred; /* The path was read from a trainer's own call, so a sync of the same version may name another. */
 };
 
-/* The saved state has missed a sync. Until the next commits, not even an engine that has restarted may serve. */
-void weights_lose(struct fleet *fleet);
-bool weights_are_lost(const struct fleet *fleet);
+struct fleet_weights {
+    char *version;
+    struct checkpoint checkpoint;
+    bool version_counted; /* The name of the version is ours, for a trainer's update that gave none. */
+    bool managed;         /* An update has committed. */
+    bool lost;            /* The state file missed an update, so no engine may serve until the next commits. */
+    bool borne_out;       /* Since start-up, an engine has been seen to hold the version. */
+    bool may_be_new_run;  /* The state was saved by a clean stop, and no engine has borne it out yet. */
+};
 
-/* Whether each of its API processes has a label of its own, which only the one that took an update has changed. */
-bool weights_label_is_per_process(const struct engine *engine);
+const struct weights *engine_weights_new(void);
+void engine_weights_free(const struct weights *weights);
+const struct fleet_weights *fleet_weights_new(void);
+void fleet_weights_free(const struct fleet_weights *weights);
 
-/* The route that shows an engine's label. The second function takes the stamp from its answer. */
-const char *weights_label_route(const struct engine *engine);
-void weights_see_label(struct engine *engine, struct str json);
+/* The version that the engine's replies are labelled with, or NULL if it is fenced. */
+const char *engine_version(const struct engine *engine);
 
-/* One of its API processes says when it started. That shows a restart of an engine whose label does not. */
-void weights_see_start(struct engine *engine, double unix_time);
+/* Whether no engine may serve until a first update has committed. */
+bool weights_await_first_update(const struct fleet *fleet);
 
-/* After a probe has succeeded. */
+/* These three come from the state file, at start-up. The first two copy the members that the file keeps. */
+void weights_on_restored(struct engine *engine, const struct weights *saved);
+void weights_on_fleet_restored(struct fleet *fleet, const struct fleet_weights *saved, bool stopped_cleanly);
+void weights_on_state_lost(struct fleet *fleet);
+
+/* The engine is in the fleet, for the first time or again. */
+void weights_on_admitted(struct engine *engine);
+
+/* A probe has succeeded, and engine->seen holds what it found. */
 void weights_on_poll(struct engine *engine);
+void weights_on_lost_contact(struct engine *engine);
 
 /* `process_gone` says that its port is closed, so whatever answers next is a new process. */
 void weights_on_death(struct engine *engine, bool process_gone);
 
-/* Sets the fence from what is known without a probe. */
-void weights_judge(struct engine *engine);
+/* An operator says that the engine holds the fleet's version. */
+void weights_on_vouched_for(struct engine *engine);
 
-/* An update has ended well, and engine->seen holds the new stamp. */
-void weights_commit(struct engine *engine, const char *version);
+/* An update takes the engine out of routing, and its weights are in doubt from here on. */
+struct leftovers weights_on_update_begun(struct engine *engine);
 
-/* An operator says that it holds the fleet's version. */
-void weights_vouch(struct engine *engine);
+/* One of these three ends the update. For the first, engine->seen holds the new stamp. */
+void weights_on_updated(struct engine *engine, const char *version);
+void weights_on_spared(struct engine *engine, struct leftovers before, bool left_behind);
+void weights_on_update_failed(struct engine *engine, bool left_behind, bool was_trial);
 
-/* The fleet is about to move on. It serves the weights that it has until a rolling sync reaches it, or not at all. */
-void weights_keep_serving(struct engine *engine);
+/* The engine's own bracket around an update may be open from here on, or is known to be closed. */
+void weights_on_bracket(struct engine *engine, bool open);
+
+/*
+ * An update has committed `version`. Returns whether that is a new one. If so, each engine of the fleet that is not
+ * updating must be told one of the two events after this. The member `reused` of `from` is not read.
+ */
+bool weights_on_fleet_updated(struct fleet *fleet, const char *version, bool counted, struct checkpoint from);
+void weights_on_outgoing(struct engine *engine);
 void weights_leave_behind(struct engine *engine);
 
-/* Likewise, for one that is out of the fleet. It is judged if it returns. */
-void weights_forget(struct engine *engine);
+/* The engines that have left the fleet lack its version, should they be added again. */
+void weights_leave_departed_behind(const struct fleet *fleet);
 
-/* What its replies are labelled with; NULL if it is fenced. */
-const char *engine_version(const struct engine *engine);
+/* A pause on the engine is ours to end from here on, or no longer is. */
+void weights_claim_pause(struct engine *engine, bool ours);
 
-/* When the version moves on: engines that have left the fleet may be added again. */
-void weights_forget_departed(const struct fleet *fleet);
+/* A pause of ours has got no answer, and may take effect at any time until `until_ns`. */
+void weights_on_pause_unanswered(struct engine *engine, uint64_t until_ns);
+
+/* A trainer has paused the engine, so the probes must not resume it. */
+void weights_on_trainer_pause(struct engine *engine);
+
+/* The engine may be in the group `name` from here on; in none if that is NULL. A `layout` of 0 says that it broke. */
+void weights_on_group(struct engine *engine, const char *name, uint64_t layout);
+
+/* Whatever group the engine is in cannot be used again. */
+void weights_on_group_broken(struct engine *engine);

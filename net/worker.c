@@ -15,7 +15,6 @@ struct task {
     struct worker *worker;
     struct task_type type;
     void *job, *owner;
-    void (*plain_done)(void *arg);
     struct task **handle;
     bool begun; /* guarded by the worker's lock */
 };
@@ -61,8 +60,6 @@ static void task_end(struct task *task)
     if (task->handle)
         *task->handle = NULL;
     task->worker->unreported--;
-    if (task->plain_done)
-        task->plain_done(task->job);
     if (task->type.done)
         task->type.done(task->owner, task->job);
     if (task->type.free && !task->type.done_keeps_job)
@@ -152,12 +149,4 @@ void task_cancel(struct task **handle)
     pthread_mutex_unlock(&task->worker->lock);
     if (skipped)
         task_end(task);
-}
-
-void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
-{
-    struct task *task;
-    task_start(&task, worker, &(struct task_type){.work = work}, arg, NULL);
-    task->handle = NULL;
-    task->plain_done = done;
 }

@@ -32,6 +32,3 @@ void task_start(struct task **handle, struct worker *worker, const struct task_t
  * skipped and its job is freed at once. Work that has begun runs to its end, and its job is freed then.
  */
 void task_cancel(struct task **handle);
-
-/* To be replaced by task_start(). */
-void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg);

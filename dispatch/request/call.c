@@ -77,7 +77,8 @@ void call_abort_again(struct call *call)
     if (now - call->abort_sent_ns >= ABORT_MISSED_NS)
         engine_abort_missed(engine);
     call->abort_ignored = call->sample->aborted && now - call->abort_sent_ns >= ABORT_IGNORED_NS;
-    if (engine->errands.count <= engine_in_flight(engine) || now == call->abort_sent_ns) /* Aborts are not piling up. */
+    if (engine->unawaited.count <= engine_in_flight(engine) ||
+        now == call->abort_sent_ns) /* Aborts are not piling up. */
         abort_by_id(call);
 }
 

@@ -3,8 +3,9 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "dispatch/routes/routes.h"
+#include "engines/fleet_state.h"
 #include "engines/prober.h"
-#include "engines/weights.h"
+#include "engines/roster.h"
 
 #include <stdlib.h>
 
@@ -33,26 +34,28 @@ struct engine *replicas_add(struct daemon *daemon, struct http_exchange *exchang
 }
 
 /* The operator names the version, so that a call which is late, or repeated, cannot vouch for the next. */
-static bool unfence(struct engine *engine, struct str body, struct http_exchange *exchange)
+static bool unfence(const struct updater *updater, struct engine *engine, struct str body,
+                    struct http_exchange *exchange)
 {
     const struct fleet *fleet = engine->fleet;
+    bool busy = updater->syncing_to || updater->catching_up || engine->weights->updating;
     struct error error;
     char *version = NULL;
     bool named = sync_version_parse(json_get(body, "version"), &version, &error), done = false;
     if (!named)
         http_reply_error(exchange, 400, "invalid_field", "to unfence an engine, say which weights it holds: %s",
                          error.text);
-    else if (strcmp(version, fleet->weights->version) != 0 || (fleet->options.require_sync && !fleet->weights->managed))
+    else if (strcmp(version, fleet->weights->version) != 0 || weights_await_first_update(fleet))
         http_reply_error(exchange, 409, "wrong_version", "the fleet is at version %s%s", fleet->weights->version,
                          fleet->weights->managed ? "" : ", and has not been synced");
-    else if (engine->refs || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING)
+    else if (busy || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING)
         http_reply_error(exchange, 409, "engine_unavailable", "%s cannot be unfenced now: %s", engine->url,
-                         engine->refs ? "a sync is running" : engine_problem(engine));
+                         busy ? "a sync is running" : engine_problem(engine));
     else
         done = true;
     free(version);
     if (done && engine->weights->fence) {
-        weights_vouch(engine);
+        weights_on_vouched_for(engine);
         prober_refresh(engine); /* which ends a pause of ours */
     }
     return done;
@@ -69,7 +72,7 @@ static struct engine *act(struct daemon *daemon, struct http_exchange *exchange,
         http_reply_error(exchange, 404, "unknown_engine", "the fleet has no engine %s", url);
         return NULL;
     }
-    if (action == ACTION_UNFENCE && !unfence(engine, body, exchange))
+    if (action == ACTION_UNFENCE && !unfence(&daemon->updater, engine, body, exchange))
         return NULL;
     engine->draining |= action == ACTION_DRAIN;
     if (action == ACTION_REMOVE)

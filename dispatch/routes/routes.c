@@ -27,7 +27,7 @@ struct str route_read_object(const struct http_message *request, const char *con
                              struct error *error)
 {
     struct str body = route_read_json(request, text, error) ? json_parse(buf_str(text), error) : STR_NONE;
-    return body.ptr && check_fields(body, fields, error) ? body : STR_NONE;
+    return body.ptr && json_check_fields(body, fields, error) ? body : STR_NONE;
 }
 
 static void health_route(void *daemon, struct http_exchange *exchange)
@@ -42,11 +42,19 @@ static void report_redirect(void *daemon, struct http_exchange *exchange)
     http_reply(exchange, 308, STR("Location: /tailgate/\r\n"), STR(""));
 }
 
+/* A daemon that is stopping still needs the resume, and the calls before it, to finish what it holds. */
+static void admin_route(void *arg, struct http_exchange *exchange)
+{
+    struct daemon *daemon = arg;
+    if ((daemon->stage == DRAINING && daemon->trainer.hold.began_ns) || !daemon_refuses_work(daemon, exchange))
+        trainer_take(&daemon->trainer, exchange);
+}
+
 /* The gate and the engines' groups have one master at a time. False if it has answered. */
 static bool trainer_lets(const struct daemon *daemon, struct http_exchange *exchange)
 {
     struct buf why = {0};
-    bool busy = hold_explain(daemon, &why) || trainer_is_calling(&daemon->trainer);
+    bool busy = trainer_explain(&daemon->trainer, &why) || trainer_is_calling(&daemon->trainer);
     if (busy)
         http_reply_error(exchange, 409, "trainer_busy", "%s",
                          why.len ? buf_text(&why) : "a trainer's call to the engines is still running");

@@ -22,8 +22,7 @@ void report_route(void *arg, struct http_exchange *exchange);
 void steps_route(void *arg, struct http_exchange *exchange);
 void profile_route(void *arg, struct http_exchange *exchange);
 
-/* Those that trainers expect of an engine or a router. The first is for each that admin_route_find() knows. */
-void admin_route(void *arg, struct http_exchange *exchange);
+/* Those that trainers expect of an engine or a router. */
 void workers_list_route(void *arg, struct http_exchange *exchange);
 void workers_add_route(void *daemon, struct http_exchange *exchange);
 void workers_remove_route(void *arg, struct http_exchange *exchange);
@@ -45,10 +44,7 @@ struct str route_read_object(const struct http_message *request, const char *con
 struct engine *replicas_add(struct daemon *daemon, struct http_exchange *exchange, const char *entry);
 
 extern const struct sync_events sync_route_events;
-
-/* Counts and records a sync that has ended, and makes it the status's last. */
-void sync_note_outcome(struct daemon *daemon, enum sync_outcome outcome, const struct sync_record *record,
-                       const char *marker_error);
+extern const struct updater_events daemon_updater_events;
 
 /* The names in `hints` are for free(), even on failure. */
 bool hints_from_headers(const struct http_message *message, struct hints *hints, struct error *error);

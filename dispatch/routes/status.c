@@ -2,9 +2,6 @@
 #include "base/json/write.h"
 #include "dispatch/request/call.h"
 #include "dispatch/routes/routes.h"
-#include "engines/dynamo/discovery.h"
-#include "engines/weights.h"
-#include "sync/managed/driver.h"
 
 #include <math.h>
 
@@ -73,7 +70,7 @@ static void put_explanation(const struct daemon *daemon, struct buf *json)
                    daemon->sched->held.count);
     if (sync)
         sync_explain(sync, &text);
-    else if (!hold_explain(daemon, &text))
+    else if (!trainer_explain(&daemon->trainer, &text))
         status_explain(daemon, &text);
     json_put_str(json, "waiting_for", buf_str(&text));
     buf_free(&text);
@@ -199,7 +196,7 @@ static void put_stores(const struct daemon *daemon, struct buf *json)
     json_close_object(json);
     json_put_int(json, "history_prompts", (int64_t)daemon->history.by_age.count);
     json_put_text(json, "state_problem", daemon->fleet->saving.problem);
-    json_put_text(json, "discovery_problem", discovery_problem(daemon->fleet));
+    json_put_text(json, "discovery_problem", fleet_discovery_problem(daemon->fleet));
 }
 
 void status_route(void *arg, struct http_exchange *exchange)
@@ -225,7 +222,7 @@ void status_route(void *arg, struct http_exchange *exchange)
     put_waves(daemon, &json);
     put_oldest(daemon, &json);
     put_sync(daemon, &json);
-    hold_describe(daemon, &json);
+    trainer_describe(&daemon->trainer, &json);
     json_put_number(&json, "clients_leave_after_seconds",
                     daemon->watch.steady_age_ns ? ns_to_seconds(daemon->watch.steady_age_ns) : NAN);
     put_stores(daemon, &json);

@@ -1,9 +1,11 @@
 /* POST /tailgate/v1/sync, and the routes under it. A sync does not depend on its callers: it goes on if they leave. */
 #include "base/json/write.h"
+#include "dispatch/request/aborts.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/routes/routes.h"
-#include "sync/managed/driver.h"
+#include "sync/managed/plan.h"
 #include "sync/managed/teardown.h"
+#include "sync/managed/transfer.h"
 
 #include <stdlib.h>
 
@@ -73,23 +75,20 @@ static void describe(const struct daemon *daemon, const struct sync_record *reco
     json_close_object(json);
 }
 
-void sync_note_outcome(struct daemon *daemon, enum sync_outcome outcome, const struct sync_record *record,
-                       const char *marker_error)
-{
-    daemon->counters.syncs[outcome]++;
-    tracer_sync(&daemon->tracer, record);
-    daemon->last_sync.len = 0;
-    describe(daemon, record, marker_error, &daemon->last_sync);
-}
-
-static void on_done(void *arg, const struct sync *sync, enum sync_outcome outcome, const struct sync_record *record)
+static void on_ended(void *arg, const struct update_report *report)
 {
     struct daemon *daemon = arg;
-    if (sync->purpose == PURPOSE_CATCH_UP) {
-        tracer_sync(&daemon->tracer, record);
+    tracer_sync(&daemon->tracer, &report->record);
+    if (report->unasked)
         return;
-    }
-    sync_note_outcome(daemon, outcome, record, sync->marker_error);
+    daemon->counters.syncs[report->outcome]++;
+    daemon->last_sync.len = 0;
+    describe(daemon, &report->record, report->marker_error, &daemon->last_sync);
+}
+
+static void on_done(void *arg, const struct sync *sync, enum sync_outcome outcome)
+{
+    struct daemon *daemon = arg;
     struct str reply = buf_str(&daemon->last_sync);
     struct buf last = {0};
     buf_add_text(&last, "{\"event\":\"done\",");
@@ -106,7 +105,6 @@ static void on_done(void *arg, const struct sync *sync, enum sync_outcome outcom
     }
     buf_free(&last);
     buf_free(&daemon->sync_events);
-    daemon_poke(daemon);
 }
 
 static void on_planned(void *arg, const struct sync *plan)
@@ -154,7 +152,7 @@ static struct sample *first_holdout(const struct daemon *daemon, struct request 
 }
 
 /* An ending may free its request, so the walk goes on from the last one that had no holdout. */
-static void end_holdouts(void *arg, const char *why)
+static void fail_holdouts(void *arg, const char *why)
 {
     struct daemon *daemon = arg;
     for (struct request *request = LIST_FIRST_OF(&daemon->requests, struct request, link), *done = NULL; request;) {
@@ -179,8 +177,35 @@ static void on_thawed(void *daemon, const struct engine *engine, const char *ver
     spans_thaw(engine, version);
 }
 
-const struct sync_events sync_route_events = {name_holdouts, end_holdouts, on_frozen, on_thawed,
-                                              announce,      on_done,      on_planned};
+static void abort_holdouts(void *daemon)
+{
+    aborts_mark_holdouts(daemon);
+}
+
+static void abort_all(void *daemon)
+{
+    aborts_mark_until(daemon, UINT64_MAX);
+}
+
+static void abort_named(void *daemon, struct str path, struct str json)
+{
+    aborts_mark(daemon, json, str_is(path, "/abort_request"));
+}
+
+static void on_flushed(void *daemon)
+{
+    watch_flushed(&((struct daemon *)daemon)->watch);
+}
+
+static void on_outdated_caches(void *daemon, bool flushed)
+{
+    watch_weights_changed(&((struct daemon *)daemon)->watch, flushed);
+}
+
+const struct updater_events daemon_updater_events = {name_holdouts,      fail_holdouts, abort_holdouts, abort_all,
+                                                     abort_named,        on_frozen,     on_thawed,      on_flushed,
+                                                     on_outdated_caches, on_ended};
+const struct sync_events sync_route_events = {announce, on_done, on_planned};
 
 static bool any_is_fenced(const struct fleet *fleet)
 {
@@ -191,26 +216,27 @@ static bool any_is_fenced(const struct fleet *fleet)
 }
 
 /* False if it has answered. */
-static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_request *order,
+static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_request *request,
                               bool is_plan)
 {
     const struct fleet *fleet = daemon->fleet;
     const struct sync_request *running = daemon->syncs.sync ? &daemon->syncs.sync->request : NULL;
-    if (running && (is_plan || !sync_requests_match(running, order)))
+    if (running && (is_plan || !sync_requests_match(running, request)))
         http_reply_error(exchange, 409, "sync_running", "a sync to version %s by %s, in mode %s, is still running",
                          running->version,
                          running->method == METHOD_DISK ? running->path : sync_method_name((int)running->method),
                          sync_mode_name((int)running->mode));
-    else if (!running && order->method == METHOD_DISK && order->path && fleet->weights->path &&
-             strcmp(fleet->weights->version, order->version) == 0 && strcmp(fleet->weights->path, order->path) != 0)
+    else if (!running && request->method == METHOD_DISK && request->path && fleet->weights->checkpoint.path &&
+             !fleet->weights->checkpoint.inferred && strcmp(fleet->weights->version, request->version) == 0 &&
+             strcmp(fleet->weights->checkpoint.path, request->path) != 0)
         http_reply_error(exchange, 409, "version_in_use",
                          "version %s was committed from %s; other weights need another version",
-                         fleet->weights->version, fleet->weights->path);
-    else if (!running && fleet->weights->version_counted && strcmp(fleet->weights->version, order->version) == 0)
+                         fleet->weights->version, fleet->weights->checkpoint.path);
+    else if (!running && fleet->weights->version_counted && strcmp(fleet->weights->version, request->version) == 0)
         http_reply_error(exchange, 409, "version_in_use",
                          "tailgate gave the version %s to a trainer's own update; these weights need another",
                          fleet->weights->version);
-    else if (!running && daemon->trainer.adapters.len && any_is_fenced(fleet))
+    else if (!running && daemon->trainer.adapters.count && any_is_fenced(fleet))
         http_reply_error(exchange, 409, "adapters_loaded",
                          "a sync would bring back a fenced engine, which may lack an adapter or hold an old one: "
                          "unload the adapters first, or remove that engine");
@@ -219,41 +245,41 @@ static bool may_join_or_start(struct daemon *daemon, struct http_exchange *excha
     return false;
 }
 
-static void take_order(struct daemon *daemon, struct http_exchange *exchange, enum sync_purpose purpose)
+static void take_request(struct daemon *daemon, struct http_exchange *exchange, enum sync_purpose purpose)
 {
-    struct sync_request order = {0};
+    struct sync_request request = {0};
     struct manifest manifest = {0};
     struct buf text = {0};
     struct error error;
     if (!route_read_json(http_request_of(exchange), &text, &error) ||
-        !sync_request_parse(buf_take(&text), purpose == PURPOSE_PLAN, &order, &manifest, &error)) {
+        !sync_request_parse(buf_take(&text), purpose == PURPOSE_PLAN, &request, &manifest, &error)) {
         http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
-    } else if (may_join_or_start(daemon, exchange, &order, purpose == PURPOSE_PLAN)) {
+    } else if (may_join_or_start(daemon, exchange, &request, purpose == PURPOSE_PLAN)) {
         struct caller *caller = caller_new(daemon, exchange);
-        caller->streamed = order.wants_events && purpose == PURPOSE_SYNC;
+        caller->streamed = request.wants_events && purpose == PURPOSE_SYNC;
         caller->sync = daemon->syncs.sync;
         if (caller->streamed)
             http_stream_begin(exchange, 200, STR("Content-Type: application/x-ndjson\r\n"));
         if (caller->streamed)
             http_stream_write(exchange, buf_str(&daemon->sync_events));
         if (!caller->sync) {
-            caller->sync = coordinator_start(&daemon->syncs, purpose, order, manifest);
+            caller->sync = coordinator_start(&daemon->syncs, purpose, request, manifest);
             return;
         }
     }
     buf_free(&text);
-    sync_request_free(&order);
+    sync_request_free(&request);
     manifest_free(&manifest);
 }
 
 void sync_route(void *arg, struct http_exchange *exchange)
 {
-    take_order(arg, exchange, PURPOSE_SYNC);
+    take_request(arg, exchange, PURPOSE_SYNC);
 }
 
 void sync_plan_route(void *arg, struct http_exchange *exchange)
 {
-    take_order(arg, exchange, PURPOSE_PLAN);
+    take_request(arg, exchange, PURPOSE_PLAN);
 }
 
 /* A call about the running sync. `act` fails for a bad body. */
@@ -330,23 +356,23 @@ static void on_torn_down(void *arg, size_t engines, const char *problem)
 void sync_teardown_route(void *arg, struct http_exchange *exchange)
 {
     struct daemon *daemon = arg;
-    struct sync_request order = {0};
+    struct sync_request request = {0};
     struct error error;
     struct str body = route_read_object(http_request_of(exchange), (const char *const[]){"name", "extension", NULL},
-                                        &order.text, &error);
+                                        &request.text, &error);
     char *name = json_string_dup(json_get(body, "name"));
     if (!body.ptr || !(name || FAIL(&error, "the field name must be that of a group")) ||
-        !request_read_extension(json_get(body, "extension"), &order, &error)) {
+        !request_read_extension(json_get(body, "extension"), &request, &error)) {
         http_reply_error(exchange, 400, "invalid_sync", "%s", error.text);
     } else if (daemon->syncs.sync) {
         http_reply_error(exchange, 409, "sync_running", "a sync to version %s is still running",
                          daemon->syncs.sync->request.version);
     } else {
         struct caller *caller = caller_new(daemon, exchange);
-        caller->teardown = teardown_start(&daemon->syncs, name, order, on_torn_down, caller);
-        order = (struct sync_request){0};
+        caller->teardown = teardown_start(&daemon->updater, name, request, on_torn_down, caller);
+        request = (struct sync_request){0};
     }
-    sync_request_free(&order);
+    sync_request_free(&request);
     free(name);
 }
 

@@ -3,7 +3,9 @@
 
 #include "base/json/write.h"
 #include "base/log.h"
+#include "engines/fleet_state.h"
 #include "engines/prober.h"
+#include "engines/roster.h"
 #include "engines/weights.h"
 
 #include <inttypes.h>
@@ -95,9 +97,8 @@ static void forget_process(struct dynamo_worker *worker)
     struct engine *engine = worker->engine;
     log_warn("%s has restarted: it is no longer the worker %" PRIu64, engine->url, worker->id);
     worker->former_id = worker->id;
-    weights_on_death(engine, worker->kind == &kind_dynamo);
+    prober_start_over(engine, worker->kind == &kind_dynamo);
     weights_leave_behind(engine);
-    engine->health = HEALTH_DETECTING;
     fleet_evict(engine, "the worker has restarted");
 }
 

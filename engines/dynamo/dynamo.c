@@ -8,6 +8,7 @@
  * at the first failure, and takes the rest for answers to the next call. It has no method that leaves a group.
  */
 #include "base/json/write.h"
+#include "engines/dynamo/system_port.h"
 #include "engines/dynamo/worker_list.h"
 #include "engines/extension.h"
 #include "engines/generation.h"
@@ -17,14 +18,7 @@
 #include "engines/vllm/sync.h"
 #include "engines/vllm/vllm.h"
 
-#define JOIN_GROUP "/engine/init_weights_update_group"
-#define UPDATE "/engine/update_weights_from_distributed"
-#define GET_LABEL "/engine/get_weight_version"
-#define LEAVE_GROUP "/engine/destroy_weights_update_group"
-
 /* A worker has the first label while vLLM's update is open, and the second in the rest of an update. */
-#define OPEN "update-open"
-#define UNFINISHED "unfinished"
 #define LABELLED(version) "\"weight_version\":\"" version "\",\"reset_prefix_cache\":false"
 
 static bool reports_failure(struct str json)
@@ -185,6 +179,8 @@ static const struct sync_calls system_sync = {
                      GET_VERSION),
     .resume = STEPS({.target = "/engine/resume_generation", .body = "{}", .read = read_status}, GET_VERSION),
     .group_kind = "vllm",
+    .may_take_unique_id = true,
+    .limits_unpacked_dtypes = true,
     .lost_join_text = "Dynamo ends a worker that has not joined its group in DYN_RL_INIT_WEIGHTS_TIMEOUT_S, by default 30 s",
 };
 
@@ -199,6 +195,7 @@ const struct engine_kind kind_dynamo = {
                    {.target = "/engine/resume_generation", .body = "{}", .ask = step_if_perhaps_left_paused, .read = read_status},
                    GET_VERSION),
     .sync = &system_sync,
+    .translate = system_port_translate,
     .reports_failure = reports_failure,
     .label_ask = ask_for_label,
     .label_in = find_label,

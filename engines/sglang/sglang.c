@@ -74,7 +74,7 @@ static enum step_verdict read_loads(const struct step_context *context)
         sample->kv_usage = json_number_or(json_get(load, "token_usage"), NAN);
     }
     if (label_is_per_process(engine) && !*engine->seen.stamp)
-        weights_see_start(engine, json_number_or(json_get(context->json, "process_start_time"), 0));
+        engine->seen.process_started = json_number_or(json_get(context->json, "process_start_time"), 0);
     return STEP_NEXT;
 }
 
@@ -99,7 +99,7 @@ static enum step_verdict read_ready(const struct step_context *context)
     engine->seen.paused = context->status == 503;
     uint64_t patience_ns = NOT_READY_TIMEOUTS * engine->fleet->options.probe_timeout_ns;
     if (engine->seen.paused && engine->health == HEALTH_PAUSED && clock_now() > engine->health_since_ns + patience_ns &&
-        engine->fleet->sched->queued && !engine->errands.count)
+        engine->fleet->sched->queued && !engine->unawaited.count)
         admin_call_unawaited(engine, STR("/health"), STR_NONE, RESEND_FREELY, NULL);
     return STEP_NEXT;
 }

@@ -196,6 +196,7 @@ const struct sync_calls sglang_sync = {
     .verify = STEPS({.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true}),
     .resume = STEPS({.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}),
     .group_kind = "sglang",
+    .answers_before_receiving = true,
     .nccl_needs = sglang_nccl_needs,
     .hindrance = sglang_hindrance,
     .behind_401 = &sglang_other_admin_key,

@@ -267,5 +267,7 @@ const struct sync_calls vllm_sync = {
     .resume = STEPS({.target = "/resume", .body = "{}", .ask = step_if_paused_by_us},
                     {.target = "/weight_info", .read = vllm_read_label, .optional = true}),
     .group_kind = "vllm",
+    .may_take_unique_id = true,
+    .limits_unpacked_dtypes = true,
     .hindrance = vllm_hindrance,
 };

@@ -1,7 +1,7 @@
 #include "sync/managed/confirm.h"
 
 #include "base/log.h"
-#include "sync/managed/driver.h"
+#include "sync/managed/sync.h"
 
 #define RETRY_NS (250 * MILLISECOND)
 
@@ -56,13 +56,13 @@ static void judge_members(struct sync *sync, bool answered)
         if (!doubt || !is_checked(participant))
             continue;
         sync_blame(participant, doubt);
-        sync_fail(sync, "%s: %s", participant->engine->url, participant->error);
+        sync_fail(sync, "%s: %s", participant->engine->url, participant->enrolment.error);
         if (!sync->machine.aborted)
             member_of(participant)->result = MEMBER_FAILED;
     }
 }
 
-static void conclude(void *arg)
+static void decide(void *arg)
 {
     struct confirmation *confirmation = arg;
     struct sync *sync = confirmation->sync;
@@ -92,7 +92,7 @@ static void on_listed(void *arg)
     if (again)
         timer_after(&confirmation->retry, MIN(RETRY_NS, sync->fleet->options.poll_interval_ns));
     else
-        conclude(confirmation);
+        decide(confirmation);
 }
 
 static void ask(void *arg)
@@ -103,10 +103,10 @@ static void ask(void *arg)
 
 static void begin(struct confirmation *confirmation, struct sync *sync, void (*pinned)(struct sync *sync))
 {
-    *confirmation =
-        (struct confirmation){.sync = sync, .pinned = pinned, .phases_then = sync->phases.len, .waiting = true};
+    *confirmation = (struct confirmation){
+        .sync = sync, .pinned = pinned, .phases_then = sync->update.phases.count, .waiting = true};
     timer_init(&confirmation->retry, sync->fleet->base, ask, confirmation);
-    timer_init(&confirmation->deadline, sync->fleet->base, conclude, confirmation);
+    timer_init(&confirmation->deadline, sync->fleet->base, decide, confirmation);
     timer_after(&confirmation->deadline, sync->fleet->options.dynamo.timeout_ns);
     ask(confirmation);
 }
@@ -131,10 +131,9 @@ static void leave_out_the_doubted(struct sync *sync)
 static void explain_lost_joins(const struct sync *sync)
 {
     FOR_EACH_PARTICIPANT (participant, sync)
-        if (member_of(participant)->result == MEMBER_UNKNOWN && participant->engine->capabilities.kind == &kind_dynamo)
-            log_warn("%s: Dynamo ends a worker that has not joined its group in DYN_RL_INIT_WEIGHTS_TIMEOUT_S, by "
-                     "default 30 s",
-                     participant->engine->url);
+        if (member_of(participant)->result == MEMBER_UNKNOWN &&
+            participant->engine->capabilities.kind->sync->lost_join_text)
+            log_warn("%s: %s", participant->engine->url, participant->engine->capabilities.kind->sync->lost_join_text);
 }
 
 bool confirm_members(struct confirmation *confirmation, struct sync *sync)
@@ -149,7 +148,7 @@ bool confirm_members(struct confirmation *confirmation, struct sync *sync)
     bool mutation_follows = phase >= PHASE_JOURNAL && phase < PHASE_RESUME && !sync->machine.aborted, any = false;
     FOR_EACH_PARTICIPANT (participant, sync)
         any |= is_checked(participant);
-    if (any && mutation_follows && confirmation->phases_then != sync->phases.len)
+    if (any && mutation_follows && confirmation->phases_then != sync->update.phases.count)
         begin(confirmation, sync, NULL);
     return confirmation->waiting;
 }

@@ -5,13 +5,13 @@
 
 struct sync;
 
-/* Part of a sync. All zeros at first. */
+/* This is part of a sync, and is all zeros at first. */
 struct confirmation {
     struct sync *sync;
     struct discovery_waiter waiter;
     struct timer retry, deadline;
-    void (*pinned)(struct sync *sync); /* set while it is the topology that is awaited */
-    size_t phases_then;                /* the size of the sync's record of phases at the last check */
+    void (*pinned)(struct sync *sync); /* This is set while it is the topology that is awaited. */
+    size_t phases_then;                /* The sync had ended this many phases at the last check. */
     bool waiting, answered;
 };
 

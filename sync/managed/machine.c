@@ -14,19 +14,6 @@ const char *sync_phase_name(enum sync_phase phase)
     return names[phase];
 }
 
-const char *member_result_name(enum member_result result)
-{
-    static const char *const names[] = {"untouched", "current", "absent", "updated", "failed", "unknown", "untouched"};
-    return names[result];
-}
-
-const char *sync_outcome_name(enum sync_outcome outcome)
-{
-    static const char *const names[] = {"committed", "aborted", "partially_committed", "failed_needs_restart",
-                                        "unknown_transfer_state"};
-    return names[outcome];
-}
-
 size_t sync_machine_count(const struct sync_machine *machine, enum member_result result)
 {
     size_t count = 0;
@@ -192,9 +179,5 @@ void sync_machine_advance(struct sync_machine *machine)
 enum sync_outcome sync_machine_outcome(const struct sync_machine *machine)
 {
     size_t good = sync_machine_count(machine, MEMBER_UPDATED) + sync_machine_count(machine, MEMBER_CURRENT);
-    if (good && !machine->aborted)
-        return good == machine->count ? SYNC_COMMITTED : SYNC_PARTIALLY_COMMITTED;
-    if (sync_machine_count(machine, MEMBER_UNKNOWN))
-        return SYNC_UNKNOWN_TRANSFER_STATE;
-    return machine->aborted ? SYNC_ABORTED : SYNC_FAILED_NEEDS_RESTART;
+    return sync_outcome_of(good, machine->count, sync_machine_count(machine, MEMBER_UNKNOWN), machine->aborted);
 }

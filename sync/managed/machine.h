@@ -5,14 +5,14 @@
  */
 #pragma once
 
-#include "base/util.h"
+#include "sync/core/outcome.h"
 
 enum sync_phase {
-    PHASE_CHECK,   /* while still serving */
-    PHASE_DRAIN,   /* admission is closed from here on */
-    PHASE_JOURNAL, /* on disk, the members are in doubt from here on */
+    PHASE_CHECK,   /* The fleet still serves. */
+    PHASE_DRAIN,   /* Admission is closed from here on. */
+    PHASE_JOURNAL, /* The state file has the members in doubt from here on. */
     PHASE_PAUSE,
-    PHASE_JOIN, /* this and PHASE_LEAVE only for the members of a collective */
+    PHASE_JOIN, /* This and PHASE_LEAVE are only for the members of a collective. */
     PHASE_TRANSFER,
     PHASE_FLUSH,
     PHASE_VERIFY,
@@ -22,64 +22,43 @@ enum sync_phase {
     PHASE_DONE,
 };
 
-enum member_result {
-    MEMBER_UNTOUCHED, /* so far, or because the sync was aborted */
-    MEMBER_CURRENT,   /* it held this version already */
-    MEMBER_ABSENT,    /* it was dead, and is left behind */
-    MEMBER_UPDATED,
-    MEMBER_FAILED,
-    MEMBER_UNKNOWN, /* its transfer may still be running, or it may be stuck in a rendezvous */
-    MEMBER_SPARED,  /* Its round reached the transfer, and left its weights as they were. Callers see "untouched". */
-};
-
-enum sync_outcome {
-    SYNC_COMMITTED,
-    SYNC_ABORTED,
-    SYNC_PARTIALLY_COMMITTED,
-    SYNC_FAILED_NEEDS_RESTART,
-    SYNC_UNKNOWN_TRANSFER_STATE,
-    SYNC_OUTCOMES
-};
-
 enum member_report {
     REPORT_OK,
     REPORT_FAILED,
-    REPORT_LOST,   /* the call went out, and no answer came */
-    REPORT_SPARED, /* This is for PHASE_TRANSFER only. */
-    REPORT_CURRENT,
-    REPORT_ABSENT, /* this and the one above, in PHASE_CHECK only */
+    REPORT_LOST,    /* The call went out, and no answer came. */
+    REPORT_SPARED,  /* This is for PHASE_TRANSFER only. */
+    REPORT_CURRENT, /* This and the next are for PHASE_CHECK only. */
+    REPORT_ABSENT,
 };
 
 struct sync_member {
     enum member_result result;
-    size_t
-        unit; /* the index of a member. Those of one unit step together, so one that fails takes the others with it */
-    bool joins, leaves; /* the driver sets these, `unit` and `was_fenced` */
-    bool was_fenced;
     bool in_round;
-    bool awaited; /* in this phase */
+    bool awaited; /* This phase waits for its report. */
+
+    /* The driver sets the rest. The members of one unit step together, so one that fails takes the others with it. */
+    bool joins, leaves, was_fenced;
+    size_t unit; /* This is the index of the member that stands for its unit. */
 };
 
 struct sync_machine {
     enum sync_phase phase;
     struct sync_member *members;
     size_t count, awaited;
-    bool aborted;   /* before any weights were touched */
-    bool publishes; /* its commit has work to do even if every member is current. The driver sets this */
-    bool moved;     /* a round has updated some: there is no way back */
+    bool aborted;   /* The sync was given up before any weights were touched. */
+    bool publishes; /* The driver sets this if the commit has work to do even if every member is current. */
+    bool moved;     /* A round has updated some members, so there is no way back. */
 };
 
 const char *sync_phase_name(enum sync_phase phase);
-const char *member_result_name(enum member_result result);
-const char *sync_outcome_name(enum sync_outcome outcome);
 
 /* `members` outlives the machine. */
 void sync_machine_start(struct sync_machine *machine, struct sync_member *members, size_t count);
 
-/* For an awaited member. */
+/* The member must be awaited. */
 void sync_machine_report(struct sync_machine *machine, size_t index, enum member_report report);
 
-/* In PHASE_DRAIN, for an untouched member. */
+/* Adds an untouched member to the round, in PHASE_DRAIN. */
 void sync_machine_pick(struct sync_machine *machine, size_t index);
 
 /* False, with no effect, once weights may have been touched. */
@@ -99,5 +78,5 @@ void sync_machine_advance(struct sync_machine *machine);
 /* In PHASE_COMMIT: whether another round follows. */
 bool sync_machine_goes_on(const struct sync_machine *machine);
 
-/* From PHASE_COMMIT on. */
+/* The outcome is known from PHASE_COMMIT on. */
 enum sync_outcome sync_machine_outcome(const struct sync_machine *machine);

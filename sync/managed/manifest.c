@@ -182,7 +182,7 @@ bool manifest_add_bucket(struct manifest *manifest, struct sync_request *request
     for (size_t i = 0; i < COUNT_OF(columns); i++)
         json_close_array(columns[i]);
     if (filled) {
-        buf_add(&request->buckets, &bucket, sizeof bucket);
+        VEC_ADD(&request->buckets, bucket);
         return true;
     }
     for (struct str rest = json_elements(buf_str(&bucket.names)), name; json_next(&rest, NULL, &name);) {
@@ -190,7 +190,7 @@ bool manifest_add_bucket(struct manifest *manifest, struct sync_request *request
         map_remove(&manifest->shapes, name_key(name));
     }
     bucket_free(&bucket);
-    return FAIL(error, "bucket %zu: %s", request_bucket_count(request), error->text);
+    return FAIL(error, "bucket %zu: %s", request->buckets.count, error->text);
 }
 
 bool manifest_agrees(const struct manifest *earlier, const struct bucket *bucket, struct error *error)

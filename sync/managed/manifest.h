@@ -6,11 +6,11 @@
 
 /* The tensors of a sync so far. All zeros is an empty one. */
 struct manifest {
-    struct map shapes; /* from the hash of a name to a struct with that of its shape */
+    struct map shapes; /* It maps the hash of a tensor's name to that of its shape. */
 };
 
 /*
- * Adds a bucket to the order: a list of {"name", "dtype", "shape"}, or an object of the lists "names", "dtypes" and
+ * Adds a bucket to the request: a list of {"name", "dtype", "shape"}, or an object of the lists "names", "dtypes" and
  * "shapes". On failure nothing is added, and the error names the tensor.
  */
 bool manifest_add_bucket(struct manifest *manifest, struct sync_request *request, struct str tensors,
@@ -27,13 +27,3 @@ bool manifest_fits_unpacked(const struct bucket *bucket, bool on_rocm, struct er
 
 void manifest_free(struct manifest *manifest);
 void bucket_free(struct bucket *bucket);
-
-static inline size_t request_bucket_count(const struct sync_request *request)
-{
-    return request->buckets.len / sizeof(struct bucket);
-}
-
-static inline struct bucket *request_bucket(const struct sync_request *request, size_t index)
-{
-    return (struct bucket *)request->buckets.ptr + index;
-}

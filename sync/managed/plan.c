@@ -1,12 +1,12 @@
-/* The answer to a plan: what the check phase has found, for a sender that has yet to give its order. */
+#include "sync/managed/plan.h"
+
 #include "base/json/write.h"
-#include "sync/managed/driver.h"
 
 #include <stdio.h>
 
 static void describe_needs(const struct sync_group *group, struct buf *json)
 {
-    json_put_bool(json, "wants_sent", strcmp(group->kind, "sglang") == 0);
+    json_put_bool(json, "wants_sent", group->wants_sent);
     json_put_raw(json, "unpacked_dtypes",
                  group->limits_dtypes ? manifest_unpacked_dtypes(group->on_rocm) : STR("null"));
     json_open_object(json, "environment");
@@ -54,7 +54,7 @@ void plan_describe(const struct sync *sync, struct buf *json)
             json_put_int(json, "rank_offset", participant->ranks.rank_offset);
             json_put_int(json, "first_rank", participant->ranks.rank_offset + participant->ranks.topology.first_gpu);
         }
-        json_put_text(json, "problem", participant->error);
+        json_put_text(json, "problem", participant->enrolment.error);
         json_close_object(json);
     }
     buf_add_text(json, "]}");

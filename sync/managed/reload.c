@@ -1,9 +1,6 @@
-/*
- * The transfer of engines that reload from disk. A reload that fails can leave an engine half-loaded, so a checkpoint
- * that nothing vouches for is first tried on one engine. If that one says no, the others keep their weights and serve.
- */
+#include "sync/managed/reload.h"
+
 #include "engines/hindrances.h"
-#include "sync/managed/driver.h"
 
 #include <stdlib.h>
 
@@ -67,11 +64,12 @@ static void on_reloaded(void *arg, enum sequence_outcome outcome, const char *pr
 static bool needs_trial(const struct sync *sync)
 {
     if (sync->request.method != METHOD_DISK || sync->machine.moved ||
-        str_is(str_from(sync->fleet->weights->path), sync->request.path))
+        str_is(str_from(sync->fleet->weights->checkpoint.path), sync->request.path))
         return false;
     bool risky = !sync->path_mark;
     FOR_EACH_PARTICIPANT (participant, sync)
-        risky |= is_waiting(participant) && !sync->fleet->weights->path && hindrance_to_reloading(participant->engine);
+        risky |= is_waiting(participant) && !sync->fleet->weights->checkpoint.path &&
+                 hindrance_to(participant->engine, HINDERS_SAFE_RELOADS);
     return risky;
 }
 

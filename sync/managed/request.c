@@ -3,10 +3,10 @@
 #include "base/base64.h"
 #include "base/settings.h"
 #include "engines/extension.h"
+#include "sync/core/updater.h"
 
 #include <stdlib.h>
 
-#define MAX_VERSION_BYTES 128
 #define UNIQUE_ID_BYTES 128
 #define DEFAULT_BUFFER_BYTES (1024 * MIB) /* vLLM's */
 
@@ -18,40 +18,6 @@ const char *sync_method_name(int method)
 const char *sync_mode_name(int mode)
 {
     return (const char *const[]){"drain", "rolling", "carry", "keep", NULL}[mode];
-}
-
-bool sync_version_parse(struct str value, char **version, struct error *error)
-{
-    uint64_t step;
-    *version = str_to_u64(value, &step) ? str_dup(value) : json_string_dup(value);
-    struct str text = str_from(*version);
-    bool plain = text.len && text.len <= MAX_VERSION_BYTES && str_trim(text).len == text.len;
-    for (size_t i = 0; plain && i < text.len; i++)
-        plain = text.ptr[i] >= ' ' && text.ptr[i] <= '~';
-    if (!plain)
-        return FAIL(error,
-                    "the field version must be a whole number, or a string of 1 to %d printable ASCII characters "
-                    "with no space at either end, since it goes into a header",
-                    MAX_VERSION_BYTES);
-    return !str_is(text, "default") ||
-           FAIL(error, "the field version cannot be \"default\", which engines report after a restart");
-}
-
-bool check_fields(struct str object, const char *const *names, struct error *error)
-{
-    struct buf known = {0};
-    for (const char *const *name = names; *name; name++)
-        buf_add_listed(&known, *name);
-    bool sound =
-        json_type_of(object) == JSON_OBJECT || FAIL(error, "it must be an object; its fields are %s", buf_text(&known));
-    for (struct str rest = json_members(object), key, value; sound && json_next(&rest, &key, &value);) {
-        const char *const *name = names;
-        while (*name && !json_string_is(key, *name))
-            name++;
-        sound = *name || FAIL(error, "unknown field %.*s; the fields are %s", STR_ARG(key), buf_text(&known));
-    }
-    buf_free(&known);
-    return sound;
 }
 
 /* The first choice is the default. */
@@ -101,11 +67,12 @@ static bool read_marker(struct str body, const char *field, char **name, struct 
             FAIL(error, "the field %s must be the name of a file in the checkpoint's folder, with no slash", field));
 }
 
-static bool read_group(struct str json, const struct sync_request *order, struct rendezvous *group, struct error *error)
+static bool read_group(struct str json, const struct sync_request *request, struct rendezvous *group,
+                       struct error *error)
 {
     static const char *const fields[] = {"kind", "name", "master_address", "master_port", "nccl_unique_id_b64", NULL};
     uint64_t port = 0;
-    if (!check_fields(json, fields, error) || !read_text(json, "kind", &group->kind, error) ||
+    if (!json_check_fields(json, fields, error) || !read_text(json, "kind", &group->kind, error) ||
         !read_text(json, "name", &group->name, error) ||
         !read_text(json, "master_address", &group->master_address, error) ||
         !read_count(json, "master_port", UINT16_MAX, &port, error) ||
@@ -114,14 +81,14 @@ static bool read_group(struct str json, const struct sync_request *order, struct
     group->master_port = (uint32_t)port;
     if (!group->kind || !group->name || (strcmp(group->kind, "vllm") != 0 && strcmp(group->kind, "sglang") != 0))
         return FAIL(error, "it needs a name, and the kind \"vllm\" or \"sglang\"");
-    if (request_group(order, group->kind) != group)
+    if (request_group(request, group->kind) != group)
         return FAIL(error, "there is one group for each kind of engine");
     struct buf id = {0};
     bool whole = !group->unique_id || (base64_decode(str_from(group->unique_id), &id) && id.len == UNIQUE_ID_BYTES);
     buf_free(&id);
     if (!whole)
         return FAIL(error, "nccl_unique_id_b64 must be the standard base64 of %d bytes", UNIQUE_ID_BYTES);
-    if (order->has_extension)
+    if (request->has_extension)
         return true;
     if (group->unique_id && strcmp(group->kind, "vllm") != 0)
         return FAIL(error, "only vLLM takes nccl_unique_id_b64: give master_address and master_port");
@@ -129,134 +96,135 @@ static bool read_group(struct str json, const struct sync_request *order, struct
            FAIL(error, "give either master_address and master_port, or nccl_unique_id_b64");
 }
 
-static bool read_groups(struct str groups, struct sync_request *order, struct error *error)
+static bool read_groups(struct str groups, struct sync_request *request, struct error *error)
 {
     if (json_given(groups) && json_type_of(groups) != JSON_ARRAY)
         return FAIL(error, "the field groups must be a list");
     size_t index = 0;
     for (struct str rest = json_elements(groups), group; json_next(&rest, NULL, &group); index++) {
-        buf_add(&order->groups, &(struct rendezvous){0}, sizeof(struct rendezvous));
-        if (!read_group(group, order, (struct rendezvous *)order->groups.ptr + index, error))
+        if (!read_group(group, request, VEC_ADD(&request->groups, (struct rendezvous){0}), error))
             return FAIL(error, "groups[%zu]: %s", index, error->text);
     }
-    if (!index && order->method == METHOD_NIXL) { /* its workers may need no address */
+    if (!index && request->method == METHOD_NIXL) { /* its workers may need no address */
         struct rendezvous group = {.kind = mem_strdup("vllm"),
-                                   .name = mem_strdup(order->transfer_id ? order->transfer_id : "")};
-        buf_add(&order->groups, &group, sizeof group);
+                                   .name = mem_strdup(request->transfer_id ? request->transfer_id : "")};
+        VEC_ADD(&request->groups, group);
     }
     return true;
 }
 
-bool request_read_extension(struct str json, struct sync_request *order, struct error *error)
+bool request_read_extension(struct str json, struct sync_request *request, struct error *error)
 {
     static const char *const fields[] = {"init", "start", "update", "finish", "destroy", "counts_sender", NULL};
-    order->has_extension = json_given(json) || order->method == METHOD_NIXL;
-    order->counts_sender = order->method != METHOD_NIXL;
+    request->has_extension = json_given(json) || request->method == METHOD_NIXL;
+    request->counts_sender = request->method != METHOD_NIXL;
     if (!json_given(json))
         return true;
-    if (!check_fields(json, fields, error) || !read_flag(json, "counts_sender", &order->counts_sender, error))
+    if (!json_check_fields(json, fields, error) || !read_flag(json, "counts_sender", &request->counts_sender, error))
         return FAIL(error, "extension: %s", error->text);
     for (int call = 0; call < COLLECTIVE_CALLS; call++) {
         struct str value = json_get(json, extension_call_name(call));
-        order->extension[call] = json_given(value) ? value : STR_NONE;
+        request->extension[call] = json_given(value) ? value : STR_NONE;
         if (json_given(value) && !extension_check(value, error))
             return FAIL(error, "extension.%s: %s", extension_call_name(call), error->text);
     }
     return true;
 }
 
-static bool read_tensors(struct str body, struct sync_request *order, struct manifest *manifest, struct error *error)
+static bool read_tensors(struct str body, struct sync_request *request, struct manifest *manifest, struct error *error)
 {
     struct str tensors = json_get(body, "tensors"), buckets = json_get(body, "buckets");
-    order->buffer_bytes = DEFAULT_BUFFER_BYTES;
-    if (!read_flag(body, "packed", &order->packed, error) || !read_flag(body, "more", &order->more_buckets, error) ||
-        !read_count(body, "buffer_bytes", INT64_MAX, &order->buffer_bytes, error))
+    request->buffer_bytes = DEFAULT_BUFFER_BYTES;
+    if (!read_flag(body, "packed", &request->packed, error) ||
+        !read_flag(body, "more", &request->more_buckets, error) ||
+        !read_count(body, "buffer_bytes", INT64_MAX, &request->buffer_bytes, error))
         return false;
-    if (order->buffer_bytes % 16)
+    if (request->buffer_bytes % 16)
         return FAIL(error, "the field buffer_bytes must be a multiple of 16");
     if (json_given(buckets) && (json_given(tensors) || json_type_of(buckets) != JSON_ARRAY))
         return FAIL(error, "give either tensors, or buckets as a list of such");
     if (json_given(tensors))
-        return manifest_add_bucket(manifest, order, tensors, error);
+        return manifest_add_bucket(manifest, request, tensors, error);
     for (struct str rest = json_elements(buckets); json_next(&rest, NULL, &tensors);)
-        if (!manifest_add_bucket(manifest, order, tensors, error))
+        if (!manifest_add_bucket(manifest, request, tensors, error))
             return false;
     return true;
 }
 
-static bool read_collective(struct str body, struct sync_request *order, struct manifest *manifest, struct error *error)
+static bool read_collective(struct str body, struct sync_request *request, struct manifest *manifest,
+                            struct error *error)
 {
     uint64_t world_size = 0;
-    order->from_disk = json_get(body, "from_disk");
-    if (!json_given(order->from_disk) || str_is(order->from_disk, "false") || str_is(order->from_disk, "[]"))
-        order->from_disk = STR_NONE;
-    else if (!json_is_true(order->from_disk) && json_type_of(order->from_disk) != JSON_ARRAY)
+    request->from_disk = json_get(body, "from_disk");
+    if (!json_given(request->from_disk) || str_is(request->from_disk, "false") || str_is(request->from_disk, "[]"))
+        request->from_disk = STR_NONE;
+    else if (!json_is_true(request->from_disk) && json_type_of(request->from_disk) != JSON_ARRAY)
         return FAIL(error, "the field from_disk must be true, or a list of engines' URLs");
-    bool read = read_text(body, "topology", &order->topology, error) &&
-                read_text(body, "transfer_id", &order->transfer_id, error) &&
-                read_flag(body, "keep_groups", &order->keep_groups, error) &&
-                read_flag(body, "reports_sent", &order->reports_sent, error) &&
+    bool read = read_text(body, "topology", &request->topology, error) &&
+                read_text(body, "transfer_id", &request->transfer_id, error) &&
+                read_flag(body, "keep_groups", &request->keep_groups, error) &&
+                read_flag(body, "reports_sent", &request->reports_sent, error) &&
                 read_count(body, "world_size", UINT32_MAX, &world_size, error) &&
-                request_read_extension(json_get(body, "extension"), order, error) &&
-                read_groups(json_get(body, "groups"), order, error) && read_tensors(body, order, manifest, error);
-    order->world_size = (uint32_t)world_size;
+                request_read_extension(json_get(body, "extension"), request, error) &&
+                read_groups(json_get(body, "groups"), request, error) && read_tensors(body, request, manifest, error);
+    request->world_size = (uint32_t)world_size;
     return read;
 }
 
-static bool check_whole(const struct sync_request *order, struct error *error)
+static bool check_whole(const struct sync_request *request, struct error *error)
 {
-    bool reads_disk = order->method == METHOD_DISK || order->from_disk.ptr || order->wait_for || order->publish;
-    bool has_tensors = order->buckets.len || order->more_buckets;
-    if (reads_disk && !order->path)
+    bool reads_disk = request->method == METHOD_DISK || request->from_disk.ptr || request->wait_for || request->publish;
+    bool has_tensors = request->buckets.count || request->more_buckets;
+    if (reads_disk && !request->path)
         return FAIL(error, "the field path must be a string: where engines find the weights");
-    if (order->method == METHOD_DISK && (order->groups.len || order->has_extension || has_tensors))
+    if (request->method == METHOD_DISK && (request->groups.count || request->has_extension || has_tensors))
         return FAIL(error, "groups, tensors and extension are for the methods nccl and nixl");
-    if (order->has_extension && !order->extension[COLLECTIVE_BUCKET].ptr)
+    if (request->has_extension && !request->extension[COLLECTIVE_BUCKET].ptr)
         return FAIL(error, "extension.update must name the workers' method%s",
-                    order->method == METHOD_NIXL ? ": no stock engine receives weights over NIXL" : "");
-    if (order->method == METHOD_NIXL && !order->transfer_id)
+                    request->method == METHOD_NIXL ? ": no stock engine receives weights over NIXL" : "");
+    if (request->method == METHOD_NIXL && !request->transfer_id)
         return FAIL(error, "the method nixl needs the field transfer_id");
-    return order->has_extension || !order->groups.len || has_tensors ||
+    return request->has_extension || !request->groups.count || has_tensors ||
            FAIL(error, "the method nccl needs tensors or buckets");
 }
 
-bool sync_request_parse(struct buf text, bool for_plan, struct sync_request *order, struct manifest *manifest,
+bool sync_request_parse(struct buf text, bool for_plan, struct sync_request *request, struct manifest *manifest,
                         struct error *error)
 {
     static const char *const fields[] = {
         "version",  "method", "mode",         "path",       "wait_for",    "publish",      "events",
         "topology", "groups", "keep_groups",  "world_size", "from_disk",   "tensors",      "buckets",
         "more",     "packed", "buffer_bytes", "extension",  "transfer_id", "reports_sent", NULL};
-    *order = (struct sync_request){.text = text};
+    *request = (struct sync_request){.text = text};
     struct str body = json_parse(buf_str(&text), error);
     if (!body.ptr)
         return false;
     if (json_type_of(body) != JSON_OBJECT)
         return FAIL(error, "the body must be an object with the fields version and path");
     int method, mode;
-    if (!check_fields(body, fields, error) || !sync_version_parse(json_get(body, "version"), &order->version, error) ||
+    if (!json_check_fields(body, fields, error) ||
+        !sync_version_parse(json_get(body, "version"), &request->version, error) ||
         !read_choice(body, "method", sync_method_name, &method, error) ||
         !read_choice(body, "mode", sync_mode_name, &mode, error))
         return false;
-    order->method = (enum sync_method)method;
-    order->mode = (enum sync_mode)mode;
-    if (order->mode == MODE_ROLLING && order->method != METHOD_DISK)
+    request->method = (enum sync_method)method;
+    request->mode = (enum sync_mode)mode;
+    if (request->mode == MODE_ROLLING && request->method != METHOD_DISK)
         return FAIL(error,
                     "the mode rolling needs a method that can update some engines while others serve, and %s reaches "
                     "all at once: use the method disk, or the mode carry",
                     sync_method_name(method));
-    return read_text(body, "path", &order->path, error) && read_marker(body, "wait_for", &order->wait_for, error) &&
-           read_marker(body, "publish", &order->publish, error) &&
-           read_flag(body, "events", &order->wants_events, error) && read_collective(body, order, manifest, error) &&
-           (for_plan || check_whole(order, error));
+    return read_text(body, "path", &request->path, error) && read_marker(body, "wait_for", &request->wait_for, error) &&
+           read_marker(body, "publish", &request->publish, error) &&
+           read_flag(body, "events", &request->wants_events, error) &&
+           read_collective(body, request, manifest, error) && (for_plan || check_whole(request, error));
 }
 
-const struct rendezvous *request_group(const struct sync_request *order, const char *kind)
+const struct rendezvous *request_group(const struct sync_request *request, const char *kind)
 {
-    const struct rendezvous *groups = (const struct rendezvous *)order->groups.ptr;
-    for (size_t i = 0; i < order->groups.len / sizeof *groups; i++)
-        if (str_is(str_from(groups[i].kind), kind))
-            return &groups[i];
+    VEC_FOR_EACH (group, &request->groups)
+        if (str_is(str_from(group->kind), kind))
+            return group;
     return NULL;
 }
 
@@ -274,29 +242,28 @@ static bool same_group(const struct rendezvous *a, const struct rendezvous *b)
 bool sync_requests_match(const struct sync_request *a, const struct sync_request *b)
 {
     bool same = same_text(a->version, b->version) && same_text(a->path, b->path) && a->method == b->method &&
-                a->mode == b->mode && same_text(a->transfer_id, b->transfer_id) && a->groups.len == b->groups.len;
-    const struct rendezvous *groups = (const struct rendezvous *)a->groups.ptr;
-    for (size_t i = 0; same && i < a->groups.len / sizeof *groups; i++)
-        same = same_group(&groups[i], request_group(b, groups[i].kind));
+                a->mode == b->mode && same_text(a->transfer_id, b->transfer_id) && a->groups.count == b->groups.count;
+    VEC_FOR_EACH (group, &a->groups)
+        same = same && same_group(group, request_group(b, group->kind));
     return same;
 }
 
-void sync_request_free(struct sync_request *order)
+void sync_request_free(struct sync_request *request)
 {
-    struct rendezvous *groups = (struct rendezvous *)order->groups.ptr;
-    for (size_t i = 0; i < order->groups.len / sizeof *groups; i++) {
-        free(groups[i].kind);
-        free(groups[i].name);
-        free(groups[i].master_address);
-        free(groups[i].unique_id);
+    VEC_FOR_EACH (group, &request->groups) {
+        free(group->kind);
+        free(group->name);
+        free(group->master_address);
+        free(group->unique_id);
     }
-    for (size_t i = 0; i < request_bucket_count(order); i++)
-        bucket_free(request_bucket(order, i));
-    void *owned[] = {order->version, order->path, order->wait_for, order->publish, order->topology, order->transfer_id};
+    VEC_FOR_EACH (bucket, &request->buckets)
+        bucket_free(bucket);
+    void *owned[] = {request->version, request->path,     request->wait_for,
+                     request->publish, request->topology, request->transfer_id};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
-    buf_free(&order->text);
-    buf_free(&order->groups);
-    buf_free(&order->buckets);
-    *order = (struct sync_request){0};
+    buf_free(&request->text);
+    VEC_FREE(&request->groups);
+    VEC_FREE(&request->buckets);
+    *request = (struct sync_request){0};
 }

@@ -8,23 +8,17 @@ const char *sync_method_name(int method);
 const char *sync_mode_name(int mode);
 
 /*
- * Takes over `text`. A plan needs no path, groups or tensors. The error names the field. Free the order and the
+ * Takes over `text`. A plan needs no path, groups or tensors. The error names the field. Free the request and the
  * manifest even on failure.
  */
-bool sync_request_parse(struct buf text, bool for_plan, struct sync_request *order, struct manifest *manifest,
+bool sync_request_parse(struct buf text, bool for_plan, struct sync_request *request, struct manifest *manifest,
                         struct error *error);
-void sync_request_free(struct sync_request *order);
-
-/* A whole number or a string, for free(). */
-bool sync_version_parse(struct str value, char **version, struct error *error);
-
-/* Fails for a member of the object that `names`, ended by NULL, lacks. */
-bool check_fields(struct str object, const char *const *names, struct error *error);
+void sync_request_free(struct sync_request *request);
 
 /* Whether the second call asks for the very sync that the first began. */
 bool sync_requests_match(const struct sync_request *a, const struct sync_request *b);
 
-/* `json` may be absent, and must outlive the order. */
-bool request_read_extension(struct str json, struct sync_request *order, struct error *error);
+/* `json` may be absent, and must outlive the request. */
+bool request_read_extension(struct str json, struct sync_request *request, struct error *error);
 
-const struct rendezvous *request_group(const struct sync_request *order, const char *kind);
+const struct rendezvous *request_group(const struct sync_request *request, const char *kind);

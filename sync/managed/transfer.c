@@ -1,18 +1,16 @@
-/*
- * The phases in which weights move. Each call of a collective goes to all of its engines at once, since each blocks
- * until every rank has made it; the next goes when all have answered. When one engine fails, its whole group has.
- * If it only refused a call, those that have taken no weights are spared. Engines that reload from disk do so
- * meanwhile.
- */
-#include "base/json/write.h"
-#include "sync/managed/driver.h"
+#include "sync/managed/transfer.h"
 
-/* For the others of a failed group to answer, once the sender has heard. Those that do not may be stuck. */
+#include "base/json/write.h"
+#include "sync/managed/groups.h"
+#include "sync/managed/reload.h"
+
+/* The others of a failed group have this long to answer, once the sender has heard. Those that do not may be stuck. */
 #define GRACE_NS (10 * SECOND)
 
 static void next_step(struct sync *sync);
+static void fail_group(struct sync *sync, struct sync_group *group, const char *why);
 
-static const struct admin_step *sequence_for(const struct participant *participant, enum collective_call call)
+static const struct admin_step *steps_for(const struct participant *participant, enum collective_call call)
 {
     const struct sync_calls *calls = participant->engine->capabilities.kind->sync;
     return (participant->sync->request.has_extension ? calls->extension : calls->native)[call];
@@ -23,13 +21,13 @@ static void on_closed(void *arg, enum sequence_outcome outcome, const char *prob
     sync_report(arg, outcome == SEQUENCE_DONE ? REPORT_SPARED : report_of(outcome), problem);
 }
 
-/* Its group has failed. To finish an update that carried nothing puts an engine back as it was. */
+/* The engine's group has failed. To finish an update that carried nothing puts an engine back as it was. */
 static void drop_out(struct participant *participant)
 {
     bool intact = participant->group->turned_away && !participant->loaded;
     participant->task.label_sent = true; /* The old weights must not get the new version's name. */
     if (intact && participant->opened)
-        sync_run(participant, sequence_for(participant, COLLECTIVE_FINISH), on_closed);
+        sync_run(participant, steps_for(participant, COLLECTIVE_FINISH), on_closed);
     else
         sync_report(participant, intact ? REPORT_SPARED : REPORT_FAILED, NULL);
 }
@@ -52,9 +50,9 @@ static void end_call(struct participant *participant, enum member_report what, c
     bool joining = sync->machine.phase == PHASE_JOIN;
     participant->in_call = false;
     sync->in_call--;
-    if (joining) { /* whatever came of it, it may now be in the group */
-        mem_replace(&participant->engine->weights->group.name, participant->task.group->name);
-        participant->engine->weights->group.layout = what == REPORT_OK ? group_layout(sync, participant->group) : 0;
+    if (joining) { /* Whatever came of the call, the engine may now be in the group. */
+        weights_on_group(participant->engine, participant->task.group->name,
+                         what == REPORT_OK ? group_layout(sync, participant->group) : 0);
     } else {
         note_effect(participant, what);
     }
@@ -62,7 +60,7 @@ static void end_call(struct participant *participant, enum member_report what, c
         bool refused = !joining && !participant->loaded, first = !participant->group->failed;
         struct error cause;
         sync_blame(participant, problem);
-        error_set(&cause, "%s: %s", participant->engine->url, participant->error);
+        error_set(&cause, "%s: %s", participant->engine->url, participant->enrolment.error);
         sync_fail(sync, "%s", cause.text);
         participant->group->turned_away |= refused && first;
         if (!refused)
@@ -71,9 +69,10 @@ static void end_call(struct participant *participant, enum member_report what, c
             drop_out(participant);
         for (struct sync_group *group = sync->groups; group < sync->groups + sync->group_count; group++)
             if (joining || group == participant->group)
-                transfer_fail_group(sync, group, cause.text);
+                fail_group(sync, group, cause.text);
     } else if (joining || sync->step == COLLECTIVE_FINISH) {
-        participant->engine->weights->left_open &= joining;
+        if (!joining)
+            weights_on_bracket(participant->engine, false);
         sync_report(participant, REPORT_OK, NULL);
     } else if (participant->group->failed) {
         drop_out(participant);
@@ -111,7 +110,7 @@ static bool any_in_a_live_group(const struct sync *sync)
     return false;
 }
 
-void transfer_fail_group(struct sync *sync, struct sync_group *group, const char *why)
+static void fail_group(struct sync *sync, struct sync_group *group, const char *why)
 {
     if (group->failed)
         return;
@@ -120,12 +119,12 @@ void transfer_fail_group(struct sync *sync, struct sync_group *group, const char
     json_put_text(&json, "kind", group->kind);
     json_put_text(&json, "message", why);
     sync_announce(sync, "group_failed", &json);
-    if (sync->step != COLLECTIVE_FINISH) /* by then each has all its bytes, and needs no other */
-        timer_after(&sync->grace, MIN(GRACE_NS, sync->coordinator->options.phase_timeout_ns));
+    if (sync->step != COLLECTIVE_FINISH) /* By then each engine has all its bytes, and needs no other. */
+        timer_after(&sync->grace, MIN(GRACE_NS, sync->updater->options.phase_timeout_ns));
     FOR_EACH_PARTICIPANT (participant, sync) {
         if (participant->group != group)
             continue;
-        participant->engine->weights->group.layout = 0;
+        weights_on_group_broken(participant->engine);
         if (sync->machine.phase <= PHASE_TRANSFER && member_of(participant)->awaited && !participant->in_call)
             drop_out(participant);
     }
@@ -140,16 +139,16 @@ static void call_all(struct sync *sync, enum collective_call call)
             continue;
         participant->in_call = true;
         sync->in_call++;
-        sync_run(participant, sequence_for(participant, call), on_answer);
+        sync_run(participant, steps_for(participant, call), on_answer);
     }
 }
 
 static void send_bucket(struct sync *sync)
 {
     const struct sync_request *request = &sync->request;
-    size_t index = sync->buckets_sent++, count = request_bucket_count(request);
+    size_t index = sync->buckets_sent++, count = request->buckets.count;
     sync->bucket =
-        index < count ? *request_bucket(request, index) : (struct bucket){0}; /* the list may grow, and move */
+        index < count ? request->buckets.items[index] : (struct bucket){0}; /* It is copied, since the list may move. */
     FOR_EACH_PARTICIPANT (participant, sync) {
         participant->task.bucket = index < count ? &sync->bucket : NULL;
         participant->task.is_last_bucket = participant->task.label_sent = !request->more_buckets && index + 1 >= count;
@@ -175,14 +174,14 @@ static void next_step(struct sync *sync)
         return;
     sync->awaits_sender = false;
     sync_set_timeout(sync, 0, NULL);
-    bool none = !sync->buckets_sent && !request->more_buckets && !request_bucket_count(request);
+    bool none = !sync->buckets_sent && !request->more_buckets && !request->buckets.count;
     if (none && !request->has_extension) {
         sync_give_up(sync, NULL, "it named no tensors");
-    } else if (none || sync->buckets_sent < request_bucket_count(request)) {
+    } else if (none || sync->buckets_sent < request->buckets.count) {
         send_bucket(sync);
     } else if (request->more_buckets || (request->reports_sent && sync->buckets_confirmed < sync->buckets_sent)) {
         sync->awaits_sender = true;
-        sync_set_timeout(sync, sync->coordinator->options.phase_timeout_ns, on_sender_silent);
+        sync_set_timeout(sync, sync->updater->options.phase_timeout_ns, on_sender_silent);
     } else {
         call_all(sync, COLLECTIVE_FINISH);
     }
@@ -196,9 +195,8 @@ bool transfer_add_bucket(struct sync *sync, struct str tensors, bool more, struc
     if (tensors.ptr) {
         if (!manifest_add_bucket(&sync->manifest, request, tensors, error))
             return false;
-        if (!check_bucket(sync, request_bucket(request, request_bucket_count(request) - 1), error)) {
-            request->buckets.len -= sizeof(struct bucket);
-            bucket_free(request_bucket(request, request_bucket_count(request)));
+        if (!groups_take_bucket(sync, &request->buckets.items[request->buckets.count - 1], error)) {
+            bucket_free(&request->buckets.items[--request->buckets.count]);
             return false;
         }
     }
@@ -237,8 +235,7 @@ void transfer_begin(struct sync *sync)
 static void on_left(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct participant *participant = arg;
-    mem_replace(&participant->engine->weights->group.name, NULL);
-    participant->engine->weights->group.layout = 0;
+    weights_on_group(participant->engine, NULL, 0);
     bool left = outcome == SEQUENCE_DONE || outcome == SEQUENCE_REFUSED;
     sync_report(participant, left ? REPORT_OK : report_of(outcome), left ? NULL : problem);
 }
@@ -247,5 +244,23 @@ void transfer_leave(struct sync *sync)
 {
     FOR_EACH_PARTICIPANT (participant, sync)
         if (member_of(participant)->awaited)
-            sync_run(participant, sequence_for(participant, COLLECTIVE_LEAVE), on_left);
+            sync_run(participant, steps_for(participant, COLLECTIVE_LEAVE), on_left);
+}
+
+void sync_give_up(struct sync *sync, const char *kind, const char *why)
+{
+    struct error cause;
+    error_set(&cause, "the sender gave up: %s", why);
+    enum sync_phase phase = sync->machine.phase;
+    if (phase >= PHASE_COMMIT || (!sync->group_count && (phase > PHASE_TRANSFER || sync->machine.moved)))
+        return;
+    sync_fail(sync, "%s", cause.text);
+    for (size_t i = 0; phase >= PHASE_JOIN && i < sync->group_count; i++) {
+        if (kind && phase != PHASE_JOIN && strcmp(kind, sync->groups[i].kind) != 0)
+            continue;
+        sync->groups[i].disowned = true;
+        fail_group(sync, &sync->groups[i], cause.text);
+    }
+    if (phase == PHASE_DRAIN)
+        sync_end_phase(sync);
 }

@@ -1,190 +1,253 @@
-/*
- * The end of a trainer's update. Unless it was refused outright, the fleet's version moves on even if no engine reached
- * it: the trainer may not have noticed, and would take the old weights' tokens for new.
- */
+#include "sync/trainer/settle.h"
+
 #include "base/log.h"
-#include "dispatch/request/spans.h"
-#include "dispatch/routes/routes.h"
 #include "engines/prober.h"
-#include "engines/weights.h"
-#include "sync/trainer/update.h"
+#include "engines/stamp.h"
+#include "sync/core/checks.h"
 
-enum stage_result update_verify(struct admin *admin)
+/* Takes the engine's stamp from its answer to a reading of its label, and says whether that is this update's. */
+static bool shows_own_label(const struct trainer_update *update, const struct admin_call *read)
 {
-    const struct update *update = &admin->daemon->trainer.update;
-    if (!admin->settles || update_was_refused(update))
-        return STAGE_NEXT;
-    fanout_clear(&admin->aside);
-    FOR_EACH_MEMBER (member, update) {
-        const struct engine_kind *kind = member->engine->capabilities.kind;
-        if (member->reached && update->bracket_open)
-            member_fail(member, "the trainer began an update, and did not finish it");
-        else if (member->reached && !member->complete)
-            member_fail(member, !update->advances ? "a sleep dropped its weights, and no update followed"
-                                                  : "it lacks the base weights, or an adapter");
-        if (member->reached && !member->error && kind->stamp_is_label)
-            buf_add_text(&fanout_add(&admin->aside, member->engine)->target, weights_label_route(member->engine));
-    }
-    admin_call_aside(admin, "GET", STR_NONE);
-    return STAGE_STARTED;
-}
-
-bool update_shows_own_label(const struct update *update, const struct admin_call *call)
-{
-    const char *stamp = call->engine->seen.stamp;
-    weights_see_label(call->engine, call->problem ? STR_NONE : json_parse(buf_str(&call->reply.body), NULL));
+    struct engine *engine = read->engine;
+    stamp_see(engine, label_in(engine, read->problem ? STR_NONE : json_parse(buf_str(&read->reply.body), NULL)));
+    const char *stamp = engine->seen.stamp;
     return *stamp && (str_is(str_from(update->label), stamp) || str_is(str_from(update->version), stamp));
 }
 
-static void check_label(const struct update *update, const struct admin_call *call)
+static enum stage_result judge_members(struct trainer_call *call)
 {
-    const char *stamp = call->engine->seen.stamp;
-    bool shows_ours = update_shows_own_label(update, call);
-    struct error error;
-    if (call->problem && call->reply.status != 404)
-        error_set(&error, "its version could not be read: %s", call->problem);
-    else if (*stamp && !shows_ours)
-        error_set(&error, "it reports version %s, so it may have restarted", stamp);
-    else
-        return;
-    member_fail(update_member(update, call->engine), error.text);
+    const struct trainer_update *update = &call->trainer->update;
+    FOR_EACH_MEMBER (member, update) {
+        struct enrolment *enrolment = &member->enrolment;
+        if (enrolment->touched && update->bracket_open)
+            enrolment_fail(enrolment, "the trainer began an update, and did not finish it");
+        else if (enrolment->touched && !member->complete)
+            enrolment_fail(enrolment, !update->advances ? "a sleep dropped its weights, and no update followed"
+                                                        : "it lacks the base weights, or an adapter");
+    }
+    return STAGE_NEXT;
 }
 
-/* The ranks of such a deployment step together, and none can resume without the others. */
-static void fail_deployments(const struct update *update)
+static enum stage_result check_labels(struct trainer_call *call)
 {
-    FOR_EACH_MEMBER (failed, update) {
-        struct topology topology = engine_topology(failed->engine);
-        if (!failed->error || !topology.lockstep || !topology.deployment)
+    const struct trainer_update *update = &call->trainer->update;
+    FOR_EACH_CALL (read, &call->aside) {
+        bool shows_ours = shows_own_label(update, read);
+        struct error error;
+        if (read->problem && read->reply.status != 404)
+            error_set(&error, "its version could not be read: %s", read->problem);
+        else if (*read->engine->seen.stamp && !shows_ours)
+            error_set(&error, "it reports version %s, so it may have restarted", read->engine->seen.stamp);
+        else
             continue;
-        FOR_EACH_MEMBER (member, update)
-            if (str_is(str_from(engine_topology(member->engine).deployment), topology.deployment))
-                member_fail(member, "it shares its deployment with an engine that failed");
+        enrolment_fail(update_find(&update->core, read->engine), error.text);
+    }
+    return STAGE_NEXT;
+}
+
+static enum stage_result read_labels(struct trainer_call *call)
+{
+    FOR_EACH_MEMBER (member, &call->trainer->update)
+        if (member->enrolment.touched && !member->enrolment.error &&
+            member->enrolment.engine->capabilities.kind->stamp_is_label)
+            call_add_label_reading(call, member->enrolment.engine);
+    return call_aside(call);
+}
+
+enum stage_result settle_check_labels(struct trainer_call *call)
+{
+    static stage_fn *const checking[] = {read_labels, check_labels, NULL};
+    if (call->trainer->update.label)
+        call->detour = checking;
+    return STAGE_NEXT;
+}
+
+static void fail_those_that_refused(struct trainer_call *call, const char *what)
+{
+    FOR_EACH_CALL (sent, &call->aside) {
+        struct error error;
+        if (!sent->problem)
+            continue;
+        error_set(&error, "%s: %s", what, sent->problem);
+        enrolment_fail(update_find(&call->trainer->update.core, sent->engine), error.text);
+    }
+    fanout_clear(&call->aside);
+}
+
+static enum stage_result undo_brackets(struct trainer_call *call)
+{
+    struct trainer_update *update = &call->trainer->update;
+    update->advances = update->changes_base = update->spans_versions = false;
+    FOR_EACH_MEMBER (member, update) {
+        mem_replace(&member->enrolment.error, NULL);
+        if (member->opened)
+            call_add_closing(call, member->enrolment.engine);
+    }
+    return call_aside(call);
+}
+
+static enum stage_result undo_read_labels(struct trainer_call *call)
+{
+    fail_those_that_refused(call, "the update that it had started could not be closed");
+    FOR_EACH_MEMBER (member, &call->trainer->update)
+        if (member->labelled && !member->enrolment.error && *member->enrolment.engine->weights->last_stamp)
+            call_add_label_reading(call, member->enrolment.engine);
+    return call_aside(call);
+}
+
+/* An engine that has lost the update's label may have restarted, and must not be given the old one. */
+static enum stage_result undo_labels(struct trainer_call *call)
+{
+    engine_list same = {0};
+    FOR_EACH_CALL (read, &call->aside) {
+        if (!read->problem && shows_own_label(&call->trainer->update, read))
+            VEC_ADD(&same, read->engine);
+        else
+            prober_suspect(read->engine);
+    }
+    fail_those_that_refused(call, "its version could not be read");
+    VEC_FOR_EACH (engine, &same)
+        call_add_labelling(call, *engine, (*engine)->weights->last_stamp);
+    VEC_FREE(&same);
+    return call_aside(call);
+}
+
+static enum stage_result undo_finish(struct trainer_call *call)
+{
+    fail_those_that_refused(call, "it could not be given its old version back");
+    FOR_EACH_MEMBER (member, &call->trainer->update)
+        member->enrolment.touched = member->enrolment.error;
+    return STAGE_NEXT;
+}
+
+/* Ranks that step together compute each token together, so all of them must have the same weights. */
+static bool deployment_is_whole(const struct trainer_update *update, const struct engine *engine)
+{
+    struct topology topology = engine_topology(engine);
+    uint32_t ranks = 0;
+    FOR_EACH_ENGINE (peer, engine->fleet) {
+        struct topology other = engine_topology(peer);
+        if (!step_together(&topology, &other))
+            continue;
+        const struct enrolment *enrolment = update_find(&update->core, peer);
+        if (enrolment ? enrolment->error || (update->advances && !enrolment->touched) : update->advances)
+            return false;
+        ranks += other.ranks;
+    }
+    return !update->advances || ranks >= topology.deployment_ranks;
+}
+
+static void fail_deployments(const struct trainer_update *update)
+{
+    FOR_EACH_MEMBER (member, update) {
+        struct topology topology = engine_topology(member->enrolment.engine);
+        if (topology.lockstep && topology.deployment && !deployment_is_whole(update, member->enrolment.engine))
+            enrolment_fail(&member->enrolment, "it shares its deployment with an engine that failed, or is missing");
     }
 }
 
-static bool is_updated(const struct member *member)
+static void advance(struct trainer_state *trainer, bool any_updated)
 {
-    return member && member->reached && !member->error;
-}
-
-static void advance_version(struct daemon *daemon)
-{
-    struct trainer_state *trainer = &daemon->trainer;
-    const struct update *update = &trainer->update;
-    struct fleet *fleet = daemon->fleet;
+    struct trainer_update *update = &trainer->update;
     const char *version = update->version ? update->version : update->label;
-    mem_replace(&trainer->version_of_first_base, update_has_first_base(daemon) ? version : NULL);
-    mem_replace(&fleet->weights->version, version);
-    mem_replace(&fleet->weights->path, NULL);
-    fleet->weights->managed = fleet->weights->borne_out = true;
-    fleet->weights->may_be_new_run = false;
-    fleet->weights->version_counted = !update->version;
-    weights_forget_departed(fleet);
+    struct checkpoint checkpoint = any_updated && update->checkpoint.path ? update->checkpoint : (struct checkpoint){0};
+    checkpoint.inferred = true;
+    mem_replace(&trainer->version_of_first_base, trainer_has_first_base(trainer) ? version : NULL);
+    update_advance(&update->core, (struct new_weights){version, checkpoint, .counted = !update->version});
     trainer->updates++;
     trainer->hold.weights_changed = true;
     if (update->spans_versions)
-        watch_weights_changed(&daemon->watch, trainer->hold.flushed);
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        if (!update_member(update, fleet->engines[i])) {
-            weights_leave_behind(fleet->engines[i]);
-            engine_publish(fleet->engines[i]);
-        }
-    }
+        trainer->updater->events->outdated_caches(trainer->updater->arg, trainer->hold.flushed);
 }
 
-static void return_to_routing(const struct update *update, const struct member *member)
+/* Engines that were down do not count against the outcome, since the trainer did not know of them. */
+static void record(struct trainer_state *trainer, size_t updated, size_t failed, const char *cause)
 {
-    struct engine *engine = member->engine;
-    if (is_updated(member)) {
-        if (update->spans_versions)
-            spans_thaw(engine, engine->fleet->weights->version);
-        weights_commit(engine, engine->fleet->weights->version);
-    } else {
-        engine->weights->in_doubt = member->reached || member->was_in_doubt;
-        if (update->advances)
-            weights_leave_behind(engine);
-    }
-    weights_judge(engine);
-    engine->weights->updating = false;
-    engine_publish(engine);
-    if (!engine->retired && (engine->suspect || member->error || engine->health != HEALTH_ALIVE))
-        prober_refresh(engine);
-}
-
-static void record_outcome(struct daemon *daemon, const char *previous_version)
-{
-    const struct hold *hold = &daemon->trainer.hold;
-    const struct update *update = &daemon->trainer.update;
-    struct buf replicas = {0};
-    struct error cause = {"no engine took part"};
-    size_t updated = 0, failed = 0;
+    struct trainer_update *update = &trainer->update;
     bool refused = update_was_refused(update);
-    if (refused)
-        error_set(&cause, "%s", update->refusal);
-    for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
-        const struct engine *engine = daemon->fleet->engines[i];
-        const struct member *member = update_member(update, engine);
-        const char *error = member ? member->error : NULL;
-        updated += is_updated(member);
-        if (error && !failed++)
-            error_set(&cause, "%s: %s", engine->url, error);
-        enum member_result result = is_updated(member)  ? MEMBER_UPDATED
-                                    : error             ? MEMBER_FAILED
-                                    : member && refused ? MEMBER_UNTOUCHED
-                                                        : MEMBER_ABSENT;
-        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
-            buf_add(&replicas,
-                    &(struct sync_replica_record){engine->ranks[rank]->name, member_result_name(result),
-                                                  engine_version(engine), error},
-                    sizeof(struct sync_replica_record));
-    }
-    enum sync_outcome outcome = refused && !failed ? SYNC_ABORTED
-                                : !updated         ? SYNC_FAILED_NEEDS_RESTART
-                                : failed           ? SYNC_PARTIALLY_COMMITTED
-                                                   : SYNC_COMMITTED;
-    uint64_t now = clock_now();
-    const struct sync_phase_record phases[] = {
-        {sync_phase_name(hold->quiesce == QUIESCE_DRAIN ? PHASE_DRAIN : PHASE_PAUSE), hold->began_ns, update->began_ns},
-        {sync_phase_name(PHASE_TRANSFER), update->began_ns, now}};
-    struct sync_record record = {.version = refused && update->label ? update->label : daemon->fleet->weights->version,
-                                 .previous_version = previous_version,
+    enum sync_outcome outcome = sync_outcome_of(updated, updated + failed, false, refused && !failed);
+    struct sync_record record = {.version = refused && update->label ? update->label : trainer->fleet->weights->version,
                                  .method = "trainer",
-                                 .mode = (const char *const[]){"drain", "abort", "keep"}[hold->quiesce],
-                                 .outcome = sync_outcome_name(outcome),
-                                 .error = outcome == SYNC_COMMITTED ? NULL : cause.text,
-                                 .began_ns = hold->began_ns,
-                                 .closed_ns = now - hold->began_ns,
-                                 .phases = phases,
-                                 .phase_count = COUNT_OF(phases),
-                                 .replicas = (const struct sync_replica_record *)replicas.ptr,
-                                 .replica_count = replicas.len / sizeof(struct sync_replica_record)};
-    if (update->advances || failed || refused) {
-        log_write(record.error ? LOG_ERROR : LOG_INFO, "the trainer's update to %s: %s%s%s", record.version,
-                  record.outcome, record.error ? ": " : "", record.error ? record.error : "");
-        sync_note_outcome(daemon, outcome, &record, NULL);
-    }
-    buf_free(&replicas);
+                                 .mode = (const char *const[]){"drain", "abort", "keep"}[trainer->hold.quiesce],
+                                 .error = cause,
+                                 .began_ns = trainer->hold.began_ns,
+                                 .closed_ns = clock_now() - trainer->hold.began_ns};
+    if (outcome == SYNC_COMMITTED)
+        log_info("the trainer's update to %s: %s", record.version, sync_outcome_name(outcome));
+    else
+        log_error("the trainer's update to %s: %s: %s", record.version, sync_outcome_name(outcome), cause);
+    update_note_phase(&update->core, "transfer", update->began_ns);
+    update_record(&update->core, (struct update_report){.record = record, .outcome = outcome}, true);
 }
 
-/* As in a sync, the doubt is lifted on disk last: a crash in between only fences engines. */
-enum stage_result update_settle(struct admin *admin)
+void settle_free(struct trainer_update *update)
 {
-    struct daemon *daemon = admin->daemon;
-    struct update *update = &daemon->trainer.update;
-    if (!admin->settles)
-        return STAGE_NEXT;
-    admin->settles = false;
-    FOR_EACH_CALL (call, &admin->aside)
-        check_label(update, call);
+    update_free(&update->core);
+    void *owned[] = {update->members, update->checkpoint.path, update->label, update->version, update->refusal};
+    for (size_t i = 0; i < COUNT_OF(owned); i++)
+        free(owned[i]);
+    *update = (struct trainer_update){0};
+}
+
+static enum stage_result commit(struct trainer_call *call)
+{
+    struct trainer_state *trainer = call->trainer;
+    struct trainer_update *update = &trainer->update;
+    bool refused = update_was_refused(update);
+    size_t updated = 0, failed = 0;
+    struct error cause;
+    error_set(&cause, "%s", refused ? update->refusal : "no engine took part");
     fail_deployments(update);
-    char *previous_version = mem_strdup(daemon->fleet->weights->version);
+    FOR_EACH_MEMBER (member, update) {
+        struct enrolment *enrolment = &member->enrolment;
+        enrolment->result = enrolment->error     ? MEMBER_FAILED
+                            : enrolment->touched ? MEMBER_UPDATED
+                            : refused            ? MEMBER_UNTOUCHED
+                                                 : MEMBER_ABSENT;
+        updated += enrolment->result == MEMBER_UPDATED;
+        if (enrolment->error && !failed++)
+            error_set(&cause, "%s: %s", enrolment->engine->url, enrolment->error);
+    }
     if (update->advances)
-        advance_version(daemon);
-    FOR_EACH_MEMBER (member, update)
-        return_to_routing(update, member);
-    record_outcome(daemon, previous_version);
-    mem_replace(&previous_version, NULL);
-    update_free(update);
-    return update_save(admin);
+        advance(trainer, updated);
+    FOR_EACH_MEMBER (member, update) {
+        if (member->enrolment.result == MEMBER_UPDATED && update->spans_versions)
+            trainer->updater->events->thawed(trainer->updater->arg, member->enrolment.engine,
+                                             trainer->fleet->weights->version);
+        update_return(&update->core, &member->enrolment, update->advances);
+    }
+    if (update->advances || failed || refused)
+        record(trainer, updated, failed, cause.text);
+    settle_free(update);
+    return call_journal(call);
+}
+
+/*
+ * If engines refused the update before any took weights, what was done in preparation is taken back: an update that was
+ * started is finished empty, and each engine gets its old label again. Only one on which that fails is fenced.
+ */
+enum stage_result settle_now(struct trainer_call *call)
+{
+    static stage_fn *const verifying[] = {judge_members, read_labels, check_labels, commit, NULL};
+    static stage_fn *const undoing[] = {undo_brackets, undo_read_labels, undo_labels, undo_finish, commit, NULL};
+    fanout_clear(&call->aside);
+    if (call->trainer->update.began_ns)
+        call->detour = update_was_refused(&call->trainer->update) ? undoing : verifying;
+    return STAGE_NEXT;
+}
+
+enum stage_result settle_before_running(struct trainer_call *call)
+{
+    const struct hold *hold = &call->trainer->hold;
+    bool runs = call->request.op == OP_RESUME ? hold->paused && !hold->asleep
+                                              : hold->asleep && !hold->paused && !(hold->asleep & ~call->request.sleep);
+    return runs ? settle_now(call) : STAGE_NEXT;
+}
+
+enum stage_result settle_if_over(struct trainer_call *call)
+{
+    const struct trainer_state *trainer = call->trainer;
+    bool goes_on =
+        trainer->update.bracket_open || trainer->update.may_go_on || trainer->hold.paused || trainer->hold.asleep;
+    return goes_on ? STAGE_NEXT : settle_now(call);
 }

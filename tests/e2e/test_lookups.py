@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import pytest
 from harness import wait_for
+
+pytestmark = pytest.mark.threads
 
 ENGINES = 40
 

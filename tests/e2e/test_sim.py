@@ -204,7 +204,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, content):
         (PLAIN + "Total,,,4590,14014\n", "line 6: `group` has no value"),
         (PLAIN.replace("1,a", "#REF!,a"), 'line 5: wave "#REF!" follows wave "0"'),
         (PLAIN.replace("output_tokens", "length"), "no row names an `output_tokens` column"),
-        (PLAIN.replace("1234", "１２").encode("utf-16"), 'line 2: output_tokens "１２" is not a number'),
+        (PLAIN.replace("1234", "１２").encode("utf-16"), 'line 2: output_tokens "１２" is not a number'),  # noqa: RUF001
         (HEADER, "no request with any output"),
         ('{"kind": "request", "format": 99}', "format"),
         ('{"kind": "step"}\n{"kind', "line 2"),

@@ -3,7 +3,6 @@
 
 #include "dispatch/daemon.h"
 #include "engines/weights.h"
-#include "sync/managed/driver.h"
 
 static const struct node *node_of(const struct engine *engine)
 {

@@ -116,7 +116,7 @@ static void write_fields(struct buf *body)
         buf_printf(body, "\"new_version\":\"%d\",\"abort_all_requests\":false", world.trained);
 }
 
-static bool is_due(enum own_step step)
+static bool step_is_due(enum own_step step)
 {
     if (!target_of(step))
         return false;
@@ -177,7 +177,7 @@ static void call(void *unused)
     }
     if (attempt.kills != world.kills)
         notice_restart();
-    while (attempt.step < OWN_STEPS && !is_due(attempt.step))
+    while (attempt.step < OWN_STEPS && !step_is_due(attempt.step))
         attempt.step++;
     if (attempt.step == OWN_STEPS) {
         wait_for_admission(NULL);

@@ -12,7 +12,6 @@ struct task {
     struct worker *worker;
     struct task_type type;
     void *job, *owner;
-    void (*plain_done)(void *arg);
     struct task **handle;
     bool begun;
 };
@@ -27,8 +26,6 @@ static void task_end(struct task *task)
     if (task->handle)
         *task->handle = NULL;
     list_remove(&task->worker->tasks, &task->link);
-    if (task->plain_done)
-        task->plain_done(task->job);
     if (task->type.done)
         task->type.done(task->owner, task->job);
     if (task->type.free && !task->type.done_keeps_job)
@@ -97,12 +94,4 @@ void task_cancel(struct task **handle)
     task->type.done_keeps_job = false;
     if (!task->begun)
         task_end(task);
-}
-
-void worker_run(struct worker *worker, void (*work)(void *arg), void (*done)(void *arg), void *arg)
-{
-    struct task *task;
-    task_start(&task, worker, &(struct task_type){.work = work}, arg, NULL);
-    task->handle = NULL;
-    task->plain_done = done;
 }

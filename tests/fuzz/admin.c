@@ -2,7 +2,7 @@
 #include "base/settings.h"
 #include "dispatch/routes/wave_request.h"
 #include "engines/dynamo/worker_list.h"
-#include "sync/trainer/request.h"
+#include "sync/trainer/routes.h"
 #include "tests/fuzz/fuzz.h"
 
 static struct http_message message_of(struct str target, struct str body)
@@ -28,10 +28,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         admin_request_read(route, &message, &order, &error);
     admin_request_free(&order);
 
-    static struct sched sched;
-    static struct daemon daemon = {.sched = &sched};
-    sched.policy = policy_at(choice_find(policy_name, STR("auto")));
-    struct wave_request wave = {.daemon = &daemon, .message = message, .served_routes = ~0U};
+    struct wave_request wave = {
+        .policy = policy_at(choice_find(policy_name, STR("auto"))), .message = message, .served_routes = ~0U};
     bool read = wave_request_read(&wave, &error);
     assert(!read || (wave.item_count && wave.samples >= wave.item_count));
     wave_request_free(&wave);

@@ -7,9 +7,7 @@
 
 static void render(const struct sync_request *order)
 {
-    struct sync_task task = {.request = order,
-                             .group = &(struct rendezvous){0},
-                             .bucket = order->buckets.len ? request_bucket(order, 0) : NULL};
+    struct sync_task task = {.request = order, .group = &(struct rendezvous){0}, .bucket = order->buckets.items};
     for (int call = 0; call < COLLECTIVE_CALLS; call++) {
         struct buf json = {0};
         json_open_object(&json, NULL);

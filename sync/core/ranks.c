@@ -3,7 +3,7 @@
  * each engine is given a range, less what it adds by itself. The URLs of a whole deployment then share one offset,
  * and independent engines get cumulative ones.
  */
-#include "sync/ranks.h"
+#include "sync/core/ranks.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "sync/managed/source.h"
+#include "sync/core/checkpoint.h"
 
 #include "base/hash.h"
 #include "net/files.h"
@@ -13,12 +13,10 @@
 
 #define DIGITS "0123456789"
 
-struct source_look {
-    struct source_look **owner; /* NULL once it is cancelled */
-    source_done_fn *done;
-    void *arg;
+struct look {
+    checkpoint_seen_fn *done;
     char *path, *marker, *writable, *publish;
-    struct source_answer answer;
+    struct checkpoint_answer answer;
     struct error error;
 };
 
@@ -32,8 +30,8 @@ static bool holds_weights(const char *name)
 
 static uint64_t file_mark(const char *name, const struct stat *status)
 {
-    const int64_t capabilities[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
-    return hash_str((struct str){(const char *)capabilities, sizeof capabilities}, hash_str(str_from(name), 0));
+    const int64_t figures[] = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
+    return hash_str((struct str){(const char *)figures, sizeof figures}, hash_str(str_from(name), 0));
 }
 
 static uint64_t folder_mark(const char *path)
@@ -52,7 +50,7 @@ static uint64_t folder_mark(const char *path)
 /* Markers lie in the checkpoint's folder, or beside it if it is one file. */
 static void look_now(void *arg)
 {
-    struct source_look *look = arg;
+    struct look *look = arg;
     struct stat status;
     bool exists = stat(look->path, &status) == 0, is_file = exists && S_ISREG(status.st_mode);
     look->answer.absent = !exists && errno == ENOENT;
@@ -74,27 +72,30 @@ static void look_now(void *arg)
     free(marker);
 }
 
-static void on_looked(void *arg)
+static void on_looked(void *owner, void *job)
 {
-    struct source_look *look = arg;
-    if (look->owner) {
-        *look->owner = NULL;
-        look->done(look->arg, &look->answer);
-    }
+    const struct look *look = job;
+    look->done(owner, &look->answer);
+}
+
+static void look_free(void *job)
+{
+    struct look *look = job;
     void *owned[] = {look->path, look->marker, look->writable, look->publish, look};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
 }
 
-void source_look(struct source_look **look, struct worker *worker, const struct source_question *question,
-                 source_done_fn *done, void *arg)
+void checkpoint_look(struct task **task, struct worker *worker, const struct checkpoint_question *question,
+                     checkpoint_seen_fn *done, void *arg)
 {
-    struct source_look *fresh = *look = mem_zalloc(sizeof *fresh);
-    *fresh = (struct source_look){.owner = look, .done = done, .arg = arg, .path = mem_strdup(question->path)};
-    mem_replace(&fresh->marker, question->marker);
-    mem_replace(&fresh->writable, question->writable);
-    mem_replace(&fresh->publish, question->publish);
-    worker_run(worker, look_now, on_looked, fresh);
+    static const struct task_type type = {.work = look_now, .done = on_looked, .free = look_free};
+    struct look *look = mem_zalloc(sizeof *look);
+    *look = (struct look){.done = done, .path = mem_strdup(question->path)};
+    mem_replace(&look->marker, question->marker);
+    mem_replace(&look->writable, question->writable);
+    mem_replace(&look->publish, question->publish);
+    task_start(task, worker, &type, look, arg);
 }
 
 static struct str folder_of(const char *path)
@@ -107,7 +108,7 @@ static struct str folder_of(const char *path)
     return (struct str){path, end};
 }
 
-bool source_paths_are_kin(const char *one, const char *other)
+bool checkpoint_paths_are_kin(const char *one, const char *other)
 {
     if (folder_of(one).len > 1 && str_equal(folder_of(one), folder_of(other)))
         return true;
@@ -117,11 +118,4 @@ bool source_paths_are_kin(const char *one, const char *other)
         if (*one != *other || !*one)
             return *one == *other;
     }
-}
-
-void source_cancel(struct source_look **look)
-{
-    if (*look)
-        (*look)->owner = NULL;
-    *look = NULL;
 }

@@ -1,0 +1,234 @@
+#include "sync/managed/round.h"
+
+#include "base/log.h"
+#include "sync/core/checkpoint.h"
+#include "sync/core/drain.h"
+
+static void begin_rolling(struct sync *sync)
+{
+    sync->rolling = true;
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        const struct engine *engine = participant->engine,
+                            *first = sync->participants[member_of(participant)->unit].engine;
+        for (uint32_t rank = 0; rank < engine->rank_count; rank++)
+            engine->ranks[rank]->replica->unit = first->ranks[0]->replica->id;
+    }
+    gate_roll(sync->fleet->sched);
+}
+
+/* Bringing fenced engines to the fleet's own version concerns no request, so the gate stays open for that. */
+static void close_gate(struct sync *sync)
+{
+    const struct fleet_weights *weights = sync->fleet->weights;
+    bool advances = !weights->managed || strcmp(weights->version, sync->request.version) != 0, serving = false;
+    FOR_EACH_PARTICIPANT (participant, sync)
+        serving |= is_due(participant) && !participant->engine->weights->fence;
+    if (!advances && !serving)
+        return;
+    drain_begin(sync->updater, sync->mode == MODE_CARRY  ? EARLIER_CUT
+                               : sync->mode == MODE_KEEP ? EARLIER_FREEZE
+                                                         : EARLIER_FINISH);
+    if (sync->mode == MODE_ROLLING && advances)
+        begin_rolling(sync);
+}
+
+void round_drain(struct sync *sync)
+{
+    if (!sync->updater->closed_at_ns)
+        close_gate(sync);
+    fleet_changed(sync->fleet);
+}
+
+static bool is_free(const struct engine *engine)
+{
+    for (uint32_t rank = 0; rank < engine->rank_count; rank++)
+        if (!engine->ranks[rank]->replica->leaving || engine->ranks[rank]->replica->in_flight)
+            return false;
+    return true;
+}
+
+/* Picks those that are free, with all of their unit; or, if the drain is over, all that are left. */
+static bool pick(struct sync *sync, bool all)
+{
+    bool picked = false;
+    FOR_EACH_PARTICIPANT (participant, sync)
+        participant->unit_is_busy = false;
+    FOR_EACH_PARTICIPANT (participant, sync)
+        sync->participants[member_of(participant)->unit].unit_is_busy |= !all && !is_free(participant->engine);
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        if (is_due(participant) && !sync->participants[member_of(participant)->unit].unit_is_busy) {
+            sync_machine_pick(&sync->machine, (size_t)(participant - sync->participants));
+            picked = true;
+        }
+    }
+    return picked;
+}
+
+/* Once some replicas serve the new version, the sync can no longer be cancelled. */
+static void escalate(struct sync *sync)
+{
+    struct updater *updater = sync->updater;
+    struct buf cause = {0};
+    char *name = mem_printf("sync to %s", sync->request.version);
+    enum escalation escalation =
+        drain_escalate(updater, (struct drain_terms){name, ESCALATE_CANCEL_SYNC, !sync->machine.moved}, &cause);
+    if (escalation == ESCALATE_CANCEL_SYNC) {
+        sync_fail(sync, "%s", buf_text(&cause));
+        sync_end_phase(sync);
+    } else if (escalation == ESCALATE_ABORT_REQUESTS) {
+        drain_defer_unbegun(updater);
+        updater->events->fail_holdouts(
+            updater->arg, "a weight sync could wait for this request no longer: see TAILGATE_DRAIN_ESCALATION");
+    }
+    free(name);
+    buf_free(&cause);
+}
+
+bool round_is_picked(struct sync *sync)
+{
+    if (sync->machine.phase != PHASE_DRAIN || sync->machine.aborted)
+        return false;
+    enum drain_state state = drain_state(sync->updater);
+    if ((state == DRAIN_OVER || sync->rolling) && pick(sync, state == DRAIN_OVER))
+        return true;
+    if (state == DRAIN_STUCK || state == DRAIN_LATE)
+        escalate(sync);
+    return false;
+}
+
+static void take_out(struct participant *participant)
+{
+    struct engine *engine = participant->engine;
+    const struct sync_calls *calls = engine->capabilities.kind->sync;
+    update_take_out(&participant->enrolment);
+    struct leftovers before = participant->enrolment.before;
+    member_of(participant)->was_fenced = before.fenced;
+    participant->task.was_in_doubt = before.in_doubt;
+    participant->task.was_left_open = before.left_open;
+    bool freezes = participant->task.freezes = participant->sync->mode == MODE_KEEP && !before.fenced;
+    if (participant->group && !participant->sync->request.has_extension)
+        weights_on_bracket(engine, true);
+    /* Someone else's pause is left to them, unless calls of ours are there: it may not be one that stops them. */
+    if (calls->pause && (freezes || !calls->pauses_only_to_freeze) &&
+        (engine->health != HEALTH_PAUSED || (freezes && engine_in_flight(engine))))
+        weights_claim_pause(engine, true);
+}
+
+static void on_journaled(void *arg, bool saved)
+{
+    struct sync *sync = arg;
+    if (!saved)
+        sync_fail(sync, "the state folder's disk did not answer in time");
+    if (!saved && !sync->machine.aborted)
+        sync_machine_distrust_round(&sync->machine);
+    sync_end_phase(sync);
+}
+
+void round_journal(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (member_of(participant)->in_round)
+            take_out(participant);
+    updater_journal(sync->updater, on_journaled, sync);
+}
+
+static void hand_over_results(struct sync *sync)
+{
+    FOR_EACH_PARTICIPANT (participant, sync) {
+        enum member_result result = participant->enrolment.result = member_of(participant)->result;
+        participant->enrolment.touched = result == MEMBER_FAILED || result == MEMBER_UNKNOWN;
+        participant->enrolment.was_trial =
+            participant == sync->trial && result == MEMBER_FAILED && sync->purpose == PURPOSE_SYNC;
+    }
+}
+
+static void advance(struct sync *sync)
+{
+    const struct sync_request *request = &sync->request;
+    struct checkpoint checkpoint = {0};
+    if (request->method == METHOD_DISK || request->from_disk.ptr)
+        checkpoint = (struct checkpoint){.path = request->path, .mark = sync->path_mark};
+    update_advance(&sync->update, (struct new_weights){request->version, checkpoint, .rolling = sync->rolling});
+    if (request->buckets.count) {
+        manifest_free(&sync->coordinator->manifest);
+        sync->coordinator->manifest = sync->manifest;
+        sync->manifest = (struct manifest){0};
+    }
+}
+
+static void return_engine(struct participant *participant, bool left_behind)
+{
+    const struct sync *sync = participant->sync;
+    struct engine *engine = participant->engine;
+    if (!participant->was_paused && !participant->enrolment.touched) /* The round was aborted before its pause. */
+        weights_claim_pause(engine, participant->enrolment.before.paused_by_us);
+    update_return(&sync->update, &participant->enrolment, left_behind);
+    for (uint32_t rank = 0;
+         sync->rolling && participant->enrolment.result == MEMBER_UPDATED && rank < engine->rank_count; rank++)
+        gate_mark_updated(sync->fleet->sched, clock_now(), engine->ranks[rank]->replica);
+}
+
+static void note_reopening(struct sync *sync)
+{
+    if (sync->updater->closed_at_ns && !sync->closed_ns)
+        sync->closed_ns = clock_now() - sync->updater->closed_at_ns;
+}
+
+void round_release(struct sync *sync)
+{
+    hand_over_results(sync);
+    if (!sync->updater->closed_at_ns)
+        return;
+    update_stop_rolling(&sync->update);
+    note_reopening(sync);
+    drain_end(sync->updater, sync->update.advanced);
+}
+
+static void on_published(void *arg, const struct checkpoint_answer *answer)
+{
+    struct sync *sync = arg;
+    if (answer->problem)
+        log_error("sync to %s: %s", sync->request.version, answer->problem);
+    mem_replace(&sync->marker_error, answer->problem);
+    sync_end_phase(sync);
+}
+
+static void on_marker_silent(struct sync *sync)
+{
+    task_cancel(&sync->look);
+    on_published(sync, &(struct checkpoint_answer){.problem = "the checkpoint's disk did not answer in time"});
+}
+
+/* A commit that is slow to reach the disk leaves the journal's doubt there, and gets no marker file. */
+static void on_committed(void *arg, bool saved)
+{
+    struct sync *sync = arg;
+    const struct sync_request *request = &sync->request;
+    if (!request->publish || sync_machine_outcome(&sync->machine) != SYNC_COMMITTED) {
+        sync_end_phase(sync);
+    } else if (!saved) {
+        on_published(sync, &(struct checkpoint_answer){.problem = "the state folder's disk did not answer in time"});
+    } else {
+        sync_set_timeout(sync, sync_time_left(sync, updater_disk_timeout(sync->updater)), on_marker_silent);
+        checkpoint_look(&sync->look, sync->updater->disk,
+                        &(struct checkpoint_question){request->path, NULL, request->publish, request->version},
+                        on_published, sync);
+    }
+}
+
+void round_commit(struct sync *sync)
+{
+    const struct sync_machine *machine = &sync->machine;
+    bool updated = sync_machine_count(machine, MEMBER_UPDATED) > 0;
+    hand_over_results(sync);
+    if (updated && !machine->moved)
+        advance(sync);
+    FOR_EACH_PARTICIPANT (participant, sync)
+        if (member_of(participant)->in_round)
+            return_engine(participant, updated);
+    if (!sync_machine_goes_on(machine))
+        round_release(sync);
+    else if (updated)
+        note_reopening(sync);
+    updater_journal(sync->updater, on_committed, sync);
+}

@@ -1,0 +1,318 @@
+#include "sync/trainer/change.h"
+
+#include "sync/core/checkpoint.h"
+
+#include <inttypes.h>
+
+void change_spoil(struct trainer_update *update)
+{
+    FOR_EACH_MEMBER (member, update)
+        if (member->enrolment.touched)
+            enrolment_fail(&member->enrolment, "one of the update's calls was malformed");
+}
+
+static void enrol(struct trainer_state *trainer, struct engine *engine)
+{
+    struct trainer_update *update = &trainer->update;
+    if (member_for(update, engine))
+        return;
+    struct member *member = &update->members[update->core.enrolments.count];
+    update_enrol(&update->core, &member->enrolment, engine);
+    update_take_out(&member->enrolment);
+    member->complete = !member->enrolment.before.fenced;
+}
+
+/* A member of the group is called even if it seems dead: the others cannot do without it. */
+static void open_update(struct trainer_state *trainer)
+{
+    struct trainer_update *update = &trainer->update;
+    update_begin(&update->core, trainer->updater);
+    update_note_phase(&update->core, trainer->hold.quiesce == QUIESCE_DRAIN ? "drain" : "pause",
+                      trainer->hold.began_ns);
+    update->began_ns = update->core.phases.items->ended_ns;
+    update->members = mem_zalloc((trainer->fleet->engine_count + trainer->group.count) * sizeof *update->members);
+    FOR_EACH_ENGINE (engine, trainer->fleet)
+        if (engine_is_there(engine) && !engine->retired)
+            enrol(trainer, engine);
+    VEC_FOR_EACH (engine, &trainer->group)
+        enrol(trainer, *engine);
+}
+
+enum stage_result change_begin(struct trainer_call *call)
+{
+    struct trainer_update *update = &call->trainer->update;
+    enum admin_op op = call->request.op;
+    bool opens = !update->began_ns && (op != OP_SLEEP || call->request.traits & TRAIT_DROPS_WEIGHTS);
+    if (opens)
+        open_update(call->trainer);
+    FOR_EACH_MEMBER (member, update)
+        if (op == OP_START)
+            weights_on_bracket(member->enrolment.engine, true);
+    return opens || op == OP_START ? call_journal(call) : STAGE_NEXT;
+}
+
+static char **find_adapter(const struct trainer_state *trainer, const char *name)
+{
+    VEC_FOR_EACH (known, &trainer->adapters)
+        if (strcmp(*known, name) == 0)
+            return known;
+    return NULL;
+}
+
+/* Whether this adapter is all that an engine needs, after a restart or a load that failed. */
+static bool adapter_suffices(const struct trainer_call *call)
+{
+    const struct trainer_state *trainer = call->trainer;
+    return call->request.op == OP_LOAD_ADAPTER && trainer_has_first_base(trainer) &&
+           !trainer->fleet->options.require_sync && !trainer->fleet->weights->lost &&
+           trainer->adapters.count == (find_adapter(trainer, call->request.adapter) != NULL);
+}
+
+/* Whether the call sends all the weights, or begins to, so that what went wrong before no longer matters. */
+static bool starts_afresh(const struct trainer_call *call)
+{
+    const struct admin_request *request = &call->request;
+    if (request->op == OP_LOAD)
+        return !(request->traits & TRAIT_BUCKET) && !call->trainer->update.bracket_open;
+    return request->op == OP_START ? !(request->traits & TRAIT_DRAFT) : adapter_suffices(call);
+}
+
+/* A label or an adapter leaves the base weights as they are. */
+static bool spares_base(const struct trainer_call *call)
+{
+    return call->request.op == OP_LABEL || call->request.op == OP_LOAD_ADAPTER;
+}
+
+static bool is_for(const struct trainer_call *call, struct member *member)
+{
+    const engine_list *group = &call->trainer->group;
+    struct enrolment *enrolment = &member->enrolment;
+    if (call->request.traits & TRAIT_COLLECTIVE && group->count && !engine_list_has(group, enrolment->engine)) {
+        enrolment_fail(enrolment, "it is not in the trainer's group, which formed without it");
+        return false;
+    }
+    if (starts_afresh(call))
+        mem_replace(&enrolment->error, NULL);
+    if (spares_base(call))
+        return !enrolment->error && (member->complete || adapter_suffices(call));
+    return !enrolment->error || call->request.op == OP_FINISH; /* A finish lets the engine begin another update. */
+}
+
+/* An engine that failed the pause, or seemed dead then, may still be generating. */
+static void evict_unless_stopped(const struct hold *hold, const struct engine *engine)
+{
+    if ((hold->paused || hold->asleep) && engine_in_flight(engine) && !engine_list_has(&hold->stopped, engine))
+        fleet_evict(engine, "the engine did not pause, and its weights are about to change");
+}
+
+enum stage_result change_choose(struct trainer_call *call)
+{
+    struct trainer_update *update = &call->trainer->update;
+    const struct admin_request *request = &call->request;
+    const char *cause = "no engine is up";
+    FOR_EACH_MEMBER (member, update) {
+        evict_unless_stopped(&call->trainer->hold, member->enrolment.engine);
+        if (is_for(call, member))
+            fanout_add(&call->relay, member->enrolment.engine);
+        else
+            cause = member->enrolment.error ? member->enrolment.error : "every engine is fenced";
+    }
+    if (!spares_base(call)) {
+        update->advances = update->changes_base = update->spans_versions = true;
+        update->may_go_on = request->traits & TRAIT_BUCKET;
+    }
+    if (request->op != OP_LABEL)
+        mem_replace(&update->checkpoint.path, NULL);
+    if (request->op == OP_START) {
+        update->bracket_open = update->bracket_empty = true;
+        update->draft = request->traits & TRAIT_DRAFT;
+    }
+    if (request->version)
+        mem_replace(&update->version, request->version);
+    if (!fanout_count(&call->relay))
+        call_refuse(call, 502, "update_failed", "no engine can take %.*s: %s", STR_ARG(http_path(&call->message)),
+                    cause);
+    return STAGE_NEXT;
+}
+
+/* An engine on which an earlier update was left open would refuse to begin this one. */
+enum stage_result change_close_old(struct trainer_call *call)
+{
+    const struct trainer_update *update = &call->trainer->update;
+    FOR_EACH_CALL (sent, &call->relay)
+        if (!update->label && member_for(update, sent->engine)->enrolment.before.left_open)
+            call_add_closing(call, sent->engine);
+    return call_aside(call);
+}
+
+static void on_checkpoint_seen(void *arg, const struct checkpoint_answer *answer)
+{
+    struct trainer_call *call = arg;
+    struct checkpoint *checkpoint = &call->trainer->update.checkpoint;
+    checkpoint->mark = answer->mark;
+    if (answer->mark || !(call->request.traits & TRAIT_PATH_UNSURE))
+        mem_replace(&checkpoint->path, call->request.path);
+    timer_soon(&call->timer);
+}
+
+/*
+ * Engines that miss this update can be caught up from its checkpoint, if that is all that they would need. A disk that
+ * is silent costs only that: the call goes on without it.
+ */
+enum stage_result change_look_at_checkpoint(struct trainer_call *call)
+{
+    const struct trainer_state *trainer = call->trainer;
+    const struct admin_request *request = &call->request;
+    if (!request->path || !starts_afresh(call) || trainer->adapters.count ||
+        (request->traits & TRAIT_PATH_UNSURE && trainer->group.count))
+        return STAGE_NEXT;
+    timer_after(&call->timer, trainer->fleet->options.probe_timeout_ns);
+    checkpoint_look(&call->look, trainer->updater->disk, &(struct checkpoint_question){.path = request->path},
+                    on_checkpoint_seen, call);
+    return STAGE_STARTED;
+}
+
+static char *next_version(const struct trainer_state *trainer)
+{
+    uint64_t last;
+    if (trainer->update.version)
+        return mem_strdup(trainer->update.version);
+    bool counted = str_to_u64(str_from(trainer->fleet->weights->version), &last) && last < UINT64_MAX;
+    return mem_printf("%" PRIu64, (counted ? last : trainer->updates) + 1);
+}
+
+enum stage_result change_label(struct trainer_call *call)
+{
+    struct trainer_update *update = &call->trainer->update;
+    fanout_clear(&call->aside);
+    if (update->label || !update->advances)
+        return STAGE_NEXT;
+    update->label = next_version(call->trainer);
+    FOR_EACH_CALL (sent, &call->relay) {
+        if (sent->problem || !sent->engine->capabilities.kind->stamp_is_label || call->request.op == OP_LABEL)
+            continue;
+        member_for(update, sent->engine)->enrolment.touched = true;
+        call_add_labelling(call, sent->engine, update->label);
+    }
+    return call_aside(call);
+}
+
+enum stage_result change_note_labels(struct trainer_call *call)
+{
+    FOR_EACH_CALL (sent, &call->aside)
+        member_for(&call->trainer->update, sent->engine)->labelled = !admin_call_was_turned_away(sent);
+    return STAGE_NEXT;
+}
+
+enum stage_result change_note_sleep(struct trainer_call *call)
+{
+    struct trainer_update *update = &call->trainer->update;
+    FOR_EACH_CALL (sent, &call->relay) {
+        struct member *member = member_for(update, sent->engine);
+        if (member && call->request.traits & TRAIT_DROPS_WEIGHTS && admin_call_may_have_acted(sent)) {
+            member->enrolment.touched = update->changes_base = update->acted = true;
+            member->complete = false;
+        }
+    }
+    return STAGE_NEXT;
+}
+
+enum stage_result change_note_unload(struct trainer_call *call)
+{
+    struct trainer_state *trainer = call->trainer;
+    char **known = find_adapter(trainer, call->request.adapter);
+    if (known) {
+        free(*known);
+        VEC_REMOVE(&trainer->adapters, (size_t)(known - trainer->adapters.items));
+    }
+    return STAGE_NEXT;
+}
+
+static void note_member(struct trainer_call *call, const struct admin_call *sent, bool collective_failed)
+{
+    const struct trainer_state *trainer = call->trainer;
+    const struct trainer_update *update = &trainer->update;
+    struct member *member = member_for(update, sent->engine);
+    enum admin_op op = call->request.op;
+    member->enrolment.touched |= sent->outcome == HTTP_REPLIED || admin_call_may_have_acted(sent);
+    if ((op == OP_START && !admin_call_was_turned_away(sent)) || (op == OP_FINISH && !sent->problem)) {
+        member->opened = op == OP_START;
+        weights_on_bracket(sent->engine, member->opened);
+    }
+    if (sent->problem || collective_failed) {
+        struct error error;
+        error_set(&error, "%.*s: %s", STR_ARG(http_path(&call->message)),
+                  sent->problem ? sent->problem : "it shares its collective with an engine that failed");
+        enrolment_fail(&member->enrolment, error.text);
+    } else if (op == OP_LOAD && !update->draft) {
+        /* Loose buckets may be only the rest of an update that a long gap has split. */
+        bool whole = !(call->request.traits & TRAIT_BUCKET) || update->bracket_open || trainer->hold.paused ||
+                     trainer->hold.asleep;
+        member->complete |= !member->enrolment.before.fenced || (whole && !trainer->adapters.count);
+    } else if (op == OP_LOAD_ADAPTER) {
+        member->complete = true;
+    } else if (op == OP_FINISH && update->bracket_empty) {
+        enrolment_fail(&member->enrolment, "the trainer finished an update that carried no weights");
+    }
+}
+
+static bool any_may_have_acted(const struct fanout *relay)
+{
+    FOR_EACH_CALL (sent, relay)
+        if (admin_call_may_have_acted(sent))
+            return true;
+    return false;
+}
+
+/* Returns whether every engine turned the call away. A start or a finish that succeeds moves no weights by itself. */
+static bool note_refusals(struct trainer_call *call, bool brackets)
+{
+    struct trainer_update *update = &call->trainer->update;
+    bool all = fanout_count(&call->relay);
+    FOR_EACH_CALL (sent, &call->relay) {
+        bool turned_away = admin_call_was_turned_away(sent);
+        bool arrived = sent->outcome == HTTP_REPLIED || admin_call_may_have_acted(sent);
+        all &= turned_away;
+        update->acted |= arrived && !turned_away && (sent->problem || !brackets);
+        if (turned_away && !update->refusal)
+            update->refusal =
+                mem_printf("%s: %.*s: %s", sent->engine->url, STR_ARG(http_path(&call->message)), sent->problem);
+    }
+    return all;
+}
+
+/* Trainers try a start and a finish on releases that have neither, and go on without them. */
+static bool forget_bracket(struct trainer_update *update)
+{
+    FOR_EACH_MEMBER (member, update)
+        if (member->opened)
+            return false;
+    update->bracket_open = update->bracket_empty = update->draft = false;
+    FOR_EACH_MEMBER (member, update)
+        weights_on_bracket(member->enrolment.engine, member->enrolment.before.left_open);
+    return true;
+}
+
+enum stage_result change_note(struct trainer_call *call)
+{
+    struct trainer_state *trainer = call->trainer;
+    struct trainer_update *update = &trainer->update;
+    enum admin_op op = call->request.op;
+    bool brackets = op == OP_START || op == OP_FINISH;
+    if (spares_base(call) && !any_may_have_acted(&call->relay))
+        return STAGE_NEXT;
+    if (note_refusals(call, brackets) && brackets && forget_bracket(update))
+        return STAGE_NEXT;
+    bool collective_failed = call->relay.request.collective && fanout_failure(&call->relay);
+    FOR_EACH_CALL (sent, &call->relay)
+        note_member(call, sent, collective_failed);
+    if (op == OP_LOAD_ADAPTER && find_adapter(trainer, call->request.adapter))
+        update->spans_versions = true; /* Running requests go on with the new adapter of that name. */
+    else if (op == OP_LOAD_ADAPTER)
+        VEC_ADD(&trainer->adapters, mem_strdup(call->request.adapter));
+    update->advances = true;
+    update->bracket_empty &= op != OP_LOAD;
+    if (op == OP_FINISH)
+        update->bracket_open = update->bracket_empty = update->draft = false;
+    return STAGE_NEXT;
+}
