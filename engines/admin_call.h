@@ -54,8 +54,6 @@ struct admin_call {
     uint64_t deadline_ns, wait_ns;
 };
 
-#define admin_message admin_call
-
 void admin_call_start(struct admin_call *call, const struct call_options *options);
 
 /* Cancels the call if it runs, and frees what it holds. It keeps its engine, and can be used again. */

@@ -21,11 +21,5 @@ enum hindered {
 
 const struct hindrance *hindrance_to(const struct engine *engine, enum hindered what);
 
-#define hindrance_to_syncs(engine) hindrance_to(engine, HINDERS_SYNCS)
-#define hindrance_to_joining(engine) hindrance_to(engine, HINDERS_JOINING)
-#define hindrance_to_keeping(engine) hindrance_to(engine, HINDERS_KEEPING)
-#define hindrance_to_disk_syncs(engine) hindrance_to(engine, HINDERS_DISK_SYNCS)
-#define hindrance_to_reloading(engine) hindrance_to(engine, HINDERS_SAFE_RELOADS)
-
 /* The likely reason why it has answered an admin call with this status. */
 const struct hindrance *hindrance_behind_status(const struct engine *engine, int status);
