@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from collective import EXTENSION, SYNC, Fabric, Trainer, words
 from harness import CHAT, COMPLETIONS, ROOT, VLLM_GENERATE, Server, receive, wait_for
+from own_updates import KEEP, RELOAD, form_group, send, succeed
 from scripted.dynamo import LIST, PlainWorker, SystemWorker
 
 PIN = "X-Dynamo-Worker-Instance-Id"
@@ -133,6 +134,20 @@ def test_every_method_in_both_dialects(dynamo):
         assert sync()["outcome"] == "committed"
         assert [core.words for core in cores] == [held] * 3
         assert_served(daemon, version, held)
+
+
+def test_a_trainers_own_calls_reach_both_dialects(dynamo):
+    dynamo.start_frontend()
+    cores = [dynamo.add_worker(tp=2), dynamo.add_worker("vllm")]
+    daemon = dynamo.daemon()
+    rank0 = form_group(daemon, dynamo.fabric)
+    succeed(daemon, KEEP)
+    assert send(daemon, rank0, "sent") == [200] * 3
+    succeed(daemon, "/resume")
+    assert_served(daemon, "1", ["sent"])
+    succeed(daemon, "/pause?mode=wait", ("/collective_rpc", RELOAD), "/reset_prefix_cache", "/resume")
+    assert [core.words for core in cores] == [["/new"]] * 2
+    assert_served(daemon, "2", ["/new"])
 
 
 @pytest.mark.parametrize("router", ["round-robin", "kv", "direct"])

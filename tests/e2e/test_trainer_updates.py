@@ -4,38 +4,12 @@ import pytest
 from collective import Rank0
 from harness import COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, lasting, receive, wait_for
 from outcomes import served, weights
+from own_updates import BUCKET, KEEP, RELOAD, form_group, init_info, send, succeed
 from scripted import ArealVllm, PrimeVllm, Sglang, Vllm
 
 pytestmark = pytest.mark.threads
 
-KEEP = "/pause?mode=keep&clear_cache=false"
-BUCKET = {"update_info": {"names": ["w"], "dtype_names": ["bfloat16"], "shapes": [[2]]}}
-RELOAD = {"method": "reload_weights", "kwargs": {"weights_path": "/new"}}
 ASK = body_for(COMPLETIONS)
-
-
-def succeed(daemon, *calls):
-    for call in calls:
-        reply = daemon.post(*call) if isinstance(call, tuple) else daemon.post(call, None)
-        assert reply.status == 200 and "Content-Length" in reply.headers, (call, reply.body)
-
-
-def init_info(world_size):
-    info = {"master_address": "trainer", "master_port": 29500, "rank_offset": 1, "world_size": world_size}
-    return {"init_info": info}
-
-
-def form_group(daemon, fabric):
-    rank0 = Rank0(fabric, daemon.get("/get_world_size").json["world_size"] + 1)
-    assert rank0.join(lambda: daemon.post("/init_weight_transfer_engine", init_info(rank0.world_size))).status == 200
-    return rank0
-
-
-def send(daemon, rank0, word):
-    """The statuses of start, update and finish, none of which stops the next."""
-    start = daemon.post("/start_weight_update")
-    update = rank0.broadcast(word, lambda: daemon.post("/update_weights", BUCKET))
-    return [start.status, update.status, daemon.post("/finish_weight_update", None).status]
 
 
 def held_request(daemon):
@@ -175,7 +149,7 @@ def test_a_trainer_is_refused_while_a_sync_runs(lab, fabric):
 @pytest.mark.parametrize("fault", ["fail", "drop", "restart"])
 def test_an_engine_that_missed_an_update_is_neither_resumed_nor_used(lab, fabric, fault):
     good, bad = Vllm(lab, fabric), Vllm(lab, fabric)
-    daemon = lab.daemon([good, bad])
+    daemon = lab.daemon([good, bad], catch_up="off")
     bad.faults["/collective_rpc"] = fault
     succeed(daemon, KEEP)
     daemon.post("/collective_rpc", RELOAD)
