@@ -23,10 +23,10 @@ if(TAILGATE_WERROR)
 endif()
 add_compile_definitions(_GNU_SOURCE TAILGATE_RELEASE="${PROJECT_VERSION}")
 if(TAILGATE_SANITIZE STREQUAL "thread")
-    add_compile_options(-O1 -fsanitize=thread)
+    add_compile_options(-O1 -g1 -fsanitize=thread)
     add_link_options(-fsanitize=thread)
 elseif(TAILGATE_SANITIZE)
-    add_compile_options(-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+    add_compile_options(-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
     add_link_options(-fsanitize=address,undefined)
 endif()
