@@ -1,6 +1,7 @@
 /* `tailgate serve`: checks that the port is safe to open, and runs the daemon. */
 #include "base/log.h"
 #include "cli/commands.h"
+#include "engines/dynamo/discovery.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -41,6 +42,8 @@ int command_serve(struct config *config)
         log_error("%s", error.text);
         return EXIT_USAGE;
     }
+    if (config->serve.fleet.dynamo.url || config->serve.fleet.dynamo.frontend)
+        config->serve.fleet.discovery = &dynamo_discovery;
     config->limits.is_bulk = is_bulk;
     limits_set(&config->limits);
     log_start_thread();

@@ -4,7 +4,6 @@
 #include "dispatch/request/aborts.h"
 #include "dispatch/request/call.h"
 #include "dispatch/routes/routes.h"
-#include "engines/dynamo/discovery.h"
 #include "engines/fleet_open.h"
 #include "engines/fleet_state.h"
 #include "sync/core/observed.h"
@@ -202,8 +201,6 @@ static bool start(struct daemon *daemon, struct error *error)
 
     daemon->history = (struct history){.capacity = options->history_prompts, .decay = options->history_decay};
     daemon->sched = sched_new(&options->sched, &daemon->history, 0);
-    if (options->fleet.dynamo.url || options->fleet.dynamo.frontend)
-        options->fleet.discovery = &dynamo_discovery;
     daemon->fleet = fleet_new(daemon->base, daemon->sched, &options->fleet, daemon->store_options.state_dir, &events,
                               daemon, error);
     if (!daemon->fleet)

@@ -17,6 +17,7 @@ struct discovery_hooks {
 
     /* What keeps the fleet from being known in full; NULL if nothing does. */
     const char *(*problem)(const struct fleet *fleet);
+    bool (*has_listed)(const struct fleet *fleet); /* Whether the service has given any list yet. */
 
     /* Puts an engine from the state file in the fleet, if it is one that `save` wrote. */
     void (*recall)(struct fleet *fleet, struct str saved);

@@ -78,7 +78,8 @@ struct generation_api {
     const char *out_of_memory_text; /* A 503 that mentions this is no back-pressure: the call's tokens were dropped. */
     const char *queued_abort_text;  /* A call that was aborted while it waited in the engine says this. */
 
-    /* Reads the body of a trainer's call to the engine's abort route. Returns its ids, for json_next(). */
+    const char *abort_path; /* A trainer aborts requests by this route of the engine's. */
+    /* Reads the body of a call to that route. Returns its ids, for json_next(). */
     struct str (*read_abort)(struct str json, bool *aborts_all);
     /* Whether one of those ids means the request with this body and this X-Request-Id. */
     bool (*abort_names)(const char *id, const struct body *body, struct str header_id);

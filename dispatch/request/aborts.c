@@ -42,9 +42,8 @@ void aborts_mark_until(struct daemon *daemon, uint64_t serial)
         mark_request(request, serial);
 }
 
-void aborts_mark(struct daemon *daemon, struct str json, bool sglang)
+static void mark_named(struct daemon *daemon, const struct generation_api *api, struct str json)
 {
-    const struct generation_api *api = sglang ? &generation_sglang : &generation_vllm;
     bool all;
     struct str rest = api->read_abort(json, &all), value;
     if (all)
@@ -55,6 +54,15 @@ void aborts_mark(struct daemon *daemon, struct str json, bool sglang)
             if (id && api->abort_names(id, &request->body, http_header(request->message, "x-request-id")))
                 mark_request(request, UINT64_MAX);
         free(id);
+    }
+}
+
+void aborts_mark_named(void *daemon, struct str path, struct str json)
+{
+    for (int i = 0; engine_kind_name(i); i++) {
+        const struct generation_api *api = engine_kind_at(i)->generation;
+        if (api->abort_path && str_is(path, api->abort_path))
+            mark_named(daemon, api, json);
     }
 }
 

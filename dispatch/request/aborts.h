@@ -10,8 +10,8 @@ void aborts_mark_until(struct daemon *daemon, uint64_t serial);
 /* Marks the samples that a drain is waiting for. */
 void aborts_mark_holdouts(struct daemon *daemon);
 
-/* By the body of SGLang's /abort_request, or else of vLLM's /abort_requests. */
-void aborts_mark(struct daemon *daemon, struct str json, bool sglang);
+/* Marks the samples that a trainer's call to an engine's abort route names. */
+void aborts_mark_named(void *daemon, struct str path, struct str json);
 
 /* Ends the marked samples that wait. Call it before anything is placed, whenever `daemon->aborts_due`. */
 void aborts_sweep(struct daemon *daemon);

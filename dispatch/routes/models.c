@@ -2,7 +2,6 @@
 #include "base/hash.h"
 #include "base/json/write.h"
 #include "dispatch/routes/routes.h"
-#include "engines/dynamo/discovery.h"
 
 #include <stdlib.h>
 
@@ -51,7 +50,7 @@ static void caller_free(void *arg)
 static void try_again(void *arg)
 {
     struct early_caller *caller = arg;
-    bool detecting = caller->fleet->discovery && !caller->fleet->discovery->lists;
+    bool detecting = caller->fleet->discovery && !caller->fleet->options.discovery->has_listed(caller->fleet);
     for (size_t i = 0; i < caller->fleet->engine_count; i++)
         detecting |= caller->fleet->engines[i]->health == HEALTH_DETECTING;
     if (!reply_with_models(caller->fleet, caller->exchange)) {

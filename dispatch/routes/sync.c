@@ -187,11 +187,6 @@ static void abort_all(void *daemon)
     aborts_mark_until(daemon, UINT64_MAX);
 }
 
-static void abort_named(void *daemon, struct str path, struct str json)
-{
-    aborts_mark(daemon, json, str_is(path, "/abort_request"));
-}
-
 static void on_flushed(void *daemon)
 {
     watch_flushed(&((struct daemon *)daemon)->watch);
@@ -203,7 +198,7 @@ static void on_outdated_caches(void *daemon, bool flushed)
 }
 
 const struct updater_events daemon_updater_events = {name_holdouts,      fail_holdouts, abort_holdouts, abort_all,
-                                                     abort_named,        on_frozen,     on_thawed,      on_flushed,
+                                                     aborts_mark_named,  on_frozen,     on_thawed,      on_flushed,
                                                      on_outdated_caches, on_ended};
 const struct sync_events sync_route_events = {announce, on_done, on_planned};
 

@@ -369,6 +369,11 @@ static void stop(struct fleet *fleet)
     discovery_free(fleet->discovery);
 }
 
+static bool has_listed(const struct fleet *fleet)
+{
+    return fleet->discovery->lists;
+}
+
 static void explain_route(const char *path, struct buf *out)
 {
     buf_printf(out, "Dynamo's frontend cannot pin %s to a worker: use /v1/completions", path);
@@ -385,6 +390,7 @@ const struct discovery_hooks dynamo_discovery = {
     .start = start,
     .stop = stop,
     .problem = discovery_problem,
+    .has_listed = has_listed,
     .recall = discovery_recall,
     .obstacle = discovery_obstacle,
     .generation_origin = generation_origin,

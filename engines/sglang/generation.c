@@ -44,6 +44,7 @@ const struct generation_api generation_sglang = {
     .timed_out_text = "running timeout",
     .out_of_memory_text = "etract", /* It may say "Retracted", "Retraction" or "cannot be retracted". */
     .queued_abort_text = "in waiting queue",
+    .abort_path = "/abort_request",
     .read_abort = read_abort,
     .abort_names = abort_names,
 };

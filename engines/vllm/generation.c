@@ -44,6 +44,7 @@ const struct generation_api generation_vllm = {
                 .hides_partial_characters = true,
                 .nulls_absent_fields = true},
     .address = address,
+    .abort_path = "/abort_requests",
     .read_abort = read_abort,
     .abort_names = abort_names,
 };
