@@ -1,10 +1,9 @@
-#include "sync/managed/check.h"
-
 #include "base/log.h"
 #include "engines/hindrances.h"
 #include "sync/core/checkpoint.h"
 #include "sync/core/checks.h"
 #include "sync/managed/groups.h"
+#include "sync/managed/phases.h"
 
 #define MARKER_POLL_NS (100 * MILLISECOND)
 

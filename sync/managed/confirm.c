@@ -7,9 +7,7 @@
 
 static bool is_checked(const struct participant *participant)
 {
-    const struct sync_member *member = member_of(participant);
-    return participant->engine->worker && member->in_round &&
-           (member->result == MEMBER_UNTOUCHED || member->result == MEMBER_UPDATED);
+    return participant->engine->worker && sync_member_is_sound(member_of(participant));
 }
 
 static const char *outage(const struct discovery *discovery, bool answered)
@@ -28,11 +26,9 @@ static bool is_pinned(const struct sync *sync, bool answered, struct error *why_
         return true;
     if (discovery->complaint)
         return FAIL(why_not, "%s", discovery->complaint);
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
+    FOR_EACH_ENGINE (engine, fleet)
         if (discovery_doubt(engine) && !engine->retired && engine->health != HEALTH_DEAD)
             return FAIL(why_not, "%s: %s", engine->url, discovery_doubt(engine));
-    }
     return discovery->steady || FAIL(why_not, "the list of workers keeps changing");
 }
 

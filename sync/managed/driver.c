@@ -3,9 +3,7 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "sync/core/checkpoint.h"
-#include "sync/managed/check.h"
-#include "sync/managed/reload.h"
-#include "sync/managed/round.h"
+#include "sync/managed/phases.h"
 #include "sync/managed/transfer.h"
 
 #define HEARTBEAT_NS (5 * SECOND)

@@ -22,7 +22,7 @@ size_t sync_machine_count(const struct sync_machine *machine, enum member_result
     return count;
 }
 
-static bool is_sound(const struct sync_member *member)
+bool sync_member_is_sound(const struct sync_member *member)
 {
     return member->in_round && (member->result == MEMBER_UNTOUCHED || member->result == MEMBER_UPDATED);
 }
@@ -34,7 +34,7 @@ static bool is_called(const struct sync_machine *machine, const struct sync_memb
         return true;
     if (member->in_round && member->result == MEMBER_SPARED)
         return phase == PHASE_RESUME || (phase == PHASE_LEAVE && (member->joins || member->leaves));
-    if (phase < PHASE_PAUSE || phase > PHASE_RESUME || !is_sound(member))
+    if (phase < PHASE_PAUSE || phase > PHASE_RESUME || !sync_member_is_sound(member))
         return false;
     if (phase == PHASE_LEAVE)
         return machine->aborted ? member->joins : member->leaves;
@@ -96,7 +96,7 @@ bool sync_machine_abort(struct sync_machine *machine)
 
 void sync_machine_distrust(struct sync_member *member)
 {
-    if (is_sound(member))
+    if (sync_member_is_sound(member))
         member->result = MEMBER_FAILED;
 }
 
@@ -115,7 +115,7 @@ static void spread_failures(struct sync_machine *machine)
             struct sync_member *member = &machine->members[i], *first = &machine->members[member->unit];
             struct sync_member *from = pass ? first : member, *to = pass ? member : first;
             bool partly_spared = to->result == MEMBER_SPARED && from->result != MEMBER_SPARED;
-            if (from->in_round && ((!is_sound(from) && is_sound(to)) || partly_spared))
+            if (from->in_round && ((!sync_member_is_sound(from) && sync_member_is_sound(to)) || partly_spared))
                 to->result = MEMBER_FAILED;
         }
     }

@@ -52,6 +52,9 @@ struct sync_machine {
 
 const char *sync_phase_name(enum sync_phase phase);
 
+/* Whether it is in this round, and nothing has gone wrong with it. */
+bool sync_member_is_sound(const struct sync_member *member);
+
 /* `members` outlives the machine. */
 void sync_machine_start(struct sync_machine *machine, struct sync_member *members, size_t count);
 

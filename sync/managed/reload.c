@@ -1,8 +1,8 @@
-#include "sync/managed/reload.h"
-
-#include "engines/hindrances.h"
-
-#include <stdlib.h>
+/*
+ * A reload that fails can leave an engine half-loaded, so a checkpoint that nothing vouches for is first tried on one
+ * engine. If that one says no, the others keep their weights and serve.
+ */
+#include "sync/managed/phases.h"
 
 static void on_reloaded(void *arg, enum sequence_outcome outcome, const char *problem);
 

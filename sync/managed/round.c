@@ -1,8 +1,7 @@
-#include "sync/managed/round.h"
-
 #include "base/log.h"
 #include "sync/core/checkpoint.h"
 #include "sync/core/drain.h"
+#include "sync/managed/phases.h"
 
 static void begin_rolling(struct sync *sync)
 {

@@ -2,7 +2,7 @@
 
 #include "base/json/write.h"
 #include "sync/managed/groups.h"
-#include "sync/managed/reload.h"
+#include "sync/managed/phases.h"
 
 /* The others of a failed group have this long to answer, once the sender has heard. Those that do not may be stuck. */
 #define GRACE_NS (10 * SECOND)
