@@ -3,7 +3,12 @@
 #include "base/log.h"
 #include "dispatch/request/aborts.h"
 #include "dispatch/request/call.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/request/holdouts.h"
+#include "dispatch/request/spans.h"
+#include "dispatch/request/timeouts.h"
+#include "dispatch/routes/own/profile.h"
+#include "dispatch/routes/own/sync.h"
+#include "dispatch/routes/router.h"
 #include "engines/fleet_open.h"
 #include "engines/fleet_state.h"
 #include "sync/core/observed.h"
@@ -11,33 +16,12 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define FLUSH_NS (10 * SECOND) /* for clients to read their last replies */
+#define FLUSH_NS (10 * SECOND) /* Clients have this long to read their last replies. */
 #define FLUSH_POLL_NS (10 * MILLISECOND)
-#define EXIT_ALARM_SECONDS 30 /* a disk or a name server that hangs must not keep the process alive */
-
-static void format_hex(uint64_t value, char *digits)
-{
-    for (int i = 15; i >= 0; i--, value >>= 4)
-        digits[i] = "0123456789abcdef"[value & 15];
-    digits[16] = '\0';
-}
-
-void daemon_new_id(struct daemon *daemon, char id[CALL_ID_BYTES])
-{
-    memcpy(id, daemon->instance, 16);
-    format_hex(++daemon->last_id, id + 16);
-}
-
-bool daemon_refuses_work(const struct daemon *daemon, struct http_exchange *exchange)
-{
-    if (daemon->stage != SERVING)
-        http_reply_error(exchange, 503, "shutting_down", "tailgate is shutting down");
-    return daemon->stage != SERVING;
-}
+#define EXIT_ALARM_SECONDS 30 /* A disk or a name server that hangs must not keep the process alive. */
 
 static void on_wave_ended(struct daemon *daemon, const struct wave *wave)
 {
@@ -104,7 +88,7 @@ static void pump(void *arg)
     for (; now < began_ns + SLICE_NS && sched_next(daemon->sched, now, &decision); now = clock_now())
         carry_out(daemon, &decision);
     if (now >= began_ns + SLICE_NS)
-        timer_after(&daemon->pump, 0); /* after the loop has polled */
+        timer_after(&daemon->pump, 0); /* It goes on after the loop has polled. */
     tracer_changes(&daemon->tracer);
     uint64_t wake_ns = sched_wake_ns(daemon->sched);
     if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
@@ -171,11 +155,44 @@ static void on_polled(void *arg, const struct rank_state *rank, uint64_t late_ns
 static void on_evict(void *arg, const struct engine *engine, const char *why)
 {
     const struct daemon *daemon = arg;
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link)
-        for (uint32_t i = 0; i < request->sample_count; i++)
-            if (request->samples[i].call && request->samples[i].call->rank->engine == engine)
-                call_evict(request->samples[i].call, why);
+    LIST_FOR_EACH (call, &daemon->calls, struct call, link)
+        if (call->rank->engine == engine)
+            call_evict(call, why);
 }
+
+static void on_flushed(void *arg)
+{
+    ((struct daemon *)arg)->cache_watch.cache_is_old = false;
+}
+
+static void on_outdated_caches(void *arg, bool flushed)
+{
+    cache_watch_weights_changed(&((struct daemon *)arg)->cache_watch, flushed);
+}
+
+static void on_update_ended(void *arg, const struct update_report *report)
+{
+    struct daemon *daemon = arg;
+    tracer_sync(&daemon->tracer, &report->record);
+    if (report->unasked)
+        return;
+    daemon->counters.syncs[report->outcome]++;
+    sync_route_keep_reply(daemon, report);
+}
+
+static const struct fleet_events fleet_events = {on_fleet_changed, on_polled, on_evict};
+static const struct updater_events updater_events = {
+    .name_holdouts = holdouts_explain,
+    .fail_holdouts = holdouts_fail,
+    .abort_holdouts = aborts_mark_holdouts,
+    .abort_all = aborts_mark_all,
+    .abort_named = aborts_mark_named,
+    .frozen = spans_freeze,
+    .thawed = spans_thaw,
+    .flushed = on_flushed,
+    .outdated_caches = on_outdated_caches,
+    .ended = on_update_ended,
+};
 
 static void announce(const struct daemon *daemon)
 {
@@ -192,20 +209,15 @@ static void announce(const struct daemon *daemon)
 
 static bool start(struct daemon *daemon, struct error *error)
 {
-    static const struct fleet_events events = {on_fleet_changed, on_polled, on_evict};
     struct daemon_options *options = &daemon->options;
-    uint64_t random = daemon->started_ns;
-    if (getrandom(&random, sizeof random, 0) != sizeof random)
-        random ^= (uint64_t)getpid() << 40;
-    format_hex(random, daemon->instance);
-
+    daemon_name_instance(daemon);
     daemon->history = (struct history){.capacity = options->history_prompts, .decay = options->history_decay};
     daemon->sched = sched_new(&options->sched, &daemon->history, 0);
-    daemon->fleet = fleet_new(daemon->base, daemon->sched, &options->fleet, daemon->store_options.state_dir, &events,
-                              daemon, error);
+    daemon->fleet = fleet_new(daemon->base, daemon->sched, &options->fleet, daemon->store_options.state_dir,
+                              &fleet_events, daemon, error);
     if (!daemon->fleet)
         return false;
-    updater_init(&daemon->updater, daemon->fleet, &options->sync, &daemon_updater_events, daemon);
+    updater_init(&daemon->updater, daemon->fleet, &options->sync, &updater_events, daemon);
     coordinator_init(&daemon->syncs, &daemon->updater, &sync_route_events, daemon);
     options->trainer.retries = options->retries;
     options->trainer.passes_key = !options->token && !options->fleet.engine_token;
@@ -214,12 +226,24 @@ static bool start(struct daemon *daemon, struct error *error)
     if (!store)
         return false;
     tracer_init(&daemon->tracer, &options->tracer, store, daemon->fleet, daemon->instance);
-    const struct http_server_options server = {options->max_body, "; TAILGATE_MAX_BODY sets it", routes_dispatch,
-                                               daemon};
+    const struct http_server_options server = {options->max_body, "; TAILGATE_MAX_BODY sets it", router_take, daemon};
     daemon->server = http_server_new(daemon->base, &options->listen, &server, error);
     daemon->dump_worker = worker_new(daemon->base);
     daemon->wave_worker = worker_new(daemon->base);
     return daemon->server != NULL;
+}
+
+static void serve(struct daemon *daemon)
+{
+    struct event terminate, interrupt;
+    evsignal_assign(&terminate, daemon->base, SIGTERM, on_signal, daemon);
+    evsignal_assign(&interrupt, daemon->base, SIGINT, on_signal, daemon);
+    event_add(&terminate, NULL);
+    event_add(&interrupt, NULL);
+    announce(daemon);
+    event_base_dispatch(daemon->base);
+    event_del(&terminate);
+    event_del(&interrupt);
 }
 
 static void release(struct daemon *daemon, bool served)
@@ -229,7 +253,6 @@ static void release(struct daemon *daemon, bool served)
     trainer_abandon(&daemon->trainer);
     http_server_free(daemon->server);
     daemon->server = NULL;
-    watch_free(&daemon->watch);
     tracer_free(&daemon->tracer);
     worker_free(daemon->dump_worker);
     worker_free(daemon->wave_worker);
@@ -242,6 +265,7 @@ static void release(struct daemon *daemon, bool served)
     timer_stop(&daemon->wake);
     timer_stop(&daemon->stop_timer);
     timer_stop(&daemon->abort_timer);
+    timer_stop(&daemon->queue_timer);
     buf_free(&daemon->last_sync);
     buf_free(&daemon->scratch);
     buf_free(&daemon->headers);
@@ -258,19 +282,10 @@ bool daemon_run(const struct daemon_options *options, const struct store_options
     timer_init(&daemon->wake, daemon->base, pump, daemon);
     timer_init(&daemon->stop_timer, daemon->base, on_stop_timer, daemon);
     timer_init(&daemon->abort_timer, daemon->base, aborts_repeat, daemon);
-    watch_init(daemon);
+    timer_init(&daemon->queue_timer, daemon->base, timeouts_turn_away, daemon);
     bool started = start(daemon, error);
-    if (started) {
-        const int signals[] = {SIGTERM, SIGINT};
-        for (size_t i = 0; i < COUNT_OF(signals); i++) {
-            event_assign(&daemon->signals[i], daemon->base, signals[i], EV_SIGNAL | EV_PERSIST, on_signal, daemon);
-            event_add(&daemon->signals[i], NULL);
-        }
-        announce(daemon);
-        event_base_dispatch(daemon->base);
-        for (size_t i = 0; i < COUNT_OF(signals); i++)
-            event_del(&daemon->signals[i]);
-    }
+    if (started)
+        serve(daemon);
     release(daemon, started);
     return started;
 }

@@ -21,25 +21,25 @@ static void mark(struct sample *sample)
         timer_after(&daemon->abort_timer, REPEAT_NS);
 }
 
-static void mark_request(struct request *request, uint64_t until_serial)
+static void mark_request(struct request *request)
 {
     for (uint32_t i = 0; i < request->sample_count; i++)
-        if (request->samples[i].job.serial <= until_serial)
-            mark(&request->samples[i]);
+        mark(&request->samples[i]);
 }
 
-void aborts_mark_holdouts(struct daemon *daemon)
+void aborts_mark_holdouts(void *arg)
 {
+    struct daemon *daemon = arg;
     LIST_FOR_EACH (request, &daemon->requests, struct request, link)
-        for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
-            if (gate_is_holdout(&daemon->sched->gate, &sample->job))
-                mark(sample);
+        for (uint32_t i = 0; i < request->sample_count; i++)
+            if (gate_is_holdout(&daemon->sched->gate, &request->samples[i].job))
+                mark(&request->samples[i]);
 }
 
-void aborts_mark_until(struct daemon *daemon, uint64_t serial)
+void aborts_mark_all(void *arg)
 {
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link)
-        mark_request(request, serial);
+    LIST_FOR_EACH (request, &((struct daemon *)arg)->requests, struct request, link)
+        mark_request(request);
 }
 
 static void mark_named(struct daemon *daemon, const struct generation_api *api, struct str json)
@@ -47,40 +47,37 @@ static void mark_named(struct daemon *daemon, const struct generation_api *api, 
     bool all;
     struct str rest = api->read_abort(json, &all), value;
     if (all)
-        aborts_mark_until(daemon, UINT64_MAX);
+        aborts_mark_all(daemon);
     while (!all && json_next(&rest, NULL, &value)) {
         char *id = json_string_dup(value);
         LIST_FOR_EACH (request, &daemon->requests, struct request, link)
             if (id && api->abort_names(id, &request->body, http_header(request->message, "x-request-id")))
-                mark_request(request, UINT64_MAX);
+                mark_request(request);
         free(id);
     }
 }
 
-void aborts_mark_named(void *daemon, struct str path, struct str json)
+void aborts_mark_named(void *arg, struct str path, struct str json)
 {
     for (int i = 0; engine_kind_name(i); i++) {
         const struct generation_api *api = engine_kind_at(i)->generation;
         if (api->abort_path && str_is(path, api->abort_path))
-            mark_named(daemon, api, json);
+            mark_named(arg, api, json);
     }
 }
 
 void aborts_repeat(void *arg)
 {
     struct daemon *daemon = arg;
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
-        for (uint32_t i = 0; i < request->sample_count; i++) {
-            struct call *call = request->samples[i].call;
-            if (!request->samples[i].aborted || !call || !call->http || !engine_can(call->rank->engine, CAN_ABORT))
-                continue;
-            call_abort_again(call);
-            if (call->abort_ignored) {
-                daemon->aborts_due = true;
-                daemon_poke(daemon);
-            }
-            timer_after(&daemon->abort_timer, REPEAT_NS);
+    LIST_FOR_EACH (call, &daemon->calls, struct call, link) {
+        if (!call->sample->aborted || !call->http || !engine_can(call->rank->engine, CAN_ABORT))
+            continue;
+        call_abort_again(call);
+        if (call->abort_ignored) {
+            daemon->aborts_due = true;
+            daemon_poke(daemon);
         }
+        timer_after(&daemon->abort_timer, REPEAT_NS);
     }
 }
 

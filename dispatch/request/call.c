@@ -94,6 +94,7 @@ void call_cut_again(struct call *call)
 
 void call_free(struct call *call)
 {
+    list_remove(&call->sample->request->daemon->calls, &call->link);
     http_call_cancel(&call->http);
     prober_cancel(&call->probe);
     if (call->generation.inquiry)

@@ -9,6 +9,7 @@
 #include "engines/prober.h"
 
 struct call {
+    struct link link;
     struct sample *sample;
     struct rank_state *rank;
     const struct generation_api *api;

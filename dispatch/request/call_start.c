@@ -148,6 +148,7 @@ static struct call *call_new(struct sample *sample)
     };
     daemon_new_id(request->daemon, call->generation.id);
     timer_init(&call->timer, request->daemon->base, on_timer, call);
+    list_append(&request->daemon->calls, &call->link);
     return call;
 }
 

@@ -12,6 +12,34 @@ bool request_check_name(struct str name)
     return name.len && name.len <= MAX_NAME_BYTES && utf8_valid(name) && !memchr(name.ptr, 0, name.len);
 }
 
+static bool read_name(const struct http_message *message, const char *header, char **name, struct error *error)
+{
+    struct str value = http_header(message, header);
+    if (value.ptr && !request_check_name(value))
+        return FAIL(error, "the header %s must be 1 to 256 bytes of UTF-8", header);
+    *name = value.ptr ? str_dup(value) : NULL;
+    return true;
+}
+
+static bool read_tokens(const struct http_message *message, const char *header, uint32_t *tokens, struct error *error)
+{
+    struct str value = http_header(message, header);
+    double number = 0;
+    if (value.ptr && !(str_to_double(value, &number) && number > 0 && number <= INT32_MAX))
+        return FAIL(error, "the header %s must be a positive number of tokens", header);
+    *tokens = value.ptr ? (uint32_t)MAX(number + 0.5, 1) : 0;
+    return true;
+}
+
+bool request_read_hints(const struct http_message *message, struct hints *hints, struct error *error)
+{
+    return read_name(message, "X-Tailgate-Wave", &hints->wave, error) &&
+           read_name(message, "X-Tailgate-Group", &hints->group, error) &&
+           read_tokens(message, "X-Tailgate-Predicted-Tokens", &hints->predicted_tokens, error) &&
+           read_tokens(message, "X-Tailgate-Exact-Tokens", &hints->exact_tokens, error) &&
+           read_tokens(message, "X-Tailgate-Apparent-Limit", &hints->apparent_limit, error);
+}
+
 bool request_check_hints(const struct policy *policy, const struct hints *hints, struct error *error)
 {
     if (policy->needs == HINT_PREDICTED_TOKENS && !hints->predicted_tokens)

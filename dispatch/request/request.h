@@ -1,8 +1,8 @@
 /* A request is what a client asked for. It has one sample, or one for each choice if it is split. */
 #pragma once
 
-#include "dispatch/daemon.h"
 #include "dispatch/request/sample.h"
+#include "dispatch/state.h"
 
 /* What a client tells the scheduler about a request. */
 struct hints {
@@ -31,6 +31,9 @@ struct request {
     bool split, length_is_forced, has_client_id, has_queue_timeout;
     char *version; /* This version made the first tokens that any sample of a split request gave. */
 };
+
+/* Reads the X-Tailgate headers. The names in `hints` are for free(), even on failure. */
+bool request_read_hints(const struct http_message *message, struct hints *hints, struct error *error);
 
 /* The error names the header that the policy needs and the request lacks. */
 bool request_check_hints(const struct policy *policy, const struct hints *hints, struct error *error);

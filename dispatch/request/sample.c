@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
-#include "dispatch/routes/metrics.h"
 #include "engines/weights.h"
 
 #include <stdlib.h>
@@ -78,18 +77,6 @@ static enum job_ending ending_of(enum finish finish)
     }
 }
 
-static void count(struct counters *counters, const struct request_record *record, enum finish finish, uint64_t now)
-{
-    const struct job *job = record->job;
-    counters->samples[finish]++;
-    counters->prompt_tokens += record->prompt_tokens;
-    counters->output_tokens += record->output_tokens;
-    counters->redraws += record->redraws;
-    counters->cuts += record->cuts;
-    histogram_add(&counters->queue_seconds, ns_to_seconds(now - job->arrived_ns - job->run_ns));
-    histogram_add(&counters->request_seconds, ns_to_seconds(now - job->arrived_ns));
-}
-
 /* The one place where a sample gives back its slot. `status` is 0 if nobody is told. */
 static void settle(struct sample *sample, enum finish finish, const struct tally *tally, int status)
 {
@@ -136,7 +123,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         .text_unrepaired = sample->joiner && sample->joiner->text_join.unrepaired,
     };
     tracer_request(&daemon->tracer, now, &record);
-    count(&daemon->counters, &record, finish, now);
+    counters_add_sample(&daemon->counters, &record, finish, now);
     VEC_FREE(&spans);
     joiner_free(sample->joiner);
     sample->joiner = NULL;

@@ -185,20 +185,16 @@ void spans_share_out(struct sample *sample, uint64_t made_tokens)
     }
 }
 
-void spans_freeze(struct daemon *daemon)
+void spans_freeze(void *arg)
 {
     uint64_t now = clock_now();
-    for (size_t id = 0; id < daemon->sched->replica_count; id++) {
-        const struct replica *replica = daemon->sched->replicas[id];
-        for (size_t i = 0; i < replica->shortest.count; i++) {
-            struct call *call = CONTAINER_OF(replica_job(replica, i), struct sample, job)->call;
-            const struct job *job = &call->sample->job;
-            call->frozen_at_tokens = (uint64_t)MAX(job_progress(job, now) - job->held_tokens, 0) * job->spec.width;
-        }
+    LIST_FOR_EACH (call, &((struct daemon *)arg)->calls, struct call, link) {
+        const struct job *job = &call->sample->job;
+        call->frozen_at_tokens = (uint64_t)MAX(job_progress(job, now) - job->held_tokens, 0) * job->spec.width;
     }
 }
 
-void spans_thaw(const struct engine *engine, const char *version)
+void spans_thaw(void *arg, const struct engine *engine, const char *version)
 {
     for (uint32_t rank = 0; rank < engine->rank_count; rank++) {
         const struct replica *replica = engine->ranks[rank]->replica;
@@ -209,7 +205,7 @@ void spans_thaw(const struct engine *engine, const char *version)
             bool counted = call->sample->request->body.streamed;
             change_version(call->sample, counted ? tally_output_tokens(&call->tally) : call->frozen_at_tokens, version,
                            true);
-            call->sample->thawed_weights = engine->fleet->sched->gate.weights + 1;
+            call->sample->thawed_weights = ((struct daemon *)arg)->sched->gate.weights + 1;
             call->thawed_unlabelled |= strcmp(engine->seen.stamp, version) != 0;
         }
     }

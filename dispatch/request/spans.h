@@ -20,8 +20,8 @@ void spans_read_labels(struct sample *sample, const struct reply *reply);
 /* The call has ended: shares its tokens among the versions that it ran on, each of which is a placement. */
 void spans_share_out(struct sample *sample, uint64_t made_tokens);
 
-/* Notes how far each call has come, when a sync freezes the engines. */
-void spans_freeze(struct daemon *daemon);
+/* Notes how far each call has come, when a sync freezes the engines. `arg` is the daemon, here and below. */
+void spans_freeze(void *arg);
 
 /* What the engine's frozen calls make from here on is of `version`. */
-void spans_thaw(const struct engine *engine, const char *version);
+void spans_thaw(void *arg, const struct engine *engine, const char *version);

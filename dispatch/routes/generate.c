@@ -1,7 +1,8 @@
-/* The four generation routes: reads a request from its client, and gives back one reply. */
+#include "dispatch/routes/generate.h"
+
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/request/timeouts.h"
 #include "protocol/merge.h"
 #include "protocol/sse.h"
 
@@ -164,34 +165,6 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     client_free(client);
 }
 
-static bool read_name(const struct http_message *message, const char *header, char **name, struct error *error)
-{
-    struct str value = http_header(message, header);
-    if (value.ptr && !request_check_name(value))
-        return FAIL(error, "the header %s must be 1 to 256 bytes of UTF-8", header);
-    *name = value.ptr ? str_dup(value) : NULL;
-    return true;
-}
-
-static bool read_tokens(const struct http_message *message, const char *header, uint32_t *tokens, struct error *error)
-{
-    struct str value = http_header(message, header);
-    double number = 0;
-    if (value.ptr && !(str_to_double(value, &number) && number > 0 && number <= INT32_MAX))
-        return FAIL(error, "the header %s must be a positive number of tokens", header);
-    *tokens = value.ptr ? (uint32_t)MAX(number + 0.5, 1) : 0;
-    return true;
-}
-
-bool hints_from_headers(const struct http_message *message, struct hints *hints, struct error *error)
-{
-    return read_name(message, "X-Tailgate-Wave", &hints->wave, error) &&
-           read_name(message, "X-Tailgate-Group", &hints->group, error) &&
-           read_tokens(message, "X-Tailgate-Predicted-Tokens", &hints->predicted_tokens, error) &&
-           read_tokens(message, "X-Tailgate-Exact-Tokens", &hints->exact_tokens, error) &&
-           read_tokens(message, "X-Tailgate-Apparent-Limit", &hints->apparent_limit, error);
-}
-
 /* SkyRL calls a trajectory ROW_REPETITION, where the row of the data set is the same in every epoch. */
 static void group_by_session(const struct http_message *message, struct hints *hints)
 {
@@ -221,16 +194,19 @@ static void refuse_route(const struct fleet *fleet, enum route route, struct htt
 
 static void submit(struct request *request, struct hints *hints)
 {
+    struct daemon *daemon = request->daemon;
     group_by_session(request->message, hints);
     request_submit(request, hints, 0);
-    watch_arrival(request);
+    timeouts_arm(request);
+    if (!daemon->sched->gate.closed)
+        cache_watch_request(&daemon->cache_watch, &request->body);
 }
 
 static void on_gone(void *arg)
 {
     struct client *client = arg;
     if (client->request.live)
-        watch_departure(&client->request);
+        timeouts_note_departure(&client->request);
     client_free(client);
 }
 
@@ -247,7 +223,7 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     if (!body_finish(&request->body, buf_str(&client->message.body), &error))
         http_reply_error(exchange, 400, request->body.scanner.problem ? "invalid_json" : "invalid_field", "%s",
                          error.text);
-    else if (!hints_from_headers(&client->message, &hints, &error) ||
+    else if (!request_read_hints(&client->message, &hints, &error) ||
              !request_check_hints(daemon->sched->policy, &hints, &error))
         http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
     else if (!fleet_may_serve(daemon->fleet, request->body.route))

@@ -76,8 +76,8 @@ void inside_check_routing(void)
 void inside_check_idle(void)
 {
     const struct daemon *daemon = world.daemon;
-    if (daemon->requests.count || daemon->sync_callers.count || daemon->syncs.sync || daemon->syncs.catch_up ||
-        daemon->syncs.plans.count || daemon->sched->running)
+    if (daemon->requests.count || daemon->calls.count || daemon->sync_callers.count || daemon->syncs.sync ||
+        daemon->syncs.catch_up || daemon->syncs.plans.count || daemon->sched->running)
         violation("a count of the daemon's has not returned to zero");
     for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
         const struct engine *engine = daemon->fleet->engines[i];

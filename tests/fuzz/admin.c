@@ -1,6 +1,6 @@
 /* The other bodies that are read: a trainer's admin call, a whole wave, and Dynamo's list of workers. */
 #include "base/settings.h"
-#include "dispatch/routes/wave_request.h"
+#include "dispatch/routes/own/wave_request.h"
 #include "engines/dynamo/worker_list.h"
 #include "sync/trainer/routes.h"
 #include "tests/fuzz/fuzz.h"

@@ -4,8 +4,8 @@
  */
 #include "base/json/write.h"
 #include "dispatch/request/spans.h"
-#include "dispatch/routes/routes.h"
-#include "dispatch/routes/wave_request.h"
+#include "dispatch/routes/own/wave_request.h"
+#include "dispatch/routes/route.h"
 #include "net/limits.h"
 #include "trace/transcode.h"
 
@@ -217,11 +217,10 @@ static void on_read(void *owner, void *arg)
     take_slice(call);
 }
 
-void waves_route(void *arg, struct http_exchange *exchange)
+static void waves_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = on_gone};
     static const struct task_type type = {read_wave, on_read, job_free, .done_keeps_job = true};
-    struct daemon *daemon = arg;
     struct wave_job *job = mem_zalloc(sizeof *job);
     job->wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
     for (int route = 0; route < LANE_COUNT; route++)
@@ -237,3 +236,5 @@ void waves_route(void *arg, struct http_exchange *exchange)
     read_wave(job);
     on_read(call, job);
 }
+
+const struct route_entry waves_routes[] = {{"POST", "/tailgate/v1/waves", .serve = waves_route}, {0}};

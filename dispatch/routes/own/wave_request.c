@@ -1,7 +1,7 @@
-#include "dispatch/routes/wave_request.h"
+#include "dispatch/routes/own/wave_request.h"
 
 #include "base/settings.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/route.h"
 #include "trace/transcode.h"
 
 #include <stdlib.h>
@@ -115,7 +115,7 @@ static bool read_wave(struct wave_request *wave, struct error *error)
     if (!read_members(root, keys, values, error))
         return FAIL(error, "the body: %s", error->text);
     struct hints headers = {0};
-    bool named = hints_from_headers(&wave->message, &headers, error);
+    bool named = request_read_hints(&wave->message, &headers, error);
     wave->name = headers.wave;
     free(headers.group);
     int route = -1;

@@ -1,12 +1,12 @@
-/* The engines' routes that tailgate answers by itself. */
+/* The routes by which a trainer asks an engine how it stands. Tailgate answers them for the whole fleet. */
 #include "base/json/write.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/route.h"
 #include "engines/fanout.h"
 
 /* slime repeats its abort until this shows no request. */
-void loads_route(void *arg, struct http_exchange *exchange)
+static void loads_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct sched *sched = ((const struct daemon *)arg)->sched;
+    const struct sched *sched = daemon->sched;
     struct buf json = {0};
     buf_printf(&json, "{\"loads\":[{\"dp_rank\":0,\"num_running_reqs\":%u,\"num_waiting_reqs\":%zu}]}", sched->running,
                sched->queued + sched->held.count);
@@ -14,9 +14,8 @@ void loads_route(void *arg, struct http_exchange *exchange)
 }
 
 /* /is_paused and /is_sleeping. The engines count too, since the trainer may have stopped them before we started. */
-void is_stopped_route(void *arg, struct http_exchange *exchange)
+static void is_stopped_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct daemon *daemon = arg;
     bool sleep = str_is(http_path(http_request_of(exchange)), "/is_sleeping"), some = false, all = true;
     for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
         const struct engine *engine = daemon->fleet->engines[i];
@@ -32,17 +31,17 @@ void is_stopped_route(void *arg, struct http_exchange *exchange)
     http_reply_json(exchange, 200, &json);
 }
 
-void weight_info_route(void *arg, struct http_exchange *exchange)
+static void weight_info_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     struct buf json = {0};
     json_open_object(&json, NULL);
-    json_put_text(&json, "weight_version", ((const struct daemon *)arg)->fleet->weights->version);
+    json_put_text(&json, "weight_version", daemon->fleet->weights->version);
     json_close_object(&json);
     http_reply_json(exchange, 200, &json);
 }
 
 /* A router that pins sessions lets one go here. Ours are found by their prompts, and end with their wave. */
-void finish_session_route(void *daemon, struct http_exchange *exchange)
+static void finish_session_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     (void)daemon;
     if (query_get(http_request_of(exchange), "session_id").len)
@@ -50,3 +49,10 @@ void finish_session_route(void *daemon, struct http_exchange *exchange)
     else
         http_reply_error(exchange, 400, "invalid_field", "the parameter session_id is missing");
 }
+
+const struct route_entry engine_state_routes[] = {{"GET", "/v1/loads", .serve = loads_route},
+                                                  {"GET", "/is_paused", .serve = is_stopped_route},
+                                                  {"GET", "/is_sleeping", .serve = is_stopped_route},
+                                                  {"GET", "/weight_info", .serve = weight_info_route},
+                                                  {"POST", "/finish_session", .serve = finish_session_route},
+                                                  {0}};

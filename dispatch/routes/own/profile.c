@@ -1,11 +1,8 @@
-/*
- * POST /tailgate/v1/profile. A profile lives as long as its caller waits. Each of its replicas is told of it in
- * the reply to every report until it tells the outcome, and a plugin that stops hearing of it disarms.
- */
+#include "dispatch/routes/own/profile.h"
+
 #include "base/json/write.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "dispatch/routes/plugin.h"
 
 #include <stdlib.h>
 
@@ -31,6 +28,15 @@ struct profile {
     VEC(struct target) targets;
     struct timer check;
 };
+
+struct rank_state *plugin_find_replica(const struct fleet *fleet, struct str name)
+{
+    for (size_t i = 0; i < fleet->engine_count; i++)
+        for (uint32_t k = 0; k < fleet->engines[i]->rank_count; k++)
+            if (str_is(name, fleet->engines[i]->ranks[k]->name))
+                return fleet->engines[i]->ranks[k];
+    return NULL;
+}
 
 static void profile_free(void *arg)
 {
@@ -93,11 +99,7 @@ static void answer_if_done(struct profile *profile)
     if (failed) {
         char *message = mem_printf("the capture is incomplete on %zu of %zu replicas; %s: %s", failures, count,
                                    failed->name, failed->error);
-        json_open_object(&json, "error");
-        json_put_text(&json, "message", message);
-        json_put_text(&json, "type", "server_error");
-        json_put_text(&json, "code", "incomplete");
-        json_close_object(&json);
+        route_put_error(&json, "incomplete", message);
         free(message);
     }
     json_close_object(&json);
@@ -245,10 +247,9 @@ static int choose_targets(struct profile *profile, struct str names, struct erro
     return status;
 }
 
-void profile_route(void *arg, struct http_exchange *exchange)
+static void profile_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = profile_free};
-    struct daemon *daemon = arg;
     if (daemon_refuses_work(daemon, exchange))
         return;
     struct profile *profile = mem_zalloc(sizeof *profile);
@@ -277,3 +278,5 @@ void profile_route_abandon(struct daemon *daemon)
         profile_free(profile);
     }
 }
+
+const struct route_entry profile_routes[] = {{"POST", "/tailgate/v1/profile", .serve = profile_route}, {0}};

@@ -1,8 +1,6 @@
-/* POST /tailgate/v1/sync, and the routes under it. A sync does not depend on its callers: it goes on if they leave. */
+#include "dispatch/routes/own/sync.h"
+
 #include "base/json/write.h"
-#include "dispatch/request/aborts.h"
-#include "dispatch/request/spans.h"
-#include "dispatch/routes/routes.h"
 #include "sync/managed/plan.h"
 #include "sync/managed/teardown.h"
 #include "sync/managed/transfer.h"
@@ -42,9 +40,11 @@ static struct caller *caller_new(struct daemon *daemon, struct http_exchange *ex
     return caller;
 }
 
-static void describe(const struct daemon *daemon, const struct sync_record *record, const char *marker_error,
-                     struct buf *json)
+void sync_route_keep_reply(struct daemon *daemon, const struct update_report *report)
 {
+    const struct sync_record *record = &report->record;
+    struct buf *json = &daemon->last_sync;
+    json->len = 0;
     json_open_object(json, NULL);
     json_put_text(json, "outcome", record->outcome);
     json_put_text(json, "version", daemon->fleet->weights->version);
@@ -63,27 +63,11 @@ static void describe(const struct daemon *daemon, const struct sync_record *reco
         json_close_object(json);
     }
     json_close_array(json);
-    if (marker_error)
-        json_put_text(json, "marker_error", marker_error);
-    if (record->error) {
-        json_open_object(json, "error");
-        json_put_text(json, "message", record->error);
-        json_put_text(json, "type", "server_error");
-        json_put_text(json, "code", record->outcome);
-        json_close_object(json);
-    }
+    if (report->marker_error)
+        json_put_text(json, "marker_error", report->marker_error);
+    if (record->error)
+        route_put_error(json, record->outcome, record->error);
     json_close_object(json);
-}
-
-static void on_ended(void *arg, const struct update_report *report)
-{
-    struct daemon *daemon = arg;
-    tracer_sync(&daemon->tracer, &report->record);
-    if (report->unasked)
-        return;
-    daemon->counters.syncs[report->outcome]++;
-    daemon->last_sync.len = 0;
-    describe(daemon, &report->record, report->marker_error, &daemon->last_sync);
 }
 
 static void on_done(void *arg, const struct sync *sync, enum sync_outcome outcome)
@@ -138,68 +122,6 @@ static void announce(void *arg, struct str event)
         kept->len = start;
 }
 
-static void name_holdouts(void *daemon, struct buf *out)
-{
-    status_explain(daemon, out);
-}
-
-static struct sample *first_holdout(const struct daemon *daemon, struct request *request)
-{
-    for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
-        if (gate_is_holdout(&daemon->sched->gate, &sample->job))
-            return sample;
-    return NULL;
-}
-
-/* An ending may free its request, so the walk goes on from the last one that had no holdout. */
-static void fail_holdouts(void *arg, const char *why)
-{
-    struct daemon *daemon = arg;
-    for (struct request *request = LIST_FIRST_OF(&daemon->requests, struct request, link), *done = NULL; request;) {
-        struct sample *sample = first_holdout(daemon, request);
-        if (sample)
-            sample_fail(sample, 503, "sync_deadline", why);
-        else
-            done = request;
-        request =
-            done ? LIST_AFTER(done, struct request, link) : LIST_FIRST_OF(&daemon->requests, struct request, link);
-    }
-}
-
-static void on_frozen(void *daemon)
-{
-    spans_freeze(daemon);
-}
-
-static void on_thawed(void *daemon, const struct engine *engine, const char *version)
-{
-    (void)daemon;
-    spans_thaw(engine, version);
-}
-
-static void abort_holdouts(void *daemon)
-{
-    aborts_mark_holdouts(daemon);
-}
-
-static void abort_all(void *daemon)
-{
-    aborts_mark_until(daemon, UINT64_MAX);
-}
-
-static void on_flushed(void *daemon)
-{
-    watch_flushed(&((struct daemon *)daemon)->watch);
-}
-
-static void on_outdated_caches(void *daemon, bool flushed)
-{
-    watch_weights_changed(&((struct daemon *)daemon)->watch, flushed);
-}
-
-const struct updater_events daemon_updater_events = {name_holdouts,      fail_holdouts, abort_holdouts, abort_all,
-                                                     aborts_mark_named,  on_frozen,     on_thawed,      on_flushed,
-                                                     on_outdated_caches, on_ended};
 const struct sync_events sync_route_events = {announce, on_done, on_planned};
 
 static bool any_is_fenced(const struct fleet *fleet)
@@ -267,14 +189,28 @@ static void take_request(struct daemon *daemon, struct http_exchange *exchange, 
     manifest_free(&manifest);
 }
 
-void sync_route(void *arg, struct http_exchange *exchange)
+/* The gate and the engines' groups have one master at a time. Returns false if it has answered. */
+static bool trainer_lets(const struct daemon *daemon, struct http_exchange *exchange)
 {
-    take_request(arg, exchange, PURPOSE_SYNC);
+    struct buf why = {0};
+    bool busy = trainer_explain(&daemon->trainer, &why) || trainer_is_calling(&daemon->trainer);
+    if (busy)
+        http_reply_error(exchange, 409, "trainer_busy", "%s",
+                         why.len ? buf_text(&why) : "a trainer's call to the engines is still running");
+    buf_free(&why);
+    return !busy;
 }
 
-void sync_plan_route(void *arg, struct http_exchange *exchange)
+/* A sync that is running may be joined, since a trainer's call is then refused. */
+static void sync_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    take_request(arg, exchange, PURPOSE_PLAN);
+    if (daemon->syncs.sync || trainer_lets(daemon, exchange))
+        take_request(daemon, exchange, PURPOSE_SYNC);
+}
+
+static void sync_plan_route(struct daemon *daemon, struct http_exchange *exchange)
+{
+    take_request(daemon, exchange, PURPOSE_PLAN);
 }
 
 /* A call about the running sync. `act` fails for a bad body. */
@@ -312,9 +248,9 @@ static bool add_bucket(struct sync *sync, struct str body, struct error *error)
     return transfer_add_bucket(sync, none ? STR_NONE : tensors, json_is_true(more), error);
 }
 
-void sync_bucket_route(void *arg, struct http_exchange *exchange)
+static void sync_bucket_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    steer(arg, exchange, (const char *const[]){"version", "tensors", "more", "sent", NULL}, add_bucket);
+    steer(daemon, exchange, (const char *const[]){"version", "tensors", "more", "sent", NULL}, add_bucket);
 }
 
 static bool give_up(struct sync *sync, struct str body, struct error *error)
@@ -329,9 +265,9 @@ static bool give_up(struct sync *sync, struct str body, struct error *error)
     return known;
 }
 
-void sync_abort_route(void *arg, struct http_exchange *exchange)
+static void sync_abort_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    steer(arg, exchange, (const char *const[]){"version", "reason", "kind", NULL}, give_up);
+    steer(daemon, exchange, (const char *const[]){"version", "reason", "kind", NULL}, give_up);
 }
 
 static void on_torn_down(void *arg, size_t engines, const char *problem)
@@ -348,9 +284,10 @@ static void on_torn_down(void *arg, size_t engines, const char *problem)
     caller_free(caller);
 }
 
-void sync_teardown_route(void *arg, struct http_exchange *exchange)
+static void sync_teardown_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    struct daemon *daemon = arg;
+    if (!trainer_lets(daemon, exchange))
+        return;
     struct sync_request request = {0};
     struct error error;
     struct str body = route_read_object(http_request_of(exchange), (const char *const[]){"name", "extension", NULL},
@@ -384,3 +321,10 @@ void sync_route_abandon(struct daemon *daemon)
         caller_free(caller);
     }
 }
+
+const struct route_entry sync_routes[] = {{"POST", "/tailgate/v1/sync", .serve = sync_route},
+                                          {"POST", "/tailgate/v1/sync/plan", .serve = sync_plan_route},
+                                          {"POST", "/tailgate/v1/sync/bucket", .serve = sync_bucket_route},
+                                          {"POST", "/tailgate/v1/sync/abort", .serve = sync_abort_route},
+                                          {"POST", "/tailgate/v1/sync/teardown", .serve = sync_teardown_route},
+                                          {0}};

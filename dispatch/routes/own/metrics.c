@@ -1,21 +1,9 @@
 /* GET /metrics, in the Prometheus text format. */
-#include "dispatch/routes/metrics.h"
-
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/own/engine_metrics.h"
+#include "dispatch/routes/route.h"
 #include "engines/weights.h"
 
 #include <math.h>
-
-static const double bounds_seconds[HISTOGRAM_BUCKETS] = {0.001, 0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000};
-
-void histogram_add(struct histogram *histogram, double seconds)
-{
-    size_t bucket = 0;
-    while (bucket < HISTOGRAM_BUCKETS && seconds > bounds_seconds[bucket])
-        bucket++;
-    histogram->counts[bucket]++;
-    histogram->sum += seconds;
-}
 
 static void declare(struct buf *out, const char *name, const char *type, const char *help)
 {
@@ -42,10 +30,10 @@ static void put(struct buf *out, const char *name, const char *const *labels, do
 static void put_histogram(struct buf *out, const char *name, const char *help, const struct histogram *histogram)
 {
     declare(out, name, "histogram", help);
-    unsigned long long count = 0;
+    unsigned long long count = histogram->count;
     for (size_t i = 0; i < HISTOGRAM_BUCKETS; i++)
-        buf_printf(out, "tailgate_%s_bucket{le=\"%g\"} %llu\n", name, bounds_seconds[i], count += histogram->counts[i]);
-    count += histogram->counts[HISTOGRAM_BUCKETS];
+        buf_printf(out, "tailgate_%s_bucket{le=\"%g\"} %llu\n", name, histogram_bounds_seconds[i],
+                   (unsigned long long)histogram->up_to_bound[i]);
     buf_printf(out, "tailgate_%s_bucket{le=\"+Inf\"} %llu\n", name, count);
     buf_printf(out, "tailgate_%s_sum %.15g\ntailgate_%s_count %llu\n", name, histogram->sum, name, count);
 }
@@ -121,9 +109,8 @@ static void put_replicas(const struct daemon *daemon, struct buf *out)
     VEC_FREE(&present);
 }
 
-void metrics_route(void *arg, struct http_exchange *exchange)
+static void metrics_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct daemon *daemon = arg;
     struct buf out = {0};
     declare(&out, "info", "gauge", "The release, the policy and the fleet's weight version.");
     put(&out, "info",
@@ -132,5 +119,7 @@ void metrics_route(void *arg, struct http_exchange *exchange)
         1);
     put_totals(daemon, &out);
     put_replicas(daemon, &out);
-    metrics_reply(arg, exchange, out);
+    engine_metrics_reply(daemon, exchange, out);
 }
+
+const struct route_entry metrics_routes[] = {{"GET", "/metrics", .serve = metrics_route}, {0}};

@@ -3,7 +3,7 @@
  * client has taken the last, so a dump costs constant memory and a slow reader holds no thread.
  */
 #include "base/log.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/route.h"
 #include "trace/export/dump.h"
 
 #include <assert.h>
@@ -151,12 +151,22 @@ static void start_download(struct daemon *daemon, struct http_exchange *exchange
     download_free(download);
 }
 
-void traces_route(void *arg, struct http_exchange *exchange)
+static void traces_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    start_download(arg, exchange, STR("jsonl"));
+    start_download(daemon, exchange, STR("jsonl"));
 }
 
-void report_route(void *arg, struct http_exchange *exchange)
+static void report_redirect(struct daemon *daemon, struct http_exchange *exchange)
 {
-    start_download(arg, exchange, STR("html"));
+    (void)daemon;
+    http_reply(exchange, 308, STR("Location: /tailgate/\r\n"), STR(""));
 }
+
+static void report_route(struct daemon *daemon, struct http_exchange *exchange)
+{
+    start_download(daemon, exchange, STR("html"));
+}
+
+const struct route_entry report_routes[] = {
+    {"GET", "/tailgate", .serve = report_redirect}, {"GET", "/tailgate/", .serve = report_route}, {0}};
+const struct route_entry traces_routes[] = {{"GET", "/tailgate/v1/traces", .serve = traces_route}, {0}};

@@ -2,10 +2,9 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/route.h"
 #include "engines/fleet_state.h"
 #include "engines/prober.h"
-#include "engines/roster.h"
 
 #include <stdlib.h>
 
@@ -14,23 +13,6 @@ enum action { ACTION_ADD, ACTION_DRAIN, ACTION_REMOVE, ACTION_UNFENCE };
 static const char *action_name(int action)
 {
     return (const char *const[]){"add", "drain", "remove", "unfence", NULL}[action];
-}
-
-struct engine *replicas_add(struct daemon *daemon, struct http_exchange *exchange, const char *entry)
-{
-    struct engine_url url;
-    struct error error;
-    if (!engine_url_parse(str_from(entry), &url, &error)) {
-        http_reply_error(exchange, 400, "invalid_url", "the engine's URL is not accepted: %s", error.text);
-        return NULL;
-    }
-    if (!fleet_allows(daemon->fleet, url.http.endpoint.host, &error)) {
-        http_reply_error(exchange, 403, "host_not_allowed", "%s", error.text);
-        return NULL;
-    }
-    struct engine *engine = fleet_add(daemon->fleet, str_from(entry));
-    fleet_save(daemon->fleet);
-    return engine;
 }
 
 /* The operator names the version, so that a call which is late, or repeated, cannot vouch for the next. */
@@ -66,7 +48,7 @@ static struct engine *act(struct daemon *daemon, struct http_exchange *exchange,
                           struct str body)
 {
     if (action == ACTION_ADD)
-        return replicas_add(daemon, exchange, url);
+        return route_add_engine(daemon->fleet, exchange, url);
     struct engine *engine = fleet_find(daemon->fleet, str_from(url));
     if (!engine) {
         http_reply_error(exchange, 404, "unknown_engine", "the fleet has no engine %s", url);
@@ -84,7 +66,7 @@ static struct engine *act(struct daemon *daemon, struct http_exchange *exchange,
     return engine;
 }
 
-void replicas_route(void *arg, struct http_exchange *exchange)
+static void replicas_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     struct buf text = {0}, json = {0};
     struct error error;
@@ -97,7 +79,7 @@ void replicas_route(void *arg, struct http_exchange *exchange)
         http_reply_error(exchange, 400, "invalid_field", "%s",
                          body.ptr ? "give the fields url, and action: add, drain, remove or unfence" : error.text);
     else
-        engine = act(arg, exchange, (enum action)action, url, body);
+        engine = act(daemon, exchange, (enum action)action, url, body);
     if (engine) {
         log_info("an operator's call: %s %s", name, engine->url);
         json_open_object(&json, NULL);
@@ -112,3 +94,5 @@ void replicas_route(void *arg, struct http_exchange *exchange)
     free(url);
     buf_free(&text);
 }
+
+const struct route_entry replicas_routes[] = {{"POST", "/tailgate/v1/replicas", .serve = replicas_route}, {0}};

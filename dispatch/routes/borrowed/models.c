@@ -1,7 +1,7 @@
 /* GET /v1/models: the models that the engines listed when they were detected, each once. */
 #include "base/hash.h"
 #include "base/json/write.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/route.h"
 
 #include <stdlib.h>
 
@@ -64,13 +64,14 @@ static void try_again(void *arg)
     caller_free(caller);
 }
 
-void models_route(void *arg, struct http_exchange *exchange)
+static void models_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = caller_free};
-    const struct daemon *daemon = arg;
     struct early_caller *caller = mem_zalloc(sizeof *caller);
     *caller = (struct early_caller){daemon->fleet, exchange, .deadline_ns = clock_now() + DETECTION_WAIT_NS};
     timer_init(&caller->timer, daemon->base, try_again, caller);
     http_accept(exchange, &handler, caller);
     try_again(caller);
 }
+
+const struct route_entry models_routes[] = {{"GET", "/v1/models", .serve = models_route}, {0}};

@@ -2,7 +2,7 @@
 #include "base/hash.h"
 #include "base/json/write.h"
 #include "base/log.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/routes/route.h"
 #include "engines/fanout.h"
 
 #include <inttypes.h>
@@ -40,9 +40,9 @@ static void put_worker(struct buf *json, bool in_full, const char *id, const cha
 }
 
 /* Trainers abort by calling every worker that is listed. We are on the list so that the abort reaches our queue. */
-void workers_list_route(void *arg, struct http_exchange *exchange)
+static void workers_list_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct fleet *fleet = ((const struct daemon *)arg)->fleet;
+    const struct fleet *fleet = daemon->fleet;
     bool in_full = str_is(http_path(http_request_of(exchange)), "/workers");
     struct buf json = {0};
     char id[ID_BYTES], *url = own_url(exchange);
@@ -79,7 +79,7 @@ static char *named_url(const struct http_message *request)
     return named;
 }
 
-void workers_add_route(void *daemon, struct http_exchange *exchange)
+static void workers_add_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     const struct http_message *request = http_request_of(exchange);
     struct str type = json_get(json_parse(buf_str(&request->body), NULL), "worker_type");
@@ -91,7 +91,7 @@ void workers_add_route(void *daemon, struct http_exchange *exchange)
         http_reply_error(exchange, 400, "invalid_field",
                          "the field worker_type must be regular: tailgate does not pair prefill and decode workers");
     else
-        engine = replicas_add(daemon, exchange, url);
+        engine = route_add_engine(daemon->fleet, exchange, url);
     if (engine)
         reply_with_worker(exchange, engine, "registered");
     free(url);
@@ -99,9 +99,9 @@ void workers_add_route(void *daemon, struct http_exchange *exchange)
 }
 
 /* DELETE /workers/ID takes an escaped URL too, as routers before 0.3 did. */
-void workers_remove_route(void *arg, struct http_exchange *exchange)
+static void workers_remove_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct fleet *fleet = ((const struct daemon *)arg)->fleet;
+    const struct fleet *fleet = daemon->fleet;
     const struct http_message *request = http_request_of(exchange);
     struct str path = http_path(request);
     struct buf name = {0};
@@ -123,3 +123,11 @@ void workers_remove_route(void *arg, struct http_exchange *exchange)
     free(url);
     buf_free(&name);
 }
+
+const struct route_entry workers_routes[] = {{"GET", "/workers", .serve = workers_list_route},
+                                             {"POST", "/workers", .serve = workers_add_route},
+                                             {"DELETE", "/workers/", .serve = workers_remove_route, .is_prefix = true},
+                                             {"GET", "/list_workers", .serve = workers_list_route},
+                                             {"POST", "/add_worker", .serve = workers_add_route},
+                                             {"POST", "/remove_worker", .serve = workers_remove_route},
+                                             {0}};

@@ -1,64 +1,19 @@
-/* GET /tailgate/v1/status: how things stand, and what any wait is for. */
+/* GET /health, and GET /tailgate/v1/status, which says how things stand, and what any wait is for. */
 #include "base/json/write.h"
 #include "dispatch/request/call.h"
-#include "dispatch/routes/routes.h"
+#include "dispatch/request/holdouts.h"
+#include "dispatch/routes/route.h"
 
 #include <math.h>
 
-#define OLDEST_LISTED 5
 #define WAVES_LISTED 16
-
-static size_t find_oldest_running(const struct daemon *daemon, const struct sample *found[OLDEST_LISTED])
-{
-    size_t count = 0;
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
-        for (uint32_t i = 0; i < request->sample_count && count < OLDEST_LISTED; i++)
-            if (request->samples[i].call &&
-                (!daemon->sched->gate.closed || gate_is_holdout(&daemon->sched->gate, &request->samples[i].job)))
-                found[count++] = &request->samples[i];
-        if (count == OLDEST_LISTED || count == daemon->sched->running)
-            break;
-    }
-    return count;
-}
 
 static double seconds_since(uint64_t then_ns)
 {
     return ns_to_seconds(clock_now() - then_ns);
 }
 
-static bool explain_stranded(const struct daemon *daemon, struct buf *out)
-{
-    for (int route = 0; route < LANE_COUNT; route++) {
-        const struct lane *lane = &daemon->sched->lanes[route];
-        if (lane->queue.by_age.count && !lane->usable) {
-            buf_printf(out, "%zu requests have no usable replica: ", lane->queue.by_age.count);
-            fleet_explain(daemon->fleet, (enum route)route, out);
-            return true;
-        }
-    }
-    return false;
-}
-
-void status_explain(const struct daemon *daemon, struct buf *out)
-{
-    const struct sched *sched = daemon->sched;
-    const struct sample *oldest[OLDEST_LISTED];
-    if (explain_stranded(daemon, out))
-        return;
-    if (!find_oldest_running(daemon, oldest)) {
-        buf_add_text(out, sched->queued ? "the replicas are pushing back, or are being probed"
-                                        : "nothing is queued or running");
-        return;
-    }
-    const struct job *job = &oldest[0]->job;
-    const struct rank_state *rank = oldest[0]->call->rank;
-    buf_printf(out, "%u requests run and %u wait for room; the oldest is %s of group %s, on %s (%s) for %.1f s",
-               sched->running, sched->queued, oldest[0]->request->id, job->group->name, rank->name,
-               rank_state_name(rank), seconds_since(job->sent_ns));
-}
-
-static void put_explanation(const struct daemon *daemon, struct buf *json)
+static void put_explanation(struct daemon *daemon, struct buf *json)
 {
     struct buf text = {0};
     const struct sync *sync = daemon->syncs.sync;
@@ -71,7 +26,7 @@ static void put_explanation(const struct daemon *daemon, struct buf *json)
     if (sync)
         sync_explain(sync, &text);
     else if (!trainer_explain(&daemon->trainer, &text))
-        status_explain(daemon, &text);
+        holdouts_explain(daemon, &text);
     json_put_str(json, "waiting_for", buf_str(&text));
     buf_free(&text);
 }
@@ -147,7 +102,7 @@ static void put_oldest(const struct daemon *daemon, struct buf *json)
 {
     const struct sample *oldest[OLDEST_LISTED];
     json_open_array(json, "oldest_running");
-    for (size_t i = 0, count = find_oldest_running(daemon, oldest); i < count; i++) {
+    for (size_t i = 0, count = holdouts_find_oldest(daemon, oldest); i < count; i++) {
         const struct job *job = &oldest[i]->job;
         json_open_object(json, NULL);
         json_put_text(json, "id", oldest[i]->request->id);
@@ -199,9 +154,14 @@ static void put_stores(const struct daemon *daemon, struct buf *json)
     json_put_text(json, "discovery_problem", fleet_discovery_problem(daemon->fleet));
 }
 
-void status_route(void *arg, struct http_exchange *exchange)
+static void health_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct daemon *daemon = arg;
+    if (!daemon_refuses_work(daemon, exchange))
+        http_reply(exchange, 200, HTTP_JSON, STR("{\"status\":\"ok\"}"));
+}
+
+static void status_route(struct daemon *daemon, struct http_exchange *exchange)
+{
     const struct sched *sched = daemon->sched;
     struct buf json = {0};
     json_open_object(&json, NULL);
@@ -224,8 +184,11 @@ void status_route(void *arg, struct http_exchange *exchange)
     put_sync(daemon, &json);
     trainer_describe(&daemon->trainer, &json);
     json_put_number(&json, "clients_leave_after_seconds",
-                    daemon->watch.steady_age_ns ? ns_to_seconds(daemon->watch.steady_age_ns) : NAN);
+                    daemon->departures.warned_age_ns ? ns_to_seconds(daemon->departures.warned_age_ns) : NAN);
     put_stores(daemon, &json);
     json_close_object(&json);
     http_reply_json(exchange, 200, &json);
 }
+
+const struct route_entry health_routes[] = {{"GET", "/health", .serve = health_route}, {0}};
+const struct route_entry status_routes[] = {{"GET", "/tailgate/v1/status", .serve = status_route}, {0}};

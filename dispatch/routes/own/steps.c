@@ -2,25 +2,17 @@
 #include "base/json/write.h"
 #include "base/settings.h"
 #include "dispatch/request/call.h"
-#include "dispatch/routes/plugin.h"
+#include "dispatch/routes/own/profile.h"
 
 #include <math.h>
 #include <stdlib.h>
 
+#define PLUGIN_FORMAT 1 /* This is the format of reports, which docs/vllm-plugin.md describes. */
 #define MAX_FIELDS 64
 #define MAX_STEPS 4096 /* A report holds up the scheduler while it is read. */
 #define MAX_IDS 16
 #define MAX_TRANSIT_SECONDS 60 /* Past this, the offset is taken to be of another daemon's clock. */
 #define TIME_FIELD MODEL_STEP_FIELDS
-
-struct rank_state *plugin_find_replica(const struct fleet *fleet, struct str name)
-{
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        for (uint32_t k = 0; k < fleet->engines[i]->rank_count; k++)
-            if (str_is(name, fleet->engines[i]->ranks[k]->name))
-                return fleet->engines[i]->ranks[k];
-    return NULL;
-}
 
 /* `label` is the rank in the whole deployment, of which this engine may front a part. */
 static bool find_by_url(const struct fleet *fleet, struct str text, uint32_t label, struct rank_state **rank,
@@ -49,13 +41,9 @@ static struct rank_state *find_by_call(const struct daemon *daemon, struct str i
     const char *ours = memmem(id.ptr, id.len, daemon->instance, strlen(daemon->instance));
     if (!ours || id.ptr + id.len - ours < CALL_ID_BYTES - 1)
         return NULL;
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
-        for (uint32_t i = 0; i < request->sample_count; i++) {
-            const struct call *call = request->samples[i].call;
-            if (call && memcmp(call->generation.id, ours, CALL_ID_BYTES - 1) == 0)
-                return call->rank;
-        }
-    }
+    LIST_FOR_EACH (call, &daemon->calls, struct call, link)
+        if (memcmp(call->generation.id, ours, CALL_ID_BYTES - 1) == 0)
+            return call->rank;
     return NULL;
 }
 
@@ -174,9 +162,8 @@ static void accept_report(struct daemon *daemon, struct http_exchange *exchange,
     http_reply_json(exchange, 200, &reply);
 }
 
-void steps_route(void *arg, struct http_exchange *exchange)
+static void steps_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    struct daemon *daemon = arg;
     struct error error;
     model_steps steps = {0};
     struct rank_state *rank;
@@ -197,3 +184,5 @@ void steps_route(void *arg, struct http_exchange *exchange)
         accept_report(daemon, exchange, report, now_ns, rank, &steps);
     VEC_FREE(&steps);
 }
+
+const struct route_entry steps_routes[] = {{"POST", "/tailgate/v1/steps", .serve = steps_route}, {0}};

@@ -1,6 +1,6 @@
-/* Fetches the engines' own series when /metrics is read, and gives each replica an `engine` label of its own. */
+#include "dispatch/routes/own/engine_metrics.h"
+
 #include "base/hash.h"
-#include "dispatch/routes/metrics.h"
 #include "engines/fanout.h"
 #include "protocol/prometheus.h"
 
@@ -117,7 +117,7 @@ static void on_scraped(void *arg)
     scrape_free(scrape);
 }
 
-void metrics_reply(struct daemon *daemon, struct http_exchange *exchange, struct buf own)
+void engine_metrics_reply(struct daemon *daemon, struct http_exchange *exchange, struct buf own)
 {
     static const struct http_handler handler = {.gone = scrape_free};
     struct scrape *scrape = mem_zalloc(sizeof *scrape);

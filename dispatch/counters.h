@@ -1,0 +1,24 @@
+/* Totals since start-up, for /metrics. */
+#pragma once
+
+#include "protocol/reply.h"
+#include "sync/core/outcome.h"
+#include "trace/record.h"
+
+#define HISTOGRAM_BUCKETS 12
+
+extern const double histogram_bounds_seconds[HISTOGRAM_BUCKETS];
+
+struct counters {
+    uint64_t samples[FINISH_KINDS], rejected, queue_timeouts;
+    uint64_t prompt_tokens, output_tokens, redraws, refusals, cuts;
+    uint64_t waves, syncs[SYNC_OUTCOMES];
+    struct histogram {
+        uint64_t up_to_bound[HISTOGRAM_BUCKETS], count;
+        double sum;
+    } queue_seconds, request_seconds;
+    struct wave_summary last_wave;
+};
+
+void counters_add_sample(struct counters *counters, const struct request_record *record, enum finish finish,
+                         uint64_t now);
