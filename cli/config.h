@@ -6,7 +6,7 @@
 #include "cli/replay/replay.h"
 #include "dispatch/daemon.h"
 #include "net/limits.h"
-#include "sim/engine/options.h"
+#include "sim/engine/server.h"
 #include "sim/offline/options.h"
 #include "trace/export/dump.h"
 

@@ -4,7 +4,6 @@
 #include "net/files.h"
 #include "sim/offline/fleet.h"
 #include "sim/offline/load.h"
-#include "sim/offline/modes.h"
 #include "sim/offline/table.h"
 #include "sim/offline/waves.h"
 

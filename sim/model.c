@@ -177,12 +177,9 @@ void model_remove(struct model *model, struct sequence *sequence)
 
 void model_move_end(struct model *model, struct sequence *sequence, uint32_t wanted_tokens)
 {
-    bool running = sequence->state == SEQUENCE_RUNNING;
-    if (running)
-        heap_remove(&model->by_end, &sequence->by_end);
     sequence->wanted_tokens = wanted_tokens;
-    if (running)
-        heap_push(&model->by_end, &sequence->by_end);
+    if (sequence->state == SEQUENCE_RUNNING)
+        heap_update(&model->by_end, &sequence->by_end);
 }
 
 static void requeue_newest(struct model *model)

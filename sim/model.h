@@ -34,7 +34,7 @@ struct sequence {
     uint32_t shared_tokens; /* these are computed and stored once */
 
     enum sequence_state state;
-    uint32_t made_tokens; /* as of `joined_step`, while it runs */
+    uint32_t made_tokens; /* While it runs, this is the count as of `joined_step`. */
     uint64_t joined_step;
     struct link link;
     struct heap_node by_end;
@@ -47,11 +47,11 @@ struct model {
     uint64_t steps, kv_used;
     uint64_t context_tokens; /* like kv_used, but with a shared prefix counted for each sequence */
     uint64_t generated_tokens, prefilled_tokens, preemptions;
-    double idle_seconds; /* empty or frozen, up to `now` */
+    double idle_seconds; /* the time that it has spent empty or frozen, up to `now` */
     struct list waiting, running, finished;
     struct heap by_end;
 
-    struct map prefixes;    /* by key */
+    struct map prefixes;    /* It finds each prefix by its key. */
     struct list unused;     /* prefixes that no running sequence holds, the next to go first */
     uint64_t unused_tokens; /* the tokens in those prefixes */
 };

@@ -3,7 +3,6 @@
 
 #include "base/json/json.h"
 #include "base/log.h"
-#include "sim/offline/trace.h"
 
 #include <errno.h>
 #include <inttypes.h>

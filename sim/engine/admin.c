@@ -2,7 +2,7 @@
 #include "sim/engine/admin.h"
 
 #include "base/hash.h"
-#include "sim/engine/reply_parts.h"
+#include "sim/engine/replies.h"
 #include "sim/engine/request.h"
 
 #define ENDING_FOLDER "/ending\"" /* This is how the quoted path of weights that end every sample ends. */
@@ -17,12 +17,6 @@ int sim_refuse(struct sim_call *call, int status, const char *message)
 {
     http_format_error(&call->out, status, "simulated", message);
     return status;
-}
-
-int sim_say_flag(struct sim_call *call, const char *key, bool value)
-{
-    buf_printf(&call->out, "{\"%s\":%s}", key, value ? "true" : "false");
-    return 200;
 }
 
 int sim_health(struct sim_call *call)
@@ -57,22 +51,22 @@ int sim_reload(struct sim_engine *engine, struct str quoted_path, int failure_st
     engine->ending = str_is(str_slice(quoted_path, quoted_path.len - tail, quoted_path.len), ENDING_FOLDER);
     engine->reloads++;
     LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link)
-        for (uint32_t i = 0; i < generation->choice_count; i++)
-            if (!generation->choices[i].finish)
-                sim_choose_end(&generation->choices[i]);
+        VEC_FOR_EACH (choice, &generation->choices)
+            if (!choice->finish)
+                sim_choose_end(choice);
     return 200;
 }
 
 void sim_retract(struct sim_engine *engine)
 {
-    for (uint32_t i = 0; i < engine->options->ranks; i++)
-        model_flush(&engine->ranks[i].model);
+    VEC_FOR_EACH (rank, &engine->ranks)
+        model_flush(&rank->model);
 }
 
 bool sim_flush(struct sim_engine *engine)
 {
-    for (uint32_t i = 0; i < engine->options->ranks; i++)
-        if (engine->ranks[i].model.running.count)
+    VEC_FOR_EACH (rank, &engine->ranks)
+        if (rank->model.running.count)
             return false;
     engine->flushes++;
     return true;

@@ -1,4 +1,4 @@
-/* What the admin routes of the two dialects share. */
+/* The routes of a simulated engine, and what the admin routes of the two dialects share. */
 #pragma once
 
 #include "sim/engine/engine.h"
@@ -30,10 +30,13 @@ struct sim_route {
 /* The tables of vllm.c and sglang.c. Each ends with an empty row. */
 extern const struct sim_route sim_vllm_routes[], sim_sglang_routes[];
 
-/* Each of these three writes the answer, and returns its status. */
+/* These two are in routes.c. The second is the idle timer, which runs the calls that waited for generations to end. */
+void sim_route_request(void *engine, struct http_exchange *exchange);
+void sim_admin_retry(void *arg);
+
+/* Each of these two writes the answer, and returns its status. */
 int sim_say(struct sim_call *call, int status, const char *text);
 int sim_refuse(struct sim_call *call, int status, const char *message);
-int sim_say_flag(struct sim_call *call, const char *key, bool value);
 
 int sim_health(struct sim_call *call);
 

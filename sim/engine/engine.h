@@ -4,7 +4,7 @@
 #include "net/http_server.h"
 #include "protocol/body.h"
 #include "protocol/reply.h"
-#include "sim/engine/options.h"
+#include "sim/engine/server.h"
 #include "sim/engine/text.h"
 
 #define SIM_MODEL "simulated"
@@ -41,7 +41,7 @@ struct sim_rank {
 struct sim_engine {
     const struct sim_engine_options *options;
     struct http_server *server;
-    struct sim_rank *ranks;
+    VEC(struct sim_rank) ranks;
     uint64_t started_ns, luck;
     struct faults faults;
     struct list generations, streams;
@@ -56,7 +56,7 @@ struct sim_engine {
     unsigned asleep;
     bool ending; /* Its weights always draw the end token. */
     char *weights_path, *label;
-    uint64_t weights; /* what the tokens depend on */
+    uint64_t weights; /* The tokens depend on this. */
     uint64_t aborts, disconnects, reloads, flushes;
 };
 
@@ -75,7 +75,7 @@ struct sim_choice {
     uint32_t sent_tokens, text_offset;
     size_t sent_text;
     bool told_prompt, told_finish;
-    struct buf spans; /* JSON, of the labels that the engine had before this one */
+    struct buf spans; /* the spans of the labels that the engine had before this one, as JSON */
     uint32_t spans_end;
 };
 
@@ -89,8 +89,8 @@ struct sim_generation {
     char *id;
     const struct sim_adapter *adapter; /* It is NULL for the base model. */
     uint64_t adapter_weights;
-    struct sim_choice *choices;
-    uint32_t choice_count, unfinished;
+    VEC(struct sim_choice) choices;
+    uint32_t unfinished;
     bool stalled, breaks_midway;
     bool at_door, abort_due; /* An abort can fall due only while SGLang is paused. */
 };

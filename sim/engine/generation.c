@@ -18,8 +18,7 @@ static double model_now(const struct sim_engine *engine)
 
 static void generation_free(struct sim_generation *generation)
 {
-    for (struct sim_choice *choice = generation->choices; choice < generation->choices + generation->choice_count;
-         choice++) {
+    VEC_FOR_EACH (choice, &generation->choices) {
         model_remove(&generation->rank->model, &choice->sequence);
         VEC_FREE(&choice->tokens);
         buf_free(&choice->text);
@@ -33,7 +32,7 @@ static void generation_free(struct sim_generation *generation)
     if (generation->body.streamed)
         list_remove(&generation->engine->streams, &generation->stream_link);
     http_message_free(&generation->message);
-    free(generation->choices);
+    VEC_FREE(&generation->choices);
     free(generation->id);
     free(generation);
 }
@@ -61,6 +60,8 @@ static void decode_new_bytes(struct sim_choice *choice, bool vllm)
 
 static void write_out(struct sim_choice *choice)
 {
+    if (choice->told_finish)
+        return;
     const struct sim_generation *generation = choice->generation;
     bool shows_stop = json_is_true(body_get(&generation->body, BODY_KEEP_STOP));
     uint32_t made = model_made(&generation->rank->model, &choice->sequence);
@@ -80,10 +81,9 @@ static void send_news(struct sim_generation *generation)
     if (!over && (!streamed || generation->stalled))
         return;
     struct buf out = {0};
-    for (uint32_t i = 0; i < generation->choice_count; i++)
-        if (!generation->choices[i].told_finish)
-            write_out(&generation->choices[i]);
-    const struct sim_choice *first = &generation->choices[0];
+    VEC_FOR_EACH (choice, &generation->choices)
+        write_out(choice);
+    const struct sim_choice *first = generation->choices.items;
     if (generation->breaks_midway &&
         (over || (first->sent_tokens && 2 * sim_output_count(first) > first->sequence.wanted_tokens))) {
         http_break(generation->exchange);
@@ -136,12 +136,11 @@ void sim_rank_tick(void *arg)
 
 void sim_engine_catch_up(struct sim_engine *engine)
 {
-    for (uint32_t i = 0; i < engine->options->ranks; i++)
-        sim_rank_tick(&engine->ranks[i]);
+    VEC_FOR_EACH (rank, &engine->ranks)
+        sim_rank_tick(rank);
     LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link)
-        for (uint32_t i = 0; i < generation->choice_count; i++)
-            if (!generation->choices[i].told_finish)
-                write_out(&generation->choices[i]);
+        VEC_FOR_EACH (choice, &generation->choices)
+            write_out(choice);
 }
 
 /* SGLang runs one more step for a sequence that was running, and says `abort` whatever that step has drawn. */
@@ -149,8 +148,8 @@ static void end_by_abort(struct sim_generation *generation)
 {
     struct sim_rank *rank = generation->rank;
     bool sglang = !sim_is_vllm(generation->engine);
-    for (uint32_t i = generation->choice_count; i-- > 0;) { /* From the last, so that none takes a sibling's slot. */
-        struct sim_choice *choice = &generation->choices[i];
+    for (size_t i = generation->choices.count; i-- > 0;) { /* The last goes first, so none takes a sibling's slot. */
+        struct sim_choice *choice = &generation->choices.items[i];
         if (choice->finish)
             continue;
         bool running = choice->sequence.state == SEQUENCE_RUNNING;
@@ -180,8 +179,8 @@ static void enter(struct sim_generation *generation)
         return;
     }
     model_advance(&rank->model, model_now(generation->engine));
-    for (uint32_t i = 0; i < generation->choice_count; i++)
-        model_add(&rank->model, &generation->choices[i].sequence);
+    VEC_FOR_EACH (choice, &generation->choices)
+        model_add(&rank->model, &choice->sequence);
     set_timer(rank);
 }
 
@@ -206,10 +205,9 @@ void sim_engine_changed(struct sim_engine *engine)
         else if (generation->abort_due && !generation->at_door && engine->pause != SIM_FROZEN)
             end_by_abort(generation);
     }
-    for (uint32_t i = 0; i < engine->options->ranks; i++) {
-        engine->ranks[i].model.frozen =
-            engine->pause == SIM_FROZEN || engine->asleep || engine->faults.left[FAULT_STALL];
-        sim_rank_tick(&engine->ranks[i]);
+    VEC_FOR_EACH (rank, &engine->ranks) {
+        rank->model.frozen = engine->pause == SIM_FROZEN || engine->asleep || engine->faults.left[FAULT_STALL];
+        sim_rank_tick(rank);
     }
 }
 
@@ -217,17 +215,17 @@ void sim_engine_changed(struct sim_engine *engine)
 static bool abort_must_wait(const struct sim_generation *generation)
 {
     bool running = false;
-    for (uint32_t i = 0; i < generation->choice_count; i++)
-        running |= generation->choices[i].sequence.state == SEQUENCE_RUNNING;
+    VEC_FOR_EACH (choice, &generation->choices)
+        running |= choice->sequence.state == SEQUENCE_RUNNING;
     return generation->at_door ||
            (running && !sim_is_vllm(generation->engine) && generation->engine->pause == SIM_FROZEN);
 }
 
 void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix)
 {
-    for (uint32_t i = 0; i < engine->options->ranks; i++)
-        sim_rank_tick(&engine->ranks[i]);
-    /* From the newest, so that a waiting generation does not start in the slot of one that has just been aborted. */
+    VEC_FOR_EACH (rank, &engine->ranks)
+        sim_rank_tick(rank);
+    /* The newest goes first, so that a waiting generation does not start in the slot of one that was just aborted. */
     for (struct link *link = engine->generations.last, *earlier; link; link = earlier) {
         earlier = link->prev;
         struct sim_generation *generation = CONTAINER_OF(link, struct sim_generation, link);
@@ -303,8 +301,8 @@ void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enu
     if (refuses(engine, exchange))
         return;
     struct sim_generation *generation = mem_zalloc(sizeof *generation);
-    *generation =
-        (struct sim_generation){engine, engine->ranks, .exchange = exchange, .message = http_take_request(exchange)};
+    *generation = (struct sim_generation){engine, engine->ranks.items, .exchange = exchange,
+                                          .message = http_take_request(exchange)};
     body_start(&generation->body, route);
     struct error error;
     bool readable = body_finish(&generation->body, buf_str(&generation->message.body), &error);

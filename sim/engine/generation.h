@@ -5,8 +5,8 @@
 
 void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enum route route);
 
-/* The rank's timer. Brings it up to the present, and sends what is due. */
-void sim_rank_tick(void *arg); /* a struct sim_rank */
+/* The timer of a struct sim_rank. It brings the rank up to the present, and sends what is due. */
+void sim_rank_tick(void *arg);
 
 /* Call the first before changing a pause, a sleep or a fault, and the second after. */
 void sim_engine_catch_up(struct sim_engine *engine);

@@ -86,14 +86,14 @@ void sim_choose_end(struct sim_choice *choice)
 
 uint32_t sim_longest_sequence(const struct sim_engine *engine)
 {
-    return sim_is_vllm(engine) ? SIM_CONTEXT_TOKENS : MIN(SIM_CONTEXT_TOKENS, engine->ranks->model.hardware.kv_tokens);
+    return sim_is_vllm(engine) ? SIM_CONTEXT_TOKENS
+                               : MIN(SIM_CONTEXT_TOKENS, engine->ranks.items->model.hardware.kv_tokens);
 }
 
-static bool read_choice(struct sim_generation *generation, uint32_t index, struct str prompt, struct error *error)
+static bool add_choice(struct sim_generation *generation, struct str prompt, struct error *error)
 {
     const struct body *body = &generation->body;
-    struct sim_choice *choice = &generation->choices[index];
-    choice->generation = generation;
+    struct sim_choice *choice = VEC_ADD(&generation->choices, (struct sim_choice){.generation = generation});
     if (!read_prompt(prompt, choice, error))
         return false;
     const struct dialect *dialect =
@@ -110,7 +110,7 @@ static bool read_choice(struct sim_generation *generation, uint32_t index, struc
         return FAIL(error, "max_tokens must be at least 1 and min_tokens, and fit with the prompt in %u tokens",
                     longest);
     if (!sim_find_sample(choice->tokens.items, choice->prompt_tokens, &choice->sample))
-        choice->sample.length = choose_length(generation, &choice->sample, index);
+        choice->sample.length = choose_length(generation, &choice->sample, (uint32_t)generation->choices.count - 1);
     choice->limit = most;
     choice->sequence.prompt_tokens = choice->prompt_tokens;
     sim_choose_end(choice);
@@ -122,11 +122,11 @@ static bool choose_rank(struct sim_generation *generation, struct error *error)
     struct sim_engine *engine = generation->engine;
     bool header_counts = generation->body.route != ROUTE_SGLANG_GENERATE;
     struct str asked = header_counts ? http_header(&generation->message, "x-data-parallel-rank") : STR_NONE;
-    if (!asked.ptr && engine->options->dialect == SIM_SGLANG)
+    if (!asked.ptr && !sim_is_vllm(engine))
         asked = body_get(&generation->body, BODY_RANK);
     uint64_t rank = 0;
     str_to_u64(asked, &rank);
-    generation->rank = &engine->ranks[rank < engine->options->ranks ? rank : 0];
+    generation->rank = &engine->ranks.items[rank < engine->options->ranks ? rank : 0];
     return rank < engine->options->ranks || FAIL(error, "the data-parallel rank is out of range");
 }
 
@@ -166,13 +166,12 @@ int sim_read_request(struct sim_generation *generation, struct error *error)
     if (!choose_adapter(generation, error))
         return sim_is_vllm(generation->engine) ? 404 : 400;
     choose_id(generation);
-    generation->choice_count = generation->unfinished = body->prompts * body->n;
-    generation->choices = mem_zalloc(generation->choice_count * sizeof *generation->choices);
+    generation->unfinished = body->prompts * body->n;
     struct str prompt = body_get(body, body_prompt_field(body)), batch = json_elements(prompt);
-    for (uint32_t i = 0; i < generation->choice_count; i++) {
+    for (uint32_t i = 0; i < generation->unfinished; i++) {
         if (body->batched && i % body->n == 0)
             json_next(&batch, NULL, &prompt);
-        if (!read_choice(generation, i, prompt, error))
+        if (!add_choice(generation, prompt, error))
             return 400;
     }
     return 200;

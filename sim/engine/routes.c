@@ -1,6 +1,4 @@
 /* Finds the route of each request. It serves those that the dialects share, and /sim/ for tests. */
-#include "sim/engine/routes.h"
-
 #include "base/json/write.h"
 #include "base/settings.h"
 #include "sim/engine/admin.h"
@@ -69,8 +67,8 @@ static int state(struct sim_call *call)
     json_open_object(&call->out, NULL);
     json_put_int(&call->out, "generations", (int64_t)engine->generations.count);
     json_open_array(&call->out, "calls");
-    for (uint32_t rank = 0; rank < engine->options->ranks; rank++)
-        json_put_int(&call->out, NULL, (int64_t)engine->ranks[rank].calls);
+    VEC_FOR_EACH (rank, &engine->ranks)
+        json_put_int(&call->out, NULL, (int64_t)rank->calls);
     json_close_array(&call->out);
     json_put_int(&call->out, "aborts", (int64_t)engine->aborts);
     json_put_int(&call->out, "disconnects", (int64_t)engine->disconnects);
@@ -175,7 +173,7 @@ static void on_request(void *arg, struct http_exchange *exchange)
     struct sim_engine *engine = arg;
     struct str path = http_path(http_request_of(exchange));
     int route = choice_find(route_path, path);
-    enum route foreign = engine->options->dialect == SIM_VLLM ? ROUTE_SGLANG_GENERATE : ROUTE_VLLM_GENERATE;
+    enum route foreign = sim_is_vllm(engine) ? ROUTE_SGLANG_GENERATE : ROUTE_VLLM_GENERATE;
     if (!str_starts(path, "/sim/") && fault_strikes(&engine->faults, FAULT_HANG))
         return;
     if (route >= 0 && route != (int)foreign)

@@ -2,8 +2,8 @@
 #include "sim/engine/server.h"
 
 #include "sim/engine/adapters.h"
+#include "sim/engine/admin.h"
 #include "sim/engine/generation.h"
-#include "sim/engine/routes.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -18,12 +18,12 @@ static bool engine_start(struct sim_engine *engine, struct event_base *base, con
         .options = options, .started_ns = clock_now(), .faults = options->faults, .weights = options->seed};
     engine->luck = (uint64_t)options->seed << 48 | (uint64_t)index << 32;
     engine->label = mem_strdup("default");
-    engine->ranks = mem_zalloc(options->ranks * sizeof *engine->ranks);
+    while (engine->ranks.count < options->ranks)
+        VEC_ADD(&engine->ranks, (struct sim_rank){.engine = engine});
     struct hardware hardware = hardware_preset(options->preset);
     hardware.slots = options->slots ? options->slots : hardware.slots;
     hardware.kv_tokens = options->kv_tokens ? options->kv_tokens : hardware.kv_tokens;
-    for (struct sim_rank *rank = engine->ranks; rank < engine->ranks + options->ranks; rank++) {
-        rank->engine = engine;
+    VEC_FOR_EACH (rank, &engine->ranks) {
         model_init(&rank->model, hardware);
         timer_init(&rank->timer, base, sim_rank_tick, rank);
     }
@@ -44,13 +44,13 @@ static bool engine_start(struct sim_engine *engine, struct event_base *base, con
 static void engine_stop(struct sim_engine *engine)
 {
     http_server_free(engine->server);
-    for (uint32_t i = 0; engine->ranks && i < engine->options->ranks; i++) {
-        timer_stop(&engine->ranks[i].timer);
-        model_free(&engine->ranks[i].model);
+    VEC_FOR_EACH (rank, &engine->ranks) {
+        timer_stop(&rank->timer);
+        model_free(&rank->model);
     }
     timer_stop(&engine->idle_timer);
     sim_adapters_free(engine);
-    free(engine->ranks);
+    VEC_FREE(&engine->ranks);
     free(engine->weights_path);
     free(engine->label);
 }

@@ -14,8 +14,8 @@ static int server_info(struct sim_call *call)
     json_open_object(&call->out, NULL);
     json_put_text(&call->out, "version", SIM_SGLANG_RELEASE);
     json_put_int(&call->out, "dp_size", engine->options->ranks);
-    json_put_int(&call->out, "max_running_requests", engine->ranks->model.hardware.slots);
-    json_put_int(&call->out, "max_total_num_tokens", engine->ranks->model.hardware.kv_tokens);
+    json_put_int(&call->out, "max_running_requests", engine->ranks.items->model.hardware.slots);
+    json_put_int(&call->out, "max_total_num_tokens", engine->ranks.items->model.hardware.kv_tokens);
     json_put_int(&call->out, "max_req_len", longest);
     json_put_int(&call->out, "max_req_input_len", MAX(longest - SIM_SGLANG_PROMPT_MARGIN, 0));
     if (key)
@@ -41,7 +41,7 @@ static int loads(struct sim_call *call)
 {
     buf_add_text(&call->out, "{\"loads\":[");
     for (uint32_t rank = 0; rank < call->engine->options->ranks; rank++) {
-        const struct model *model = &call->engine->ranks[rank].model;
+        const struct model *model = &call->engine->ranks.items[rank].model;
         json_open_object(&call->out, NULL);
         json_put_int(&call->out, "dp_rank", rank);
         json_put_int(&call->out, "num_running_reqs", (int64_t)model->running.count);
@@ -59,7 +59,7 @@ static int metrics(struct sim_call *call)
 {
     for (uint32_t rank = 0; rank < call->engine->options->ranks; rank++)
         buf_printf(&call->out, "sglang:num_retracted_requests_total{dp_rank=\"%u\",tp_rank=\"0\"} %llu\n", rank,
-                   (unsigned long long)call->engine->ranks[rank].model.preemptions);
+                   (unsigned long long)call->engine->ranks.items[rank].model.preemptions);
     buf_printf(&call->out, "sglang:num_aborted_requests_total{model_name=\"" SIM_MODEL "\"} %llu\n",
                (unsigned long long)call->engine->aborts);
     return 200;

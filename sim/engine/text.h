@@ -12,8 +12,8 @@
 
 struct sim_sample {
     uint64_t key;
-    uint32_t length; /* with the end token */
-    uint32_t done;   /* tokens of it that the prompt holds already */
+    uint32_t length; /* It counts the end token too. */
+    uint32_t done;   /* The prompt holds so many of its tokens already. */
 };
 
 /* False if the prompt ends in no unfinished sample. Either way sets `key`, from the prompt before the sample. */

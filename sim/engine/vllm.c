@@ -12,6 +12,12 @@ static struct str query_value(const struct sim_call *call, const char *key, cons
     return found;
 }
 
+static int say_flag(struct sim_call *call, const char *key, bool value)
+{
+    buf_printf(&call->out, "{\"%s\":%s}", key, value ? "true" : "false");
+    return 200;
+}
+
 static int version(struct sim_call *call)
 {
     return sim_say(call, 200, "{\"version\":\"" SIM_VLLM_RELEASE "\"}");
@@ -20,14 +26,14 @@ static int version(struct sim_call *call)
 static int server_info(struct sim_call *call)
 {
     buf_printf(&call->out, "{\"vllm_config\":{\"scheduler_config\":{\"max_num_seqs\":%u}}}",
-               call->engine->ranks[0].model.hardware.slots);
+               call->engine->ranks.items->model.hardware.slots);
     return 200;
 }
 
 static int metrics(struct sim_call *call)
 {
     for (uint32_t rank = 0; rank < call->engine->options->ranks; rank++) {
-        const struct model *model = &call->engine->ranks[rank].model;
+        const struct model *model = &call->engine->ranks.items[rank].model;
         const struct {
             const char *name;
             double value;
@@ -118,12 +124,12 @@ static int wake_up(struct sim_call *call)
 
 static int is_paused(struct sim_call *call)
 {
-    return sim_say_flag(call, "is_paused", call->engine->pause != SIM_RUNNING || call->engine->asleep);
+    return say_flag(call, "is_paused", call->engine->pause != SIM_RUNNING || call->engine->asleep);
 }
 
 static int is_sleeping(struct sim_call *call)
 {
-    return sim_say_flag(call, "is_sleeping", call->engine->pause != SIM_RUNNING || call->engine->asleep);
+    return say_flag(call, "is_sleeping", call->engine->pause != SIM_RUNNING || call->engine->asleep);
 }
 
 static int rpc(struct sim_call *call)
@@ -138,7 +144,7 @@ static int reset_prefix_cache(struct sim_call *call)
 {
     if (str_is(query_value(call, "reset_running_requests", NULL), "true"))
         sim_retract(call->engine);
-    return sim_say_flag(call, "success", sim_flush(call->engine));
+    return say_flag(call, "success", sim_flush(call->engine));
 }
 
 static int abort_requests(struct sim_call *call)

@@ -1,5 +1,5 @@
 /* Bounds a wave's time by its longest conversation, and by its work over the whole fleet. */
-#include "sim/offline/bound.h"
+#include "sim/offline/waves.h"
 
 #include <math.h>
 

@@ -1,8 +1,6 @@
 /* Gathers the requests of an input, and the labels of their waves and groups. */
 #include "sim/offline/input.h"
 
-#include "base/hash.h"
-
 #define UNRECORDED_PROMPT_TOKENS 200
 
 void input_free(struct input *input)

@@ -1,7 +1,7 @@
 /* The requests that `tailgate sim` and `tailgate replay` run, as lengths from a CSV file or a trace dump. */
 #pragma once
 
-#include "base/str.h"
+#include "base/hash.h"
 #include "sim/model.h"
 
 #define INPUT_MAX_TOKENS 2000000
@@ -41,6 +41,12 @@ size_t input_wave_end(const struct input *input, size_t first);
 static inline uint64_t group_key(const struct turn *turn)
 {
     return turn->wave->order << 32 | turn->group->order;
+}
+
+/* A turn's request_key. `id` is the JSON of the request's id. */
+static inline uint64_t trace_request_key(struct str id, uint32_t choice)
+{
+    return hash_str(id, choice);
 }
 
 static inline bool same_sample(const struct turn *a, const struct turn *b)

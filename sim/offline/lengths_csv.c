@@ -1,7 +1,6 @@
 /* Lengths in a CSV file, as pandas, R and spreadsheets write them. What could be read in two ways is refused. */
-#include "sim/offline/lengths_csv.h"
-
 #include "base/buf.h"
+#include "sim/offline/load.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -20,7 +19,7 @@ struct table {
     struct str rest;
     char separator;
     uint64_t line, next_line;
-    bool unclosed; /* a quote */
+    bool unclosed; /* A quote is never closed. */
     struct str cells[MAX_CELLS];
     size_t cell_count, header_count;
     int at[COLUMNS]; /* -1 if absent */
@@ -274,7 +273,8 @@ bool input_read_csv(struct input *input, struct str text, struct error *error)
     while (sound && next_row(&table)) {
         bool note = table.cell_count < table.header_count &&
                     (str_starts(table.cells[0], "#") || str_starts(table.cells[0], "```"));
-        if (table.cell_count && !note && !names(cell_of(&table, OUTPUT), column_names[OUTPUT])) /* joined files */
+        if (table.cell_count && !note &&
+            !names(cell_of(&table, OUTPUT), column_names[OUTPUT])) /* Joined files repeat the header. */
             sound = read_row(input, &table, error);
     }
     return sound;

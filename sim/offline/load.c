@@ -2,8 +2,6 @@
 #include "sim/offline/load.h"
 
 #include "net/files.h"
-#include "sim/offline/lengths_csv.h"
-#include "sim/offline/trace.h"
 
 #include <errno.h>
 #include <iconv.h>

@@ -1,6 +1,5 @@
 /* Runs each row of the table of sync modes, and writes it as text or JSON. */
-#include "sim/offline/modes.h"
-
+#include "sim/offline/table.h"
 #include "sim/offline/trainer.h"
 
 /* cli/config.c tells users of these. */

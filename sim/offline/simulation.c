@@ -237,7 +237,7 @@ static void handle(struct simulation *sim, struct simulation_event *event)
         break;
     case EVENT_STEP: {
         struct modelled_engine *engine = CONTAINER_OF(event, struct modelled_engine, step);
-        run_engine(sim, engine, model_next_event(&engine->model)); /* whatever the rounding to nanoseconds */
+        run_engine(sim, engine, model_next_event(&engine->model)); /* It gets there however its time was rounded. */
         break;
     }
     case EVENT_POLL:

@@ -29,7 +29,7 @@ struct episode {
 };
 
 struct sent_wave {
-    struct link link; /* for whoever sent the wave to list it by */
+    struct link link; /* Whoever sent the wave may list it by this. */
     char *name;
     size_t lap;   /* times that the input had been used up before. No prompt recurs in another lap */
     uint64_t key; /* this and the next episode_count - 1 numbers are no other wave's */

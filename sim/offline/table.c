@@ -3,7 +3,6 @@
 
 #include "base/settings.h"
 #include "scheduler/auto/auto.h"
-#include "sim/offline/bound.h"
 #include "sim/offline/waves.h"
 
 #include <math.h>
@@ -12,7 +11,7 @@
 enum reference { PINNED_GROUPS, TRUE_LENGTHS, LOWER_BOUND };
 
 struct row {
-    double *seconds; /* of each wave */
+    double *seconds; /* the time of each wave */
     struct wave_outcome total;
 };
 
@@ -85,28 +84,28 @@ static double ratio(const struct row *over, const struct row *under, size_t wave
     return exp(log_sum / (double)waves);
 }
 
-static void write_json(const struct input *input, const char *name, const struct row *row, double speedup,
-                       double over_bound, struct buf *out)
+static void write_row(const struct input *input, const char *name, const struct row *row, const struct row *baseline,
+                      const struct row *bound, bool as_json, struct buf *out)
 {
-    buf_printf(out,
-               "{\"policy\":\"%s\",\"seconds\":%.9g,\"vs_least_in_flight\":%.4f,\"over_bound\":%.4f,\"requests\":%zu,"
-               "\"calls\":%.0f,\"preemptions\":%.0f,\"prefilled_tokens\":%.0f,\"wave_seconds\":[",
-               name, row->total.seconds, speedup, over_bound, input->turns.count, row->total.calls,
-               row->total.preemptions, row->total.prefilled_tokens);
-    for (size_t i = 0; i < input->wave_count; i++)
-        buf_printf(out, "%s%.9g", i ? "," : "", row->seconds[i]);
-    buf_add_text(out, "]}\n");
-}
-
-static void write_text(const struct input *input, const char *name, const struct row *row, double speedup,
-                       double over_bound, struct buf *out)
-{
+    const struct wave_outcome *total = &row->total;
+    double speedup = ratio(baseline, row, input->wave_count), over_bound = ratio(row, bound, input->wave_count);
     double waves = (double)input->wave_count, requests = (double)input->turns.count;
-    buf_printf(out, "%-18s %12.2f %8.3fx %9.2f", name, row->total.seconds / waves, speedup, over_bound);
-    if (row->total.calls > 0)
-        buf_printf(out, " %8.2f %12.0f %10.0f", row->total.calls / requests, row->total.preemptions / waves,
-                   row->total.prefilled_tokens / requests);
-    buf_add_char(out, '\n');
+    if (as_json) {
+        buf_printf(
+            out,
+            "{\"policy\":\"%s\",\"seconds\":%.9g,\"vs_least_in_flight\":%.4f,\"over_bound\":%.4f,\"requests\":%zu,"
+            "\"calls\":%.0f,\"preemptions\":%.0f,\"prefilled_tokens\":%.0f,\"wave_seconds\":[",
+            name, total->seconds, speedup, over_bound, input->turns.count, total->calls, total->preemptions,
+            total->prefilled_tokens);
+        for (size_t i = 0; i < input->wave_count; i++)
+            buf_printf(out, "%s%.9g", i ? "," : "", row->seconds[i]);
+    } else {
+        buf_printf(out, "%-18s %12.2f %8.3fx %9.2f", name, total->seconds / waves, speedup, over_bound);
+        if (total->calls > 0)
+            buf_printf(out, " %8.2f %12.0f %10.0f", total->calls / requests, total->preemptions / waves,
+                       total->prefilled_tokens / requests);
+    }
+    buf_add_text(out, as_json ? "]}\n" : "\n");
 }
 
 void table_write(const struct input *input, const struct simulation_options *options, unsigned rows, uint32_t orders,
@@ -125,9 +124,7 @@ void table_write(const struct input *input, const struct simulation_options *opt
             continue;
         struct row row = index == baseline_index ? baseline : run_row(input, options, index, orders);
         if (row.seconds)
-            (as_json ? write_json : write_text)(input, table_row_name(index), &row,
-                                                ratio(&baseline, &row, input->wave_count),
-                                                ratio(&row, &bound, input->wave_count), out);
+            write_row(input, table_row_name(index), &row, &baseline, &bound, as_json, out);
         else if (!as_json)
             buf_printf(out, "%-18s needs a predicted_tokens column\n", table_row_name(index));
         if (index != baseline_index)

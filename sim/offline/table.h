@@ -1,4 +1,4 @@
-/* Compares policies on one input: the rows that `tailgate sim` prints. */
+/* The tables that `tailgate sim` prints for one input: table.c compares policies, and modes.c the modes of a sync. */
 #pragma once
 
 #include "base/buf.h"
@@ -15,3 +15,10 @@ bool table_row_policy(const struct input *input, int row, struct policy *policy)
 /* `rows` has a bit for each row. Each figure is a mean over `orders` of arrival, the first of which is the file's. */
 void table_write(const struct input *input, const struct simulation_options *options, unsigned rows, uint32_t orders,
                  bool as_json, struct buf *out);
+
+/* Whether anything is said of the trainer. */
+bool modes_wanted(const struct trainer *trainer);
+
+/* What is 0 in `given` takes its default. Each figure is over `orders` of arrival. */
+void modes_write(const struct input *input, const struct simulation_options *options, const struct trainer *given,
+                 const struct policy *policy, uint32_t orders, bool as_json, struct buf *out);

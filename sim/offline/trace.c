@@ -1,9 +1,8 @@
 /* Lengths, and the fleet, from a trace dump. Both formats are read as JSON. */
-#include "sim/offline/trace.h"
-
 #include "base/json/json.h"
 #include "base/log.h"
 #include "sim/offline/fleet.h"
+#include "sim/offline/load.h"
 #include "sim/offline/step_fit.h"
 #include "trace/export/dump.h"
 
@@ -222,7 +221,7 @@ bool input_read_jsonl(struct input *input, struct str text, struct error *error)
     bool sound = true;
     for (struct str line; sound && str_next(&text, '\n', &line);) {
         scan.line++;
-        if (!str_trim(line).len || str_is(line, "\r"))
+        if (!str_trim(line).len)
             continue;
         struct error cause;
         struct str record = json_parse(line, &cause);

@@ -9,8 +9,8 @@
 struct training {
     struct wave_outcome fleet;
     double training_steps, samples, tokens;
-    double mixed_samples; /* whose tokens came from more than one version */
-    double staleness_sum; /* over tokens */
+    double mixed_samples; /* samples whose tokens came from more than one version */
+    double staleness_sum; /* the sum over all tokens */
     uint32_t worst_staleness;
 };
 

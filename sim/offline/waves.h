@@ -1,4 +1,4 @@
-/* Sends the input's waves into a simulation. */
+/* Sends the input's waves into a simulation, and says how fast they could be at best. */
 #pragma once
 
 #include "sim/offline/simulation.h"
@@ -13,3 +13,6 @@ void sent_wave_free(struct sent_wave *wave);
  */
 void simulate_waves(const struct input *input, const struct simulation_options *options, const struct policy *policy,
                     uint64_t shuffle, struct wave_outcome *outcomes, struct buf *records);
+
+/* The longest conversation alone, or all the work spread perfectly, for turns [first, end). Not always attainable. */
+double wave_lower_bound(const struct input *input, size_t first, size_t end, const struct simulation_options *options);
