@@ -21,6 +21,7 @@ void names_free(struct names *names)
 
 const struct name *names_add(struct names *names, struct str text, size_t limit)
 {
+    text = text.ptr ? text : STR("(no replica)");
     uint64_t hash = hash_str(text, 0);
     struct name *name = map_get(&names->by_hash, hash);
     if (name)

@@ -1,4 +1,4 @@
-/* Keeps the names that a dump meets, such as those of replicas, in bounded memory. */
+/* Keeps the names of the replicas that a dump meets, in bounded memory. */
 #pragma once
 
 #include "base/buf.h"
@@ -23,5 +23,5 @@ struct name {
 
 void names_free(struct names *names);
 
-/* Once `limit` names are known, all others share one more entry. */
+/* `text` is absent for a record that names no replica. Once `limit` names are known, all others share one more. */
 const struct name *names_add(struct names *names, struct str text, size_t limit);

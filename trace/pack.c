@@ -13,7 +13,7 @@ bool store_check_format(const char *what, double format, int known, struct error
     return true;
 }
 
-static int append(void *out, const char *bytes, size_t count)
+int pack_append(void *out, const char *bytes, size_t count)
 {
     buf_add(out, bytes, count);
     return 0;
@@ -26,7 +26,7 @@ static inline msgpack_packer begin_member(struct pack *pack, struct str key)
     pack->count++;
     pack->out->ptr[pack->start + 1] = (char)(pack->count >> 8);
     pack->out->ptr[pack->start + 2] = (char)pack->count;
-    msgpack_packer packer = {pack->out, append};
+    msgpack_packer packer = {pack->out, pack_append};
     if (key.ptr) {
         msgpack_pack_str(&packer, key.len);
         buf_add_str(pack->out, key);

@@ -14,6 +14,9 @@
 /* Fails, naming `what`, if the `format` of stored data is newer than `known`. */
 bool store_check_format(const char *what, double format, int known, struct error *error);
 
+/* The callback of a msgpack_packer whose data is a struct buf. */
+int pack_append(void *out, const char *bytes, size_t count);
+
 /* A map or array that is being written. Its size is filled in as members are added: at most 65,535. */
 struct pack {
     struct buf *out;

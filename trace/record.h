@@ -39,11 +39,11 @@ struct version_span {
 };
 
 struct request_record {
-    const struct job *job; /* ended */
+    const struct job *job; /* It has ended. */
     const char *id, *route;
     const struct placement *placements;
     size_t placement_count;
-    const char *version; /* that made its last token; NULL for that of its last placement */
+    const char *version; /* the version that made its last token; NULL for that of its last placement */
     const struct version_span *spans;
     size_t span_count;
     uint32_t staleness;

@@ -82,12 +82,6 @@ bool msgpack_to_json(struct str bytes, struct buf *json, struct error *error)
     return sound;
 }
 
-static int append(void *out, const char *bytes, size_t count)
-{
-    buf_add(out, bytes, count);
-    return 0;
-}
-
 static void pack_number(msgpack_packer *packer, struct str number, struct buf *scratch)
 {
     struct str digits = number;
@@ -139,6 +133,6 @@ static void pack_value(msgpack_packer *packer, struct str value, struct buf *scr
 void json_to_msgpack(struct str json, struct buf *bytes)
 {
     struct buf scratch = {0};
-    pack_value(&(msgpack_packer){bytes, append}, json, &scratch);
+    pack_value(&(msgpack_packer){bytes, pack_append}, json, &scratch);
     buf_free(&scratch);
 }

@@ -4,7 +4,10 @@
 #include "trace/export/writer.h"
 #include "trace/names.h"
 
+#include <assert.h>
 #include <stdlib.h>
+
+#define MAX_COLUMNS 256
 
 enum {
     REQUEST = 1 << RECORD_REQUEST,
@@ -15,121 +18,44 @@ enum {
     ALL = (1 << RECORD_KINDS) - 1,
 };
 
-/* A member of a map is named `map.member`. */
-static const struct column {
-    const char *name;
+/* Each row names a run of columns that the same kinds of record have. A member of a map is named `map.member`. */
+static const struct {
     unsigned kinds;
+    const char *names;
 } columns[] = {
-    {"format", ALL},
-    {"kind", ALL},
-    {"time", ALL},
-    {"instance", ALL},
-    {"id", REQUEST},
-    {"serial", REQUEST | DECISION},
-    {"wave", REQUEST | WAVE | DECISION},
-    {"wave_serial", REQUEST | WAVE | DECISION},
-    {"group", REQUEST | DECISION},
-    {"replica", REQUEST | STEP | DECISION},
-    {"version", REQUEST | STEP | WAVE | SYNC},
-    {"version_observed", REQUEST},
-    {"route", REQUEST},
-    {"streamed", REQUEST},
-    {"later_turn", REQUEST},
-    {"sequences", REQUEST},
-    {"queued", REQUEST},
-    {"admitted", REQUEST},
-    {"began", WAVE | SYNC},
-    {"ended", REQUEST | WAVE | SYNC},
-    {"prompt_tokens", REQUEST | WAVE},
-    {"output_tokens", REQUEST | WAVE},
-    {"tokens_estimated", REQUEST},
-    {"max_tokens", REQUEST},
-    {"predicted_tokens", REQUEST},
-    {"predicted_by", REQUEST},
-    {"finish_reason", REQUEST},
-    {"status", REQUEST},
-    {"redraws", REQUEST},
-    {"choice", REQUEST},
-    {"cuts", REQUEST | WAVE},
-    {"whole_because", REQUEST},
-    {"text_unrepaired", REQUEST},
-    {"staleness", REQUEST},
-    {"version_spans", REQUEST},
-    {"placements", REQUEST},
-    {"cause", STEP},
-    {"state", STEP},
-    {"in_flight", STEP},
-    {"held", STEP},
-    {"running", STEP},
-    {"waiting", STEP},
-    {"context_sum", STEP},
-    {"context_min", STEP},
-    {"context_max", STEP},
-    {"generated_tokens", STEP},
-    {"preemptions", STEP | WAVE},
-    {"kv_usage", STEP},
-    {"late_seconds", STEP},
-    {"missed_polls", STEP},
-    {"measured", STEP},
-    {"waves", STEP},
-    {"exact", STEP},
-    {"step", STEP},
-    {"seconds", STEP},
-    {"prefill_requests", STEP},
-    {"prefill_tokens", STEP},
-    {"prefill_context", STEP},
-    {"decode_requests", STEP},
-    {"decode_tokens", STEP},
-    {"decode_context", STEP},
-    {"preempted", STEP},
-    {"finished", STEP},
-    {"slots", STEP},
-    {"kv_tokens", STEP},
-    {"revision", WAVE},
-    {"policy", WAVE | DECISION},
-    {"requests", WAVE},
-    {"groups", WAVE},
-    {"replicas", WAVE | SYNC},
-    {"longest_tokens", WAVE},
-    {"truncations", WAVE},
-    {"unfinished", WAVE},
-    {"wall_seconds", WAVE},
-    {"lower_bound_seconds", WAVE},
-    {"idle_replica_seconds", WAVE},
-    {"tail_seconds", WAVE},
-    {"imbalance", WAVE},
-    {"prediction_error", WAVE},
-    {"kv_full_seconds", WAVE},
-    {"bound_by", WAVE},
-    {"calibration", WAVE},
-    {"fleet", WAVE},
-    {"straggler.serial", WAVE},
-    {"straggler.group", WAVE},
-    {"straggler.replica", WAVE},
-    {"straggler.output_tokens", WAVE},
-    {"straggler.predicted_tokens", WAVE},
-    {"straggler.queued_seconds", WAVE},
-    {"straggler.run_seconds", WAVE},
-    {"straggler.replica_slowdown", WAVE},
-    {"previous_version", SYNC},
-    {"method", SYNC},
-    {"mode", SYNC},
-    {"outcome", SYNC},
-    {"error", SYNC},
-    {"closed_seconds", SYNC},
-    {"phases", SYNC},
-    {"action", DECISION},
-    {"cut_because", DECISION},
-    {"chunk_tokens", DECISION},
-    {"next_because", DECISION},
-    {"rank_tokens", DECISION},
-    {"placed_by", DECISION},
-    {"candidates", DECISION},
-    {"unjoined", REQUEST},
+    {ALL, "format kind time instance"},
+    {REQUEST, "id"},
+    {REQUEST | DECISION, "serial"},
+    {REQUEST | WAVE | DECISION, "wave wave_serial"},
+    {REQUEST | DECISION, "group"},
+    {REQUEST | STEP | DECISION, "replica"},
+    {REQUEST | STEP | WAVE | SYNC, "version"},
+    {REQUEST, "version_observed route streamed later_turn sequences queued admitted"},
+    {WAVE | SYNC, "began"},
+    {REQUEST | WAVE | SYNC, "ended"},
+    {REQUEST | WAVE, "prompt_tokens output_tokens"},
+    {REQUEST, "tokens_estimated max_tokens predicted_tokens predicted_by finish_reason status redraws choice"},
+    {REQUEST | WAVE, "cuts"},
+    {REQUEST, "whole_because text_unrepaired staleness version_spans placements"},
+    {STEP, "cause state in_flight held running waiting context_sum context_min context_max generated_tokens"},
+    {STEP | WAVE, "preemptions"},
+    {STEP, "kv_usage late_seconds missed_polls measured waves exact step seconds prefill_requests prefill_tokens "
+           "prefill_context decode_requests decode_tokens decode_context preempted finished slots kv_tokens"},
+    {WAVE, "revision"},
+    {WAVE | DECISION, "policy"},
+    {WAVE, "requests groups"},
+    {WAVE | SYNC, "replicas"},
+    {WAVE, "longest_tokens truncations unfinished wall_seconds lower_bound_seconds idle_replica_seconds tail_seconds "
+           "imbalance prediction_error kv_full_seconds bound_by calibration fleet straggler.serial straggler.group "
+           "straggler.replica straggler.output_tokens straggler.predicted_tokens straggler.queued_seconds "
+           "straggler.run_seconds straggler.replica_slowdown"},
+    {SYNC, "previous_version method mode outcome error closed_seconds phases"},
+    {DECISION, "action cut_because chunk_tokens next_because rank_tokens placed_by candidates"},
+    {REQUEST, "unjoined"},
 };
 
 struct csv {
-    const msgpack_object *cells[COUNT_OF(columns)]; /* of the row in hand; NULL for an empty one */
+    const msgpack_object *cells[MAX_COLUMNS]; /* the values of the row in hand; NULL for an empty cell */
     size_t count;
     struct map cells_by_name;
     struct buf other, scratch;
@@ -238,8 +164,11 @@ static void *begin_table(const struct dump_query *query, struct buf *out)
     for (size_t i = 0; i < COUNT_OF(columns); i++) {
         if (query->kinds && !(query->kinds & columns[i].kinds))
             continue;
-        map_put(&csv->cells_by_name, hash_str(str_from(columns[i].name), 0), &csv->cells[csv->count++]);
-        buf_printf(out, "%s,", columns[i].name);
+        for (struct str rest = str_from(columns[i].names), name; str_next(&rest, ' ', &name);) {
+            assert(csv->count < MAX_COLUMNS);
+            map_put(&csv->cells_by_name, hash_str(name, 0), &csv->cells[csv->count++]);
+            buf_printf(out, "%.*s,", STR_ARG(name));
+        }
     }
     buf_add_text(out, "other\r\n");
     return csv;

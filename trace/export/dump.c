@@ -26,8 +26,7 @@ struct dump {
     const struct dump_writer *writer;
     void *state;
     bool begun;
-    struct held_wave held[WAVES_HELD]; /* oldest first */
-    size_t held_count;
+    VEC(struct held_wave) held; /* oldest first */
 };
 
 const char *dump_format_name(int format)
@@ -53,20 +52,21 @@ void dump_free(struct dump *dump)
         return;
     if (dump->begun && dump->writer->free)
         dump->writer->free(dump->state);
-    for (size_t i = 0; i < dump->held_count; i++)
-        buf_free(&dump->held[i].bytes);
+    VEC_FOR_EACH (wave, &dump->held)
+        buf_free(&wave->bytes);
+    VEC_FREE(&dump->held);
     free(dump);
 }
 
 static void forget_wave(struct dump *dump, size_t index)
 {
-    buf_free(&dump->held[index].bytes);
-    memmove(&dump->held[index], &dump->held[index + 1], (--dump->held_count - index) * sizeof *dump->held);
+    buf_free(&dump->held.items[index].bytes);
+    VEC_REMOVE(&dump->held, index);
 }
 
 static void release_oldest_wave(struct dump *dump, struct buf *out)
 {
-    struct record record = {.bytes = buf_str(&dump->held[0].bytes)};
+    struct record record = {.bytes = buf_str(&dump->held.items[0].bytes)};
     struct str rest = record.bytes;
     msgpack_zone zone;
     if (!msgpack_zone_init(&zone, 4 * KIB))
@@ -82,13 +82,12 @@ static void hold_wave(struct dump *dump, const struct record *record, struct buf
     double serial = field_number(&record->fields, "wave_serial");
     uint64_t identity = hash_str(field_str(&record->fields, "instance"), 0);
     identity = hash_str((struct str){(const char *)&serial, sizeof serial}, identity);
-    for (size_t i = 0; i < dump->held_count; i++)
-        if (dump->held[i].identity == identity)
+    for (size_t i = 0; i < dump->held.count; i++)
+        if (dump->held.items[i].identity == identity)
             forget_wave(dump, i);
-    if (dump->held_count == WAVES_HELD)
+    if (dump->held.count == WAVES_HELD)
         release_oldest_wave(dump, out);
-    struct held_wave *held = &dump->held[dump->held_count++];
-    *held = (struct held_wave){.identity = identity};
+    struct held_wave *held = VEC_ADD(&dump->held, (struct held_wave){.identity = identity});
     buf_add_str(&held->bytes, record->bytes);
 }
 
@@ -136,7 +135,7 @@ enum dump_progress dump_next(struct dump *dump, struct buf *out, struct error *e
         if (result == READ_FAILED)
             return DUMP_FAILED;
         if (result == READ_END) {
-            while (dump->held_count)
+            while (dump->held.count)
                 release_oldest_wave(dump, out);
             if (dump->writer->end)
                 dump->writer->end(dump->state, out);

@@ -1,9 +1,20 @@
 /* Turns stored records into one of the output formats, a piece at a time and in bounded memory. */
 #pragma once
 
-#include "trace/export/query.h"
 #include "trace/store/reader.h"
 #include "trace/transcode.h"
+
+/* Which records a dump holds, and in which format. All zeros is every record, as jsonl. */
+struct dump_query {
+    int format;
+    unsigned kinds;       /* a bit for each record_kind; 0 for all */
+    char *wave, *replica; /* owned */
+    double since, until;  /* Unix seconds; 0 for no bound */
+};
+
+/* Sets `format`, `kind`, `wave`, `replica`, `since` or `until`. The error for anything else lists the choices. */
+bool dump_query_set(struct dump_query *query, struct str name, struct str value, struct error *error);
+void dump_query_free(struct dump_query *query);
 
 /* The name of each format, and NULL past the last. */
 const char *dump_format_name(int format);

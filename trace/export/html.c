@@ -1,6 +1,6 @@
 /* The html format, which is the report of trace/report/. */
 #include "trace/export/writer.h"
-#include "trace/report/page.h"
+#include "trace/report/digest.h"
 
 static void *begin_page(const struct dump_query *query, struct buf *out)
 {

@@ -55,9 +55,8 @@ static void name_process(struct buf *out, uint32_t pid, struct str name)
 
 static uint32_t replica_pid(struct perfetto *p, const msgpack_object *map, struct buf *out)
 {
-    struct str text = field_str(map, "replica");
     size_t known = p->replicas.list.count;
-    const struct name *name = names_add(&p->replicas, text.ptr ? text : STR("(no replica)"), REPLICAS_KEPT);
+    const struct name *name = names_add(&p->replicas, field_str(map, "replica"), REPLICAS_KEPT);
     if (name->index == known) {
         buf_add_text(out, ",\n");
         name_process(out, PID_FIRST_REPLICA + name->index, buf_str(&name->text));

@@ -1,5 +1,4 @@
-#include "trace/export/query.h"
-
+/* Reads the format and the filters of a dump. */
 #include "base/settings.h"
 #include "net/loop.h"
 #include "trace/export/dump.h"
@@ -62,12 +61,8 @@ static bool set_name(char **field, struct str name, struct str value, struct err
 bool dump_query_set(struct dump_query *query, struct str name, struct str value, struct error *error)
 {
     int index;
-    if (str_is(name, "format")) {
-        if (!choose("format", dump_format_name, value, &index, error))
-            return false;
-        query->format = index;
-        return true;
-    }
+    if (str_is(name, "format"))
+        return choose("format", dump_format_name, value, &query->format, error);
     if (str_is(name, "kind")) {
         for (struct str kind; str_next(&value, ',', &kind); query->kinds |= 1U << index)
             if (!choose("kind", record_kind_name, str_trim(kind), &index, error))

@@ -1,9 +1,7 @@
 /* What an output format provides. A new one is a file in this folder and an entry in the table of dump.c. */
 #pragma once
 
-#include "trace/export/query.h"
-#include "trace/fields.h"
-#include "trace/transcode.h"
+#include "trace/export/dump.h"
 
 /* `state` is what `begin` returned. */
 struct dump_writer {

@@ -3,7 +3,6 @@
 
 #include "base/hash.h"
 #include "trace/report/digest_budget.h"
-#include "trace/report/digest_json.h"
 
 #include <stdlib.h>
 
@@ -115,8 +114,7 @@ static void note_pace(struct digest *digest, struct digest_wave *wave)
 
 static uint32_t replica_index(struct digest *digest, const msgpack_object *map)
 {
-    struct str name = field_str(map, "replica");
-    return names_add(&digest->replicas, name.ptr ? name : STR("(no replica)"), REPLICAS_KEPT)->index;
+    return names_add(&digest->replicas, field_str(map, "replica"), REPLICAS_KEPT)->index;
 }
 
 static void add_calls(struct digest *digest, struct digest_wave *wave, msgpack_object_array placements,

@@ -13,7 +13,7 @@
 #define STRAGGLERS_KEPT 8 /* A wave keeps this many of its last requests, and as many of its longest. */
 
 struct digest_request {
-    uint64_t index;                                                /* in its wave, in order of ending */
+    uint64_t index;                                                /* its place in its wave, by ending */
     double serial, queued, ended, output_tokens, predicted_tokens; /* tokens are those of one sequence */
     bool estimated, truncated;
     uint8_t group_bytes;
@@ -49,7 +49,7 @@ struct digest_wave {
     uint64_t touched_at;                    /* how many waves there had been at its last record */
     struct buf name, instance, summary;     /* `summary` is JSON; empty without a wave record */
     double serial, began, ended, last_step; /* NaN where unknown */
-    double wall_seconds;                    /* from the wave record */
+    double wall_seconds;                    /* what the wave record says */
 
     uint64_t requests, estimated_requests;
     double output_tokens;
@@ -57,7 +57,7 @@ struct digest_wave {
     VEC(struct digest_request) sample;
     unsigned halvings; /* Each has halved the share of requests that are sampled. */
 
-    struct map lanes; /* by replica */
+    struct map lanes; /* It finds each lane by its replica. */
     bool lanes_dropped;
     size_t points;
     double first_step, bucket_seconds;
@@ -73,10 +73,18 @@ struct digest {
     uint64_t records, waves_seen, syncs_seen;
     double last_time;
     struct buf last_instance;
-    size_t sampled, lanes, points; /* over all waves */
+    size_t sampled, lanes, points; /* sums over all waves */
     struct buf syncs[1000];        /* a ring of the latest syncs, as JSON */
 };
 
 struct digest *digest_new(const char *only_wave, bool filtered);
 void digest_free(struct digest *digest);
 void digest_add(struct digest *digest, const struct record *record);
+
+/* These write the data of the page, and the parts of wave and sync records that it shows. */
+void digest_write(const struct digest *digest, struct buf *out);
+void digest_write_summary(const msgpack_object *fields, struct buf *out);
+void digest_write_sync(const msgpack_object *fields, struct buf *out);
+
+/* Writes the report as one HTML page that needs no other file. */
+void report_write_page(const struct digest *digest, struct buf *out);

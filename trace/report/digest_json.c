@@ -2,9 +2,8 @@
  * The digest as JSON, which data.js reads. Every value has its stated type or is null, whatever the records held.
  * Requests and points are arrays, with times in milliseconds from their wave's `origin`, to keep the page small.
  */
-#include "trace/report/digest_json.h"
-
 #include "base/json/write.h"
+#include "trace/report/digest.h"
 
 #define SYNC_PHASES_KEPT 12
 

@@ -1,7 +1,5 @@
 /* The report is page.html, with the style sheet, the data and the scripts put in place of its three marks. */
-#include "trace/report/page.h"
-
-#include "trace/report/digest_json.h"
+#include "trace/report/digest.h"
 
 #include <assert.h>
 

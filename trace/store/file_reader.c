@@ -18,7 +18,7 @@ struct file_reader {
     size_t next_segment;
     char *path;
     int fd;
-    uint64_t bytes_left; /* of what the file held when it was listed */
+    uint64_t bytes_left; /* the rest of what the file held when it was listed */
     bool lost;           /* It is passing over damage. */
     struct buf window;
     size_t used;

@@ -26,7 +26,7 @@ struct file_store {
     struct history *history;
     struct worker *worker;
     struct timer timer;
-    struct batch_of_records *batch; /* being gathered; NULL if there is nothing */
+    struct batch_of_records *batch; /* It is being gathered, or is NULL if there is nothing. */
     struct buf spare;
 
     struct segments segments;

@@ -3,25 +3,16 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const struct {
-    const char *name;
-    size_t offset;
-} figures[] = {
-    {"exact_weight", offsetof(struct lengths, exact_weight)},
-    {"exact_sum", offsetof(struct lengths, exact_sum)},
-    {"bound_weight", offsetof(struct lengths, bound_weight)},
-    {"bound_sum", offsetof(struct lengths, bound_sum)},
-};
-
 void history_encode(struct buf *out, const struct history_entry *entry)
 {
     struct pack pack = pack_map(out);
     pack_count(&pack, STR("format"), HISTORY_FORMAT);
     pack_count(&pack, STR("prompt"), entry->prompt_hash);
     pack_count(&pack, STR("stamp"), entry->stamp);
-    for (size_t i = 0; i < COUNT_OF(figures); i++)
-        pack_real(&pack, str_from(figures[i].name),
-                  *(const double *)((const char *)&entry->lengths + figures[i].offset));
+    pack_real(&pack, STR("exact_weight"), entry->lengths.exact_weight);
+    pack_real(&pack, STR("exact_sum"), entry->lengths.exact_sum);
+    pack_real(&pack, STR("bound_weight"), entry->lengths.bound_weight);
+    pack_real(&pack, STR("bound_sum"), entry->lengths.bound_sum);
 }
 
 static bool read_count(const msgpack_object *map, const char *key, uint64_t *count)
@@ -33,16 +24,20 @@ static bool read_count(const msgpack_object *map, const char *key, uint64_t *cou
     return true;
 }
 
+static bool read_figure(const msgpack_object *map, const char *key, double *figure)
+{
+    *figure = unpack_number(unpack_get(map, key));
+    return isfinite(*figure) && *figure >= 0;
+}
+
 static bool read_entry(const msgpack_object *map, struct history_entry *entry)
 {
-    *entry = (struct history_entry){0};
-    for (size_t i = 0; i < COUNT_OF(figures); i++) {
-        double figure = unpack_number(unpack_get(map, figures[i].name));
-        if (!isfinite(figure) || figure < 0)
-            return false;
-        *(double *)((char *)&entry->lengths + figures[i].offset) = figure;
-    }
-    return read_count(map, "prompt", &entry->prompt_hash) && read_count(map, "stamp", &entry->stamp);
+    struct lengths *lengths = &entry->lengths;
+    return read_count(map, "prompt", &entry->prompt_hash) && read_count(map, "stamp", &entry->stamp) &&
+           read_figure(map, "exact_weight", &lengths->exact_weight) &&
+           read_figure(map, "exact_sum", &lengths->exact_sum) &&
+           read_figure(map, "bound_weight", &lengths->bound_weight) &&
+           read_figure(map, "bound_sum", &lengths->bound_sum);
 }
 
 bool history_decode(struct str bytes, const char *what, history_entries *entries, size_t *used, struct error *error)
@@ -53,7 +48,7 @@ bool history_decode(struct str bytes, const char *what, history_entries *entries
     bool known = true;
     size_t sound = 0;
     msgpack_object map;
-    struct history_entry entry;
+    struct history_entry entry = {0};
     for (struct str rest = bytes; unpack_next(&rest, &zone, &map) == UNPACK_OK; msgpack_zone_clear(&zone)) {
         known = store_check_format(what, unpack_number(unpack_get(&map, "format")), HISTORY_FORMAT, error);
         if (!known || !read_entry(&map, &entry))
@@ -65,10 +60,4 @@ bool history_decode(struct str bytes, const char *what, history_entries *entries
     if (used)
         *used = sound;
     return known;
-}
-
-void history_adopt(struct history *history, history_entries *entries)
-{
-    history_restore(history, entries->items, entries->count);
-    VEC_FREE(entries);
 }

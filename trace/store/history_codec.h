@@ -16,6 +16,3 @@ void history_encode(struct buf *out, const struct history_entry *entry);
  * Fails, naming `what`, only for a newer format. *used, unless NULL, is how many bytes were sound.
  */
 bool history_decode(struct str bytes, const char *what, history_entries *entries, size_t *used, struct error *error);
-
-/* Hands decoded entries to the history, and frees them. */
-void history_adopt(struct history *history, history_entries *entries);

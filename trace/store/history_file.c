@@ -23,7 +23,7 @@ static bool load(struct history_file *file, struct history *history, struct erro
         log_warn("%s is torn or damaged at byte %zu; the history before that is kept", file->path, sound);
     if (loaded) {
         file->bytes = sound;
-        history_adopt(history, &entries);
+        history_restore(history, entries.items, entries.count);
     }
     buf_free(&bytes);
     VEC_FREE(&entries);

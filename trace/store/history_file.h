@@ -6,7 +6,7 @@
 struct history_file {
     char *path;
     uint32_t capacity;
-    uint64_t bytes, compact_bytes; /* now, and after the last rewrite */
+    uint64_t bytes, compact_bytes; /* its size now, and after the last rewrite */
 };
 
 /* Fails for a file that cannot be read, or is of a newer format. */

@@ -1,5 +1,4 @@
-/* Written to hiredis 0.14, which has no timeouts and resolves names by blocking; deadlines and lookups are done here.
- */
+/* hiredis 0.14 has no timeouts and resolves names by blocking, so deadlines and lookups are done here. */
 #include "trace/store/redis_link.h"
 
 #include "base/backoff.h"

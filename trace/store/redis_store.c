@@ -187,7 +187,8 @@ static void on_history_page(struct redis_store *s, const redisReply *reply)
         return;
     }
     s->history_read = true;
-    history_adopt(s->history, &s->stored_history);
+    history_restore(s->history, s->stored_history.items, s->stored_history.count);
+    VEC_FREE(&s->stored_history);
     start_writing(s);
 }
 

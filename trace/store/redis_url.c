@@ -1,4 +1,5 @@
-#include "trace/store/redis_url.h"
+/* Parses the URL of a Redis server. */
+#include "trace/store/store.h"
 
 #include <stdio.h>
 

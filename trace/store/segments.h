@@ -14,7 +14,7 @@ struct segment {
 struct segments {
     char *folder;
     VEC(struct segment) files; /* oldest first */
-    int fd;                    /* of the last, while it is being written; otherwise -1 */
+    int fd;                    /* the last file, while it is being written; otherwise -1 */
 };
 
 /* Lists the files; a missing folder has none. Free the result even on failure. */

@@ -1,11 +1,22 @@
 /* Where traces and length history are kept: Redis if a URL is set, and otherwise files in the state folder. */
 #pragma once
 
+#include "net/url.h"
 #include "predictors/history.h"
 #include "trace/record.h"
-#include "trace/store/redis_url.h"
 
 struct event_base;
+
+/* The URL of a Redis server, as TAILGATE_REDIS_URL gives it. All zeros is none. */
+struct redis_url {
+    bool given;
+    struct endpoint endpoint;
+    char socket_path[108]; /* used instead of `endpoint`, unless empty */
+    char user[128], password[512];
+    uint32_t database;
+};
+
+bool redis_url_parse(struct str text, struct redis_url *url, struct error *error);
 
 struct store_options {
     const char *state_dir;
