@@ -84,7 +84,9 @@ static enum step_verdict judge(struct call_sequence *sequence, const struct http
         return STEP_NEXT;
     }
     sequence->passed_over |= step->optional && (reply->status >= 500 || reply->status == 429);
-    if (reply->status / 100 != 2 && !step->any_status)
+    if (step->read_any)
+        return step->read_any(&context);
+    if (reply->status / 100 != 2)
         return step->optional ? STEP_NEXT : step_refused(&context);
     return step->read ? step->read(&context) : STEP_NEXT;
 }
@@ -160,11 +162,10 @@ static bool prepare(struct call_sequence *sequence)
     const struct admin_step *step = sequence->step;
     struct step_context context = context_of(sequence);
     clear_call(sequence);
-    if (sequence->missing && *sequence->missing & step_bit(sequence))
+    if ((sequence->missing && *sequence->missing & step_bit(sequence)) || (step->when && !step->when(&context)))
         return false;
-    buf_add_str(&sequence->call.target, str_from(step->target));
-    buf_add_str(&sequence->call.body, str_from(step->body));
-    return !step->ask || step->ask(&context, &sequence->call);
+    step_fill(&context, &sequence->call);
+    return true;
 }
 
 static void advance(void *arg)

@@ -23,19 +23,10 @@ enum placeholder {
 
 static const char *placeholder_name(int index)
 {
-    static const char *const names[] = {"$master_address",
-                                        "$master_port",
-                                        "$nccl_unique_id_b64",
-                                        "$group_name",
-                                        "$rank_offset",
-                                        "$world_size",
-                                        "$transfer_id",
-                                        "$version",
-                                        "$path",
-                                        "$names",
-                                        "$dtypes",
-                                        "$shapes",
-                                        NULL};
+    static const char *const names[SHAPES + 2] = {"$master_address", "$master_port", "$nccl_unique_id_b64",
+                                                  "$group_name",     "$rank_offset", "$world_size",
+                                                  "$transfer_id",    "$version",     "$path",
+                                                  "$names",          "$dtypes",      "$shapes"};
     return names[index];
 }
 
@@ -143,14 +134,21 @@ static void put_value(const struct sync_task *task, const char *name, struct str
     }
 }
 
-struct str extension_method(const struct sync_task *task, enum collective_call call)
+struct str extension_method(const struct step_context *context)
 {
-    struct str given = task->request->extension[call];
+    struct str given = context->task->request->extension[context->step->tag];
     return json_type_of(given) == JSON_STRING ? given : json_get(given, "method");
 }
 
-void extension_put_arguments(const struct sync_task *task, enum collective_call call, struct buf *out)
+bool extension_has_call(const struct step_context *context)
 {
+    return extension_method(context).ptr;
+}
+
+void extension_put_arguments(const struct step_context *context, struct buf *out)
+{
+    const struct sync_task *task = context->task;
+    int call = context->step->tag;
     struct str given = task->request->extension[call], args = json_get(given, "args"),
                kwargs = json_get(given, "kwargs");
     if (args.ptr)

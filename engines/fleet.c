@@ -113,7 +113,7 @@ void fleet_survey(struct fleet *fleet)
             support.default_limit_unknown |= capabilities->default_limit_unknown;
             first = false;
         }
-        if (!support.kind || support.kind == &kind_generic)
+        if (!support.kind || support.kind->is_unknown)
             support = (struct route_support){.uncuttable = "the engines are unknown, or of different kinds"};
         fleet->support[route] = support;
     }

@@ -85,8 +85,10 @@ struct generation_api {
     bool (*abort_names)(const char *id, const struct body *body, struct str header_id);
 };
 
-extern const struct generation_api generation_generic, generation_vllm, generation_sglang, generation_llama,
-    generation_dynamo;
-
 /* Whether tailgate sets this header of a call itself, so that the client's is not passed on. */
-bool generation_header_is_ours(struct str name);
+static inline bool generation_header_is_ours(struct str name)
+{
+    return str_starts_nocase(name, "x-tailgate-") || str_is_nocase(name, "content-type") ||
+           str_is_nocase(name, "accept-encoding") || str_is_nocase(name, "authorization") ||
+           str_is_nocase(name, "x-data-parallel-rank");
+}

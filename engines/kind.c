@@ -44,9 +44,8 @@ static enum step_verdict read_models(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static bool if_not_discovered(const struct step_context *context, struct admin_call *call)
+static bool if_not_discovered(const struct step_context *context)
 {
-    (void)call;
     return !context->engine->worker;
 }
 
@@ -56,10 +55,14 @@ static const struct engine_kind *kind_looked_for(const struct step_context *cont
     return kinds[context->step - identify_steps - 1];
 }
 
-static bool ask_for_sign(const struct step_context *context, struct admin_call *call)
+static bool if_still_unknown(const struct step_context *context)
 {
-    buf_add_str(&call->target, str_from(kind_looked_for(context)->sign_route));
-    return call->target.len && !context->engine->found.kind;
+    return !context->engine->found.kind && kind_looked_for(context)->sign_route;
+}
+
+static void add_sign_route(const struct step_context *context, struct buf *target)
+{
+    buf_add_text(target, kind_looked_for(context)->sign_route);
 }
 
 static enum step_verdict read_sign(const struct step_context *context)
@@ -69,10 +72,11 @@ static enum step_verdict read_sign(const struct step_context *context)
     return STEP_NEXT;
 }
 
-#define LOOK_FOR_SIGN(name) {.target = "", .ask = ask_for_sign, .read = read_sign, .optional = true},
+#define LOOK_FOR_SIGN(name) \
+    {.target = "", .when = if_still_unknown, .query = add_sign_route, .read = read_sign, .optional = true},
 
 const struct admin_step identify_steps[] = {
-    {.target = "/v1/models", .ask = if_not_discovered, .read = read_models, .any_status = true},
+    {.target = "/v1/models", .when = if_not_discovered, .read_any = read_models},
     ENGINE_KINDS(LOOK_FOR_SIGN){0},
 };
 
@@ -82,9 +86,12 @@ static enum step_verdict read_health(const struct step_context *context)
     return context->status < 500 ? STEP_NEXT : step_refused(context);
 }
 
+const struct generation_api generation_generic = {0};
+
 const struct engine_kind kind_generic = {
     .name = "generic",
     .routes = (1U << LANE_COUNT) - 1,
     .generation = &generation_generic,
-    .poll = STEPS({.target = "/health", .read = read_health, .any_status = true}),
+    .is_unknown = true,
+    .poll = STEPS({.target = "/health", .read_any = read_health}),
 };

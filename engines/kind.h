@@ -27,7 +27,7 @@ struct sync_calls {
     const struct admin_step *pause, *reload;                   /* `reload` is from disk. */
     const struct admin_step *const *native, *const *extension; /* These are indexed by enum collective_call. */
     const struct admin_step *flush, *verify;
-    const struct admin_step *resume; /* Its first step undoes the pause, and can be sent without its `ask`. */
+    const struct admin_step *resume; /* Its first step undoes the pause, and can be sent whatever its `when` says. */
 
     const char *group_kind;     /* Engines that have the same one can share a collective. */
     const char *lost_join_text; /* This is a likely reason why a call to join a collective got no answer. */
@@ -56,6 +56,7 @@ struct engine_kind {
     const struct admin_step *poll;
     const struct sync_calls *sync;           /* This is NULL if it takes no weights. */
     const struct generation_api *generation; /* This is how it takes generation calls. It is never NULL. */
+    bool is_unknown; /* Nothing is known of how it generates, so requests are passed to it whole. */
 
     const char *forwarded_metrics; /* The daemon's /metrics passes on its series that begin with this, if it is set. */
 
@@ -67,7 +68,7 @@ struct engine_kind {
                       struct admin_call *out);
 
     /* These are read through engines/stamp.h, which has defaults for those that are NULL. */
-    void (*label_ask)(const struct engine *engine, struct admin_call *call);
+    const struct admin_step *label_step;
     struct str (*label_in)(const struct engine *engine, struct str json);
     const char *close_update_route;
     bool stamp_is_label;       /* Its stamp is a version that someone gave it, and not just a sign of a reload. */
@@ -80,11 +81,10 @@ struct engine_kind {
     const char *paused_text; /* This says why it takes no requests when a probe finds it paused. */
 };
 
-#define DECLARE_KIND(name) extern const struct engine_kind kind_##name;
+#define DECLARE_KIND(name)                       \
+    extern const struct engine_kind kind_##name; \
+    extern const struct generation_api generation_##name;
 ENGINE_KINDS(DECLARE_KIND)
-
-/* These are discovered, and no URL can name them. */
-extern const struct engine_kind kind_dynamo, kind_dynamo_vllm;
 
 /* Whether they take the same generation requests, and answer them in the same way. */
 static inline bool engine_kinds_generate_alike(const struct engine_kind *a, const struct engine_kind *b)

@@ -9,7 +9,7 @@ bool refusal_touched_nothing(const struct engine *engine, int status, struct str
 /* Gives the status, the reply and, if the engine wants a key, the remedy. */
 void refusal_explain(const struct engine *engine, int status, struct str body, struct error *error);
 
-/* A `read`, with `any_status`, for a call that changes an engine. It tells the task if the call was turned away. */
+/* A `read_any` for a call that changes an engine. It tells the task if the call was turned away. */
 enum step_verdict step_read_change(const struct step_context *context);
 
 /* Like step_read_change(), but a 404 is no failure, since some releases lack the route. */

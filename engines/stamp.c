@@ -19,19 +19,23 @@ void stamp_see(struct engine *engine, struct str value)
     stamp_copy(value, engine->seen.stamp, STAMP_BYTES);
 }
 
-void label_ask(const struct engine *engine, struct admin_call *call)
+void label_ask(struct engine *engine, struct admin_call *call)
 {
     const struct engine_kind *kind = engine->capabilities.kind;
-    if (kind && kind->label_ask)
-        kind->label_ask(engine, call);
-    else
-        buf_add_text(&call->target, "/weight_info");
+    const struct admin_step *step = kind && kind->label_step ? kind->label_step : STEPS({.target = "/weight_info"});
+    step_fill(&(struct step_context){.engine = engine, .step = step}, call);
 }
 
 struct str label_in(const struct engine *engine, struct str json)
 {
     const struct engine_kind *kind = engine->capabilities.kind;
     return kind && kind->label_in ? kind->label_in(engine, json) : json_get(json, "weight_version");
+}
+
+enum step_verdict step_read_label(const struct step_context *context)
+{
+    stamp_see(context->engine, label_in(context->engine, context->json));
+    return STEP_NEXT;
 }
 
 bool label_is_per_process(const struct engine *engine)

@@ -13,8 +13,11 @@ void stamp_copy(struct str value, char *text, size_t size);
 void stamp_see(struct engine *engine, struct str value);
 
 /* The first fills in the call that shows the engine's label. The second finds the label in that call's answer. */
-void label_ask(const struct engine *engine, struct admin_call *call);
+void label_ask(struct engine *engine, struct admin_call *call);
 struct str label_in(const struct engine *engine, struct str json);
+
+/* A `read` that takes the label in the answer as the engine's stamp. */
+enum step_verdict step_read_label(const struct step_context *context);
 
 /* Whether it has several API processes, of which only the one that took an update has changed its label. */
 bool label_is_per_process(const struct engine *engine);

@@ -11,11 +11,8 @@
 #include "engines/dynamo/system_port.h"
 #include "engines/dynamo/worker_list.h"
 #include "engines/extension.h"
-#include "engines/generation.h"
 #include "engines/refusal.h"
 #include "engines/stamp.h"
-#include "engines/vllm/releases.h"
-#include "engines/vllm/sync.h"
 #include "engines/vllm/vllm.h"
 
 /* A worker has the first label while vLLM's update is open, and the second in the rest of an update. */
@@ -31,17 +28,10 @@ static enum step_verdict read_status(const struct step_context *context)
     return reports_failure(context->json) ? step_refused(context) : STEP_NEXT;
 }
 
-/* A `read`, with `any_status`, for a call that changes nothing if the port turns it away. */
+/* A `read_any` for a call that changes nothing if the port turns it away. */
 static enum step_verdict read_change(const struct step_context *context)
 {
     return context->status / 100 == 2 ? read_status(context) : step_read_change(context);
-}
-
-static void ask_for_label(const struct engine *engine, struct admin_call *call)
-{
-    (void)engine;
-    buf_add_text(&call->target, GET_LABEL);
-    buf_add_text(&call->body, "{}");
 }
 
 static struct str find_label(const struct engine *engine, struct str json)
@@ -59,9 +49,9 @@ static enum step_verdict read_version(const struct step_context *context)
     return read_status(context);
 }
 
-static bool if_left_open(const struct step_context *context, struct admin_call *call)
+static bool if_left_open(const struct step_context *context)
 {
-    return step_if_was_in_doubt(context, call) && strcmp(context->engine->weights->last_stamp, OPEN) == 0;
+    return step_if_was_in_doubt(context) && strcmp(context->engine->weights->last_stamp, OPEN) == 0;
 }
 
 static bool is_the_routes_own(struct str key)
@@ -89,93 +79,69 @@ static enum step_verdict read_extension_fits(const struct step_context *context)
     return read_status(context);
 }
 
-static bool ask_pause(const struct step_context *context, struct admin_call *call)
+static void put_pause(const struct step_context *context, struct buf *out)
 {
-    buf_printf(&call->body, "{\"mode\":\"%s\",\"clear_cache\":true}", context->task->freezes ? "keep" : "wait");
-    return true;
+    json_put_text(out, "mode", context->task->freezes ? "keep" : "wait");
+    json_put_bool(out, "clear_cache", true);
 }
 
-/* These four close the object that the step's body has opened. */
-static bool ask_reload(const struct step_context *context, struct admin_call *call)
+static void put_path(const struct step_context *context, struct buf *out)
 {
-    json_put_text(&call->body, "model_path", context->task->request->path);
-    json_close_object(&call->body);
-    return true;
+    json_put_text(out, "model_path", context->task->request->path);
 }
 
-static bool ask_init(const struct step_context *context, struct admin_call *call)
+static void put_label(const struct step_context *context, struct buf *out)
 {
-    vllm_put_init_info(context, &call->body);
-    json_close_object(&call->body);
-    return true;
-}
-
-static bool ask_update(const struct step_context *context, struct admin_call *call)
-{
-    vllm_put_update_info(context, &call->body);
-    json_close_object(&call->body);
-    return true;
-}
-
-static bool ask_label(const struct step_context *context, struct admin_call *call)
-{
-    json_put_text(&call->body, "weight_version", context->task->request->version);
-    json_close_object(&call->body);
-    return true;
+    json_put_text(out, "weight_version", context->task->request->version);
 }
 
 /* The method's keyword arguments are members of the body itself. */
-static bool ask_extension(const struct step_context *context, struct admin_call *call)
+static void put_extension(const struct step_context *context, struct buf *out)
 {
-    enum collective_call which = (enum collective_call)context->step->tag;
-    struct str method = extension_method(context->task, which);
-    if (!method.ptr)
-        return false;
     struct buf arguments = {0};
     json_open_object(&arguments, NULL);
-    extension_put_arguments(context->task, which, &arguments);
+    extension_put_arguments(context, &arguments);
     json_close_object(&arguments);
-    struct str kwargs = json_get(buf_str(&arguments), "kwargs");
-    json_put_raw(&call->body, "engine_rpc", method);
-    buf_add(&call->body, ",", kwargs.len > strlen("{}"));
-    buf_add_str(&call->body, str_slice(kwargs, 1, kwargs.len));
+    struct str kwargs = json_members(json_get(buf_str(&arguments), "kwargs"));
+    json_put_raw(out, "engine_rpc", extension_method(context));
+    if (kwargs.len)
+        json_put_raw(out, NULL, kwargs);
     buf_free(&arguments);
-    return true;
 }
 
 /* clang-format off */
-#define ONCE(route, ...) {.target = (route), .read = read_status, .resend = RESEND_NEVER, __VA_ARGS__}
-#define EXTENSION(call, route, opening) \
-    [call] = STEPS(ONCE(route, .body = (opening), .ask = ask_extension, .tag = (call)))
+#define POST_ONCE(route, text) .target = (route), .body = (text), .read = read_status, .resend = RESEND_NEVER
+#define EXTENSION(call, route, text) \
+    [call] = STEPS({POST_ONCE(route, text), .when = extension_has_call, .put = put_extension, .tag = (call)})
 #define FINISH "{\"engine_rpc\":\"finish_weight_update\"," LABELLED(UNFINISHED) "}"
-#define CLOSE_OLD_UPDATE {.target = UPDATE, .body = FINISH, .ask = if_left_open, .optional = true}
+#define CLOSE_OLD_UPDATE {.target = UPDATE, .body = FINISH, .when = if_left_open, .optional = true}
 #define GET_VERSION {.target = GET_LABEL, .body = "{}", .read = read_version}
 
 static const struct sync_calls system_sync = {
     .check = STEPS({.target = "/engine/liveness_probe", .body = "{}", .read = read_extension_fits}),
-    .pause = STEPS({.target = "/engine/pause_generation", .ask = ask_pause, .read = read_change, .any_status = true}),
+    .pause = STEPS({.target = "/engine/pause_generation", .put = put_pause, .read_any = read_change}),
     .reload = STEPS(CLOSE_OLD_UPDATE,
-                     {.target = "/engine/update_weights_from_disk", .body = "{\"weight_version\":\"" UNFINISHED "\"",
-                      .ask = ask_reload, .read = read_change, .any_status = true, .resend = RESEND_IF_BUSY}),
+                     {.target = "/engine/update_weights_from_disk", .body = "{\"weight_version\":\"" UNFINISHED "\"}",
+                      .put = put_path, .read_any = read_change, .resend = RESEND_IF_BUSY}),
     .native = (const struct admin_step *const[COLLECTIVE_CALLS]){
         [COLLECTIVE_JOIN] = STEPS(
             CLOSE_OLD_UPDATE,
-            ONCE(JOIN_GROUP, .body = "{\"engine_rpc\":\"init_weight_transfer_engine\"", .ask = ask_init)),
-        [COLLECTIVE_START] = STEPS(ONCE(UPDATE, .body = "{\"engine_rpc\":\"start_weight_update\"," LABELLED(OPEN) "}")),
+            {POST_ONCE(JOIN_GROUP, "{\"engine_rpc\":\"init_weight_transfer_engine\"}"), .put = vllm_put_init_info}),
+        [COLLECTIVE_START] = STEPS({POST_ONCE(UPDATE, "{\"engine_rpc\":\"start_weight_update\"," LABELLED(OPEN) "}")}),
         [COLLECTIVE_BUCKET] = STEPS(
-            ONCE(UPDATE, .body = "{\"engine_rpc\":\"update_weights\"," LABELLED(OPEN), .ask = ask_update)),
-        [COLLECTIVE_FINISH] = STEPS(ONCE(UPDATE, .body = FINISH)),
+            {POST_ONCE(UPDATE, "{\"engine_rpc\":\"update_weights\"," LABELLED(OPEN) "}"), .put = vllm_put_update_info}),
+        [COLLECTIVE_FINISH] = STEPS({POST_ONCE(UPDATE, FINISH)}),
     },
     .extension = (const struct admin_step *const[COLLECTIVE_CALLS]){
-        EXTENSION(COLLECTIVE_JOIN, JOIN_GROUP, "{"),
-        EXTENSION(COLLECTIVE_START, UPDATE, "{" LABELLED(UNFINISHED)),
-        EXTENSION(COLLECTIVE_BUCKET, UPDATE, "{" LABELLED(UNFINISHED)),
-        EXTENSION(COLLECTIVE_FINISH, UPDATE, "{" LABELLED(UNFINISHED)),
-        EXTENSION(COLLECTIVE_LEAVE, LEAVE_GROUP, "{"),
+        EXTENSION(COLLECTIVE_JOIN, JOIN_GROUP, "{}"),
+        EXTENSION(COLLECTIVE_START, UPDATE, "{" LABELLED(UNFINISHED) "}"),
+        EXTENSION(COLLECTIVE_BUCKET, UPDATE, "{" LABELLED(UNFINISHED) "}"),
+        EXTENSION(COLLECTIVE_FINISH, UPDATE, "{" LABELLED(UNFINISHED) "}"),
+        EXTENSION(COLLECTIVE_LEAVE, LEAVE_GROUP, "{}"),
     },
     .flush = STEPS({.target = "/engine/flush_cache", .body = "{}", .read = read_status}),
-    .verify = STEPS({.target = UPDATE, .body = "{\"engine_rpc\":\"check_health\",\"reset_prefix_cache\":false",
-                      .ask = ask_label, .read = read_status}, /* Every vLLM worker has this method, which does nothing. */
+    .verify = STEPS({.target = UPDATE, .body = "{\"engine_rpc\":\"check_health\",\"reset_prefix_cache\":false}",
+                      .put = put_label, .read = read_status}, /* Every vLLM worker has this method, which does nothing. */
                      GET_VERSION),
     .resume = STEPS({.target = "/engine/resume_generation", .body = "{}", .read = read_status}, GET_VERSION),
     .group_kind = "vllm",
@@ -192,12 +158,12 @@ static const struct sync_calls system_sync = {
 const struct engine_kind kind_dynamo = {
     .name = "dynamo",
     .poll = STEPS({.target = "/engine/liveness_probe", .body = "{}", .read = read_status},
-                   {.target = "/engine/resume_generation", .body = "{}", .ask = step_if_perhaps_left_paused, .read = read_status},
+                   {.target = "/engine/resume_generation", .body = "{}", .when = step_if_perhaps_left_paused, .read = read_status},
                    GET_VERSION),
     .sync = &system_sync,
     .translate = system_port_translate,
     .reports_failure = reports_failure,
-    .label_ask = ask_for_label,
+    .label_step = STEPS(GET_VERSION),
     .label_in = find_label,
     .updates_only_while_paused = true,
     THROUGH_THE_FRONTEND,

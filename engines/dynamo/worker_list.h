@@ -8,6 +8,10 @@
 #define DYNAMO_ROUTES (1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT)
 #define DYNAMO_MAX_REPLY_BYTES (16 * MIB)
 
+/* Workers are of these kinds, which no URL can name. */
+extern const struct engine_kind kind_dynamo, kind_dynamo_vllm;
+extern const struct generation_api generation_dynamo;
+
 struct listed_worker {
     uint64_t id;
     char *problem; /* If this says why it cannot be used, the rest may be unset. */

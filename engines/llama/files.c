@@ -1,5 +1,8 @@
-/* Checks a new GGUF file, and links it into the place from which a llama-server router loads its model. */
-#include "engines/llama/files.h"
+/*
+ * llama-server cannot be told a path: a router loads whatever lies at the one that it started with, `served`. On this
+ * host, `served` is made a link to the new GGUF file. On another, the trainer has to put the file there.
+ */
+#include "engines/llama/llama.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -55,11 +58,12 @@ static bool is_in_place(const char *path, const char *served)
     return strcmp(path, served) == 0;
 }
 
-bool llama_check_file(const char *path, const char *served, bool is_local, struct error *error)
+bool llama_check_file(const struct step_files *files, struct error *error)
 {
-    if (is_in_place(path, served) && (!is_local || access(served, F_OK) != 0))
+    const char *path = files->path, *served = files->model_file;
+    if (is_in_place(path, served) && (!files->is_local || access(served, F_OK) != 0))
         return true;
-    if (!is_local)
+    if (!files->is_local)
         return FAIL(error, "llama-server is on another host: rename the new file to %s there, and give that as `path`",
                     served);
     char *source = source_of(path, served);
@@ -68,6 +72,7 @@ bool llama_check_file(const char *path, const char *served, bool is_local, struc
     return usable;
 }
 
+/* A plain file at `served` is kept beside it, under a name that ends in .replaced. */
 static bool keep_plain_file(const char *served)
 {
     struct stat status;
@@ -83,8 +88,11 @@ static bool keep_plain_file(const char *served)
     return false;
 }
 
-bool llama_install_file(const char *path, const char *served, struct error *error)
+bool llama_install_file(const struct step_files *files, struct error *error)
 {
+    const char *path = files->path, *served = files->model_file;
+    if (!files->is_local)
+        return true;
     char *source = source_of(path, served), *fresh = mem_printf("%s.%d.link", served, (int)getpid());
     bool installed = is_in_place(path, served) || same_file(source, served);
     if (!installed) {

@@ -5,14 +5,12 @@
 #include "engines/llama/llama.h"
 
 #include "base/json/write.h"
-#include "engines/generation.h"
-#include "engines/llama/files.h"
 #include "engines/stamp.h"
 #include "protocol/prometheus.h"
 
 #include <stdlib.h>
 
-static bool is_router(const struct step_context *context)
+static bool if_router(const struct step_context *context)
 {
     return context->engine->found.router;
 }
@@ -77,39 +75,34 @@ static enum step_verdict choose_model(const struct step_context *context)
     return STEP_FAILED;
 }
 
-static bool if_router(const struct step_context *context, struct admin_call *call)
+static void put_model(const struct step_context *context, struct buf *out)
 {
-    (void)call;
-    return is_router(context);
+    json_put_text(out, "model", context->engine->model);
 }
 
-static bool name_in_body(const struct step_context *context, struct admin_call *call)
+static void add_model(const struct step_context *context, struct buf *target)
 {
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "model", context->engine->model);
-    json_close_object(&call->body);
-    return is_router(context);
-}
-
-static bool name_in_query(const struct step_context *context, struct admin_call *call)
-{
-    if (is_router(context)) {
-        buf_add_text(&call->target, "?autoload=false&model=");
-        url_encode(str_from(context->engine->model), &call->target);
+    if (if_router(context)) {
+        buf_add_text(target, "?autoload=false&model=");
+        url_encode(str_from(context->engine->model), target);
     }
-    return !is_router(context) || !context->read_only; /* The call could wake a model that sleeps. */
+}
+
+/* A call that names a router's model could wake one that sleeps, which `tailgate doctor` must not do. */
+static bool if_harmless(const struct step_context *context)
+{
+    return !if_router(context) || !context->read_only;
 }
 
 /* A model whose update failed is left unloaded until the next sync. */
-static bool if_trusted(const struct step_context *context, struct admin_call *call)
+static bool if_trusted(const struct step_context *context)
 {
-    (void)call;
-    return is_router(context) && !context->engine->weights->in_doubt;
+    return if_router(context) && !context->engine->weights->in_doubt;
 }
 
-static bool ask_first_load(const struct step_context *context, struct admin_call *call)
+static bool if_to_load(const struct step_context *context)
 {
-    return !context->read_only && if_trusted(context, call) && name_in_body(context, call);
+    return !context->read_only && if_trusted(context);
 }
 
 static enum step_verdict read_role(const struct step_context *context)
@@ -154,9 +147,9 @@ static enum step_verdict await_unloaded(const struct step_context *context)
 }
 
 /* It notices that a client has left only in a quiet second, and reading the metrics breaks the quiet. */
-static bool ask_metrics(const struct step_context *context, struct admin_call *call)
+static bool if_quiet(const struct step_context *context)
 {
-    return clock_now() > context->engine->cancelled_ns + 3 * SECOND && name_in_query(context, call);
+    return clock_now() > context->engine->cancelled_ns + 3 * SECOND && if_harmless(context);
 }
 
 /* Its count of generated tokens moves only when a request ends, so that one is left to estimates. */
@@ -187,15 +180,17 @@ static enum step_verdict read_model_file(const struct step_context *context)
     return STEP_FAILED;
 }
 
-static bool check_file(const struct step_files *files, struct error *error)
-{
-    return llama_check_file(files->path, files->model_file, files->is_local, error);
-}
+#define AWAIT_LOADED .target = "/models", .read = await_loaded
+#define ON_MODEL(route) .target = (route), .when = if_router, .put = put_model
 
-static bool install_file(const struct step_files *files, struct error *error)
-{
-    return !files->is_local || llama_install_file(files->path, files->model_file, error);
-}
+static const struct sync_calls llama_sync = {
+    .check = STEPS({.target = "/models", .read = read_model_file}, {.work = llama_check_file}),
+    .reload = STEPS({.work = llama_install_file},
+                    {ON_MODEL("/models/unload"), .optional = true}, /* It refuses if none is loaded. */
+                    {.target = "/models", .read = await_unloaded},
+                    {ON_MODEL("/models/load"), .read = step_read_success, .resend = RESEND_IF_BUSY}, {AWAIT_LOADED}),
+    .verify = STEPS({AWAIT_LOADED}),
+};
 
 const struct engine_kind kind_llama = {
     .name = "llama",
@@ -204,22 +199,15 @@ const struct engine_kind kind_llama = {
     .sign_member = "default_generation_settings",
     .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
     .describe =
-        STEPS({.target = "/props", .read = read_role}, {.target = "/models", .ask = if_router, .read = choose_model},
-              {.target = "/models/load", .ask = ask_first_load, .optional = true}, /* A first request would too. */
-              {.target = "/models", .ask = if_trusted, .read = await_loaded},
-              {.target = "/props", .ask = name_in_query, .read = read_props, .optional = true}),
-    .poll = STEPS({.target = "/health"}, {.target = "/models", .ask = if_router, .read = await_loaded},
-                  {.target = "/metrics", .ask = ask_metrics, .read = read_metrics, .optional = true}),
-    .sync =
-        &(const struct sync_calls){
-            .check = STEPS({.target = "/models", .read = read_model_file}, {.work = check_file}),
-            .reload = STEPS(
-                {.work = install_file},
-                {.target = "/models/unload", .ask = name_in_body, .optional = true}, /* It refuses if none is loaded. */
-                {.target = "/models", .read = await_unloaded},
-                {.target = "/models/load", .ask = name_in_body, .read = step_read_success, .resend = RESEND_IF_BUSY},
-                {.target = "/models", .read = await_loaded}),
-            .verify = STEPS({.target = "/models", .read = await_loaded}),
-        },
+        STEPS({.target = "/props", .read = read_role}, {.target = "/models", .when = if_router, .read = choose_model},
+              {.target = "/models/load",
+               .when = if_to_load,
+               .put = put_model,
+               .optional = true}, /* A first request would too. */
+              {AWAIT_LOADED, .when = if_trusted},
+              {.target = "/props", .when = if_harmless, .query = add_model, .read = read_props, .optional = true}),
+    .poll = STEPS({.target = "/health"}, {AWAIT_LOADED, .when = if_router},
+                  {.target = "/metrics", .when = if_quiet, .query = add_model, .read = read_metrics, .optional = true}),
+    .sync = &llama_sync,
     .generation = &generation_llama,
 };

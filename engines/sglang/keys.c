@@ -1,7 +1,6 @@
-/* Finds out whether SGLang's admin key lets tailgate in. */
-#include "engines/sglang/keys.h"
-
+/* Finds out whether SGLang's admin key lets tailgate in, with calls that change nothing. */
 #include "engines/fleet.h"
+#include "engines/sglang/sglang.h"
 
 const struct hindrance sglang_no_admin_key = {
     "it has no admin key, and without one this release refuses weight updates, pauses, memory release and LoRA loads; "
@@ -50,25 +49,30 @@ enum step_verdict sglang_read_admin_key(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static bool if_in_doubt(const struct step_context *context, struct admin_call *call)
+static bool if_in_doubt(const struct step_context *context)
 {
-    (void)call;
     return context->engine->capabilities.admin == ADMIN_UNTRIED &&
            context->engine->capabilities.admin_key != KEY_UNTOLD;
 }
 
-/* The route takes only a POST, but SGLang checks the key before the method, so a GET shows as much. */
-static bool ask_guarded_call(const struct step_context *context, struct admin_call *call)
+static bool if_call_is_to_tell(const struct step_context *context)
 {
-    if (context->read_only)
-        return context->engine->capabilities.admin == ADMIN_UNTRIED;
-    buf_add_text(&call->body, "{\"group_name\":\"tailgate-probe\"}");
-    return if_in_doubt(context, call);
+    return !context->read_only && if_in_doubt(context);
 }
 
+/* The route takes only a POST, but SGLang checks the key before the method, so a GET shows as much. */
+static bool if_get_is_to_tell(const struct step_context *context)
+{
+    return context->read_only && context->engine->capabilities.admin == ADMIN_UNTRIED;
+}
+
+/* A server that lacks the guarded page is asked to end a group that does not exist. */
+#define GUARDED_CALL .target = "/destroy_weights_update_group", .read_any = sglang_read_access
+
 const struct admin_step sglang_check_steps[] = {
-    {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true},
-    {.target = "/server_info", .ask = if_in_doubt, .read = sglang_read_admin_key, .optional = true},
-    {.target = SGLANG_GUARDED_CALL, .ask = ask_guarded_call, .read = sglang_read_access, .any_status = true},
+    {SGLANG_TRY_KEY},
+    {.target = "/server_info", .when = if_in_doubt, .read = sglang_read_admin_key, .optional = true},
+    {GUARDED_CALL, .body = "{\"group_name\":\"tailgate-probe\"}", .when = if_call_is_to_tell},
+    {GUARDED_CALL, .when = if_get_is_to_tell},
     {0},
 };

@@ -1,7 +1,5 @@
 /* What each release of SGLang can do, and what its release or its flags rule out for weight syncs. */
-#include "engines/sglang/releases.h"
-
-#include "engines/sglang/keys.h"
+#include "engines/sglang/sglang.h"
 
 #define PINNED_CHANNELS 8
 

@@ -1,9 +1,7 @@
 /* Describes and polls SGLang. Its /health generates a token and fails while it is paused, so that is not polled. */
+#include "engines/sglang/sglang.h"
+
 #include "engines/fleet.h"
-#include "engines/generation.h"
-#include "engines/sglang/keys.h"
-#include "engines/sglang/releases.h"
-#include "engines/sglang/sync.h"
 #include "engines/stamp.h"
 #include "protocol/prometheus.h"
 
@@ -22,6 +20,24 @@ static void read_length_cap(struct capabilities *capabilities, struct str info)
         capabilities->context_tokens = cap;
 }
 
+static void read_parallelism(struct engine *engine, struct str info)
+{
+    struct parallelism *found = &engine->found.parallelism;
+    found->gpus = json_count_or(json_get(info, "tp_size"), 0);
+    found->hosts = json_count_or(json_get(info, "nnodes"), 1);
+    found->stages_share_ranks = json_count_or(json_get(info, "pp_size"), 1) > 1;
+    found->replicas_share_ranks =
+        json_count_or(json_get(info, "dp_size"), 1) > 1 && !json_is_true(json_get(info, "enable_dp_attention"));
+    found->uses_cumem = json_is_true(json_get(info, "enable_symm_mem")) ||
+                        json_string_is(json_get(info, "moe_a2a_backend"), "deepep_v2");
+    found->pins_channels = json_is_true(json_get(info, "enable_deterministic_inference")) && found->gpus > 1;
+
+    /* A model's own prediction layers are loaded from its checkpoint, and are trained with it. */
+    struct str draft = json_get(info, "speculative_draft_model_path");
+    engine->found.has_own_draft = json_given(json_get(info, "speculative_algorithm")) && json_given(draft) &&
+                                  !str_equal(draft, json_get(info, "model_path"));
+}
+
 static enum step_verdict read_server_info(const struct step_context *context)
 {
     struct capabilities *capabilities = &context->engine->found;
@@ -35,7 +51,7 @@ static enum step_verdict read_server_info(const struct step_context *context)
     capabilities->kv_tokens = json_count_or(json_get(context->json, "max_total_num_tokens"), 0);
     capabilities->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
     read_length_cap(capabilities, context->json);
-    sglang_read_parallelism(context->engine, context->json);
+    read_parallelism(context->engine, context->json);
     capabilities->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
     if (json_given(json_get(context->json, "preferred_sampling_params")))
         capabilities->uncuttable = "the engine has preferred sampling parameters";
@@ -104,12 +120,6 @@ static enum step_verdict read_ready(const struct step_context *context)
     return STEP_NEXT;
 }
 
-static void ask_for_label(const struct engine *engine, struct admin_call *call)
-{
-    bool from_scheduler = label_is_per_process(engine) && engine_can(engine, CAN_SHARE_LABEL);
-    buf_add_text(&call->target, from_scheduler ? "/server_info" : "/model_info");
-}
-
 /* Where the processes disagree, only the scheduler's label counts. An engine with none is one that shows no label. */
 static struct str find_label(const struct engine *engine, struct str json)
 {
@@ -131,18 +141,17 @@ const struct engine_kind kind_sglang = {
     .sign_member = "model_path",
     .releases = &sglang_releases,
     .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
-    .describe = STEPS({.target = "/server_info", .read = read_server_info, .any_status = true, .optional = true},
-                      {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
-                      {.target = SGLANG_GUARDED_PAGE, .read = sglang_read_access, .any_status = true}),
+    .describe = STEPS({.target = "/server_info", .read_any = read_server_info, .optional = true},
+                      {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true}, {SGLANG_TRY_KEY}),
     .poll =
-        STEPS({.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true},
-              {.target = "/continue_generation", .body = "{}", .ask = step_if_perhaps_left_paused, .optional = true},
-              {.target = "/ready", .read = read_ready, .any_status = true, .optional = true},
+        STEPS({SGLANG_GET_LABEL},
+              {.target = "/continue_generation", .body = "{}", .when = step_if_perhaps_left_paused, .optional = true},
+              {.target = "/ready", .read_any = read_ready, .optional = true},
               {.target = "/v1/loads?include=core", .read = read_loads, .optional = true},
               {.target = "/metrics", .read = read_metrics, .optional = true}),
     .sync = &sglang_sync,
     .generation = &generation_sglang,
-    .label_ask = ask_for_label,
+    .label_step = STEPS({SGLANG_GET_LABEL}),
     .label_in = find_label,
     .close_update_route = "/end_weight_update",
     .stamp_is_label = true,

@@ -3,76 +3,45 @@
  * pause. The flush that each update would make is off, because a refused one is fatal. The version travels with the
  * weights: a label that was set apart from them could land on a process that has restarted.
  */
-#include "engines/sglang/sync.h"
-
 #include "base/json/write.h"
 #include "engines/refusal.h"
-#include "engines/sglang/keys.h"
-#include "engines/sglang/releases.h"
+#include "engines/sglang/sglang.h"
 #include "engines/stamp.h"
 
-void sglang_read_parallelism(struct engine *engine, struct str info)
+void sglang_add_label_route(const struct step_context *context, struct buf *target)
 {
-    struct parallelism *found = &engine->found.parallelism;
-    found->gpus = json_count_or(json_get(info, "tp_size"), 0);
-    found->hosts = json_count_or(json_get(info, "nnodes"), 1);
-    found->stages_share_ranks = json_count_or(json_get(info, "pp_size"), 1) > 1;
-    found->replicas_share_ranks =
-        json_count_or(json_get(info, "dp_size"), 1) > 1 && !json_is_true(json_get(info, "enable_dp_attention"));
-    found->uses_cumem = json_is_true(json_get(info, "enable_symm_mem")) ||
-                        json_string_is(json_get(info, "moe_a2a_backend"), "deepep_v2");
-    found->pins_channels = json_is_true(json_get(info, "enable_deterministic_inference")) && found->gpus > 1;
-
-    /* A model's own prediction layers are loaded from its checkpoint, and are trained with it. */
-    struct str draft = json_get(info, "speculative_draft_model_path");
-    engine->found.has_own_draft = json_given(json_get(info, "speculative_algorithm")) && json_given(draft) &&
-                                  !str_equal(draft, json_get(info, "model_path"));
-}
-
-bool sglang_ask_for_label(const struct step_context *context, struct admin_call *call)
-{
-    label_ask(context->engine, call);
-    return true;
+    bool from_scheduler = label_is_per_process(context->engine) && engine_can(context->engine, CAN_SHARE_LABEL);
+    buf_add_text(target, from_scheduler ? "/server_info" : "/model_info");
 }
 
 enum step_verdict sglang_read_label(const struct step_context *context)
 {
     if (context->status != 200)
         return context->status == 404 ? STEP_NEXT : step_refused(context);
-    stamp_see(context->engine, label_in(context->engine, context->json));
-    return STEP_NEXT;
+    return step_read_label(context);
 }
 
-static bool ask_reload(const struct step_context *context, struct admin_call *call)
+static void put_reload(const struct step_context *context, struct buf *out)
 {
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "model_path", context->task->request->path);
-    json_put_text(&call->body, "weight_version", context->task->request->version);
-    json_put_bool(&call->body, "flush_cache", false);
-    json_close_object(&call->body);
-    return true;
+    json_put_text(out, "model_path", context->task->request->path);
+    json_put_text(out, "weight_version", context->task->request->version);
+    json_put_bool(out, "flush_cache", false);
 }
 
-static bool ask_init(const struct step_context *context, struct admin_call *call)
+static void put_init(const struct step_context *context, struct buf *out)
 {
     const struct sync_task *task = context->task;
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "master_address", task->group->master_address);
-    json_put_int(&call->body, "master_port", task->group->master_port);
-    json_put_int(&call->body, "rank_offset", task->rank_offset);
-    json_put_int(&call->body, "world_size", task->world_size);
-    json_put_text(&call->body, "group_name", task->group->name);
-    json_put_text(&call->body, "backend", "nccl");
-    json_close_object(&call->body);
-    return true;
+    json_put_text(out, "master_address", task->group->master_address);
+    json_put_int(out, "master_port", task->group->master_port);
+    json_put_int(out, "rank_offset", task->rank_offset);
+    json_put_int(out, "world_size", task->world_size);
+    json_put_text(out, "group_name", task->group->name);
+    json_put_text(out, "backend", "nccl");
 }
 
-static bool ask_destroy(const struct step_context *context, struct admin_call *call)
+static void put_group_name(const struct step_context *context, struct buf *out)
 {
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "group_name", context->engine->weights->group.name);
-    json_close_object(&call->body);
-    return context->engine->weights->group.name != NULL;
+    json_put_text(out, "group_name", context->engine->weights->group.name);
 }
 
 /* Without a selector, the releases that have one load the policy's tensors into the draft model too. */
@@ -82,40 +51,31 @@ static void put_selector(const struct step_context *context, struct buf *out)
         json_put_text(out, "selector", "target");
 }
 
-static bool ask_begin(const struct step_context *context, struct admin_call *call)
-{
-    json_open_object(&call->body, NULL);
-    put_selector(context, &call->body);
-    json_close_object(&call->body);
-    return true;
-}
-
-static bool ask_update(const struct step_context *context, struct admin_call *call)
+static void put_update(const struct step_context *context, struct buf *out)
 {
     const struct sync_task *task = context->task;
-    json_open_object(&call->body, NULL);
-    json_put_raw(&call->body, "names", buf_str(&task->bucket->names));
-    json_put_raw(&call->body, "dtypes", buf_str(&task->bucket->dtypes));
-    json_put_raw(&call->body, "shapes", buf_str(&task->bucket->shapes));
-    json_put_text(&call->body, "group_name", task->group->name);
-    json_put_bool(&call->body, "flush_cache", false);
-    put_selector(context, &call->body);
+    json_put_raw(out, "names", buf_str(&task->bucket->names));
+    json_put_raw(out, "dtypes", buf_str(&task->bucket->dtypes));
+    json_put_raw(out, "shapes", buf_str(&task->bucket->shapes));
+    json_put_text(out, "group_name", task->group->name);
+    json_put_bool(out, "flush_cache", false);
+    put_selector(context, out);
     if (task->request->packed)
-        json_put_text(&call->body, "load_format", "flattened_bucket");
+        json_put_text(out, "load_format", "flattened_bucket");
     if (task->is_last_bucket)
-        json_put_text(&call->body, "weight_version", task->request->version);
-    json_close_object(&call->body);
-    return true;
+        json_put_text(out, "weight_version", task->request->version);
+}
+
+static bool if_label_unsent(const struct step_context *context)
+{
+    return !context->task->label_sent;
 }
 
 /* Sets a label that no bucket carried. The call after this one fails on a process that has restarted. */
-static bool ask_label(const struct step_context *context, struct admin_call *call)
+static void put_label(const struct step_context *context, struct buf *out)
 {
-    json_open_object(&call->body, NULL);
-    json_put_text(&call->body, "new_version", context->task->request->version);
-    json_put_bool(&call->body, "abort_all_requests", false);
-    json_close_object(&call->body);
-    return !context->task->label_sent;
+    json_put_text(out, "new_version", context->task->request->version);
+    json_put_bool(out, "abort_all_requests", false);
 }
 
 static enum step_verdict read_flush(const struct step_context *context)
@@ -141,60 +101,37 @@ static bool found_no_checkpoint(const struct engine *engine, struct str json)
     return all;
 }
 
-#define CLOSE_OLD_UPDATE                                                                            \
-    {                                                                                               \
-        .target = "/end_weight_update", .body = "{}", .ask = step_if_was_in_doubt, .optional = true \
-    }
-#define DESTROY_GROUP                                                                   \
-    {                                                                                   \
-        .target = "/destroy_weights_update_group", .ask = ask_destroy, .optional = true \
-    }
+#define CLOSE_OLD_UPDATE .target = "/end_weight_update", .body = "{}", .when = step_if_was_in_doubt, .optional = true
+#define LEAVE_GROUP \
+    .target = "/destroy_weights_update_group", .when = step_if_in_a_group, .put = put_group_name, .optional = true
 
-/* This step opens or closes an update. Releases without those routes answer 404. */
-#define BRACKET(route, ...)                                                                                 \
-    {                                                                                                       \
-        .target = (route), .read = step_read_change_if_present, .any_status = true, .resend = RESEND_NEVER, \
-        __VA_ARGS__                                                                                         \
-    }
+/* Releases without the routes that open and close an update answer 404. */
+static const struct admin_step *const native_calls[COLLECTIVE_CALLS] = {
+    [COLLECTIVE_JOIN] = STEPS({CLOSE_OLD_UPDATE}, {LEAVE_GROUP},
+                              {ONCE("/init_weights_update_group", step_read_change), .put = put_init}),
+    [COLLECTIVE_START] = STEPS({ONCE("/begin_weight_update", step_read_change_if_present), .put = put_selector}),
+    [COLLECTIVE_BUCKET] = STEPS({ONCE("/update_weights_from_distributed", step_read_change), .put = put_update}),
+    [COLLECTIVE_FINISH] =
+        STEPS({ONCE("/update_weight_version", step_read_if_present), .when = if_label_unsent, .put = put_label},
+              {ONCE("/end_weight_update", step_read_change_if_present), .body = "{}"}),
+    [COLLECTIVE_LEAVE] = STEPS({LEAVE_GROUP}),
+};
 
 const struct sync_calls sglang_sync = {
     .check = sglang_check_steps,
     /* `retract` frees the requests' memory, so that the flush works, and they compute their context again. */
     .pause = STEPS({.target = "/pause_generation",
                     .body = "{\"mode\":\"retract\"}",
-                    .ask = step_if_to_pause,
-                    .read = step_read_change,
-                    .any_status = true}),
-    .reload = STEPS(CLOSE_OLD_UPDATE, {.target = "/update_weights_from_disk",
-                                       .ask = ask_reload,
-                                       .read = step_read_change,
-                                       .any_status = true,
-                                       .resend = RESEND_IF_BUSY}),
-    .native =
-        (const struct admin_step *const[COLLECTIVE_CALLS]){
-            [COLLECTIVE_JOIN] = STEPS(CLOSE_OLD_UPDATE, DESTROY_GROUP,
-                                      {.target = "/init_weights_update_group",
-                                       .ask = ask_init,
-                                       .read = step_read_change,
-                                       .any_status = true,
-                                       .resend = RESEND_NEVER}),
-            [COLLECTIVE_START] = STEPS(BRACKET("/begin_weight_update", .ask = ask_begin)),
-            [COLLECTIVE_BUCKET] = STEPS({.target = "/update_weights_from_distributed",
-                                         .ask = ask_update,
-                                         .read = step_read_change,
-                                         .any_status = true,
-                                         .resend = RESEND_NEVER}),
-            [COLLECTIVE_FINISH] = STEPS({.target = "/update_weight_version",
-                                         .ask = ask_label,
-                                         .read = step_read_if_present,
-                                         .any_status = true,
-                                         .resend = RESEND_NEVER},
-                                        BRACKET("/end_weight_update", .body = "{}")),
-            [COLLECTIVE_LEAVE] = STEPS(DESTROY_GROUP),
-        },
-    .flush = STEPS({.target = "/flush_cache", .body = "{}", .read = read_flush, .any_status = true}),
-    .verify = STEPS({.target = "", .ask = sglang_ask_for_label, .read = sglang_read_label, .any_status = true}),
-    .resume = STEPS({.target = "/continue_generation", .body = "{}", .ask = step_if_paused_by_us}),
+                    .when = step_if_to_pause,
+                    .read_any = step_read_change}),
+    .reload = STEPS({CLOSE_OLD_UPDATE}, {.target = "/update_weights_from_disk",
+                                         .put = put_reload,
+                                         .read_any = step_read_change,
+                                         .resend = RESEND_IF_BUSY}),
+    .native = native_calls,
+    .flush = STEPS({.target = "/flush_cache", .body = "{}", .read_any = read_flush}),
+    .verify = STEPS({SGLANG_GET_LABEL}),
+    .resume = STEPS({.target = "/continue_generation", .body = "{}", .when = step_if_paused_by_us}),
     .group_kind = "sglang",
     .answers_before_receiving = true,
     .nccl_needs = sglang_nccl_needs,

@@ -1,5 +1,5 @@
 /* What each release of vLLM can do, and what its release or its flags rule out for weight syncs. */
-#include "engines/vllm/releases.h"
+#include "engines/vllm/vllm.h"
 
 static const struct release_row rows[] = {
     {CAN_ABORT, RELEASE(0, 26, 0), ASSUME_NOT, NO_RELEASE}, /* It also takes dev mode, and can be tried. */

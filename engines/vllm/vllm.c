@@ -1,11 +1,10 @@
 /* Describes and polls vLLM. Its routes for pausing, reloading and aborting exist only under VLLM_SERVER_DEV_MODE=1. */
 #include "engines/vllm/vllm.h"
 
-#include "engines/generation.h"
 #include "engines/stamp.h"
-#include "engines/vllm/releases.h"
-#include "engines/vllm/sync.h"
 #include "protocol/prometheus.h"
+
+#include <stdio.h>
 
 #define RUST_FRONT_END "vllm-frontend-rs" /* It gives this as the owner of its models. */
 
@@ -51,6 +50,44 @@ static enum step_verdict read_capacity(const struct step_context *context)
     return STEP_NEXT;
 }
 
+static uint32_t size_of(struct str parallel, const char *name)
+{
+    return MAX(json_count_or(json_get(parallel, name), 1), 1);
+}
+
+/* Every rank of a deployment knows the address of its first. A loopback address means something only with the host. */
+static void name_deployment(struct engine *engine, struct str parallel)
+{
+    struct parallelism *found = &engine->found.parallelism;
+    char *master = json_string_dup(json_get(parallel, "data_parallel_master_ip"));
+    bool local = !master || str_starts(str_from(master), "127.") || strcmp(master, "localhost") == 0;
+    snprintf(found->deployment, sizeof found->deployment, "%s:%u", local ? engine->given.http.endpoint.host : master,
+             json_count_or(json_get(parallel, "data_parallel_rpc_port"), 0));
+    free(master);
+}
+
+/* A dense model's ranks may each call themselves a deployment of one. They still add their index to a rank offset. */
+static void read_parallelism(struct engine *engine, struct str config)
+{
+    struct parallelism *found = &engine->found.parallelism;
+    struct str parallel = json_get(config, "parallel_config");
+    found->lacks_transfer_engine = json_type_of(json_get(config, "weight_transfer_config")) == JSON_NULL;
+    if (!json_given(json_get(parallel, "tensor_parallel_size")))
+        return;
+    found->gpus_per_rank = size_of(parallel, "tensor_parallel_size") * size_of(parallel, "pipeline_parallel_size") *
+                           size_of(parallel, "prefill_context_parallel_size");
+    found->deployment_ranks = size_of(parallel, "data_parallel_size");
+    found->ranks = json_is_true(json_get(parallel, "data_parallel_external_lb")) ? 1
+                   : json_is_true(json_get(parallel, "data_parallel_hybrid_lb"))
+                       ? size_of(parallel, "data_parallel_size_local")
+                       : found->deployment_ranks;
+    found->first_rank = json_count_or(json_get(parallel, "data_parallel_index"),
+                                      json_count_or(json_get(parallel, "data_parallel_rank"), 0));
+    if (found->ranks < found->deployment_ranks || found->first_rank)
+        name_deployment(engine, parallel);
+    found->lockstep = found->ranks < found->deployment_ranks && !str_is(json_get(parallel, "is_moe_model"), "false");
+}
+
 static enum step_verdict read_config(const struct step_context *context)
 {
     struct capabilities *capabilities = &context->engine->found;
@@ -59,7 +96,7 @@ static enum step_verdict read_config(const struct step_context *context)
         return STEP_NEXT;
     struct str config = json_get(context->json, "vllm_config");
     capabilities->slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
-    vllm_read_parallelism(context->engine, config);
+    read_parallelism(context->engine, config);
 
     if (json_given(
             json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
@@ -74,10 +111,9 @@ static enum step_verdict read_config(const struct step_context *context)
     return STEP_NEXT;
 }
 
-/* This `ask` never skips its step. It reads the list of models, which has come by now. */
-static bool note_front_end(const struct step_context *context, struct admin_call *call)
+/* This `when` never skips its step. It reads the list of models, which has come by now. */
+static bool note_front_end(const struct step_context *context)
 {
-    (void)call;
     struct str first = json_first(json_get(json_parse(buf_str(&context->engine->models), NULL), "data"));
     context->engine->found.takes_global_ranks = json_string_is(json_get(first, "owned_by"), RUST_FRONT_END);
     return true;
@@ -96,9 +132,8 @@ static enum step_verdict read_dev_mode(const struct step_context *context)
 }
 
 /* Where the release and dev mode do not promise the route, an abort of a call that does not exist finds out. */
-static bool if_abort_is_in_doubt(const struct step_context *context, struct admin_call *call)
+static bool if_abort_is_in_doubt(const struct step_context *context)
 {
-    (void)call;
     struct capabilities *capabilities = &context->engine->found;
     if (capabilities->dev_mode && capabilities_of(capabilities->kind, capabilities->release) & CAN_ABORT)
         return false;
@@ -121,6 +156,11 @@ static enum step_verdict read_default_penalties(const struct step_context *conte
         json_number_or(json_get(params, "frequency_penalty"), 0) != 0)
         context->engine->found.uncuttable = "the engine has a default penalty";
     return STEP_NEXT;
+}
+
+static bool unless_read_only(const struct step_context *context)
+{
+    return !context->read_only;
 }
 
 /* Only a chat shows the default limit: a completion that names none gets 16. */
@@ -180,9 +220,8 @@ static enum step_verdict read_sleeping(const struct step_context *context)
 }
 
 /* A pause that begins or ends between the two questions looks like sleep, so both are asked once more. */
-static bool if_it_seems_asleep(const struct step_context *context, struct admin_call *call)
+static bool if_it_seems_asleep(const struct step_context *context)
 {
-    (void)call;
     return context->engine->seen.asleep;
 }
 
@@ -200,21 +239,20 @@ static void abort_call(const struct engine *engine, enum route route, const char
 }
 
 const struct admin_step vllm_describe_steps[] = {
-    {.target = "/version", .ask = note_front_end, .read = read_release, .optional = true},
+    {.target = "/version", .when = note_front_end, .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
-    {.target = "/server_info?config_format=json", .read = read_config, .any_status = true, .optional = true},
+    {.target = "/server_info?config_format=json", .read_any = read_config, .optional = true},
     {.target = "/is_paused", .read = read_dev_mode, .optional = true}, /* /server_info fails without pip. */
     {.target = "/abort_requests",
      .body = "{\"request_ids\":[\"tailgate-probe\"]}",
-     .ask = if_abort_is_in_doubt,
+     .when = if_abort_is_in_doubt,
      .read = read_abort,
      .optional = true},
     {.target = "/v1/completions/render", .body = "{\"prompt\":[0]}", .read = read_default_penalties, .optional = true},
     {.target = "/v1/chat/completions/render",
      .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
-     .ask = step_unless_read_only,
-     .read = read_default_limit,
-     .any_status = true,
+     .when = unless_read_only,
+     .read_any = read_default_limit,
      .optional = true},
     {0},
 };
@@ -223,9 +261,9 @@ const struct admin_step vllm_poll_steps[] = {
     {.target = "/health"},
     {.target = "/is_paused", .read = read_paused, .optional = true},
     {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
-    {.target = "/is_paused", .ask = if_it_seems_asleep, .read = read_paused, .optional = true},
-    {.target = "/is_sleeping", .ask = if_it_seems_asleep, .read = read_sleeping, .optional = true},
-    {.target = "/weight_info", .read = vllm_read_label, .optional = true},
+    {.target = "/is_paused", .when = if_it_seems_asleep, .read = read_paused, .optional = true},
+    {.target = "/is_sleeping", .when = if_it_seems_asleep, .read = read_sleeping, .optional = true},
+    {.target = "/weight_info", .read = step_read_label, .optional = true},
     {.target = "/metrics", .read = read_metrics, .optional = true},
     {0},
 };

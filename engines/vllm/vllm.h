@@ -1,6 +1,14 @@
-/* How vLLM is described and polled, for the kinds that stand in front of its workers. */
+/* What vLLM's files share with each other, and with the kinds that stand in front of its workers. */
 #pragma once
 
-#include "engines/steps.h"
+#include "engines/engine.h"
 
+extern const struct release_table vllm_releases;
 extern const struct admin_step vllm_describe_steps[], vllm_poll_steps[];
+extern const struct sync_calls vllm_sync;
+
+const struct hindrance *vllm_hindrance(const struct engine *engine, enum hindered what);
+
+/* Each of these is a step's `put`. */
+void vllm_put_init_info(const struct step_context *context, struct buf *out);
+void vllm_put_update_info(const struct step_context *context, struct buf *out);
