@@ -28,6 +28,14 @@ bool str_skip(struct str *s, const char *prefix)
     return true;
 }
 
+bool str_skip_end(struct str *s, const char *suffix)
+{
+    size_t length = strlen(suffix);
+    bool there = s->len >= length && str_is(str_slice(*s, s->len - length, s->len), suffix);
+    s->len -= there ? length : 0;
+    return there;
+}
+
 static bool is_space(char c)
 {
     return c == ' ' || c == '\t' || c == '\r' || c == '\n';

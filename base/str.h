@@ -40,8 +40,9 @@ bool str_is_nocase(struct str s, const char *text);
 bool str_starts(struct str s, const char *prefix);
 bool str_starts_nocase(struct str s, const char *prefix);
 
-/* Removes `prefix` from the front of *s, if it is there. */
+/* These remove text from the front of *s, or from its end, if it is there. */
 bool str_skip(struct str *s, const char *prefix);
+bool str_skip_end(struct str *s, const char *suffix);
 struct str str_trim(struct str s);
 
 /* Takes the part of *rest before the next separator. *rest is absent after the last part, and then this is false. */

@@ -1,4 +1,4 @@
-/* What the fleet asks of a service that lists its engines. dynamo/discovery.c provides these hooks. */
+/* What the fleet asks of a service that lists its engines. dynamo/roster.c provides these hooks. */
 #pragma once
 
 #include "base/buf.h"

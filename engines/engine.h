@@ -77,7 +77,7 @@ struct engine {
     bool draining; /* An operator has taken it out of routing. */
     bool retired;  /* It leaves the fleet once its calls have ended and nobody holds it. */
     struct http_origin *origin;
-    struct dynamo_worker *worker; /* It is NULL unless the engine was discovered. */
+    struct discovered_worker *worker; /* It is NULL unless the engine was discovered. */
     struct rank_state **ranks;    /* There are at least capabilities.ranks. */
     uint32_t rank_count, refs;
 

@@ -78,10 +78,7 @@ bool engine_url_parse(struct str entry, struct engine_url *url, struct error *er
         return false;
     if (!url->http.endpoint.port)
         return FAIL(error, "an engine's port cannot be 0");
-    struct str *prefix = &url->http.prefix;
-    if (prefix->len >= 3 &&
-        str_is(str_slice(*prefix, prefix->len - 3, prefix->len), "/v1")) /* OpenAI base URLs end so. */
-        prefix->len -= 3;
+    str_skip_end(&url->http.prefix, "/v1"); /* OpenAI base URLs end so. */
     for (struct str rest = url->http.query, name, value; query_next(&rest, &name, &value);)
         if (!read_option(name, value, url, error))
             return false;

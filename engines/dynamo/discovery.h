@@ -1,5 +1,5 @@
 /*
- * Keeps the fleet in step with Dynamo's list of workers. A worker is an engine whose URL is its admin origin, and whose
+ * What is known from Dynamo's list of workers. A worker is an engine whose URL is its admin origin, and whose
  * identity is its instance id. A list that cannot be had changes nothing. An engine keeps its identity for as long as a
  * sync holds it, so the sync never finishes with another process than it began with.
  */
@@ -11,7 +11,7 @@
 /* How the last list that could be read had a worker. */
 enum standing { STANDING_LISTED, STANDING_UNPROBED, STANDING_UNLISTED, STANDING_REPLACED };
 
-struct dynamo_worker {
+struct discovered_worker {
     struct link link;
     struct engine *engine;
     uint64_t id, former_id;
@@ -44,10 +44,8 @@ struct discovery {
     struct list waiters;
 };
 
+/* These hooks, in roster.c, keep all of the above up to date. */
 extern const struct discovery_hooks dynamo_discovery;
-
-struct discovery *discovery_new(struct fleet *fleet);
-void discovery_free(struct discovery *discovery);
 
 /* The caller owns it. All zeros is not waiting. */
 struct discovery_waiter {
@@ -61,20 +59,6 @@ struct discovery_waiter {
 void discovery_await(struct discovery_waiter *waiter, struct discovery *discovery, void (*done)(void *arg), void *arg);
 void discovery_cancel(struct discovery_waiter *waiter);
 
-/* What keeps the fleet from being known in full; NULL if nothing does, or if there is no discovery. */
-const char *discovery_problem(const struct fleet *fleet);
-
-/* The rest take any engine, and do nothing for one that was not discovered. */
-
-/* Why the last list does not confirm that it is the process that it was; NULL if it does. */
+/* Why the last list does not confirm that the engine is the process that it was; NULL if it does, or never listed it.
+ */
 const char *discovery_doubt(const struct engine *engine);
-
-/* Why no generation can reach it, or NULL. */
-const char *discovery_obstacle(const struct engine *engine);
-
-/* Adds what the frontend knows to the capabilities that are in force. */
-void discovery_complete_capabilities(struct engine *engine);
-
-/* The first writes a member of an engine's object in the state file. The second puts such an engine in the fleet. */
-void discovery_save(const struct engine *engine, struct buf *json);
-void discovery_recall(struct fleet *fleet, struct str saved);

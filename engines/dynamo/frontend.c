@@ -17,8 +17,7 @@ static enum figure figure_of(struct str name)
     static const char *const endings[] = {"_model_context_length", "_model_max_num_seqs", "_model_total_kv_blocks",
                                           "_model_kv_cache_block_size"};
     enum figure figure = CONTEXT;
-    while (figure < FIGURES &&
-           !str_is(str_slice(name, name.len - MIN(name.len, strlen(endings[figure])), name.len), endings[figure]))
+    while (figure < FIGURES && !str_skip_end(&name, endings[figure]))
         figure++;
     return figure;
 }

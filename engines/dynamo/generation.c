@@ -61,7 +61,7 @@ static void on_listed(void *arg)
 {
     struct generation_call *call = arg;
     const struct inquiry inquiry = *call->inquiry;
-    const struct dynamo_worker *worker = call->engine->worker;
+    const struct discovered_worker *worker = call->engine->worker;
     bool gone = worker->standing != STANDING_LISTED || worker->id != call->maker;
     cancel_inquiry(call);
     if (!inquiry.refused)

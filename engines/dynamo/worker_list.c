@@ -15,10 +15,7 @@ bool dynamo_url_parse(const char *text, struct engine_url *url, struct error *er
         return false;
     if (url->kind || url->has_dp_rank || url->deployment.ptr)
         return FAIL(error, "its options hold for every worker, so they are slots, ranks, kv_tokens, gpus and model");
-    struct str *prefix = &url->http.prefix;
-    size_t length = strlen(DYNAMO_LIST_PATH);
-    if (prefix->len >= length && str_is(str_slice(*prefix, prefix->len - length, prefix->len), DYNAMO_LIST_PATH))
-        prefix->len -= length;
+    str_skip_end(&url->http.prefix, DYNAMO_LIST_PATH);
     return true;
 }
 
@@ -67,16 +64,6 @@ bool dynamo_origin_check(const char *text, const struct engine_url *discovery, c
            FAIL(error, "the host %s is not allowed: add it, or its range, to TAILGATE_ALLOWED_HOSTS", host);
 }
 
-static bool has_route(struct str worker, const char *name)
-{
-    struct str routes = json_get(worker, "routes");
-    routes = routes.ptr ? routes : json_get(worker, "system_routes");
-    for (struct str rest = json_elements(routes), route; json_next(&rest, NULL, &route);)
-        if (json_string_is(route, name))
-            return true;
-    return false;
-}
-
 /* vLLM's own routes are preferred: they also show a pause, the data-parallel ranks and the load. */
 static bool read_worker(struct str json, const struct engine_url *discovery, const char *allowed_hosts,
                         struct listed_worker *worker, struct error *error)
@@ -101,8 +88,9 @@ static bool read_worker(struct str json, const struct engine_url *discovery, con
     free(text);
     if (!worker->url)
         return FAIL(error, "its %s is refused: %s", field, error->text);
+    struct str routes = json_get(json, json_get(json, "routes").ptr ? "routes" : "system_routes");
     for (size_t i = 0; !plain && i < COUNT_OF(needed); i++)
-        if (!has_route(json, needed[i]))
+        if (!json_array_has(routes, str_from(needed[i])))
             return FAIL(error, "it lacks the route %s, which Dynamo's vLLM workers have", needed[i]);
     worker->kind = plain ? &kind_dynamo_vllm : &kind_dynamo;
     worker->world_size = json_count_or(json_get(json, "world_size"), 0);
@@ -111,9 +99,8 @@ static bool read_worker(struct str json, const struct engine_url *discovery, con
 
 static void refuse_shared_urls(struct worker_list *list)
 {
-    for (size_t i = 0; i < list->count; i++) {
-        struct listed_worker *a = &list->workers[i];
-        for (struct listed_worker *b = list->workers; a->url && b < a; b++) {
+    VEC_FOR_EACH (a, &list->workers) {
+        for (struct listed_worker *b = list->workers.items; a->url && b < a; b++) {
             if (!b->url || strcmp(a->url, b->url) != 0)
                 continue;
             free(a->problem);
@@ -130,10 +117,10 @@ static bool read_workers(struct str workers, const struct engine_url *discovery,
         struct listed_worker worker = {0};
         if (!str_to_u64(json_get(json, "instance_id"), &worker.id))
             return FAIL(error, "a worker's instance_id is no 64-bit whole number");
-        for (size_t i = 0; i < list->count; i++)
-            if (list->workers[i].id == worker.id)
+        VEC_FOR_EACH (other, &list->workers)
+            if (other->id == worker.id)
                 return FAIL(error, "it lists the worker %llu twice", (unsigned long long)worker.id);
-        if (list->count == MAX_WORKERS)
+        if (list->workers.count == MAX_WORKERS)
             return FAIL(error, "it lists more than %d workers", MAX_WORKERS);
         worker.model = json_string_dup(json_get(json, "model"));
         if (worker.model && wanted.len && !str_is(wanted, worker.model)) {
@@ -143,8 +130,7 @@ static bool read_workers(struct str workers, const struct engine_url *discovery,
         struct error problem;
         if (!read_worker(json, discovery, allowed_hosts, &worker, &problem))
             worker.problem = mem_strdup(problem.text);
-        list->workers = mem_resize(list->workers, (list->count + 1) * sizeof worker);
-        list->workers[list->count++] = worker;
+        VEC_ADD(&list->workers, worker);
         if (list->model && worker.model && strcmp(list->model, worker.model) != 0)
             return FAIL(error, "its workers serve both %s and %s: add ?model=NAME to TAILGATE_DYNAMO_URL", list->model,
                         worker.model);
@@ -172,8 +158,7 @@ bool worker_list_read(struct str body, const struct engine_url *discovery, const
         return false;
     }
     refuse_shared_urls(list);
-    for (size_t i = 0; i < list->count; i++) {
-        const struct listed_worker *worker = &list->workers[i];
+    VEC_FOR_EACH (worker, &list->workers) {
         uint64_t identity[] = {worker->id, worker->world_size, worker->kind == &kind_dynamo, worker->problem != NULL};
         list->digest +=
             hash_str(str_from(worker->url), hash_str((struct str){(const char *)identity, sizeof identity}, 0));
@@ -183,11 +168,11 @@ bool worker_list_read(struct str body, const struct engine_url *discovery, const
 
 void worker_list_free(struct worker_list *list)
 {
-    for (size_t i = 0; i < list->count; i++) {
-        free(list->workers[i].problem);
-        free(list->workers[i].url);
-        free(list->workers[i].model);
+    VEC_FOR_EACH (worker, &list->workers) {
+        free(worker->problem);
+        free(worker->url);
+        free(worker->model);
     }
-    free(list->workers);
+    VEC_FREE(&list->workers);
     *list = (struct worker_list){0};
 }

@@ -23,8 +23,7 @@ struct listed_worker {
 };
 
 struct worker_list {
-    struct listed_worker *workers;
-    size_t count;
+    VEC(struct listed_worker) workers;
     const char *model; /* This is the model that they serve, or NULL if none says. */
     uint64_t digest;   /* This is a hash of the workers that does not depend on their order. */
 };
