@@ -37,6 +37,9 @@ struct error {
 
 void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
+/* Pass this where the call cannot fail, or where the reason is of no use. */
+#define ERROR_IGNORED (&(struct error){""})
+
 /* For `return FAIL(error, ...)` in a function that returns success. */
 #define FAIL(error, ...) (error_set(error, __VA_ARGS__), false)
 

@@ -31,13 +31,8 @@ static void on_attempt_done(void *arg, const struct http_result *result)
     struct admin_call *call = arg;
     call->call = NULL;
     call->outcome = result->outcome;
-    call->unanswered |=
-        result->outcome == HTTP_STALE || result->outcome == HTTP_BROKEN || result->outcome == HTTP_TIMED_OUT;
+    call->unanswered |= result->retried || result->outcome == HTTP_BROKEN || result->outcome == HTTP_TIMED_OUT;
     call->broke |= result->outcome == HTTP_BROKEN;
-    if (result->outcome == HTTP_STALE) { /* That empties the pool, so the next attempt is on a new connection. */
-        send_attempt(call);
-        return;
-    }
     uint64_t wait_ns = backoff_next(2 * call->wait_ns, FIRST_WAIT_NS, LAST_WAIT_NS); /* Each is four times the last. */
     if (call->options.backs_off && may_resend(call->options.resend, result) && wait_ns > call->wait_ns &&
         clock_now() + 2 * wait_ns < call->deadline_ns) {
@@ -66,16 +61,16 @@ static void send_attempt(void *arg)
         http_add_header(&headers, STR("Authorization"), options->authorization);
     struct str body = call->body.len ? buf_str(&call->body) : options->body;
     uint64_t now = clock_now(), left_ns = call->deadline_ns > now ? call->deadline_ns - now : 1;
-    struct http_request request = {.method = call->body.len    ? "POST"
-                                             : options->method ? options->method
-                                                               : "GET",
+    const char *method = options->method ? options->method : "GET";
+    struct http_request request = {.method = call->body.len ? "POST" : method,
                                    .target = call->target.len ? buf_str(&call->target) : options->target,
                                    .headers = buf_str(&headers),
                                    .body = &body,
                                    .body_parts = body.ptr != NULL,
                                    .timeout_ns = options->timeout_ns ? left_ns : 0,
                                    .max_body = options->max_reply_bytes,
-                                   .fresh = options->resend != RESEND_FREELY};
+                                   .fresh = options->resend != RESEND_FREELY,
+                                   .retry_stale = true};
     call->call = http_call_start(options->origin, &request, &handler, call);
     buf_free(&headers);
 }

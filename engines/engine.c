@@ -53,7 +53,7 @@ const char *rank_state_name(const struct rank_state *rank)
     const struct engine *engine = rank->engine;
     if (engine->weights->updating)
         return "updating";
-    if (engine->weights->fence && engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING)
+    if (engine->weights->fence && engine_is_there(engine))
         return "fenced";
     if ((engine->draining || engine->retired) && engine->health == HEALTH_ALIVE)
         return "draining";
@@ -68,7 +68,7 @@ const char *engine_problem(const struct engine *engine)
 {
     if (engine->weights->updating)
         return "a sync is updating it";
-    if (engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING)
+    if (!engine_is_there(engine))
         return engine->problem ? engine->problem : "it has not answered yet";
     if (engine->weights->fence)
         return engine->weights->fence;

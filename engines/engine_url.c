@@ -7,24 +7,16 @@
 
 #include <stdlib.h>
 
-static bool is_separator(char c)
-{
-    return c == ',' || c == ' ' || c == '\n' || c == '\r' || c == '\t';
-}
+#define SEPARATORS ", \n\r\t"
 
 bool engine_urls_next(struct str *rest, struct str *entry)
 {
-    size_t start = 0;
-    while (start < rest->len && is_separator(rest->ptr[start]))
-        start++;
-    size_t end = start;
-    while (end < rest->len && !is_separator(rest->ptr[end]))
-        end++;
-    if (start == end)
+    if (!rest->len)
         return false;
+    size_t start = strspn(rest->ptr, SEPARATORS), end = start + strcspn(rest->ptr + start, SEPARATORS);
     *entry = str_slice(*rest, start, end);
     *rest = str_slice(*rest, end, rest->len);
-    return true;
+    return entry->len;
 }
 
 static bool read_count(struct str name, struct str value, uint32_t least, uint32_t most, uint32_t *count,

@@ -14,7 +14,7 @@ struct engine_url {
     struct str model, deployment; /* These are still percent-encoded. */
 };
 
-/* Takes the next entry off a list that commas or spaces separate. *rest borrows from text that outlives the entry. */
+/* Takes the next entry off a list that commas or spaces separate. *rest comes from str_from(). */
 bool engine_urls_next(struct str *rest, struct str *entry);
 bool engine_url_parse(struct str entry, struct engine_url *url, struct error *error);
 

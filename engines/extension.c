@@ -43,11 +43,6 @@ const char *extension_call_name(int call)
     return names[call];
 }
 
-static struct str unquoted(struct str value)
-{
-    return json_type_of(value) == JSON_STRING ? str_slice(value, 1, value.len - 1) : STR_NONE;
-}
-
 static struct str contents_of(struct str value)
 {
     return json_type_of(value) == JSON_OBJECT ? json_members(value) : json_elements(value);
@@ -58,7 +53,7 @@ static bool check_value(struct str value, int depth, struct error *error)
 {
     if (depth > MAX_DEPTH)
         return FAIL(error, "its arguments are nested more than %d deep", MAX_DEPTH);
-    struct str text = unquoted(value), key, member;
+    struct str text = json_unquoted(value), key, member;
     if (str_starts(text, "$") && !str_starts(text, "$$") && choice_find(placeholder_name, text) < 0) {
         struct buf known = {0};
         choice_list(placeholder_name, &known);
@@ -76,10 +71,10 @@ static bool check_value(struct str value, int depth, struct error *error)
 bool extension_check(struct str call, struct error *error)
 {
     static const char *const fields[] = {"method", "args", "kwargs", NULL};
-    if (unquoted(call).len)
+    if (json_unquoted(call).len)
         return true;
     struct str args = json_get(call, "args"), kwargs = json_get(call, "kwargs");
-    if (!unquoted(json_get(call, "method")).len || (args.ptr && json_type_of(args) != JSON_ARRAY) ||
+    if (!json_unquoted(json_get(call, "method")).len || (args.ptr && json_type_of(args) != JSON_ARRAY) ||
         (kwargs.ptr && json_type_of(kwargs) != JSON_OBJECT))
         return FAIL(error, "it must be a method's name, or an object with method, and a list args or an object kwargs");
     return json_check_fields(call, fields, error) && check_value(args, 0, error) && check_value(kwargs, 0, error);
@@ -112,7 +107,7 @@ static bool put_placeholder(const struct sync_task *task, enum placeholder which
 /* NOLINTNEXTLINE(misc-no-recursion): check_value() has bounded the depth. */
 static void put_value(const struct sync_task *task, const char *name, struct str value, struct buf *out)
 {
-    struct str text = unquoted(value), key, member;
+    struct str text = json_unquoted(value), key, member;
     bool object = json_type_of(value) == JSON_OBJECT;
     if (str_starts(text, "$$")) {
         json_put_raw(out, name, STR("\""));

@@ -108,7 +108,7 @@ void fanout_start(struct fanout *fanout, const struct fanout_request *request)
         timer_soon(&fanout->timer);
 }
 
-size_t fanout_successes(const struct fanout *fanout)
+static size_t count_successes(const struct fanout *fanout)
 {
     size_t count = 0;
     FOR_EACH_CALL (call, fanout)
@@ -124,7 +124,7 @@ bool admin_call_was_turned_away(const struct admin_call *call)
 
 const struct admin_call *fanout_failure(const struct fanout *fanout)
 {
-    bool all_needed = fanout->request.collective || !fanout_successes(fanout);
+    bool all_needed = fanout->request.collective || !count_successes(fanout);
     FOR_EACH_CALL (call, fanout)
         if (call->problem && (all_needed || call->outcome != HTTP_PORT_CLOSED))
             return call;
@@ -166,7 +166,7 @@ void fanout_reply(const struct fanout *fanout, struct http_exchange *exchange)
         pass_on(failed, buf_str(&failed->reply.body), exchange);
     } else if (failed) {
         http_reply_error(exchange, 502, "engine_failed", "%.*s failed on %zu of %zu engines; %s: %s",
-                         STR_ARG(fanout->request.target), count - fanout_successes(fanout), count, failed->engine->url,
+                         STR_ARG(fanout->request.target), count - count_successes(fanout), count, failed->engine->url,
                          failed->problem);
     } else {
         struct buf joined = {0};

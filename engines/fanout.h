@@ -39,8 +39,6 @@ void fanout_clear(struct fanout *fanout);
 struct admin_call *fanout_add(struct fanout *fanout, struct engine *engine);
 void fanout_start(struct fanout *fanout, const struct fanout_request *request);
 
-size_t fanout_successes(const struct fanout *fanout);
-
 /* Whether the engine refused the call in a way that shows its weights to be as they were. */
 bool admin_call_was_turned_away(const struct admin_call *call);
 

@@ -19,8 +19,7 @@ size_t engines_index(struct engine *const *engines, size_t count, const char *ur
 struct engine *fleet_find(const struct fleet *fleet, struct str url)
 {
     struct engine_url parsed;
-    struct error ignored;
-    if (!engine_url_parse(url, &parsed, &ignored))
+    if (!engine_url_parse(url, &parsed, ERROR_IGNORED))
         return NULL;
     char *name = engine_url_name(&parsed);
     size_t i = engines_index(fleet->engines, fleet->engine_count, name);
@@ -69,11 +68,10 @@ static bool speaks(const struct engine *engine, enum route route)
 
 bool fleet_may_serve(const struct fleet *fleet, enum route route)
 {
-    bool discovered_may = fleet->discovery && fleet->options.discovery->routes >> route & 1;
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        if ((!fleet->engines[i]->capabilities.kind && !fleet->engines[i]->worker) || speaks(fleet->engines[i], route))
+    FOR_EACH_ENGINE (engine, fleet)
+        if ((!engine->capabilities.kind && !engine->worker) || speaks(engine, route))
             return true;
-    return fleet->discovery ? discovered_may : !fleet->engine_count;
+    return fleet->discovery ? fleet->options.discovery->routes >> route & 1 : !fleet->engine_count;
 }
 
 void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
@@ -101,9 +99,9 @@ void fleet_survey(struct fleet *fleet)
     for (int route = 0; route < LANE_COUNT; route++) {
         struct route_support support = {0};
         bool first = true;
-        for (size_t i = 0; i < fleet->engine_count; i++) {
-            const struct capabilities *capabilities = &fleet->engines[i]->capabilities;
-            if (!speaks(fleet->engines[i], (enum route)route))
+        FOR_EACH_ENGINE (engine, fleet) {
+            const struct capabilities *capabilities = &engine->capabilities;
+            if (!speaks(engine, (enum route)route))
                 continue;
             support.kind =
                 first || engine_kinds_generate_alike(support.kind, capabilities->kind) ? capabilities->kind : NULL;

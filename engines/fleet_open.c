@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "engines/fleet_state.h"
+#include "engines/prober.h"
 #include "engines/roster.h"
 #include "net/files.h"
 
@@ -127,8 +128,10 @@ static void release(struct fleet *fleet)
     worker_free(fleet->disk);
     if (fleet->discovery)
         fleet->options.discovery->stop(fleet);
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        engine_free(fleet->engines[i]);
+    FOR_EACH_ENGINE (engine, fleet) {
+        prober_stop(engine);
+        engine_free(engine);
+    }
     VEC_FOR_EACH (engine, &fleet->departed)
         engine_free(*engine);
     VEC_FREE(&fleet->departed);

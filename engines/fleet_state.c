@@ -58,8 +58,8 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     json_open_array(out, "engines");
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        describe_engine(fleet->engines[i], out);
+    FOR_EACH_ENGINE (engine, fleet)
+        describe_engine(engine, out);
     VEC_FOR_EACH (departed, &fleet->departed)
         if ((*departed)->weights->in_doubt && (*departed)->source != ENGINE_DISCOVERED)
             describe_engine(*departed, out);

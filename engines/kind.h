@@ -17,6 +17,8 @@
     X(vllm)             \
     X(generic)
 
+#define DESCRIBE_TIMEOUTS \
+    6                    /* A description may take so many probes' time, as an engine may list its packages for it. */
 #define CALL_ID_BYTES 33 /* Ids are fixed in width, because an engine may abort by prefix. */
 
 /* How a kind takes new weights. Any member may be NULL. */

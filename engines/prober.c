@@ -15,16 +15,10 @@
 #define PROMPT_CLOSE_NS (5 * MILLISECOND)
 #define PROMPT_CLOSES_HEEDED 8
 #define UNWATCHED_NS SECOND /* This is well before an idle connection, whose end would show a restart, is closed. */
-#define DESCRIBE_TIMEOUTS 6 /* vLLM's /server_info is slow the first time, when it lists the installed packages. */
 
 /* These two bits of `missing_routes` are for a description in which a route failed. */
 #define DESCRIBING_AGAIN (1U << 30)
 #define PARTLY_DESCRIBED (1U << 31)
-
-static const struct fleet_options *options_of(const struct engine *engine)
-{
-    return &engine->fleet->options;
-}
 
 static bool has_version_to_lose(const struct engine *engine)
 {
@@ -123,7 +117,7 @@ static void poll_engine(struct engine *engine)
     for (uint32_t i = 0; i < engine->rank_count; i++)
         engine->ranks[i]->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
     sequence_run(&engine->prober.sequence, engine->capabilities.kind->poll, NULL, &engine->prober.missing_routes,
-                 options_of(engine)->probe_timeout_ns, end_probe, engine);
+                 engine->fleet->options.probe_timeout_ns, end_probe, engine);
 }
 
 static void on_identified(void *arg, enum sequence_outcome outcome, const char *problem);
@@ -158,7 +152,7 @@ static void on_identified(void *arg, enum sequence_outcome outcome, const char *
     if (!engine->found.kind)
         engine->found.kind = &kind_generic;
     sequence_run(&engine->prober.sequence, engine->found.kind->describe, NULL, NULL,
-                 DESCRIBE_TIMEOUTS * options_of(engine)->probe_timeout_ns, on_described, engine);
+                 DESCRIBE_TIMEOUTS * engine->fleet->options.probe_timeout_ns, on_described, engine);
 }
 
 static void probe(struct engine *engine, uint64_t for_deadline_ns)
@@ -172,13 +166,13 @@ static void probe(struct engine *engine, uint64_t for_deadline_ns)
     }
     prober->missing_routes &= ~DESCRIBING_AGAIN;
     engine->found = (struct capabilities){.kind = engine->given.kind, .ranks = 1};
-    sequence_run(&prober->sequence, identify_steps, NULL, NULL, options_of(engine)->probe_timeout_ns, on_identified,
+    sequence_run(&prober->sequence, identify_steps, NULL, NULL, engine->fleet->options.probe_timeout_ns, on_identified,
                  engine);
 }
 
 static void evict_if_silent(struct engine *engine, uint64_t now)
 {
-    uint64_t timeout_ns = options_of(engine)->engine_timeout_ns;
+    uint64_t timeout_ns = engine->fleet->options.engine_timeout_ns;
     if (engine->health != HEALTH_DEAD || engine->prober.evicted || !timeout_ns || now < engine->heard_ns + timeout_ns)
         return;
     engine->prober.evicted = true;
@@ -195,7 +189,7 @@ static void on_deadline(void *arg)
         fleet_drop(engine);
         return;
     }
-    uint64_t now = clock_now(), interval = options_of(engine)->poll_interval_ns;
+    uint64_t now = clock_now(), interval = engine->fleet->options.poll_interval_ns;
     uint64_t passed = (now - prober->due_ns) / interval, deadline = prober->due_ns + passed * interval;
     prober->due_ns = deadline + interval;
     if (!prober->staggered) /* Otherwise a large fleet's polls would all fall into one turn of the loop. */
@@ -212,8 +206,7 @@ static void on_deadline(void *arg)
 void prober_suspect(struct engine *engine)
 {
     weights_on_lost_contact(engine);
-    if (engine->suspect || engine->health == HEALTH_DEAD || engine->health == HEALTH_DETECTING ||
-        !engine->prober.timer.due_ns)
+    if (engine->suspect || !engine_is_there(engine) || !engine->prober.timer.due_ns)
         return;
     engine->suspect = true;
     engine_publish(engine);

@@ -12,11 +12,10 @@ static void decode_option(struct str value, char **owned)
 
 void engine_configure(struct engine *engine, struct str entry)
 {
-    struct error checked_already;
     free(engine->entry);
     engine->entry = str_dup(entry);
     const struct engine_kind *listed_kind = engine->given.kind;
-    engine_url_parse(str_from(engine->entry), &engine->given, &checked_already);
+    engine_url_parse(str_from(engine->entry), &engine->given, ERROR_IGNORED);
     if (engine->worker)
         engine->given.kind = listed_kind;
     decode_option(engine->given.model, &engine->model);
@@ -24,7 +23,7 @@ void engine_configure(struct engine *engine, struct str entry)
     engine->prober.described = false;
 }
 
-static struct engine *engine_new(struct fleet *fleet, struct str entry)
+struct engine *engine_new(struct fleet *fleet, struct str entry)
 {
     struct engine *engine = mem_zalloc(sizeof *engine);
     *engine = (struct engine){.fleet = fleet, .capabilities.ranks = 1, .weights = engine_weights_new()};
@@ -32,14 +31,11 @@ static struct engine *engine_new(struct fleet *fleet, struct str entry)
     engine->url = engine_url_name(&engine->given);
     engine->origin = http_origin_new(fleet->base, &engine->given.http);
     engine->health_since_ns = engine->heard_ns = clock_now();
-    engine_add_rank(engine);
-    prober_start(engine);
     return engine;
 }
 
 void engine_free(struct engine *engine)
 {
-    prober_stop(engine);
     admin_calls_drop(engine);
     http_origin_free(engine->origin);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
@@ -56,10 +52,15 @@ void engine_free(struct engine *engine)
     free(engine);
 }
 
-static void enlist(struct fleet *fleet, struct engine *engine)
+static struct engine *enlist(struct engine *engine)
 {
+    struct fleet *fleet = engine->fleet;
+    if (!engine->rank_count)
+        engine_add_rank(engine);
+    prober_start(engine);
     fleet->engines = mem_resize(fleet->engines, (fleet->engine_count + 1) * sizeof(struct engine *));
     fleet->engines[fleet->engine_count++] = engine;
+    return engine;
 }
 
 /* The same URL may come back many times in a long run. */
@@ -72,28 +73,24 @@ static struct engine *revive(struct fleet *fleet, const char *url)
     VEC_REMOVE(&fleet->departed, i);
     engine->heard_ns = clock_now();
     prober_start_over(engine, false); /* Nobody has been watching it. */
-    prober_start(engine);
-    return engine;
+    return enlist(engine);
 }
 
 struct engine *fleet_add(struct fleet *fleet, struct str entry)
 {
     struct engine_url parsed;
-    struct error checked_already;
-    engine_url_parse(entry, &parsed, &checked_already);
+    engine_url_parse(entry, &parsed, ERROR_IGNORED);
     char *url = engine_url_name(&parsed);
     size_t i = engines_index(fleet->engines, fleet->engine_count, url);
     struct engine *engine = i < fleet->engine_count ? fleet->engines[i] : revive(fleet, url);
     free(url);
     if (!engine) {
-        engine = engine_new(fleet, entry);
+        engine = enlist(engine_new(fleet, entry));
         engine->source = ENGINE_ADDED;
     } else if (parsed.http.query.len && !engine->weights->updating) {
         prober_interrupt(engine);
         engine_configure(engine, entry);
     }
-    if (i == fleet->engine_count)
-        enlist(fleet, engine);
     engine->draining = engine->retired = false;
     weights_on_admitted(engine);
     engine_publish(engine);
@@ -103,5 +100,5 @@ struct engine *fleet_add(struct fleet *fleet, struct str entry)
 void fleet_add_configured(struct fleet *fleet)
 {
     for (struct str rest = str_from(fleet->options.urls), entry; engine_urls_next(&rest, &entry);)
-        enlist(fleet, engine_new(fleet, entry));
+        enlist(engine_new(fleet, entry));
 }

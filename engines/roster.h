@@ -9,7 +9,11 @@ struct engine *fleet_add(struct fleet *fleet, struct str entry);
 /* Takes new options for the same URL. They are in force from the next probe. */
 void engine_configure(struct engine *engine, struct str entry);
 
-/* Engines are freed only with their fleet, since their replicas live as long as the scheduler. */
+/* The engine is not in the fleet: it has no replica, and is not probed. */
+struct engine *engine_new(struct fleet *fleet, struct str entry);
+
+/* It must not be probed. One that has replicas is freed only with its fleet, since they live as long as the scheduler.
+ */
 void engine_free(struct engine *engine);
 
 /* Adds the engines of TAILGATE_ENGINES. They are not judged, since the state file has yet to be read. */

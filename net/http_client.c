@@ -288,8 +288,7 @@ struct http_origin *http_origin_new(struct event_base *base, const struct http_u
     buf_add_text(&origin->host_line, " HTTP/1.1\r\nHost: ");
     endpoint_format(&url->endpoint, &origin->host_line);
     buf_add_text(&origin->host_line, "\r\n");
-    struct error not_literal;
-    origin->has_name = !endpoint_resolve(&url->endpoint, true, &origin->addresses, &not_literal);
+    origin->has_name = !endpoint_resolve(&url->endpoint, true, &origin->addresses, ERROR_IGNORED);
     return origin;
 }
 

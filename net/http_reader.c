@@ -93,9 +93,8 @@ static int make_target_relative(struct http_reader *reader)
     if (!url_split_target(http_target(request), &url))
         return 0;
     struct endpoint endpoint;
-    struct error ignored;
     if (!(str_is_nocase(url.scheme, "http") || str_is_nocase(url.scheme, "https")) || url.userinfo.ptr ||
-        !endpoint_parse(url.authority, 0, &endpoint, &ignored))
+        !endpoint_parse(url.authority, 0, &endpoint, ERROR_IGNORED))
         return refuse(reader, 400, "an absolute target must be an http or https URL with a host, and no user");
     struct buf head = {0};
     if (!url.path.len)

@@ -18,9 +18,8 @@ struct usage usage = {.most_bulk_sockets = SIZE_MAX, .most_clients = SIZE_MAX};
 static void lower_to_file(const char *path, uint64_t *bytes)
 {
     struct buf text = {0};
-    struct error unreadable;
     uint64_t limit;
-    if (read_file(path, &text, &unreadable) && str_to_u64(str_trim(buf_str(&text)), &limit))
+    if (read_file(path, &text, ERROR_IGNORED) && str_to_u64(str_trim(buf_str(&text)), &limit))
         *bytes = MIN(*bytes, limit);
     buf_free(&text);
 }
@@ -30,8 +29,7 @@ static uint64_t memory_available(void)
 {
     uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     struct buf groups = {0};
-    struct error unreadable;
-    read_file("/proc/self/cgroup", &groups, &unreadable);
+    read_file("/proc/self/cgroup", &groups, ERROR_IGNORED);
     for (struct str rest = buf_str(&groups), line, id, controllers; str_next(&rest, '\n', &line);) {
         if (!str_next(&line, ':', &id) || !str_next(&line, ':', &controllers) ||
             (controllers.len && !str_is(controllers, "memory")))

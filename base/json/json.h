@@ -54,6 +54,12 @@ static inline bool json_is_true(struct str value)
     return str_is(value, "true");
 }
 
+/* Returns what lies between a string's quotes, still escaped. */
+static inline struct str json_unquoted(struct str value)
+{
+    return json_type_of(value) == JSON_STRING ? str_slice(value, 1, value.len - 1) : STR_NONE;
+}
+
 bool json_string_is(struct str value, const char *text);
 
 /* Whether an element of `array` is the string whose characters are `text`, or the number that `text` spells. */

@@ -1,6 +1,5 @@
-/* Turns an engine's hindrances and missing capabilities into findings. */
-#include "cli/doctor/capabilities.h"
-
+/* Reports what an engine's release and flags rule out, by the rules that the daemon's syncs and cuts go by. */
+#include "cli/doctor/checks.h"
 #include "engines/hindrances.h"
 #include "engines/stamp.h"
 

@@ -1,9 +1,6 @@
 /* `tailgate doctor` runs each check in turn. No check changes anything, on an engine or on disk. */
 #include "cli/commands.h"
-#include "cli/doctor/dynamo.h"
-#include "cli/doctor/engines.h"
-#include "cli/doctor/host.h"
-#include "cli/doctor/redis.h"
+#include "cli/doctor/checks.h"
 
 #include <signal.h>
 #include <stdio.h>

@@ -1,6 +1,5 @@
 /* Asks Dynamo's discovery, its frontend, and each worker that the daemon would call. */
-#include "cli/doctor/dynamo.h"
-
+#include "cli/doctor/checks.h"
 #include "cli/doctor/survey.h"
 #include "engines/dynamo/frontend.h"
 #include "engines/dynamo/worker_list.h"
@@ -61,15 +60,14 @@ static void review_worker(struct findings *findings, const struct listed_worker 
 
 static void check_workers(struct visit *visit, struct findings *findings, const struct worker_list *list)
 {
-    findings->engine_count = list->count;
-    for (size_t first = 0; first < list->count; first += ENGINES_AT_ONCE) {
+    findings->engine_count = list->workers.count;
+    for (size_t first = 0; first < list->workers.count; first += ENGINES_AT_ONCE) {
         struct admin_call questions[ENGINES_AT_ONCE] = {0};
-        const struct listed_worker *workers = list->workers + first;
-        size_t count = MIN(ENGINES_AT_ONCE, list->count - first);
+        const struct listed_worker *workers = list->workers.items + first;
+        size_t count = MIN(ENGINES_AT_ONCE, list->workers.count - first);
         for (size_t i = 0; i < count; i++) {
             struct http_url url;
-            struct error checked_already;
-            if (!workers[i].problem && http_url_parse(str_from(workers[i].url), &url, &checked_already))
+            if (!workers[i].problem && http_url_parse(str_from(workers[i].url), &url, ERROR_IGNORED))
                 ask(visit, &questions[i], &url,
                     workers[i].kind == &kind_dynamo ? "/engine/liveness_probe" : "/is_paused",
                     visit->fleet.options.probe_timeout_ns);
@@ -114,7 +112,7 @@ struct fleet_nccl doctor_check_dynamo(struct findings *findings, const struct fl
                      "discovery fails: %s", listing.problem);
     else if (!worker_list_read(buf_str(&listing.reply.body), &url, options->allowed_hosts, &list, &error))
         findings_add(findings, FINDING_FAIL, NULL, "discovery fails: %s", error.text);
-    else if (!list.count)
+    else if (!list.workers.count)
         findings_add(findings, FINDING_FAIL, "start vLLM workers with --enable-rl", "discovery lists no workers");
     review_frontend(findings, &metrics, list.model);
     check_workers(&visit, findings, &list);

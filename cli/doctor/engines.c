@@ -1,7 +1,5 @@
 /* Reads each engine's pages, and names the flag that would add what is missing. */
-#include "cli/doctor/engines.h"
-
-#include "cli/doctor/capabilities.h"
+#include "cli/doctor/checks.h"
 #include "cli/doctor/survey.h"
 #include "engines/llama/llama.h"
 #include "engines/stamp.h"
@@ -32,12 +30,6 @@ static void compare(struct alike *alike, struct str value)
         alike->other = value;
 }
 
-/* A string's text without its quotes, still escaped. */
-static struct str inside(struct str value)
-{
-    return json_type_of(value) == JSON_STRING ? str_slice(value, 1, value.len - 1) : STR("");
-}
-
 static struct str first_model(const struct survey *survey)
 {
     return json_first(json_get(survey_page(survey, "/v1/models")->json, "data"));
@@ -46,18 +38,16 @@ static struct str first_model(const struct survey *survey)
 static void introduce(struct review *review, const struct survey *survey, const char *kind, struct str release,
                       struct str model)
 {
-    const struct engine *engine = &survey->engine;
+    const struct engine *engine = survey->engine;
     uint32_t slots = engine->given.slots ? engine->given.slots : engine->found.slots;
     struct buf text = {0};
-    buf_printf(&text, "%s%s%.*s", kind, inside(release).len ? " " : "", STR_ARG(inside(release)));
-    if (inside(json_get(model, "id")).len)
+    buf_printf(&text, "%s%s%.*s", kind, json_unquoted(release).len ? " " : "", STR_ARG(json_unquoted(release)));
+    if (json_unquoted(json_get(model, "id")).len)
         buf_printf(&text, ", serving %.*s", STR_ARG(json_get(model, "id")));
     if (slots)
         buf_printf(&text, ", %u slots", slots);
-    char *spelled = str_dup(inside(release));
-    if (engine->found.kind->releases && !release_is_known(engine->found.kind, spelled))
+    if (engine->found.kind->releases && !release_is_known(engine->found.kind, engine->found.release))
         buf_add_text(&text, "; its release is unknown to tailgate, which cuts and syncs it in the careful way");
-    free(spelled);
     findings_add(review->findings, FINDING_OK, NULL, "%s", buf_text(&text));
     buf_free(&text);
     compare(&review->models, json_get(model, "id"));
@@ -98,7 +88,7 @@ static void note_nccl(struct fleet_nccl *nccl, struct str packages)
 static void review_vllm(struct review *review, const struct survey *survey)
 {
     struct findings *findings = review->findings;
-    const struct engine *engine = &survey->engine;
+    const struct engine *engine = survey->engine;
     struct str info = survey_page(survey, "/server_info")->json;
     introduce(review, survey, "vLLM", json_get(survey_page(survey, "/version")->json, "version"), first_model(survey));
     compare(&review->weights, label_in(engine, survey_page(survey, "/weight_info")->json));
@@ -130,7 +120,7 @@ static void review_vllm(struct review *review, const struct survey *survey)
 static void review_sglang(struct review *review, const struct survey *survey)
 {
     struct findings *findings = review->findings;
-    const struct engine *engine = &survey->engine;
+    const struct engine *engine = survey->engine;
     struct str info = survey_page(survey, "/server_info")->json;
     introduce(review, survey, "SGLang", json_get(info, "version"), first_model(survey));
     compare(&review->weights,
@@ -155,9 +145,9 @@ static void review_llama(struct review *review, const struct survey *survey)
 {
     struct findings *findings = review->findings;
     struct str props = survey_page(survey, "/props")->json, word = STR_NONE;
-    bool router = survey->engine.found.router;
+    bool router = survey->engine->found.router;
     struct str model =
-        router ? llama_served_model(&survey->engine, survey_page(survey, "/models")->json) : first_model(survey);
+        router ? llama_served_model(survey->engine, survey_page(survey, "/models")->json) : first_model(survey);
     if (router && !model.ptr) {
         findings_add(findings, FINDING_FAIL, "add ?model=NAME to its URL, with a name that its /models lists",
                      "it is not clear which of the router's models to serve");
@@ -176,7 +166,7 @@ static void review_llama(struct review *review, const struct survey *survey)
 
 static void review_generic(struct review *review, const struct survey *survey)
 {
-    if (!survey->engine.given.kind && !first_model(survey).ptr) {
+    if (!survey->engine->given.kind && !first_model(survey).ptr) {
         findings_add(review->findings, FINDING_FAIL,
                      "check the port or, if this is the engine, add ?kind=generic to its URL",
                      "something answers, but it lists no model and is no engine that tailgate knows");
@@ -185,7 +175,7 @@ static void review_generic(struct review *review, const struct survey *survey)
     introduce(review, survey, "a generic server", STR_NONE, first_model(survey));
     findings_add(review->findings, FINDING_WARN, "if it is vllm, sglang or llama, add ?kind= and that to its URL",
                  "tailgate can only pass it whole requests, and cannot sync its weights");
-    if (!survey->engine.given.slots)
+    if (!survey->engine->given.slots)
         findings_add(review->findings, FINDING_WARN, SET_SLOTS, "its slots are unknown");
 }
 
@@ -210,8 +200,8 @@ static bool review_contact(struct findings *findings, const struct survey *surve
     bool keyed = models == 401 || survey_page(survey, "/props")->status == 401;
     if (keyed)
         findings_add(findings, FINDING_FAIL, "set TAILGATE_ENGINE_TOKEN to the engine's --api-key", "%s",
-                     survey->engine.fleet->options.engine_token ? "it refuses TAILGATE_ENGINE_TOKEN"
-                                                                : "it wants an API key");
+                     survey->engine->fleet->options.engine_token ? "it refuses TAILGATE_ENGINE_TOKEN"
+                                                                 : "it wants an API key");
     else if (survey->problem)
         findings_add(findings, survey->is_unusable ? FINDING_FAIL : FINDING_WARN, fix_for(survey->outcome),
                      "no answer to %s: %s", survey->silent_target, survey->problem);
@@ -234,12 +224,12 @@ static void review_engine(struct review *review, const struct survey *survey)
                    {&kind_llama, review_llama},
                    {&kind_generic, review_generic}};
     for (size_t i = 0; i < COUNT_OF(reviews); i++) {
-        if (reviews[i].kind == survey->engine.found.kind) {
+        if (reviews[i].kind == survey->engine->found.kind) {
             reviews[i].review(review, survey);
             return;
         }
     }
-    introduce(review, survey, survey->engine.found.kind->name, STR_NONE, first_model(survey));
+    introduce(review, survey, survey->engine->found.kind->name, STR_NONE, first_model(survey));
 }
 
 struct fleet_nccl doctor_check_engines(struct findings *findings, const struct fleet_options *options)
@@ -249,7 +239,7 @@ struct fleet_nccl doctor_check_engines(struct findings *findings, const struct f
     visit_init(&visit, options);
     struct survey *surveys = surveys_run(&visit, options->urls, &findings->engine_count);
     for (size_t i = 0; i < findings->engine_count; i++) {
-        findings->engine = surveys[i].engine.url;
+        findings->engine = surveys[i].engine->url;
         if (review_contact(findings, &surveys[i]))
             review_engine(&review, &surveys[i]);
     }

@@ -32,11 +32,3 @@ void findings_add(struct findings *findings, enum finding_level level, const cha
 
 /* Prints what has been added since the last section. */
 void findings_print_section(struct findings *findings, const char *title);
-
-/* What the engines say of NCCL, for the check of this host's. */
-struct fleet_nccl {
-    bool wanted; /* Some engine is of a kind that can receive a broadcast. */
-
-    /* The first release that an engine showed, and one that differs from it. Each is 0, or as from ncclGetVersion. */
-    int release, other;
-};

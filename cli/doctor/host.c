@@ -1,7 +1,6 @@
 /* Checks the state folder, the limits and NCCL, without writing anything. */
-#include "cli/doctor/host.h"
-
 #include "base/json/json.h"
+#include "cli/doctor/checks.h"
 #include "engines/fleet_state.h"
 #include "net/files.h"
 #include "sync/sender/tailgate_sender.h"
@@ -94,9 +93,8 @@ void doctor_check_limits(struct findings *findings)
                  "%llu descriptors, which is about %llu requests at once", descriptors, descriptors / 2);
 
     struct buf text = {0};
-    struct error unused;
     uint64_t backlog = 0;
-    if (read_file("/proc/sys/net/core/somaxconn", &text, &unused) && text.len &&
+    if (read_file("/proc/sys/net/core/somaxconn", &text, ERROR_IGNORED) && text.len &&
         str_to_u64(str_slice(buf_str(&text), 0, text.len - 1), &backlog) && backlog < WANTED_BACKLOG)
         findings_add(findings, FINDING_WARN, "sysctl net.core.somaxconn=65535",
                      "only %llu connections can wait to be accepted, so a wave's burst will be slow to arrive",

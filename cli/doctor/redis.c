@@ -1,8 +1,7 @@
 /* Opens the run's traces as a reader would, and then reads the server's INFO. */
-#include "cli/doctor/redis.h"
-
-#include "trace/store/reader.h"
 #include "trace/store/redis.h"
+#include "cli/doctor/checks.h"
+#include "trace/store/reader.h"
 
 #include <stdlib.h>
 

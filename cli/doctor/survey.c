@@ -1,7 +1,7 @@
 /* Takes each engine through the stages of a survey. The sequences are read-only, so no call changes an engine. */
 #include "cli/doctor/survey.h"
 
-#define DESCRIBE_TIMEOUTS 6 /* An engine may list its installed packages the first time that it is described. */
+#include "engines/roster.h"
 
 void visit_init(struct visit *visit, const struct fleet_options *options)
 {
@@ -38,14 +38,10 @@ const struct page *survey_page(const struct survey *survey, const char *path)
 
 static bool is_vital(struct str path)
 {
-    static const char *const vital[] = {"/v1/models", "/health", "/ready"};
-    for (size_t i = 0; i < COUNT_OF(vital); i++)
-        if (str_is(path, vital[i]))
-            return true;
     for (int i = 0; engine_kind_name(i); i++)
         if (str_is(path, engine_kind_at(i)->sign_route))
             return true;
-    return false;
+    return str_is(path, "/v1/models") || str_is(path, "/health") || str_is(path, "/ready");
 }
 
 static uint64_t timeout_of(const struct survey *survey)
@@ -73,15 +69,15 @@ static void keep_page(void *arg, const struct admin_call *call)
     }
 }
 
-/* Nobody reads the load that a poll finds, so all ranks share one place for it. */
+/* Nobody reads the load that a poll finds, so all ranks share one place for it, which the engine does not own. */
 static void adopt_capabilities(struct survey *survey)
 {
-    struct engine *engine = &survey->engine;
+    struct engine *engine = survey->engine;
     engine->capabilities = engine->found;
     capabilities_settle(&engine->capabilities);
     engine->ranks = mem_zalloc(engine->capabilities.ranks * sizeof(struct rank_state *));
-    while (engine->rank_count < engine->capabilities.ranks)
-        engine->ranks[engine->rank_count++] = &survey->rank;
+    for (uint32_t i = 0; i < engine->capabilities.ranks; i++)
+        engine->ranks[i] = &survey->rank;
 }
 
 static void next_stage(void *arg, enum sequence_outcome outcome, const char *problem)
@@ -89,7 +85,7 @@ static void next_stage(void *arg, enum sequence_outcome outcome, const char *pro
     (void)outcome, (void)problem; /* keep_page() has noted what went wrong. */
     static const struct sync_task no_sync;
     struct survey *survey = arg;
-    struct capabilities *found = &survey->engine.found;
+    struct capabilities *found = &survey->engine->found;
     found->kind = found->kind ? found->kind : &kind_generic;
     bool can_be_checked = found->kind->releases && !survey->problem; /* The checks of other kinds need a checkpoint. */
     if (survey->is_unusable || survey->stage == (can_be_checked ? SURVEY_CHECK : SURVEY_POLL)) {
@@ -108,16 +104,8 @@ static void next_stage(void *arg, enum sequence_outcome outcome, const char *pro
 
 static void begin(struct survey *survey, struct visit *visit, struct str entry)
 {
-    struct engine *engine = &survey->engine;
-    struct error checked_already;
-    struct buf model = {0};
-    *survey = (struct survey){.visit = visit, .engine = {.fleet = &visit->fleet, .weights = &survey->weights}};
-    engine_url_parse(entry, &engine->given, &checked_already);
-    url_decode(engine->given.model, true, &model);
-    mem_replace(&engine->model, engine->given.model.ptr ? buf_text(&model) : NULL);
-    buf_free(&model);
-    engine->url = engine_url_name(&engine->given);
-    engine->origin = http_origin_new(visit->fleet.base, &engine->given.http);
+    struct engine *engine = engine_new(&visit->fleet, entry);
+    *survey = (struct survey){.visit = visit, .engine = engine};
     engine->found = (struct capabilities){.kind = engine->given.kind, .ranks = 1};
     visit->unfinished++;
     sequence_init(&survey->sequence, engine);
@@ -137,8 +125,10 @@ struct survey *surveys_run(struct visit *visit, const char *urls, size_t *count)
         for (size_t i = first; i < end; i++)
             begin(&surveys[i], visit, entries.items[i]);
         visit_run(visit);
-        for (size_t i = first; i < end; i++)
-            http_origin_free(surveys[i].engine.origin);
+        for (size_t i = first; i < end; i++) {
+            http_origin_free(surveys[i].engine->origin);
+            surveys[i].engine->origin = NULL;
+        }
     }
     VEC_FREE(&entries);
     return surveys;
@@ -147,17 +137,14 @@ struct survey *surveys_run(struct visit *visit, const char *urls, size_t *count)
 void surveys_free(struct survey *surveys, size_t count)
 {
     for (struct survey *survey = surveys; survey < surveys + count; survey++) {
-        struct engine *engine = &survey->engine;
         VEC_FOR_EACH (page, &survey->pages) {
             free(page->path);
             buf_free(&page->body);
         }
         VEC_FREE(&survey->pages);
-        buf_free(&engine->models);
-        void *owned[] = {survey->silent_target, survey->problem, engine->url,
-                         engine->model,         engine->build,   (void *)engine->ranks};
-        for (size_t i = 0; i < COUNT_OF(owned); i++)
-            free(owned[i]);
+        engine_free(survey->engine);
+        free(survey->silent_target);
+        free(survey->problem);
     }
     free(surveys);
 }

@@ -27,7 +27,7 @@ struct page {
 };
 
 struct survey {
-    struct engine engine; /* It is in no fleet, and holds only what the steps read and write. */
+    struct engine *engine; /* It is in no fleet. */
     VEC(struct page) pages;
 
     /* These tell of a call that got no answer. `problem` is NULL if there was none. */
@@ -38,7 +38,6 @@ struct survey {
     struct visit *visit;
     struct call_sequence sequence;
     enum { SURVEY_IDENTIFY, SURVEY_DESCRIBE, SURVEY_POLL, SURVEY_CHECK } stage;
-    struct weights weights;
     struct rank_state rank;
 };
 

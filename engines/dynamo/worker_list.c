@@ -38,8 +38,7 @@ bool dynamo_options_check(const struct dynamo_options *options, const char *engi
 struct http_url dynamo_frontend_url(const struct dynamo_options *options)
 {
     struct engine_url url;
-    struct error checked_already;
-    dynamo_url_parse(options->frontend ? options->frontend : options->url, &url, &checked_already);
+    dynamo_url_parse(options->frontend ? options->frontend : options->url, &url, ERROR_IGNORED);
     url.http.endpoint.port -= !options->frontend;
     return url.http;
 }

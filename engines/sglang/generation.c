@@ -1,6 +1,7 @@
 /* Generation calls to SGLang, which takes a call's id and its rank in the body. */
 #include "engines/generation.h"
 
+#include "base/json/write.h"
 #include "protocol/rewrite.h"
 
 #include <stdlib.h>
@@ -10,12 +11,8 @@ static void address(struct generation_call *call, struct splice *body, struct bu
 {
     (void)headers;
     call->own_id = call->is_single && !(call->is_first && json_given(body_get(call->body, BODY_RID)));
-    if (call->own_id) {
-        struct buf *out = rewrite_field(call->body, BODY_RID, body);
-        buf_add_char(out, '"');
-        buf_add_text(out, call->id);
-        buf_add_char(out, '"');
-    }
+    if (call->own_id)
+        json_quote(rewrite_field(call->body, BODY_RID, body), str_from(call->id));
     if (call->engine->capabilities.ranks > 1)
         buf_add_u64(rewrite_field(call->body, BODY_RANK, body), call->rank);
 }
