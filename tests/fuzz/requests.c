@@ -11,7 +11,7 @@ static void render(const struct sync_request *order)
     for (int call = 0; call < COLLECTIVE_CALLS; call++) {
         struct buf json = {0};
         json_open_object(&json, NULL);
-        extension_put_arguments(&task, (enum collective_call)call, &json);
+        extension_put_arguments(&(struct step_context){.step = STEPS({.tag = call}), .task = &task}, &json);
         json_close_object(&json);
         assert(json_parse(buf_str(&json), NULL).ptr);
         buf_free(&json);
