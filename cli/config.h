@@ -19,22 +19,22 @@ enum command_bit {
     FOR_PUSH = 1 << 5,
     FOR_DOCTOR = 1 << 6,
     FOR_REPLAY = 1 << 7,
-    FOR_PLUGIN = 1 << 8, /* no command: the vLLM plugin reads these */
+    FOR_PLUGIN = 1 << 8, /* This is no command: the vLLM plugin reads these. */
 };
 
 struct config {
-    const char *operand; /* the one argument that is no flag, of a command that takes one */
+    const char *operand; /* Some commands take this one argument that is no flag. */
     int log_level, log_format;
     struct store_options store;
     struct daemon_options serve;
     struct limits limits;
-    int allow_no_token, exit_with_parent; /* enum toggle */
+    int allow_no_token, exit_with_parent; /* Each is an enum toggle. */
     struct sim_engine_options engine;
-    const char *url; /* NULL unless it was given */
+    const char *url; /* It is NULL unless it was given. */
     uint64_t refresh_ns;
     struct push_config push;
     struct replay_config replay;
-    const char *for_plugin; /* never read */
+    const char *for_plugin; /* The plugin's settings are checked into this, which nothing reads. */
 
     struct {
         struct dump_query query;
@@ -45,7 +45,7 @@ struct config {
         struct simulation_options options;
         struct trainer trainer;
         hardware_vec fleet;
-        unsigned rows; /* a bit for each row of the table */
+        unsigned rows; /* It has a bit for each row of the table. */
         uint32_t max_tokens, orders;
         int as_json;
         const char *report;
@@ -56,5 +56,5 @@ extern const struct settings config_settings;
 
 #define DEFAULT_URL "http://127.0.0.1:8470"
 
-/* For the commands that use the state folder: fills in its default, if it was not given. */
+/* Fills in the default of the state folder, if it was not given, for a command that uses the folder. */
 bool config_find_state_dir(struct config *config, struct error *error);

@@ -69,13 +69,6 @@ static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t mo
     daemon_poke(daemon);
 }
 
-static void continue_stopping(struct daemon *daemon)
-{
-    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->submitting && !daemon->syncs.sync &&
-        !daemon->syncs.catch_up && !trainer_is_calling(&daemon->trainer))
-        begin_flushing(daemon, 0, FLUSH_NS);
-}
-
 static void pump(void *arg)
 {
     struct daemon *daemon = arg;
@@ -95,7 +88,9 @@ static void pump(void *arg)
         timer_at(&daemon->wake, wake_ns);
     coordinator_poke(&daemon->syncs);
     trainer_poke(&daemon->trainer);
-    continue_stopping(daemon);
+    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->submitting && !daemon->syncs.sync &&
+        !daemon->syncs.catch_up && !trainer_is_calling(&daemon->trainer))
+        begin_flushing(daemon, 0, FLUSH_NS);
 }
 
 static void stop_waiting(struct daemon *daemon)

@@ -3,5 +3,5 @@
 
 #include "dispatch/state.h"
 
-/* Serves until SIGTERM or SIGINT, and drains. False if it could not start. */
+/* Serves until SIGTERM or SIGINT, and drains. Returns false if it could not start. */
 bool daemon_run(const struct daemon_options *options, const struct store_options *store, struct error *error);

@@ -4,8 +4,7 @@
 
 const char *trace_level_name(int level)
 {
-    static const char *const names[] = {"all", "no_steps", "off", NULL};
-    return names[level];
+    return (const char *const[]){"all", "no_steps", "off", NULL}[level];
 }
 
 static const char *replica_name(void *arg, const struct replica *replica)
@@ -28,7 +27,7 @@ void tracer_free(struct tracer *tracer)
 {
     store_close(tracer->store);
     buf_free(&tracer->record);
-    buf_free(&tracer->changed);
+    VEC_FREE(&tracer->changed);
 }
 
 static void store(struct tracer *tracer, enum record_kind kind)
@@ -100,15 +99,14 @@ void tracer_batch_changed(struct tracer *tracer, struct rank_state *rank)
     if (tracer->options.level != TRACE_ALL || rank->step_due)
         return;
     rank->step_due = true;
-    buf_add(&tracer->changed, &rank, sizeof(struct rank_state *));
+    VEC_ADD(&tracer->changed, rank);
 }
 
 void tracer_changes(struct tracer *tracer)
 {
-    struct rank_state **ranks = (struct rank_state **)tracer->changed.ptr;
-    for (size_t i = 0; i < tracer->changed.len / sizeof(struct rank_state *); i++) {
-        ranks[i]->step_due = false;
-        write_step(tracer, ranks[i], (struct step_record){0});
+    VEC_FOR_EACH (rank, &tracer->changed) {
+        (*rank)->step_due = false;
+        write_step(tracer, *rank, (struct step_record){0});
     }
-    tracer->changed.len = 0;
+    tracer->changed.count = 0;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "engines/fleet.h"
-#include "protocol/reply.h"
 #include "trace/store/store.h"
 
 enum trace_level { TRACE_ALL, TRACE_NO_STEPS, TRACE_OFF };
@@ -21,7 +20,7 @@ struct tracer {
     const struct fleet *fleet;
     struct record_context context;
     struct buf record;
-    struct buf changed; /* struct rank_state *, of the replicas whose batch has changed since their last record */
+    VEC(struct rank_state *) changed; /* The batch of each has changed since its last record. */
     double decisions_owed;
 };
 

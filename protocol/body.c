@@ -169,23 +169,19 @@ bool body_finish(struct body *body, struct str text, struct error *error)
            read_counts(body, error);
 }
 
-/* Writes the ids without spaces, and with a comma after every id, so that "1,2," begins "1,2,3," and not "1,23,". */
-static struct prompt read_ids(struct str value, struct str inside, struct buf *scratch)
-{
-    scratch->len = 0;
-    char *out = buf_reserve(scratch, inside.len + 1);
-    struct json_squeezed ids = json_squeeze(inside, out);
-    out[ids.length] = ',';
-    return (struct prompt){value, {out, ids.length + 1}, (uint32_t)MIN(ids.commas + 1, INT32_MAX), true};
-}
-
 struct prompt prompt_read(struct str value, struct buf *scratch)
 {
     struct str inside = json_elements(value);
-    if (json_type_of(inside) == JSON_NUMBER)
-        return read_ids(value, inside, scratch);
+    /* Ids are written without spaces, and with a comma after each, so that "1,2," begins "1,2,3," and not "1,23,". */
+    if (json_type_of(inside) == JSON_NUMBER) {
+        scratch->len = 0;
+        char *out = buf_reserve(scratch, inside.len + 1);
+        struct json_squeezed ids = json_squeeze(inside, out);
+        out[ids.length] = ',';
+        return (struct prompt){{out, ids.length + 1}, (uint32_t)MIN(ids.commas + 1, INT32_MAX), true};
+    }
     if (!inside.ptr)
         inside = json_type_of(value) >= JSON_STRING ? str_slice(value, 1, value.len - 1) : STR("");
-    return (struct prompt){value, inside,
-                           (uint32_t)MIN((inside.len + BYTES_PER_TOKEN - 1) / BYTES_PER_TOKEN, INT32_MAX), false};
+    return (struct prompt){inside, (uint32_t)MIN((inside.len + BYTES_PER_TOKEN - 1) / BYTES_PER_TOKEN, INT32_MAX),
+                           false};
 }

@@ -88,7 +88,6 @@ static inline bool body_is_seeded(const struct body *body)
 
 /* What the scheduler needs to know about one prompt. */
 struct prompt {
-    struct str value;     /* This is its JSON. */
     struct str canonical; /* Equal prompts have the same text here. It may borrow from `scratch`. */
     uint32_t tokens;      /* It is an estimate, unless the prompt is ids. */
     bool is_ids;

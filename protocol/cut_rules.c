@@ -13,71 +13,66 @@
 #define MAX_CHOICES 131072
 #define NAME_BYTES_SHOWN 64
 
-enum rule {
-    STATELESS,
-    REPETITION_PENALTY, /* It is off at 1. Otherwise it keeps state in a dialect that penalises only output. */
-    OFF_AT_ZERO,
-    OFF_AT_MINUS_ONE,
-    ONE_SEQUENCE_AT_ONE, /* Any other value also ties the sequences together. */
-    TIES_SEQUENCES,
+/* These keep no state; only beam search reads length_penalty. Both tables are sorted by name. */
+static const char *const stateless[] = {
+    "add_special_tokens",
+    "allowed_token_ids",
+    "cache_prompt",
+    "cache_salt",
+    "custom_labels",
+    "detokenize",
+    "extra_key",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "length_penalty",
+    "log_metrics",
+    "logit_bias",
+    "logprob_token_ids",
+    "logprobs",
+    "lora_path",
+    "min_p",
+    "output_kind",
+    "priority",
+    "repeat_penalty",
+    "return_logprob",
+    "return_prompt_token_ids",
+    "return_text_in_logprobs",
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+    "return_weight_versions",
+    "routing_key",
+    "skip_clone",
+    "spaces_between_special_tokens",
+    "stop_token_ids",
+    "stream_interval",
+    "stream_options",
+    "temperature",
+    "token_ids_logprob",
+    "top_k",
+    "top_logprobs_num",
+    "top_p",
+    "user",
 };
 
-/* Sorted by name. */
+/* A penalty on the output alone keeps state only in some dialects. What ties sequences also rules out splitting. */
+enum effect { KEEPS_STATE, PENALISES_OUTPUT, TIES_SEQUENCES };
+
 static const struct field {
     const char *name;
-    enum rule rule;
+    double off_at;
+    enum effect effect;
 } fields[] = {
-    {"add_special_tokens", STATELESS},
-    {"allowed_token_ids", STATELESS},
-    {"beam_width", ONE_SEQUENCE_AT_ONE},
-    {"best_of", ONE_SEQUENCE_AT_ONE},
-    {"cache_prompt", STATELESS},
-    {"cache_salt", STATELESS},
-    {"custom_labels", STATELESS},
-    {"detokenize", STATELESS},
-    {"extra_key", STATELESS},
-    {"frequency_penalty", OFF_AT_ZERO},
-    {"ignore_eos", STATELESS},
-    {"include_stop_str_in_output", STATELESS},
-    {"length_penalty", STATELESS}, /* Only beam search reads it. */
-    {"log_metrics", STATELESS},
-    {"logit_bias", STATELESS},
-    {"logprob_start_len", OFF_AT_MINUS_ONE},
-    {"logprob_token_ids", STATELESS},
-    {"logprobs", STATELESS},
-    {"lora_path", STATELESS},
-    {"min_p", STATELESS},
-    {"output_kind", STATELESS},
-    {"presence_penalty", OFF_AT_ZERO},
-    {"priority", STATELESS},
-    {"repeat_penalty", STATELESS},
-    {"repetition_penalty", REPETITION_PENALTY},
-    {"return_logprob", STATELESS},
-    {"return_prompt_token_ids", STATELESS},
-    {"return_text_in_logprobs", STATELESS},
-    {"return_token_ids", STATELESS},
-    {"return_tokens_as_token_ids", STATELESS},
-    {"return_weight_versions", STATELESS},
-    {"routing_key", STATELESS},
-    {"session_params", TIES_SEQUENCES},
-    {"skip_clone", STATELESS},
-    {"spaces_between_special_tokens", STATELESS},
-    {"stop_token_ids", STATELESS},
-    {"stream_interval", STATELESS},
-    {"stream_options", STATELESS},
-    {"temperature", STATELESS},
-    {"token_ids_logprob", STATELESS},
-    {"top_k", STATELESS},
-    {"top_logprobs_num", STATELESS},
-    {"top_p", STATELESS},
-    {"use_beam_search", TIES_SEQUENCES},
-    {"user", STATELESS},
+    {"beam_width", 1, TIES_SEQUENCES},       {"best_of", 1, TIES_SEQUENCES},
+    {"frequency_penalty", 0, KEEPS_STATE},   {"logprob_start_len", -1, KEEPS_STATE},
+    {"presence_penalty", 0, KEEPS_STATE},    {"repetition_penalty", 1, PENALISES_OUTPUT},
+    {"session_params", NAN, TIES_SEQUENCES}, {"use_beam_search", NAN, TIES_SEQUENCES},
 };
 
+/* An entry of either table begins with its name. */
 static int compare_name(const void *key, const void *entry)
 {
     const struct str *name = key;
-    const char *other = ((const struct field *)entry)->name;
+    const char *other = *(const char *const *)entry;
     int order = strncmp(name->ptr, other, name->len);
     return order ? order : -(other[name->len] != '\0');
 }
@@ -105,25 +100,20 @@ void cut_rules_note(struct cut_rules *cut_rules, enum route route, struct str te
     struct str value = json_at(text, span), key = json_key_at(text, span), name = str_slice(key, 1, key.len - 1);
     if (is_switched_off(value) || only_forces_tokens(name, value))
         return;
-    const struct field *field = bsearch(&name, fields, COUNT_OF(fields), sizeof *fields, compare_name);
 
     /* SGLang takes a list, with an entry for each prompt, for most members of the root. */
     if (route == ROUTE_SGLANG_GENERATE && json_type_of(value) == JSON_ARRAY && !str_starts(name, "stop"))
         cut_rules->against_splitting = span;
-    if (field && field->rule == STATELESS)
+    if (bsearch(&name, stateless, COUNT_OF(stateless), sizeof *stateless, compare_name))
         return;
-    static const double off_at[] = {[REPETITION_PENALTY] = 1,
-                                    [OFF_AT_ZERO] = 0,
-                                    [OFF_AT_MINUS_ONE] = -1,
-                                    [ONE_SEQUENCE_AT_ONE] = 1,
-                                    [TIES_SEQUENCES] = NAN};
-    if (field && json_number_or(value, NAN) == off_at[field->rule])
+    const struct field *field = bsearch(&name, fields, COUNT_OF(fields), sizeof *fields, compare_name);
+    if (field && json_number_or(value, NAN) == field->off_at)
         return;
-    if (field && field->rule == REPETITION_PENALTY)
+    if (field && field->effect == PENALISES_OUTPUT)
         cut_rules->output_penalty = span;
     else
         cut_rules->against_cutting = span;
-    if (field && field->rule >= ONE_SEQUENCE_AT_ONE)
+    if (field && field->effect == TIES_SEQUENCES)
         cut_rules->against_splitting = span;
 }
 

@@ -1,11 +1,10 @@
-/* The ways in which kinds of engine read the same generation request differently, as far as cutting and splitting care.
- */
+/* The ways in which kinds of engine read one generation request differently, as far as cutting and splitting care. */
 #pragma once
 
 #include "protocol/body.h"
 
 struct dialect {
-    uint32_t default_max_tokens[LANE_COUNT]; /* By route, for a body that omits its limit; 0 if it is not fixed. */
+    uint32_t default_max_tokens[LANE_COUNT]; /* A body that omits its limit gets this; 0 if it is not fixed. */
     enum body_field experts_start_field;     /* It names the first position whose routed experts are returned. */
     bool seeds_by_index;                     /* Choice i of a seeded request uses the seed plus i. */
     bool penalises_output;                   /* Its repetition penalty does not look at the prompt. */

@@ -4,7 +4,7 @@
 #include "base/json/json.h"
 
 #define NPY_MAGIC "\x93NUMPY\x01"
-#define NPY_PREAMBLE_BYTES 10 /* the magic, the version and the header's length */
+#define NPY_PREAMBLE_BYTES 10 /* It holds the magic, the version and the header's length. */
 #define NPY_ALIGNMENT 64
 
 struct piece {

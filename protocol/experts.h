@@ -27,7 +27,7 @@ void experts_free(struct experts *experts);
 /* Whether the JSON value holds any experts. */
 bool experts_given(struct str value);
 
-/* Adds the rows that are not kept yet. False, with nothing changed, if the form or the count of rows is not right. */
+/* Adds the rows that are not kept yet. Returns false, and changes nothing, if their form or count is wrong. */
 bool experts_keep(struct experts *experts, struct str value, struct experts_range range);
 
 /* Writes all that is kept as one JSON value, in the form that it came in. */

@@ -55,7 +55,7 @@ void joiner_free(struct joiner *j)
     buf_free(&j->latest_frame);
     text_join_free(&j->text_join);
     experts_free(&j->experts);
-    unknown_fields_free(&j->unknown);
+    VEC_FREE(&j->unknown);
     free(j->unjoined);
     splice_free(&j->splice);
     free(j);
@@ -329,6 +329,13 @@ static void keep_rest(struct joiner *j, const struct reply *message)
     j->heard = true;
 }
 
+static void keep_frame(struct joiner *j, const struct reply *frame)
+{
+    keep_ids(j, frame);
+    text_join_add(&j->text_join, reply_get(frame, REPLY_TEXT));
+    keep_rest(j, frame);
+}
+
 static struct call_size size_of_call(const struct joiner *j)
 {
     uint32_t made = j->made_tokens + j->surplus_tokens;
@@ -385,14 +392,10 @@ void joiner_frame(struct joiner *j, const struct reply *frame, struct buf *out)
 {
     struct str before = j->style.cumulative ? buf_str(&j->text_join.text) : STR("");
     edit(j, frame, MIDDLE, before.len || j->text_join.open ? before : STR_NONE, !j->text_join.open, out);
-    if (j->style.cumulative) {
-        j->latest_frame.len = 0;
-        buf_add_str(&j->latest_frame, frame->text);
-    } else {
-        keep_ids(j, frame);
-        text_join_add(&j->text_join, reply_get(frame, REPLY_TEXT));
-        keep_rest(j, frame);
-    }
+    if (j->style.cumulative)
+        keep_latest(&j->latest_frame, frame->text);
+    else
+        keep_frame(j, frame);
 }
 
 void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct str detokenised, struct buf *out)
@@ -413,11 +416,10 @@ void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct s
 void joiner_trailer(struct joiner *j, const struct reply *frame, struct buf *out)
 {
     keep_experts(j, frame, !out);
-    if (out) {
+    if (out)
         edit(j, frame, LAST, STR_NONE, false, out);
-    } else {
+    else
         keep_figures(j, frame);
-    }
 }
 
 uint32_t joiner_end_call(struct joiner *j)
@@ -448,11 +450,8 @@ uint32_t joiner_end_call(struct joiner *j)
 uint32_t joiner_break(struct joiner *j)
 {
     struct reply frame;
-    if (j->latest_frame.len && reply_read(&frame, buf_str(&j->latest_frame), NULL, true)) {
-        keep_ids(j, &frame);
-        text_join_add(&j->text_join, reply_get(&frame, REPLY_TEXT));
-        keep_rest(j, &frame);
-    }
+    if (j->latest_frame.len && reply_read(&frame, buf_str(&j->latest_frame), NULL, true))
+        keep_frame(j, &frame);
     if (j->has_text && (j->made_tokens || j->text_join.open))
         text_join_break(&j->text_join);
     j->call_gave_experts = true; /* They died with the engine, and the record counts that as a redraw. */

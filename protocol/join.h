@@ -39,7 +39,7 @@ struct joiner {
     bool call_gave_experts;
     bool experts_skipped;    /* An earlier call made tokens, and gave no experts for them. */
     uint32_t surplus_tokens; /* So many of this call's tokens are drawn again. */
-    struct unknown_fields unknown;
+    unknown_fields unknown;
     char *unjoined; /* It names a field that grows with the tokens and could not be joined, or is NULL. */
 
     struct buf kept[REPLY_FIELDS];

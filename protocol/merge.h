@@ -15,7 +15,7 @@ struct merger {
 
 void merger_free(struct merger *merger);
 
-/* `n` is the number of choices for each prompt. False if a reply is not of the shape that its route has. */
+/* `n` is the number of choices for each prompt. Returns false if a reply is not of the shape that its route has. */
 bool merge_replies(struct merger *merger, const struct buf *replies, uint32_t count, uint32_t n, struct buf *out);
 
 /* Appends what the client is to see of one frame of choice `index`: maybe nothing. */

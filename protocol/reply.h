@@ -90,7 +90,7 @@ struct reply {
 void reply_start(struct reply *reply, struct tally *tally, bool is_frame);
 void reply_scan(struct reply *reply, struct str so_far);
 
-/* False if it is not JSON; it then has no fields. */
+/* Returns false if the text is not JSON; the reply then has no fields. */
 bool reply_finish(struct reply *reply, struct str text);
 
 /* Starts, scans and finishes a message that is whole. */

@@ -2,8 +2,6 @@
 
 #include "base/hash.h"
 
-#include <stdlib.h>
-
 #define MOST_FIELDS 256
 #define NAME_BYTES 64
 #define FEWEST_TELLING_TOKENS 3 /* A list of one or two may have that length by chance. */
@@ -17,11 +15,6 @@ struct unknown_field {
     size_t bytes, elements;
     bool is_string;
 };
-
-void unknown_fields_free(struct unknown_fields *fields)
-{
-    VEC_FREE(&fields->seen);
-}
 
 static bool is_joined(const struct reply *reply, struct str value)
 {
@@ -48,9 +41,9 @@ static size_t count_inside(struct str value)
     return count;
 }
 
-static void note(struct unknown_fields *found, struct str name, uint64_t place, struct str value, size_t elements)
+static void note(unknown_fields *found, struct str name, uint64_t place, struct str value, size_t elements)
 {
-    if (found->seen.count >= MOST_FIELDS)
+    if (found->count >= MOST_FIELDS)
         return;
     struct unknown_field field = {.place = place,
                                   .hash = hash_str(value, 0),
@@ -59,10 +52,10 @@ static void note(struct unknown_fields *found, struct str name, uint64_t place, 
                                   .is_string = json_type_of(value) == JSON_STRING};
     for (size_t i = 0; i < MIN(name.len, NAME_BYTES - 1); i++)
         field.name[i] = (char)(name.ptr[i] >= ' ' && name.ptr[i] <= '~' ? name.ptr[i] : '?');
-    VEC_ADD(&found->seen, field);
+    VEC_ADD(found, field);
 }
 
-static void collect(const struct reply *reply, struct unknown_fields *found)
+static void collect(const struct reply *reply, unknown_fields *found)
 {
     struct level {
         struct str rest;
@@ -107,23 +100,21 @@ static bool would_be_lost(const struct unknown_field *before, const struct unkno
     return longest > (now && now->bytes != before->bytes ? LONGEST_WORD_BYTES : LONGEST_ID_BYTES);
 }
 
-char *unknown_fields_find_growing(struct unknown_fields *fields, const struct reply *reply, struct call_size size)
+char *unknown_fields_find_growing(unknown_fields *seen, const struct reply *reply, struct call_size size)
 {
-    struct unknown_fields found = {0};
+    unknown_fields found = {0};
     collect(reply, &found);
-    const struct unknown_field *now = found.seen.items, *growing = NULL;
-    const struct unknown_field *before = fields->seen.items;
-    size_t count = found.seen.count;
-    for (size_t i = 0; !growing && i < count; i++)
+    const struct unknown_field *now = found.items, *growing = NULL;
+    for (size_t i = 0; !growing && i < found.count; i++)
         growing = has_an_element_for_each_token(&now[i], size) ? &now[i] : NULL;
-    for (size_t i = 0; !growing && i < fields->seen.count; i++) {
+    for (size_t i = 0; !growing && i < seen->count; i++) {
         size_t k = 0;
-        while (k < count && now[k].place != before[i].place)
+        while (k < found.count && now[k].place != seen->items[i].place)
             k++;
-        growing = would_be_lost(&before[i], k < count ? &now[k] : NULL) ? &before[i] : NULL;
+        growing = would_be_lost(&seen->items[i], k < found.count ? &now[k] : NULL) ? &seen->items[i] : NULL;
     }
     char *name = growing ? mem_strdup(growing->name) : NULL;
-    VEC_FREE(&fields->seen);
-    *fields = found;
+    VEC_FREE(seen);
+    *seen = found;
     return name;
 }

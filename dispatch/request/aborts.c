@@ -113,7 +113,7 @@ static void end_aborted(struct sample *sample, struct tally tally)
         request->frame(sample, STR(SSE_DONE_FRAME));
         delivery = (struct delivery){200, SSE_CONTENT_TYPE, STR_NONE};
     }
-    sample_end(sample, &(struct sample_ending){FINISH_ABORT, tally, delivery});
+    sample_end(sample, FINISH_ABORT, tally, delivery);
     buf_free(&bare);
     buf_free(&text);
 }
@@ -121,12 +121,11 @@ static void end_aborted(struct sample *sample, struct tally tally)
 /* Every engine stops a generation whose connection closes. Returns the tokens that a plain stream has passed on. */
 static struct tally close_call(struct sample *sample)
 {
-    struct call *call = sample->call;
-    log_warn("%s has ignored the abort of request %s, so its connection is closed", call->rank->name,
+    log_warn("%s has ignored the abort of request %s, so its connection is closed", sample->call->rank->name,
              sample->request->id);
-    call_stop(call);
+    struct tally passed_on = call_stop(sample->call);
     if (!sample->joiner)
-        return call->streaming ? call->tally : (struct tally){0};
+        return passed_on;
     sample_requeue(sample, "lost", joiner_break(sample->joiner), REQUEUE_FAULT);
     return (struct tally){0};
 }

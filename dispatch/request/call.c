@@ -108,13 +108,14 @@ void call_free(struct call *call)
     free(call);
 }
 
-void call_stop(struct call *call)
+struct tally call_stop(struct call *call)
 {
-    if (!call->http)
-        return;
-    http_call_cancel(&call->http);
-    call->rank->engine->cancelled_ns = clock_now();
-    abort_by_id(call);
+    if (call && call->http) {
+        http_call_cancel(&call->http);
+        call->rank->engine->cancelled_ns = clock_now();
+        abort_by_id(call);
+    }
+    return call && call->streaming ? call->tally : (struct tally){0};
 }
 
 void call_cut(struct call *call)

@@ -42,6 +42,9 @@ struct call {
     struct buf trimmed; /* It holds the last message without its last step, if that step is drawn again. */
 };
 
+/* This reads the engine's reply. Its argument is the call. */
+extern const struct http_call_handler relay_handler;
+
 /* Whether the call goes to the engine's own route for pieces, whose reply has to be translated. */
 static inline bool call_is_translated(const struct call *call)
 {
@@ -64,8 +67,8 @@ bool call_returns_ids(const struct call *call);
 /* Gives the sample a joiner, if it has none, and sets that up for this call. */
 void call_begin_joining(struct call *call);
 
-/* Closes the connection, and aborts the call by its id. */
-void call_stop(struct call *call);
+/* Closes the connection, and aborts the call by its id. Returns what a stream has passed on. `call` may be NULL. */
+struct tally call_stop(struct call *call);
 
 /* Asks the engine to hand back what it has so far, if that is safe. */
 void call_cut(struct call *call);

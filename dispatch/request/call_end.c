@@ -8,7 +8,7 @@ void call_end_sample(struct call *call, enum finish finish, struct buf *body)
 {
     struct buf headers = buf_take(&call->headers), taken = buf_take(body);
     struct delivery delivery = {call->status, buf_str(&headers), call->streaming ? STR_NONE : buf_str(&taken)};
-    sample_end(call->sample, &(struct sample_ending){finish, call->tally, delivery});
+    sample_end(call->sample, finish, call->tally, delivery);
     buf_free(&headers);
     buf_free(&taken);
 }
@@ -28,12 +28,10 @@ void call_end_lost(struct call *call, enum http_outcome outcome, const char *pro
 {
     struct sample *sample = call->sample;
     struct rank_state *rank = call->rank;
-    bool sent = outcome == HTTP_STALE || outcome == HTTP_BROKEN || outcome == HTTP_TIMED_OUT;
-    if (!sent)
-        rank_push_back(rank, 0);
     if (outcome != HTTP_STARVED)
         prober_suspect(rank->engine);
-    if (!sent) {
+    if (outcome != HTTP_STALE && outcome != HTTP_BROKEN && outcome != HTTP_TIMED_OUT) { /* Nothing was sent. */
+        rank_push_back(rank, 0);
         sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
         return;
     }
@@ -97,6 +95,8 @@ static void end_refused(struct call *call, const struct http_message *reply)
     sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
 }
 
+/* A dying engine may answer all its requests with a plain 500. Only its health tells that from a fault of the request.
+ */
 static void on_probed(void *arg)
 {
     struct call *call = arg;
@@ -106,12 +106,6 @@ static void on_probed(void *arg)
         call_end_lost(call, HTTP_BROKEN, "it answered with a server error, and then failed a probe");
 }
 
-/* A dying vLLM answers all its requests with a plain 500. Only its health tells that from a fault of the request. */
-static void end_with_server_error(struct call *call)
-{
-    prober_await(&call->probe, call->rank->engine, on_probed, call);
-}
-
 static void on_cause_found(struct generation_call *generation, enum error_cause cause)
 {
     struct call *call = CONTAINER_OF(generation, struct call, generation);
@@ -119,7 +113,7 @@ static void on_cause_found(struct generation_call *generation, enum error_cause 
     if (cause == CAUSE_LOST) {
         call_end_lost(call, HTTP_BROKEN, "the worker has gone");
     } else if (cause == CAUSE_ENGINE) {
-        end_with_server_error(call);
+        prober_await(&call->probe, call->rank->engine, on_probed, call);
     } else if (cause == CAUSE_UNROUTED ||
                (cause == CAUSE_MAYBE_UNROUTED && sample->faults++ < sample->request->daemon->options.retries)) {
         rank_push_back(call->rank, 0);
@@ -139,6 +133,6 @@ bool call_end_on_error(struct call *call, int status, const struct http_message 
     if (api->inquire && api->inquire(&call->generation, status, call->streaming, buf_str(&call->last), on_cause_found))
         return true;
     if (status >= 500)
-        end_with_server_error(call);
+        prober_await(&call->probe, call->rank->engine, on_probed, call);
     return status >= 500;
 }

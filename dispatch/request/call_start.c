@@ -1,7 +1,6 @@
 /* Makes and sends the engine call for a sample that the scheduler has just placed. */
 #include "base/hash.h"
 #include "dispatch/request/call_end.h"
-#include "dispatch/request/relay.h"
 #include "engines/weights.h"
 #include "protocol/rewrite.h"
 
@@ -154,7 +153,7 @@ static struct call *call_new(struct sample *sample)
 
 void call_start(struct sample *sample, uint32_t chunk_tokens)
 {
-    const struct daemon *daemon = sample->request->daemon;
+    struct daemon *daemon = sample->request->daemon;
     struct call *call = sample->call = call_new(sample);
     const struct engine *engine = call->rank->engine;
     const char *siblings = sample->request->version;
@@ -165,7 +164,11 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
     }
     stranded |= siblings && !may_span_versions(sample) && !engine->weights->observed &&
                 strcmp(siblings, engine_version(engine)) != 0;
-    sample_call_began(sample, call->rank);
+    VEC_ADD(&sample->placements, (struct placement){.replica = call->rank->replica,
+                                                    .version = mem_strdup(engine_version(engine)),
+                                                    .sent_ns = sample->job.sent_ns});
+    sample->version_observed = engine->weights->observed;
+    tracer_batch_changed(&daemon->tracer, call->rank);
     if (stranded) {
         sample_fail(sample, 502, "weights_lost",
                     "the engines that held the weights of this reply's earlier tokens are gone");

@@ -157,8 +157,7 @@ static bool was_aborted_in_queue(const struct call *call)
     return text && message.ptr && memmem(message.ptr, message.len, text, strlen(text));
 }
 
-/* A step makes one token, unless the request's own stop token stands earlier: the engine then speculates unannounced.
- */
+/* A step makes one token, unless the request's stop token stands earlier: the engine then speculates unannounced. */
 static uint32_t tokens_of_last_step(const struct call *call)
 {
     struct str params = body_get(&call->sample->request->body, BODY_PARAMS);

@@ -1,5 +1,4 @@
-#include "dispatch/request/relay.h"
-
+/* Reads what an engine sends back. A whole reply is scanned as it comes, and a stream is passed on frame by frame. */
 #include "dispatch/request/call_end.h"
 #include "dispatch/request/piece.h"
 #include "dispatch/request/spans.h"
@@ -105,16 +104,6 @@ static bool was_cut_short(const struct call *call, const struct http_message *re
     return call->streaming ? !call->saw_done && !call->tally.finish : !json_parse(buf_str(&reply->body), NULL).ptr;
 }
 
-/* The status of the reply, or of the error that its stream ended in. */
-static int effective_status(struct call *call)
-{
-    if (!call->streaming)
-        return call->status;
-    struct str frames = buf_str(&call->last), data = sse_data(str_slice(frames, 0, sse_frame_length(frames, 0)));
-    int status = data.len && reply_read(&call->reply, data, NULL, true) ? reply_error_status(&call->reply) : 0;
-    return status ? status : 200;
-}
-
 /* Replaces call->last with what the client's route would have sent. Returns false if that has ended the call. */
 static bool translate(struct call *call)
 {
@@ -203,7 +192,8 @@ static void on_done(void *arg, const struct http_result *result)
         buf_add_str(&call->last, buf_str(&reply->body)); /* No blank line has ended these bytes. */
     else
         call->last = buf_take(&reply->body);
-    if (!call_end_on_error(call, effective_status(call), reply))
+    int stream_error = call->streaming && read_last_message(call) ? reply_error_status(&call->reply) : 0;
+    if (!call_end_on_error(call, stream_error ? stream_error : call->status, reply))
         end_with_reply(call);
 }
 

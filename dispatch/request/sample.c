@@ -3,18 +3,8 @@
 #include "base/log.h"
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
-#include "engines/weights.h"
 
 #include <stdlib.h>
-
-void sample_call_began(struct sample *sample, struct rank_state *rank)
-{
-    VEC_ADD(&sample->placements, (struct placement){.replica = rank->replica,
-                                                    .version = mem_strdup(engine_version(rank->engine)),
-                                                    .sent_ns = sample->job.sent_ns});
-    sample->version_observed = rank->engine->weights->observed;
-    tracer_batch_changed(&sample->request->daemon->tracer, rank);
-}
 
 static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
 {
@@ -62,22 +52,11 @@ void sample_forfeit_tokens(struct sample *sample)
     sample->first_kept_placement = (uint32_t)sample->placements.count;
 }
 
-static enum job_ending ending_of(enum finish finish)
-{
-    switch (finish) {
-    case FINISH_LENGTH:
-        return JOB_TRUNCATED;
-    case FINISH_ABORT:
-    case FINISH_CANCELLED:
-        return JOB_ABORTED;
-    case FINISH_ERROR:
-        return JOB_FAILED;
-    default:
-        return JOB_FINISHED;
-    }
-}
+static const enum job_ending job_endings[FINISH_KINDS] = {
+    [FINISH_NONE] = JOB_FINISHED, [FINISH_STOP] = JOB_FINISHED, [FINISH_LENGTH] = JOB_TRUNCATED,
+    [FINISH_ABORT] = JOB_ABORTED, [FINISH_ERROR] = JOB_FAILED,  [FINISH_CANCELLED] = JOB_ABORTED};
 
-/* The one place where a sample gives back its slot. `status` is 0 if nobody is told. */
+/* This is the one place where a sample gives back its slot. `status` is 0 if nobody is told. */
 static void settle(struct sample *sample, enum finish finish, const struct tally *tally, int status)
 {
     struct request *request = sample->request;
@@ -90,11 +69,11 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
     if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
         staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
-    sched_end(daemon->sched, now, &sample->job, &(struct job_result){ending_of(finish), held + made});
+    sched_end(daemon->sched, now, &sample->job, &(struct job_result){job_endings[finish], held + made});
 
     version_spans spans = {0};
     if (sample->placements.count > 1)
-        spans_of(sample, &spans);
+        spans_of(sample, false, &spans);
     bool prompt_counted = tally->prompt_tokens && !held;
     struct request_record record = {
         .job = &sample->job,
@@ -132,18 +111,10 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     daemon_poke(daemon);
 }
 
-void sample_end(struct sample *sample, const struct sample_ending *ending)
+void sample_end(struct sample *sample, enum finish finish, struct tally tally, struct delivery delivery)
 {
-    settle(sample, ending->finish, &ending->tally, ending->delivery.status);
-    sample->request->deliver(sample, &ending->delivery);
-}
-
-static struct tally stop_call(struct sample *sample)
-{
-    if (!sample->call)
-        return (struct tally){0};
-    call_stop(sample->call);
-    return sample->call->streaming ? sample->call->tally : (struct tally){0};
+    settle(sample, finish, &tally, delivery.status);
+    sample->request->deliver(sample, &delivery);
 }
 
 void sample_fail(struct sample *sample, int status, const char *code, const char *message)
@@ -151,7 +122,7 @@ void sample_fail(struct sample *sample, int status, const char *code, const char
     struct buf json = {0};
     http_format_error(&json, status, code, message);
     log_warn("request %s failed: %s", sample->request->id, message);
-    sample_end(sample, &(struct sample_ending){FINISH_ERROR, stop_call(sample), {status, HTTP_JSON, buf_str(&json)}});
+    sample_end(sample, FINISH_ERROR, call_stop(sample->call), (struct delivery){status, HTTP_JSON, buf_str(&json)});
     buf_free(&json);
 }
 
@@ -166,6 +137,6 @@ void sample_give_up(struct sample *sample)
 
 void sample_cancel(struct sample *sample)
 {
-    struct tally tally = stop_call(sample);
+    struct tally tally = call_stop(sample->call);
     settle(sample, FINISH_CANCELLED, &tally, 0);
 }

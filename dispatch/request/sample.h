@@ -39,12 +39,6 @@ struct delivery {
     struct str body;    /* It is absent at the end of a stream. */
 };
 
-struct sample_ending {
-    enum finish finish;
-    struct tally tally; /* It covers only the last call. */
-    struct delivery delivery;
-};
-
 /* Where its last call ran; NULL if it had none. */
 static inline struct placement *sample_placement(const struct sample *sample)
 {
@@ -57,15 +51,14 @@ static inline uint32_t sample_held_tokens(const struct sample *sample)
     return sample->joiner ? sample->joiner->held_tokens : 0;
 }
 
-void sample_call_began(struct sample *sample, struct rank_state *rank);
-
 /* Ends the running call, and puts the sample back in the queue. */
 void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause);
 
 /* Between two calls, gives up all of its tokens, so that it is drawn again from its prompt. */
 void sample_forfeit_tokens(struct sample *sample);
 
-void sample_end(struct sample *sample, const struct sample_ending *ending);
+/* `tally` covers only the last call. */
+void sample_end(struct sample *sample, enum finish finish, struct tally tally, struct delivery delivery);
 
 /* These end it with an error of our own, in any state. The second is for one that found no replica in time. */
 void sample_fail(struct sample *sample, int status, const char *code, const char *message);

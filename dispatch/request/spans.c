@@ -6,21 +6,19 @@
 #include "engines/weights.h"
 
 /* A call that was lost with its tokens gives no span, and nor do the calls before the sample was last drawn again. */
-void spans_of(const struct sample *sample, version_spans *spans)
+void spans_of(const struct sample *sample, bool summed, version_spans *spans)
 {
-    size_t first = spans->count;
     for (size_t i = sample->first_kept_placement; i < sample->placements.count; i++) {
         const struct placement *placement = &sample->placements.items[i];
-        struct version_span *last = spans->count > first ? &spans->items[spans->count - 1] : NULL;
-        struct version_span span = {placement->version, (uint32_t)placement->output_tokens, placement->estimated};
-        if (!span.tokens && !span.estimated)
+        if (!placement->output_tokens && !placement->estimated)
             continue;
-        if (last && strcmp(last->version, span.version) == 0) {
-            last->tokens += span.tokens;
-            last->estimated |= span.estimated;
-        } else {
-            VEC_ADD(spans, span);
-        }
+        size_t k = summed || !spans->count ? 0 : spans->count - 1;
+        while (k < spans->count && strcmp(spans->items[k].version, placement->version) != 0)
+            k++;
+        if (k == spans->count)
+            VEC_ADD(spans, (struct version_span){.version = placement->version});
+        spans->items[k].tokens += (uint32_t)placement->output_tokens;
+        spans->items[k].estimated |= placement->estimated;
     }
 }
 
@@ -28,34 +26,21 @@ void spans_describe(const struct sample *samples, size_t count, struct buf *json
 {
     if (count == 1 && samples->placements.count <= 1)
         return;
-    version_spans all = {0};
+    version_spans spans = {0};
     for (size_t i = 0; i < count; i++)
-        spans_of(&samples[i], &all);
-    struct version_span *spans = all.items;
-    size_t versions = 0;
-    for (size_t i = 0; i < all.count; i++) {
-        size_t k = 0;
-        while (k < versions && strcmp(spans[k].version, spans[i].version) != 0)
-            k++;
-        if (k == versions) {
-            spans[versions++] = spans[i];
-        } else {
-            spans[k].tokens += spans[i].tokens;
-            spans[k].estimated |= spans[i].estimated;
-        }
-    }
-    if (versions > 1) {
+        spans_of(&samples[i], true, &spans);
+    if (spans.count > 1) {
         buf_add_char(json, '[');
-        for (size_t k = 0; k < versions; k++) {
+        VEC_FOR_EACH (span, &spans) {
             json_open_object(json, NULL);
-            json_put_text(json, "version", spans[k].version);
-            json_put_int(json, "tokens", spans[k].tokens);
-            json_put_bool(json, "estimated", spans[k].estimated);
+            json_put_text(json, "version", span->version);
+            json_put_int(json, "tokens", span->tokens);
+            json_put_bool(json, "estimated", span->estimated);
             json_close_object(json);
         }
         json_close_array(json);
     }
-    VEC_FREE(&all);
+    VEC_FREE(&spans);
 }
 
 const char *spans_last_version(const struct sample *samples, size_t count)
@@ -73,7 +58,7 @@ const char *spans_last_version(const struct sample *samples, size_t count)
     return newest ? newest->version : last_call ? last_call->version : NULL;
 }
 
-/* Fills `stamp` with the version that someone gave the engine. False if the JSON value names none. */
+/* Fills `stamp` with the version that someone gave the engine. Returns false if the JSON value names none. */
 static bool read_label(struct str label, char stamp[STAMP_BYTES])
 {
     stamp_copy(label, stamp, STAMP_BYTES);

@@ -5,8 +5,8 @@
 
 typedef VEC(struct version_span) version_spans;
 
-/* Adds the sample's spans, in order. They borrow their versions from the sample. */
-void spans_of(const struct sample *sample, version_spans *spans);
+/* Adds the sample's spans, in order or `summed` by version. They borrow their versions from the sample. */
+void spans_of(const struct sample *sample, bool summed, version_spans *spans);
 
 /* Adds the samples' spans, summed by version, as a JSON array. Adds nothing if there is only one version. */
 void spans_describe(const struct sample *samples, size_t count, struct buf *json);

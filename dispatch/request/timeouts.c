@@ -68,8 +68,7 @@ void timeouts_turn_away(void *arg)
         }
         if (request->has_queue_timeout && !has_begun(request)) {
             daemon->counters.queue_timeouts++;
-            sample_end(request_first_live(request),
-                       &(struct sample_ending){.finish = FINISH_ERROR, .delivery = delivery});
+            sample_end(request_first_live(request), FINISH_ERROR, (struct tally){0}, delivery);
         }
     }
 }

@@ -9,16 +9,16 @@
 #include <stdlib.h>
 
 #define KEPT_FRAME_BYTES (16 * KIB)
-#define MAX_REPETITIONS 1024 /* a larger number is some other kind of id */
+#define MAX_REPETITIONS 1024 /* A larger number is some other kind of id. */
 
 struct client {
     struct request request;
     struct http_exchange *exchange;
     struct http_message message;
-    struct buf frames; /* not yet written */
+    struct buf frames; /* These have yet to be written. */
     bool stream_begun;
     struct merger merger;
-    struct buf *replies; /* of a split request's samples */
+    struct buf *replies; /* A split request has one for each sample. */
 };
 
 static struct client *client_of(const struct sample *sample)

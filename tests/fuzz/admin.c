@@ -23,16 +23,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     struct http_message message = message_of(target, body);
     const struct admin_route *route = admin_route_find(http_path(&message));
-    struct admin_request order = {0};
+    struct admin_request request = {0};
     if (route)
-        admin_request_read(route, &message, &order, &error);
-    admin_request_free(&order);
+        admin_request_read(route, &message, &request, &error);
+    admin_request_free(&request);
 
-    struct wave_request wave = {
+    struct wave_request *wave = mem_zalloc(sizeof *wave);
+    *wave = (struct wave_request){
         .policy = policy_at(choice_find(policy_name, STR("auto"))), .message = message, .served_routes = ~0U};
-    bool read = wave_request_read(&wave, &error);
-    assert(!read || (wave.item_count && wave.samples >= wave.item_count));
-    wave_request_free(&wave);
+    wave_request_read(wave);
+    assert(!wave->sound || (wave->item_count && wave->samples >= wave->item_count));
+    wave_request_free(wave);
 
     struct engine_url discovery;
     struct worker_list list;

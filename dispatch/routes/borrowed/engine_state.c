@@ -1,7 +1,6 @@
 /* The routes by which a trainer asks an engine how it stands. Tailgate answers them for the whole fleet. */
 #include "base/json/write.h"
 #include "dispatch/routes/route.h"
-#include "engines/fanout.h"
 
 /* slime repeats its abort until this shows no request. */
 static void loads_route(struct daemon *daemon, struct http_exchange *exchange)
@@ -17,17 +16,14 @@ static void loads_route(struct daemon *daemon, struct http_exchange *exchange)
 static void is_stopped_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     bool sleep = str_is(http_path(http_request_of(exchange)), "/is_sleeping"), some = false, all = true;
-    for (size_t i = 0; i < daemon->fleet->engine_count; i++) {
-        const struct engine *engine = daemon->fleet->engines[i];
+    FOR_EACH_ENGINE (engine, daemon->fleet) {
         some |= engine_is_there(engine);
         all &=
             !engine_is_there(engine) || engine->health == HEALTH_ASLEEP || (engine->health == HEALTH_PAUSED && !sleep);
     }
     bool stopped = daemon->trainer.hold.asleep || (daemon->trainer.hold.paused && !sleep) || (some && all);
     struct buf json = {0};
-    json_open_object(&json, NULL);
-    json_put_bool(&json, sleep ? "is_sleeping" : "is_paused", stopped);
-    json_close_object(&json);
+    buf_printf(&json, "{\"%s\":%s}", sleep ? "is_sleeping" : "is_paused", stopped ? "true" : "false");
     http_reply_json(exchange, 200, &json);
 }
 

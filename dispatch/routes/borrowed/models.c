@@ -8,14 +8,14 @@
 #define DETECTION_WAIT_NS (10 * SECOND)
 #define RETRY_NS (10 * MILLISECOND)
 
-/* False, with nothing sent, if no model is known. */
+/* Returns false, with nothing sent, if no model is known. */
 static bool reply_with_models(const struct fleet *fleet, struct http_exchange *exchange)
 {
     struct buf json = {0};
     struct map seen = {0};
     buf_add_text(&json, "{\"object\":\"list\",\"data\":[");
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        struct str models = json_get(buf_str(&fleet->engines[i]->models), "data");
+    FOR_EACH_ENGINE (engine, fleet) {
+        struct str models = json_get(buf_str(&engine->models), "data");
         for (struct str rest = json_elements(models), model; json_next(&rest, NULL, &model);) {
             uint64_t key = hash_str(json_get(model, "id"), 0);
             if (!map_get(&seen, key))
@@ -51,8 +51,8 @@ static void try_again(void *arg)
 {
     struct early_caller *caller = arg;
     bool detecting = caller->fleet->discovery && !caller->fleet->options.discovery->has_listed(caller->fleet);
-    for (size_t i = 0; i < caller->fleet->engine_count; i++)
-        detecting |= caller->fleet->engines[i]->health == HEALTH_DETECTING;
+    FOR_EACH_ENGINE (engine, caller->fleet)
+        detecting |= engine->health == HEALTH_DETECTING;
     if (!reply_with_models(caller->fleet, caller->exchange)) {
         if (detecting && clock_now() < caller->deadline_ns) {
             timer_after(&caller->timer, RETRY_NS);

@@ -3,7 +3,6 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "dispatch/routes/route.h"
-#include "engines/fanout.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -18,7 +17,7 @@ static const char *id_of(const struct engine *engine, char id[ID_BYTES])
     return id;
 }
 
-/* As the caller reaches us. For free(). */
+/* Returns the URL by which the caller reaches us, for free(). */
 static char *own_url(struct http_exchange *exchange)
 {
     struct str host = http_header(http_request_of(exchange), "host");
@@ -42,17 +41,14 @@ static void put_worker(struct buf *json, bool in_full, const char *id, const cha
 /* Trainers abort by calling every worker that is listed. We are on the list so that the abort reaches our queue. */
 static void workers_list_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct fleet *fleet = daemon->fleet;
     bool in_full = str_is(http_path(http_request_of(exchange)), "/workers");
     struct buf json = {0};
     char id[ID_BYTES], *url = own_url(exchange);
     json_open_object(&json, NULL);
     json_open_array(&json, in_full ? "workers" : "urls");
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
+    FOR_EACH_ENGINE (engine, daemon->fleet)
         if (!engine->retired)
             put_worker(&json, in_full, id_of(engine, id), engine->url, !engine_problem(engine));
-    }
     put_worker(&json, in_full, OWN_ID, url, true);
     buf_add_text(&json, "]}");
     http_reply_json(exchange, 200, &json);
@@ -68,7 +64,7 @@ static void reply_with_worker(struct http_exchange *exchange, const struct engin
     http_reply_json(exchange, 200, &json);
 }
 
-/* From the query, or else the body. For free(); NULL if there is none. */
+/* Returns the URL in the query, or else in the body, for free(); or NULL if there is none. */
 static char *named_url(const struct http_message *request)
 {
     struct buf url = {0};
@@ -101,7 +97,6 @@ static void workers_add_route(struct daemon *daemon, struct http_exchange *excha
 /* DELETE /workers/ID takes an escaped URL too, as routers before 0.3 did. */
 static void workers_remove_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    const struct fleet *fleet = daemon->fleet;
     const struct http_message *request = http_request_of(exchange);
     struct str path = http_path(request);
     struct buf name = {0};
@@ -110,10 +105,10 @@ static void workers_remove_route(struct daemon *daemon, struct http_exchange *ex
         url_decode(path, false, &name);
     else
         buf_add_str(&name, str_from(url));
-    struct engine *engine = fleet_find(fleet, buf_str(&name));
-    for (size_t i = 0; !engine && i < fleet->engine_count; i++)
-        if (!fleet->engines[i]->retired && str_is(buf_str(&name), id_of(fleet->engines[i], id)))
-            engine = fleet->engines[i];
+    struct engine *engine = fleet_find(daemon->fleet, buf_str(&name));
+    FOR_EACH_ENGINE (listed, daemon->fleet)
+        if (!engine && !listed->retired && str_is(buf_str(&name), id_of(listed, id)))
+            engine = listed;
     if (engine) {
         fleet_retire(engine);
         reply_with_worker(exchange, engine, "removed");

@@ -124,11 +124,9 @@ void engine_metrics_reply(struct daemon *daemon, struct http_exchange *exchange,
     *scrape = (struct scrape){.exchange = exchange, .text = own};
     fanout_init(&scrape->fanout, daemon->base, on_scraped, scrape);
     bool wanted = !str_is(query_get(http_request_of(exchange), "engines"), "false");
-    for (size_t i = 0; wanted && i < daemon->fleet->engine_count; i++) {
-        struct engine *engine = daemon->fleet->engines[i];
-        if (engine_is_there(engine) && forwards_metrics(engine))
+    FOR_EACH_ENGINE (engine, daemon->fleet)
+        if (wanted && engine_is_there(engine) && forwards_metrics(engine))
             fanout_add(&scrape->fanout, engine);
-    }
     http_accept(exchange, &handler, scrape);
     fanout_start(&scrape->fanout,
                  &(struct fanout_request){

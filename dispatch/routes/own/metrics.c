@@ -87,9 +87,9 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
 static void put_replicas(const struct daemon *daemon, struct buf *out)
 {
     VEC(const struct rank_state *) present = {0};
-    for (size_t i = 0; i < daemon->fleet->engine_count; i++)
-        for (uint32_t rank = 0; rank < daemon->fleet->engines[i]->capabilities.ranks; rank++)
-            VEC_ADD(&present, daemon->fleet->engines[i]->ranks[rank]);
+    FOR_EACH_ENGINE (engine, daemon->fleet)
+        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
+            VEC_ADD(&present, engine->ranks[rank]);
     const struct rank_state **ranks = present.items;
     size_t count = present.count;
     declare(out, "replica_info", "gauge", "Each replica's state and version.");

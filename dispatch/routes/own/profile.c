@@ -11,6 +11,7 @@
 #define CHECK_NS (100 * MILLISECOND)
 
 struct target {
+    struct profile *profile;
     char *name, *error;
     bool heard, done;
     uint64_t silent_ns; /* It has had requests for so long without its plugin being heard. */
@@ -31,10 +32,10 @@ struct profile {
 
 struct rank_state *plugin_find_replica(const struct fleet *fleet, struct str name)
 {
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        for (uint32_t k = 0; k < fleet->engines[i]->rank_count; k++)
-            if (str_is(name, fleet->engines[i]->ranks[k]->name))
-                return fleet->engines[i]->ranks[k];
+    FOR_EACH_ENGINE (engine, fleet)
+        for (uint32_t k = 0; k < engine->rank_count; k++)
+            if (str_is(name, engine->ranks[k]->name))
+                return engine->ranks[k];
     return NULL;
 }
 
@@ -52,14 +53,12 @@ static void profile_free(void *arg)
 }
 
 /* The unfinished part that this replica has in some profile, or NULL. */
-static struct target *find_target(const struct daemon *daemon, const char *name, struct profile **owner)
+static struct target *find_target(const struct daemon *daemon, const char *name)
 {
-    LIST_FOR_EACH (profile, &daemon->profiles, struct profile, link) {
-        *owner = profile;
+    LIST_FOR_EACH (profile, &daemon->profiles, struct profile, link)
         VEC_FOR_EACH (target, &profile->targets)
             if (!target->done && strcmp(target->name, name) == 0)
                 return target;
-    }
     return NULL;
 }
 
@@ -156,8 +155,8 @@ static void take_progress(const struct profile *profile, struct target *target, 
 
 void profile_hear(struct daemon *daemon, const struct rank_state *rank, struct str report, struct buf *reply)
 {
-    struct profile *profile = NULL;
-    struct target *target = rank ? find_target(daemon, rank->name, &profile) : NULL;
+    struct target *target = rank ? find_target(daemon, rank->name) : NULL;
+    struct profile *profile = target ? target->profile : NULL;
     struct str progress = json_get(report, "profile");
     if (target && !json_is_true(json_get(report, "profiles")))
         finish(target, mem_strdup("its TAILGATE_PLUGIN does not name profile"));
@@ -203,19 +202,17 @@ static bool read_bounds(struct profile *profile, struct str body, struct error *
 /* Adds the replica of this name, or all of the engine of this URL; or, for NULL, every one. Returns the status. */
 static int add_targets(struct profile *profile, const char *name, struct error *error)
 {
-    const struct fleet *fleet = profile->daemon->fleet;
     bool found = false;
-    for (size_t i = 0; i < fleet->engine_count; i++) {
-        const struct engine *engine = fleet->engines[i];
+    FOR_EACH_ENGINE (engine, profile->daemon->fleet) {
         for (uint32_t k = 0; k < MIN(engine->rank_count, MAX(engine->capabilities.ranks, 1)); k++) {
             const char *own = engine->ranks[k]->name;
-            struct profile *owner;
             if (name && strcmp(name, own) != 0 && strcmp(name, engine->url) != 0)
                 continue;
             found = true;
-            if (!find_target(profile->daemon, own, &owner)) {
-                VEC_ADD(&profile->targets, (struct target){.name = mem_strdup(own), .first_step = -1});
-            } else if (owner != profile) {
+            const struct target *taken = find_target(profile->daemon, own);
+            if (!taken) {
+                VEC_ADD(&profile->targets, (struct target){profile, mem_strdup(own), .first_step = -1});
+            } else if (taken->profile != profile) {
                 error_set(error, "another profile of %s is still running", own);
                 return 409;
             }
@@ -231,19 +228,16 @@ static int choose_targets(struct profile *profile, struct str names, struct erro
 {
     if (!json_given(names))
         return add_targets(profile, NULL, error);
-    int status = 400;
-    struct str rest = json_elements(names), value;
-    while (json_next(&rest, NULL, &value)) {
+    struct str rest = json_elements(names), value = STR_NONE;
+    int status;
+    do {
+        json_next(&rest, NULL, &value);
         char *name = json_string_dup(value);
+        if (!name)
+            error_set(error, "the field replicas must be a list of one or more names");
         status = name ? add_targets(profile, name, error) : 400;
         free(name);
-        if (!name)
-            break;
-        if (status != 200)
-            return status;
-    }
-    if (status != 200)
-        error_set(error, "the field replicas must be a list of one or more names");
+    } while (status == 200 && rest.len);
     return status;
 }
 

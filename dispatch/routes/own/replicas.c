@@ -38,12 +38,12 @@ static bool unfence(const struct updater *updater, struct engine *engine, struct
     free(version);
     if (done && engine->weights->fence) {
         weights_on_vouched_for(engine);
-        prober_refresh(engine); /* which ends a pause of ours */
+        prober_refresh(engine); /* The probe ends a pause of ours. */
     }
     return done;
 }
 
-/* NULL if it has answered. */
+/* Returns NULL if it has answered. */
 static struct engine *act(struct daemon *daemon, struct http_exchange *exchange, enum action action, const char *url,
                           struct str body)
 {

@@ -175,9 +175,9 @@ static void status_route(struct daemon *daemon, struct http_exchange *exchange)
     json_put_text(&json, "release", TAILGATE_RELEASE);
     json_put_number(&json, "uptime_seconds", seconds_since(daemon->started_ns));
     json_open_array(&json, "replicas");
-    for (size_t i = 0; i < daemon->fleet->engine_count; i++)
-        for (uint32_t rank = 0; rank < daemon->fleet->engines[i]->capabilities.ranks; rank++)
-            put_replica(daemon, daemon->fleet->engines[i]->ranks[rank], &json);
+    FOR_EACH_ENGINE (engine, daemon->fleet)
+        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
+            put_replica(daemon, engine->ranks[rank], &json);
     json_close_array(&json);
     put_waves(daemon, &json);
     put_oldest(daemon, &json);

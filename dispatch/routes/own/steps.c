@@ -22,9 +22,8 @@ static bool find_by_url(const struct fleet *fleet, struct str text, uint32_t lab
     if (!engine_url_parse(text, &url, error))
         return FAIL(error, "TAILGATE_PLUGIN_ENGINE must be an http://host:port URL");
     char *name = engine_url_name(&url);
-    const struct engine *engine = NULL;
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        engine = strcmp(fleet->engines[i]->url, name) == 0 ? fleet->engines[i] : engine;
+    size_t at = engines_index(fleet->engines, fleet->engine_count, name);
+    const struct engine *engine = at < fleet->engine_count ? fleet->engines[at] : NULL;
     if (!engine)
         error_set(error, "TAILGATE_PLUGIN_ENGINE is %s, which is none of the daemon's engines", name);
     free(name);

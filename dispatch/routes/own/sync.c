@@ -10,7 +10,7 @@
 struct caller {
     struct link link;
     struct daemon *daemon;
-    struct http_exchange *exchange; /* NULL once it has left a teardown, which goes on */
+    struct http_exchange *exchange; /* It is NULL once the caller has left a teardown, which goes on. */
     const struct sync *sync;
     struct teardown *teardown;
     bool streamed;
@@ -126,13 +126,13 @@ const struct sync_events sync_route_events = {announce, on_done, on_planned};
 
 static bool any_is_fenced(const struct fleet *fleet)
 {
-    for (size_t i = 0; i < fleet->engine_count; i++)
-        if (fleet->engines[i]->weights->fence && !fleet->engines[i]->retired)
+    FOR_EACH_ENGINE (engine, fleet)
+        if (engine->weights->fence && !engine->retired)
             return true;
     return false;
 }
 
-/* False if it has answered. */
+/* Returns false if it has answered. */
 static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_request *request,
                               bool is_plan)
 {

@@ -136,27 +136,23 @@ static bool read_wave(struct wave_request *wave, struct error *error)
     return true;
 }
 
-static bool decode(struct wave_request *wave, struct error *error)
+void wave_request_read(void *arg)
 {
+    struct wave_request *wave = arg;
     wave->msgpack = route_is_msgpack(&wave->message);
-    if (!wave->msgpack)
-        return true;
-    struct buf packed = buf_take(&wave->message.body);
-    bool decoded = msgpack_to_json(buf_str(&packed), &wave->message.body, error);
+    struct buf packed = wave->msgpack ? buf_take(&wave->message.body) : (struct buf){0};
+    bool decoded = !wave->msgpack || msgpack_to_json(buf_str(&packed), &wave->message.body, &wave->error);
     buf_free(&packed);
-    return decoded;
+    wave->sound = decoded && read_wave(wave, &wave->error);
 }
 
-bool wave_request_read(struct wave_request *wave, struct error *error)
+void wave_request_free(void *arg)
 {
-    return decode(wave, error) && read_wave(wave, error);
-}
-
-void wave_request_free(struct wave_request *wave)
-{
+    struct wave_request *wave = arg;
     for (size_t i = 0; i < wave->item_count; i++)
         free(wave->items[i].hints.group);
     http_message_free(&wave->message);
     free(wave->items);
     free(wave->name);
+    free(wave);
 }

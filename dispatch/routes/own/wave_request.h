@@ -16,15 +16,14 @@ struct wave_request {
     struct http_message message;
     uint32_t served_routes; /* It has a bit for each route that some engine may serve. */
 
-    bool msgpack;
+    bool sound, msgpack;
+    struct error error; /* If it is not sound, this says why, and names the item by its index. */
     char *name;
     struct wave_item *items;
     size_t item_count;
     uint64_t samples;
 };
 
-/* The error names the item by its index. */
-bool wave_request_read(struct wave_request *wave, struct error *error);
-
-/* Call it after a failure to read, too. The items' requests must have been released. */
-void wave_request_free(struct wave_request *wave);
+/* Both take a wave_request on the heap, as a task's job. Its items' requests must be released before it is freed. */
+void wave_request_read(void *arg);
+void wave_request_free(void *arg);

@@ -13,17 +13,10 @@
 
 #define LARGE_BODY_BYTES (256 * KIB)
 
-/* A wave's body, and what came of reading it. It belongs to the task that reads it, while there is one. */
-struct wave_job {
-    struct wave_request wave;
-    bool sound;
-    struct error error;
-};
-
 struct wave_call {
     struct daemon *daemon;
     struct http_exchange *exchange; /* It is NULL once the client has left. */
-    struct wave_job *job;
+    struct wave_request *wave;      /* It belongs to the task that reads it, while there is one. */
     struct task *reading;
 
     struct timer slice;
@@ -40,13 +33,6 @@ static void hold_placing(struct wave_call *call, bool hold)
     daemon_poke(call->daemon);
 }
 
-static void job_free(void *arg)
-{
-    struct wave_job *job = arg;
-    wave_request_free(&job->wave);
-    free(job);
-}
-
 static void wave_call_free(struct wave_call *call)
 {
     hold_placing(call, false);
@@ -54,7 +40,7 @@ static void wave_call_free(struct wave_call *call)
     if (call->reading)
         task_cancel(&call->reading);
     else
-        job_free(call->job);
+        wave_request_free(call->wave);
     buf_free(&call->line);
     buf_free(&call->packed);
     free(call);
@@ -64,7 +50,7 @@ static void wave_call_free(struct wave_call *call)
 static void send_line(struct wave_call *call, bool last)
 {
     struct buf *out = &call->line;
-    if (call->job->wave.msgpack) {
+    if (call->wave->msgpack) {
         out = &call->packed;
         json_to_msgpack(buf_str(&call->line), out);
     } else {
@@ -102,7 +88,7 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     int status = delivery->body.ptr ? delivery->status : 502; /* Nobody asked for a stream. */
     struct buf *line = &call->line;
     json_open_object(line, NULL);
-    json_put_int(line, "index", item - call->job->wave.items);
+    json_put_int(line, "index", item - call->wave->items);
     json_put_int(line, "sample", sample->index);
     json_put_int(line, "status", status);
     json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
@@ -118,12 +104,12 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     call->failed += status != 200;
     if (!item->request.live)
         request_release(&item->request);
-    if (++call->delivered < call->job->wave.samples)
+    if (++call->delivered < call->wave->samples)
         return;
     json_open_object(line, NULL);
     json_put_bool(line, "done", true);
-    json_put_text(line, "wave", call->job->wave.name);
-    json_put_int(line, "samples", (int64_t)call->job->wave.samples);
+    json_put_text(line, "wave", call->wave->name);
+    json_put_int(line, "samples", (int64_t)call->wave->samples);
     json_put_int(line, "failed", (int64_t)call->failed);
     json_close_object(line);
     send_line(call, true);
@@ -151,20 +137,20 @@ static void submit(struct wave_call *call, struct wave_item *item)
 {
     struct request *request = &item->request;
     request->daemon = call->daemon;
-    request->message = &call->job->wave.message;
+    request->message = &call->wave->message;
     request->target = str_from(route_path((int)request->body.route));
     request->deliver = deliver;
     request->frame = ignore_frame;
     request->flush = ignore_flush;
     item->call = call;
-    item->hints.wave = call->job->wave.name;
+    item->hints.wave = call->wave->name;
     request_submit(request, &item->hints, item->samples);
 }
 
 static void take_slice(void *arg)
 {
     struct wave_call *call = arg;
-    struct wave_request *wave = &call->job->wave;
+    struct wave_request *wave = call->wave;
     uint64_t began_ns = clock_now();
     while (call->exchange && call->submitted < wave->item_count && has_time(call, began_ns))
         submit(call, &wave->items[call->submitted++]);
@@ -190,20 +176,13 @@ static void on_gone(void *arg)
         take_slice(call);
 }
 
-static void read_wave(void *arg)
-{
-    struct wave_job *job = arg;
-    job->sound = wave_request_read(&job->wave, &job->error);
-}
-
 static void on_read(void *owner, void *arg)
 {
     struct wave_call *call = owner;
-    struct wave_job *job = arg;
-    struct wave_request *wave = &job->wave;
-    if (!job->sound)
-        http_reply_error(call->exchange, 400, "invalid_wave", "%s", job->error.text);
-    if (!job->sound || daemon_refuses_work(call->daemon, call->exchange)) {
+    struct wave_request *wave = arg;
+    if (!wave->sound)
+        http_reply_error(call->exchange, 400, "invalid_wave", "%s", wave->error.text);
+    if (!wave->sound || daemon_refuses_work(call->daemon, call->exchange)) {
         wave_call_free(call);
         return;
     }
@@ -220,21 +199,21 @@ static void on_read(void *owner, void *arg)
 static void waves_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = on_gone};
-    static const struct task_type type = {read_wave, on_read, job_free, .done_keeps_job = true};
-    struct wave_job *job = mem_zalloc(sizeof *job);
-    job->wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
+    static const struct task_type type = {wave_request_read, on_read, wave_request_free, .done_keeps_job = true};
+    struct wave_request *wave = mem_zalloc(sizeof *wave);
+    *wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
     for (int route = 0; route < LANE_COUNT; route++)
-        job->wave.served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
+        wave->served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
     struct wave_call *call = mem_zalloc(sizeof *call);
-    *call = (struct wave_call){.daemon = daemon, .exchange = exchange, .job = job};
+    *call = (struct wave_call){.daemon = daemon, .exchange = exchange, .wave = wave};
     timer_init(&call->slice, daemon->base, take_slice, call);
     http_accept(exchange, &handler, call);
-    if (job->wave.message.body.len > LARGE_BODY_BYTES) {
-        task_start(&call->reading, daemon->wave_worker, &type, job, call);
+    if (wave->message.body.len > LARGE_BODY_BYTES) {
+        task_start(&call->reading, daemon->wave_worker, &type, wave, call);
         return;
     }
-    read_wave(job);
-    on_read(call, job);
+    wave_request_read(wave);
+    on_read(call, wave);
 }
 
 const struct route_entry waves_routes[] = {{"POST", "/tailgate/v1/waves", .serve = waves_route}, {0}};
