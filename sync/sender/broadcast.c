@@ -54,11 +54,10 @@ static void tear_down(struct broadcaster *broadcaster, const struct sender_setti
     if (broadcaster->standing[kind]) {
         struct buf body = {0};
         struct error ignored; /* engines drop an old group when they join another */
-        buf_printf(&body, "{\"name\":\"%s\"}", nccl_group_name(group));
+        buf_printf(&body, "{\"name\":\"%s\"", nccl_group_name(group));
         nccl_group_close(group, true);
         struct uplink uplink = {.settings = settings, .timeout_ns = UPLINK_TIMEOUT_NS};
-        uplink_call(uplink, "sync/teardown", buf_str(&body), NULL, &ignored);
-        buf_free(&body);
+        uplink_call(uplink, "sync/teardown", &body, NULL, &ignored);
     }
     broadcaster->stuck |= !nccl_group_free(group, settings->timeout_ns);
     broadcaster->groups[kind] = NULL;
@@ -71,15 +70,17 @@ static bool find_address(const struct sender_settings *settings, struct str plan
 {
     if (settings->address)
         return snprintf(address->host, sizeof address->host, "%s", settings->address) > 0;
-    bool loopback = true, good = true;
+    struct engine_route route = {.loopback = true};
+    bool good = true;
     for (struct str rest = json_elements(json_get(plan, "engines")), engine;
-         good && loopback && json_next(&rest, NULL, &engine);) {
+         good && route.loopback && json_next(&rest, NULL, &engine);) {
         char *url = json_string_dup(json_get(engine, "url"));
         if (url && json_string_is(json_get(engine, "kind"), receiver_kind_name(kind)) &&
             json_string_is(json_get(engine, "via"), "nccl"))
-            good = hosts_address_towards(settings->url, url, address, &loopback, error);
+            good = hosts_route(settings->url, url, &route, error);
         free(url);
     }
+    *address = route.ours;
     return good || FAIL(error, "%s; set TAILGATE_SENDER_ADDRESS", error->text);
 }
 
@@ -295,26 +296,19 @@ static bool announce(struct transfer *transfer, struct error *error)
     bool good = true;
     for (; good && !transfer->listed && transfer->announced < transfer->staged; transfer->announced++) {
         const struct staged_bucket *bucket = stager_bucket(transfer->stager, transfer->announced);
-        struct buf body = {0};
-        session_begin_body(transfer->session, &body);
+        struct buf body = session_begin_body(transfer->session);
         json_put_raw(&body, "tensors", buf_str(&bucket->manifest));
         json_put_bool(&body, "more", !bucket->last);
-        json_close_object(&body);
-        good = session_call(transfer->session, "sync/bucket", buf_str(&body), NULL, error);
-        buf_free(&body);
+        good = session_call(transfer->session, "sync/bucket", &body, NULL, error);
     }
     return good;
 }
 
 static bool report_sent(struct transfer *transfer, struct error *error)
 {
-    struct buf body = {0};
-    session_begin_body(transfer->session, &body);
+    struct buf body = session_begin_body(transfer->session);
     json_put_int(&body, "sent", (int64_t)transfer->released);
-    json_close_object(&body);
-    bool good = session_call(transfer->session, "sync/bucket", buf_str(&body), NULL, error);
-    buf_free(&body);
-    return good;
+    return session_call(transfer->session, "sync/bucket", &body, NULL, error);
 }
 
 static bool has_parts(const struct transfer *transfer)
@@ -426,6 +420,6 @@ void broadcast_close(struct broadcaster *broadcaster, const struct sender_settin
         tear_down(broadcaster, settings, kind);
     if (broadcaster->has_wake_fd)
         close(broadcaster->wake_fd);
-    gpu_close(broadcaster->gpu);
+    free(broadcaster->gpu);
     *broadcaster = (struct broadcaster){0};
 }

@@ -7,8 +7,8 @@
 
 struct library {
     const char *title, *setting;
-    const char *path;           /* if the user gave one */
-    const char *usual_names[3]; /* otherwise */
+    const char *path;           /* the user's choice, or NULL */
+    const char *usual_names[3]; /* These are tried if there is no path. */
     void *handle;
     struct error *error;
 };
@@ -90,7 +90,7 @@ struct gpu *gpu_open_runtime(const struct sender_settings *settings, struct erro
     struct gpu *gpu = mem_zalloc(sizeof *gpu);
     if (load_cuda(gpu, settings->cuda_library, error))
         return gpu;
-    gpu_close(gpu);
+    free(gpu);
     return NULL;
 }
 
@@ -99,7 +99,7 @@ struct gpu *gpu_open(const struct sender_settings *settings, struct error *error
     struct gpu *gpu = gpu_open_runtime(settings, error);
     if (gpu && pick_device(gpu, settings->device, error) && load_nccl(gpu, settings->nccl_library, error))
         return gpu;
-    gpu_close(gpu);
+    free(gpu);
     return NULL;
 }
 
@@ -107,11 +107,6 @@ bool gpu_download(const struct gpu *gpu, int device, void *to, const void *from,
 {
     return gpu_ok(gpu, gpu->cudaSetDevice(device), "use the tensor's GPU", error) &&
            gpu_ok(gpu, gpu->cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost), "copy from the GPU", error);
-}
-
-void gpu_close(struct gpu *gpu)
-{
-    free(gpu);
 }
 
 int tailgate_gpu_probe(const char *nccl_library, const char *cuda_library, struct tailgate_gpu_report *report)

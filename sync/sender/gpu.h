@@ -3,6 +3,7 @@
 
 #include "sync/sender/settings.h"
 
+/* Release one with free(). The libraries stay loaded: they have threads of their own. */
 struct gpu;
 
 /* Loads both libraries and picks the device. Call it on the thread whose current device is the default. */
@@ -13,6 +14,3 @@ struct gpu *gpu_open_runtime(const struct sender_settings *settings, struct erro
 
 /* Copies from device memory. It makes `device` the current one of this thread. */
 bool gpu_download(const struct gpu *gpu, int device, void *to, const void *from, size_t bytes, struct error *error);
-
-/* The libraries stay loaded: they have threads of their own. */
-void gpu_close(struct gpu *gpu);

@@ -21,11 +21,6 @@ bool gpu_download(const struct gpu *gpu, int device, void *to, const void *from,
     return FAIL(error, ABSENT);
 }
 
-void gpu_close(struct gpu *gpu)
-{
-    (void)gpu;
-}
-
 bool broadcast_run(struct broadcaster *broadcaster, struct session *session, struct source *source, struct str plan,
                    struct buf *request)
 {

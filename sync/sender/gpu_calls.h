@@ -44,7 +44,7 @@ struct gpu {
     CUDA_CALLS(GPU_MEMBER)
     NCCL_CALLS(GPU_MEMBER)
     int device, nccl_version;
-    const char *nccl_path; /* the loader's */
+    const char *nccl_path; /* The loader owns it. */
 };
 
 /* False, with "cannot `what`" and the runtime's words, unless `result` is success. */

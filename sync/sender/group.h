@@ -13,8 +13,8 @@ struct nccl_group_plan {
     enum receiver_kind kind;
     int world_size;
     bool packed;
-    bool by_store;           /* otherwise the id goes in the request for the sync */
-    struct endpoint address; /* of the store */
+    bool by_store;           /* Without a store, the id goes in the request for the sync. */
+    struct endpoint address; /* where the store listens */
 };
 
 struct nccl_group;

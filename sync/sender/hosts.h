@@ -3,9 +3,11 @@
 
 #include "net/url.h"
 
-/* Whether the engine runs on this host. A loopback URL means the daemon's host. False if that cannot be told. */
-bool hosts_engine_is_here(const char *daemon_url, const char *engine_url);
+struct engine_route {
+    struct endpoint ours; /* the address of this host that routes to the engine */
+    bool loopback;        /* That address is a loopback one. */
+    bool is_here;         /* The engine runs on this host. */
+};
 
-/* Writes to `ours` the address of this host that routes to the engine, and says whether that is a loopback one. */
-bool hosts_address_towards(const char *daemon_url, const char *engine_url, struct endpoint *ours, bool *loopback,
-                           struct error *error);
+/* A loopback URL of an engine means the daemon's host. */
+bool hosts_route(const char *daemon_url, const char *engine_url, struct engine_route *route, struct error *error);

@@ -32,31 +32,23 @@ static bool match_group(struct str group, bool may_set, struct error *error)
     return good;
 }
 
-static bool match_groups(const struct sender_settings *settings, struct str plan, struct error *error)
-{
-    struct str groups = json_get(plan, "groups");
-    bool alone = json_first(groups).ptr == json_last(groups).ptr;
-    for (struct str rest = json_elements(groups), group; json_next(&rest, NULL, &group);) {
-        if (!match_group(group, settings->owns_process && alone, error))
-            return false;
-        /* SGLang's default is not NCCL's. Its user may have chosen otherwise, on both sides. */
-        if (settings->owns_process && json_string_is(json_get(group, "kind"), "sglang"))
-            setenv("NCCL_CUMEM_ENABLE", "0", false);
-    }
-    return true;
-}
-
 struct matching {
-    const struct sender_settings *settings;
-    struct str plan;
+    struct str groups;
+    bool owns_process;
     struct error *error;
     bool good;
 };
 
-static void run_matching(void *arg)
+static void match_groups(void *arg)
 {
     struct matching *matching = arg;
-    matching->good = match_groups(matching->settings, matching->plan, matching->error);
+    bool alone = json_first(matching->groups).ptr == json_last(matching->groups).ptr;
+    for (struct str rest = json_elements(matching->groups), group; matching->good && json_next(&rest, NULL, &group);) {
+        matching->good = match_group(group, matching->owns_process && alone, matching->error);
+        /* SGLang's default is not NCCL's. Its user may have chosen otherwise, on both sides. */
+        if (matching->good && matching->owns_process && json_string_is(json_get(group, "kind"), "sglang"))
+            setenv("NCCL_CUMEM_ENABLE", "0", false);
+    }
 }
 
 /*
@@ -66,8 +58,8 @@ static void run_matching(void *arg)
  */
 bool needs_match_environment(struct session *session, struct str plan, struct error *error)
 {
-    struct matching matching = {session->settings, plan, error, false};
-    caller_ask(&session->caller, run_matching, &matching);
+    struct matching matching = {json_get(plan, "groups"), session->settings->owns_process, error, true};
+    caller_ask(&session->caller, match_groups, &matching);
     return matching.good;
 }
 

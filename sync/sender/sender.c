@@ -10,22 +10,18 @@ struct tailgate_sender {
     char **environment, **flags; /* copies, which the settings point into */
     bool badly_set;
     struct broadcaster broadcaster;
-    struct session session; /* of the last push */
+    struct session session; /* the last push's session */
     bool did_its_part;
 };
 
 static char **copy_list(const char *const *list, const char *prefix)
 {
-    size_t count = 0;
-    char **copy = mem_zalloc(sizeof *copy);
-    for (; list && *list; list++) {
-        if (!str_starts(str_from(*list), prefix))
-            continue;
-        copy = mem_resize(copy, (count + 2) * sizeof *copy);
-        copy[count++] = mem_strdup(*list);
-        copy[count] = NULL;
-    }
-    return copy;
+    VEC(char *) copy = {0};
+    for (; list && *list; list++)
+        if (str_starts(str_from(*list), prefix))
+            VEC_ADD(&copy, mem_strdup(*list));
+    VEC_ADD(&copy, NULL);
+    return copy.items;
 }
 
 static void free_list(char **list)

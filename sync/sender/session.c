@@ -13,7 +13,7 @@ bool session_fail(struct session *session, const struct error *error)
     return false;
 }
 
-bool session_call(struct session *session, const char *route, struct str body, struct buf *reply, struct error *error)
+bool session_call(struct session *session, const char *route, struct buf *body, struct buf *reply, struct error *error)
 {
     struct uplink uplink = {.settings = session->settings,
                             .cancelled = &session->caller.cancelled,
@@ -21,10 +21,12 @@ bool session_call(struct session *session, const char *route, struct str body, s
     return uplink_call(uplink, route, body, reply, error);
 }
 
-void session_begin_body(const struct session *session, struct buf *body)
+struct buf session_begin_body(const struct session *session)
 {
-    json_open_object(body, NULL);
-    json_put_text(body, "version", session->push->version);
+    struct buf body = {0};
+    json_open_object(&body, NULL);
+    json_put_text(&body, "version", session->push->version);
+    return body;
 }
 
 bool session_start_sync(struct session *session, struct buf *request)
@@ -98,17 +100,14 @@ struct str session_next_event(struct session *session, int wake_fd)
 
 void session_abort(struct session *session, const char *kind, const struct error *why)
 {
-    struct buf body = {0};
+    struct buf body = session_begin_body(session);
     struct error ignored; /* the sync may be over already, and its stream tells of a daemon that is lost */
     session_fail(session, why);
-    session_begin_body(session, &body);
     json_put_text(&body, "reason", why->text);
     if (kind)
         json_put_text(&body, "kind", kind);
-    json_close_object(&body);
     struct uplink uplink = {.settings = session->settings, .timeout_ns = ABORT_NS};
-    uplink_call(uplink, "sync/abort", buf_str(&body), NULL, &ignored);
-    buf_free(&body);
+    uplink_call(uplink, "sync/abort", &body, NULL, &ignored);
 }
 
 bool session_notice_cancel(struct session *session, struct error *why)

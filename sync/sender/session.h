@@ -25,10 +25,10 @@ struct session {
 bool session_fail(struct session *session, const struct error *error);
 
 /* Makes one short exchange with the daemon; see uplink_call(). */
-bool session_call(struct session *session, const char *route, struct str body, struct buf *reply, struct error *error);
+bool session_call(struct session *session, const char *route, struct buf *body, struct buf *reply, struct error *error);
 
 /* Opens a JSON object that names the version. */
-void session_begin_body(const struct session *session, struct buf *body);
+struct buf session_begin_body(const struct session *session);
 
 /* Completes a request that began with session_begin_body(), sends it, and frees it. */
 bool session_start_sync(struct session *session, struct buf *request);

@@ -22,9 +22,9 @@
 
 #define HEADER_ROOM (64 * KIB)
 #define SHARD_BYTES (4096 * MIB)
-#define PIECE_BYTES (256 * KIB)     /* stays in the cache from the read, through the hash, to the write */
-#define GPU_PIECE_BYTES (8 * MIB)   /* makes a call to CUDA worth its cost */
-#define ROOM_CHECK_BYTES (64 * MIB) /* between looks at the free space */
+#define PIECE_BYTES (256 * KIB)     /* A piece stays in the cache from the read, through the hash, to the write. */
+#define GPU_PIECE_BYTES (8 * MIB)   /* This much makes a call to CUDA worth its cost. */
+#define ROOM_CHECK_BYTES (64 * MIB) /* This much is written between looks at the free space. */
 
 struct writer {
     XXH3_state_t hash;
@@ -36,7 +36,7 @@ struct writer {
     uint64_t unchecked_bytes;
     struct buf index, header, entry;
 
-    int fd; /* of the open shard, or -1 */
+    int fd; /* the open shard, or -1 */
     unsigned number;
     char name[40];
     uint64_t data_bytes;
@@ -201,7 +201,7 @@ bool shards_write(const char *folder, struct source *source, const struct sender
     *digest = XXH3_64bits_digest(&writer.hash);
     if (writer.fd >= 0)
         close(writer.fd);
-    gpu_close(writer.gpu);
+    free(writer.gpu);
     free(writer.piece);
     buf_free(&writer.index);
     buf_free(&writer.header);

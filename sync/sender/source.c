@@ -5,7 +5,7 @@ struct pull {
     struct source *source;
     bool with_data;
     size_t index;
-    struct weight weight; /* has no name after the last */
+    struct weight weight; /* It has no name after the last tensor. */
     struct tailgate_tensor tensor;
     struct error *error;
     bool good;

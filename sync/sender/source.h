@@ -10,8 +10,8 @@ struct source {
 
     /* The tensor in hand. `weight` is NULL after the last. */
     const struct weight *weight;
-    const char *data; /* the caller's */
-    int device;       /* that holds `data`; -1 for the host or a file */
+    const char *data; /* the caller's memory */
+    int device;       /* the GPU that holds `data`; -1 for the host or a file */
 
     struct caller *caller;
     struct weights described;

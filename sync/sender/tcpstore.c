@@ -21,7 +21,7 @@ struct tcpstore {
     int stop_fd;
     struct tcpstore_table table;
     struct pollfd *polled;
-    struct tcpstore_session *sessions; /* beside `polled` */
+    struct tcpstore_session *sessions; /* one for each of `polled` */
     size_t count;
 };
 

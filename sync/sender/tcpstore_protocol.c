@@ -91,9 +91,9 @@ static void put_blob(struct buf *out, struct str blob)
 
 static struct tcpstore_entry *find(const struct tcpstore_table *table, struct str key)
 {
-    for (size_t i = 0; i < table->count; i++)
-        if (str_equal(buf_str(&table->entries[i].key), key))
-            return &table->entries[i];
+    VEC_FOR_EACH (entry, &table->entries)
+        if (str_equal(buf_str(&entry->key), key))
+            return entry;
     return NULL;
 }
 
@@ -101,12 +101,11 @@ static struct tcpstore_entry *find(const struct tcpstore_table *table, struct st
 static struct tcpstore_entry *write_key(struct tcpstore_table *table, struct str key, struct str value, bool append)
 {
     struct tcpstore_entry *entry = find(table, key);
-    if ((entry ? entry->sealed : table->count == MAX_KEYS) || table->bytes + key.len + value.len > TCPSTORE_MAX_BYTES)
+    if ((entry ? entry->sealed : table->entries.count == MAX_KEYS) ||
+        table->bytes + key.len + value.len > TCPSTORE_MAX_BYTES)
         return NULL;
     if (!entry) {
-        table->entries = mem_resize(table->entries, (table->count + 1) * sizeof *entry);
-        entry = &table->entries[table->count++];
-        *entry = (struct tcpstore_entry){0};
+        entry = VEC_ADD(&table->entries, (struct tcpstore_entry){0});
         buf_add_str(&entry->key, key);
         table->bytes += key.len;
     }
@@ -127,7 +126,7 @@ static bool delete_key(struct tcpstore_table *table, struct str key)
     table->bytes -= entry->key.len + entry->value.len;
     buf_free(&entry->key);
     buf_free(&entry->value);
-    *entry = table->entries[--table->count];
+    *entry = table->entries.items[--table->entries.count];
     return true;
 }
 
@@ -241,9 +240,9 @@ static bool answer(struct tcpstore_table *table, struct tcpstore_session *sessio
         return true;
     case COUNT_KEYS:
     case LIST_KEYS:
-        put_number(&session->out, table->count);
-        for (size_t i = 0; opcode == LIST_KEYS && i < table->count; i++)
-            put_blob(&session->out, buf_str(&table->entries[i].key));
+        put_number(&session->out, table->entries.count);
+        for (size_t i = 0; opcode == LIST_KEYS && i < table->entries.count; i++)
+            put_blob(&session->out, buf_str(&table->entries.items[i].key));
         return true;
     case MULTI_GET:
     case MULTI_SET:
@@ -293,10 +292,10 @@ void tcpstore_table_seal(struct tcpstore_table *table, struct str key, struct st
 
 void tcpstore_table_free(struct tcpstore_table *table)
 {
-    for (size_t i = 0; i < table->count; i++) {
-        buf_free(&table->entries[i].key);
-        buf_free(&table->entries[i].value);
+    VEC_FOR_EACH (entry, &table->entries) {
+        buf_free(&entry->key);
+        buf_free(&entry->value);
     }
-    free(table->entries);
+    VEC_FREE(&table->entries);
     *table = (struct tcpstore_table){0};
 }

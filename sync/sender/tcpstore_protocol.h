@@ -7,14 +7,15 @@
 #pragma once
 
 #include "base/buf.h"
+#include "base/vec.h"
 
 /* Bounds the whole table, and so any one request. */
 #define TCPSTORE_MAX_BYTES (4 * MIB)
 
 /* All zeros is an empty table. */
 struct tcpstore_table {
-    struct tcpstore_entry *entries;
-    size_t count, bytes;
+    VEC(struct tcpstore_entry) entries;
+    size_t bytes;
 };
 
 /* Sets a key that no client can change. vLLM's workers unpickle what they find. */

@@ -13,7 +13,7 @@ struct delivery {
     struct spool spool;
     struct buf status, plan; /* the daemon's replies */
     struct buf from_disk;    /* a JSON array of engines' URLs; empty if there are none */
-    char *path;              /* that those engines reload */
+    char *path;              /* the folder that those engines reload */
 };
 
 bool transport_needs_gpu(const struct sender_settings *settings)
@@ -41,7 +41,8 @@ static bool check_default_spool(const struct delivery *delivery, struct error *e
     for (struct str rest = json_elements(json_get(buf_str(&delivery->status), "replicas")), replica;
          good && json_next(&rest, NULL, &replica);) {
         char *url = json_string_dup(json_get(replica, "url"));
-        if (url && !hosts_engine_is_here(delivery->settings->url, url))
+        struct engine_route route;
+        if (url && !(hosts_route(delivery->settings->url, url, &route, error) && route.is_here))
             good = FAIL(error,
                         "%s is not on this host, so it cannot read " SPOOL_DEFAULT
                         ": set TAILGATE_SPOOL_DIR to a folder that every engine sees",
@@ -59,7 +60,7 @@ static bool provide_files(struct delivery *delivery, struct error *error)
         delivery->path = mem_strdup(folder);
         return true;
     }
-    if (!session_call(delivery->session, "status", STR_NONE, &delivery->status, error))
+    if (!session_call(delivery->session, "status", NULL, &delivery->status, error))
         return false;
     struct str status = buf_str(&delivery->status), running = json_get(json_get(status, "sync"), "version");
     if (running.ptr) /* its engines may be reading a copy that would be removed */
@@ -94,29 +95,25 @@ static bool push_files(struct delivery *delivery, struct error *error)
 {
     if (!provide_files(delivery, error))
         return false;
-    struct buf request = {0};
-    session_begin_body(delivery->session, &request);
+    struct buf request = session_begin_body(delivery->session);
     json_put_text(&request, "method", "disk");
     json_put_text(&request, "path", delivery->path);
     return follow_reload(delivery->session, &request);
 }
 
-static void begin_nccl_body(const struct delivery *delivery, struct buf *body)
+static struct buf begin_nccl_body(const struct delivery *delivery)
 {
-    session_begin_body(delivery->session, body);
-    json_put_text(body, "method", "nccl");
+    struct buf body = session_begin_body(delivery->session);
+    json_put_text(&body, "method", "nccl");
     if (delivery->from_disk.len)
-        json_put_raw(body, "from_disk", buf_str(&delivery->from_disk));
+        json_put_raw(&body, "from_disk", buf_str(&delivery->from_disk));
+    return body;
 }
 
 static bool ask_for_plan(struct delivery *delivery, struct error *error)
 {
-    struct buf body = {0};
-    begin_nccl_body(delivery, &body);
-    json_close_object(&body);
-    bool good = session_call(delivery->session, "sync/plan", buf_str(&body), &delivery->plan, error);
-    buf_free(&body);
-    return good;
+    struct buf body = begin_nccl_body(delivery);
+    return session_call(delivery->session, "sync/plan", &body, &delivery->plan, error);
 }
 
 /* Adds those of the plan's engines that `declared` names to `urls`, an open JSON array. */
@@ -201,8 +198,7 @@ static bool push_by_nccl(struct delivery *delivery, struct broadcaster *broadcas
     bool has_groups = json_elements(json_get(plan, "groups")).len;
     if (!has_groups && !exhaust(delivery, error))
         return false;
-    struct buf request = {0};
-    begin_nccl_body(delivery, &request);
+    struct buf request = begin_nccl_body(delivery);
     if (mixed)
         json_put_text(&request, "path", delivery->path);
     if (json_given(json_get(plan, "topology")))

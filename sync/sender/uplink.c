@@ -155,12 +155,14 @@ void uplink_close(struct uplink *uplink)
     http_message_free(&uplink->reader.message);
 }
 
-bool uplink_call(struct uplink uplink, const char *route, struct str body, struct buf *reply, struct error *error)
+bool uplink_call(struct uplink uplink, const char *route, struct buf *body, struct buf *reply, struct error *error)
 {
-    struct buf *got = &uplink.reader.message.body;
-    bool good = uplink_open(&uplink, route, body, error) && receive_rest(&uplink, error);
+    struct buf request = body ? buf_take(body) : (struct buf){0};
+    buf_add(&request, "}", body != NULL);
+    bool good = uplink_open(&uplink, route, body ? buf_str(&request) : STR_NONE, error) && receive_rest(&uplink, error);
+    buf_free(&request);
     if (good && reply) {
-        struct str json = json_parse(buf_str(got), NULL);
+        struct str json = json_parse(buf_str(&uplink.reader.message.body), NULL);
         good = json_type_of(json) == JSON_OBJECT || FAIL(error, "%s is not a tailgate daemon", uplink.settings->url);
         reply->len = 0;
         buf_add_str(reply, json);

@@ -27,5 +27,5 @@ bool uplink_open(struct uplink *uplink, const char *route, struct str body, stru
 bool uplink_receive(struct uplink *uplink, int wake_fd, struct error *error);
 void uplink_close(struct uplink *uplink);
 
-/* Opens `uplink`, reads its JSON reply and closes it. The reply replaces the contents of `reply`, unless NULL. */
-bool uplink_call(struct uplink uplink, const char *route, struct str body, struct buf *reply, struct error *error);
+/* A whole exchange. It closes and frees `body`, an open JSON object. The reply replaces `reply`. Either may be NULL. */
+bool uplink_call(struct uplink uplink, const char *route, struct buf *body, struct buf *reply, struct error *error);

@@ -27,7 +27,7 @@ static bool stage(struct source *source, const struct sender_settings *settings,
         good = stager_progress(stager, &staged, &ended, error);
     }
     stager_free(stager, false);
-    gpu_close(gpu);
+    free(gpu);
     close(wake_fd);
     return good;
 }
