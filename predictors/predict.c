@@ -1,7 +1,7 @@
 /* Chooses between a hint, siblings, history and recent samples for an expected length. */
 #include "predictors/predict.h"
 
-#define FIRST_GUESS_TOKENS 1024.0 /* until a sample has finished; placement needs only that all jobs get the same */
+#define FIRST_GUESS_TOKENS 1024.0 /* It serves until a sample ends. All that matters is that all jobs get it. */
 #define RECENT_SAMPLES 1024.0
 #define HISTORY_AS_SIBLINGS 4.0 /* older weights drew the history, so it counts as no more siblings than this */
 

@@ -13,8 +13,8 @@ struct prediction {
 /* What is known about one group. */
 struct evidence {
     uint32_t hint_tokens;    /* the caller's prediction; 0 for none */
-    struct lengths history;  /* as it was when the group began */
-    struct lengths siblings; /* finished in this wave */
+    struct lengths history;  /* its history as it was when the group began */
+    struct lengths siblings; /* the samples that have finished in this wave */
 };
 
 const char *prediction_source_name(enum prediction_source source);

@@ -7,7 +7,7 @@
 #define FIRST_STEPS 128
 #define POOLED_STEPS 256
 
-#define MEMORY 128.0      /* pools */
+#define MEMORY 128.0      /* The fit remembers about so many pools. */
 #define PRIOR_WEIGHT 0.04 /* in pools: the prior may be wrong by five times the error of a measurement */
 #define LEAST_SHARE 0.05  /* a term keeps at least this share of its typical size */
 #define SURPRISE_GAIN 0.25

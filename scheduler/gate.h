@@ -70,3 +70,6 @@ void gate_release_some(struct sched *s, uint64_t now_ns);
 
 /* Makes a job that is about to be queued later, if that is due. */
 void gate_defer_if_due(struct gate *gate, struct job *job);
+
+/* Marks one more unit of replicas as leaving if that is due, or calls some back. False if nothing has changed. */
+bool roll_free_unit(struct sched *s, uint64_t now_ns);

@@ -1,9 +1,6 @@
-/* The table of policies, and those that only order the queue, which follow NVIDIA's NeMo-RL, pull request 4007. */
-#include "scheduler/policies.h"
-
+/* The table of policies, and the simple ones. Their orders of the queue follow NVIDIA's NeMo-RL, pull request 4007. */
 #include "scheduler/auto/auto.h"
-#include "scheduler/placement.h"
-#include "scheduler/wave.h"
+#include "scheduler/state.h"
 
 enum tier { TIER_PROBE, TIER_ESTIMATED, TIER_UNSEEN };
 
@@ -38,14 +35,10 @@ static struct priority priority_predicted(const struct job *job)
     return by_estimate(job, MAX(job->group->evidence.hint_tokens, job->group->longest_tokens));
 }
 
-static bool in_history(const struct job *job)
-{
-    return lengths_weight(&job->group->evidence.history) > 0;
-}
-
 static struct priority priority_history(const struct job *job)
 {
-    return in_history(job) ? by_estimate(job, lengths_mean(&job->group->evidence.history)) : priority_by_arrival(job);
+    const struct lengths *history = &job->group->evidence.history;
+    return lengths_weight(history) > 0 ? by_estimate(job, lengths_mean(history)) : priority_by_arrival(job);
 }
 
 static struct priority priority_oracle_probe(const struct job *job)
@@ -56,6 +49,43 @@ static struct priority priority_oracle_probe(const struct job *job)
 static struct priority priority_exact(const struct job *job)
 {
     return by_estimate(job, (double)job->spec.exact_tokens - job->held_tokens);
+}
+
+/* Both ways to be better end with the time of the last admission, so replicas that are equally good take turns. */
+static struct replica *best_of(const struct offer *offer,
+                               bool (*better)(const struct replica *, const struct replica *))
+{
+    struct replica *best = offer->replicas[0];
+    for (size_t i = 1; i < offer->count; i++)
+        if (better(offer->replicas[i], best))
+            best = offer->replicas[i];
+    return best;
+}
+
+static bool emptier(const struct replica *a, const struct replica *b)
+{
+    return a->in_flight != b->in_flight ? a->in_flight < b->in_flight : a->last_admission < b->last_admission;
+}
+
+static struct replica *place_fewest_requests(struct sched *s, struct offer *offer)
+{
+    (void)s;
+    return best_of(offer, emptier);
+}
+
+static bool lighter(const struct replica *a, const struct replica *b)
+{
+    if (a->siblings != b->siblings)
+        return a->siblings < b->siblings;
+    return a->load_tokens != b->load_tokens ? a->load_tokens < b->load_tokens : a->last_admission < b->last_admission;
+}
+
+/* Siblings are alike in length, so a long group on one replica would set the length of the wave. */
+static struct replica *place_fewest_tokens(struct sched *s, struct offer *offer)
+{
+    (void)s;
+    count_siblings(offer);
+    return best_of(offer, lighter);
 }
 
 #define FEWEST_TOKENS .place = place_fewest_tokens, .place_rule = "fewest siblings, then fewest expected tokens"

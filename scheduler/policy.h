@@ -60,3 +60,10 @@ struct policy {
     /* Called at the scheduler's `review_ns`, which the policy sets, to look for running jobs that should be cut. */
     void (*review)(struct sched *s, uint64_t now_ns);
 };
+
+/* The name of each policy that TAILGATE_POLICY can choose, and NULL past the last. */
+const char *policy_name(int index);
+const struct policy *policy_at(int index);
+
+/* The priority of a policy that leaves jobs in their order of arrival. */
+struct priority priority_by_arrival(const struct job *job);

@@ -11,8 +11,9 @@
 #define OVERDUE_QUEUES 2
 #define OVERDUE_SLACK 64
 
-static bool job_goes_before(const struct job *a, const struct job *b)
+static bool goes_before(const struct heap_node *left, const struct heap_node *right)
 {
+    const struct job *a = CONTAINER_OF(left, struct job, queue_node), *b = CONTAINER_OF(right, struct job, queue_node);
     if (a->group->wave != b->group->wave)
         return a->group->wave->serial < b->group->wave->serial;
     if (a->priority.tier != b->priority.tier)
@@ -22,14 +23,9 @@ static bool job_goes_before(const struct job *a, const struct job *b)
     return a->priority.tie != b->priority.tie ? a->priority.tie < b->priority.tie : a->serial < b->serial;
 }
 
-static bool node_before(const struct heap_node *a, const struct heap_node *b)
-{
-    return job_goes_before(CONTAINER_OF(a, struct job, queue_node), CONTAINER_OF(b, struct job, queue_node));
-}
-
 void queue_init(struct queue *queue)
 {
-    *queue = (struct queue){.by_priority.before = node_before};
+    *queue = (struct queue){.by_priority.before = goes_before};
 }
 
 void queue_free(struct queue *queue)

@@ -46,6 +46,11 @@ double replica_steps_unseen(const struct replica *replica, uint64_t now_ns)
     return replica->in_flight ? replica->steps_per_second * ns_to_seconds(now_ns - replica->advanced_ns) : 0;
 }
 
+static double context_sum(const struct replica *replica, uint64_t now_ns)
+{
+    return replica->offset_sum + (replica->steps + replica_steps_unseen(replica, now_ns)) * replica->in_flight;
+}
+
 static void advance(struct replica *replica, uint64_t now_ns)
 {
     double steps = replica_steps_unseen(replica, now_ns);
@@ -96,9 +101,8 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
     heap_push(&replica->shortest, &job->shortest_node);
     heap_push(&replica->longest, &job->longest_node);
     if (replica->fit.cost.step > 0) { /* a wave does not begin at the pace of the last one's straggler */
-        double context = replica->offset_sum + replica->steps * replica->in_flight;
         double seconds = step_seconds(&replica->fit.cost, MIN(replica->in_flight, replica->spec.slots),
-                                      fmin(context, replica_capacity(replica)));
+                                      fmin(context_sum(replica, now_ns), replica_capacity(replica)));
         replica->steps_per_second = fmin(replica->steps_per_second, 1 / seconds);
     }
 }
@@ -121,7 +125,7 @@ void replica_remove_job(struct replica *replica, struct job *job, double made_to
     replica->offset_sum -= job->context_offset * job->spec.width;
     replica->load_tokens -= job->load_tokens;
     if (!replica->in_flight) {
-        replica->steps = replica->offset_sum = replica->load_tokens = 0; /* sheds rounding errors */
+        replica->steps = replica->offset_sum = replica->load_tokens = 0; /* This sheds rounding errors. */
         replica->steps_at_sample = NAN;
     }
 }
@@ -231,11 +235,6 @@ void replica_take_sample(struct replica *replica, const struct replica_sample *s
         replica->generated_tokens = sample->generated_total;
     replica->sample = *sample;
     replica->sampled_ns = now_ns;
-}
-
-static double context_sum(const struct replica *replica, uint64_t now_ns)
-{
-    return replica->offset_sum + (replica->steps + replica_steps_unseen(replica, now_ns)) * replica->in_flight;
 }
 
 double replica_stored(const struct replica *replica, uint64_t now_ns)

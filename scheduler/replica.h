@@ -55,7 +55,7 @@ struct replica {
     struct stretch served, served_at_sample; /* totals, without steps */
     double steps_at_sample;                  /* NaN if the batch has been empty since */
     uint32_t in_flight_at_sample;
-    uint32_t quiet_samples; /* since a call last ended */
+    uint32_t quiet_samples; /* the samples since a call last ended */
     bool counter_live;      /* it counts tokens as they are made, not as requests end */
     double seen_capacity;   /* the context that would fill its KV memory; 0 until that is seen */
 

@@ -2,7 +2,7 @@
  * A rolling sync: which replicas the earlier jobs can do without. Replicas leave in units, which are updated as one. A
  * unit that leaves takes no more earlier jobs, and hands back those that can be cut.
  */
-#include "scheduler/roll.h"
+#include "scheduler/state.h"
 
 #include <math.h>
 

@@ -6,8 +6,6 @@
  */
 #include "scheduler/sched.h"
 
-#include "scheduler/roll.h"
-
 #include <assert.h>
 #include <math.h>
 #include <stdlib.h>

@@ -6,7 +6,6 @@
  */
 #pragma once
 
-#include "scheduler/policies.h"
 #include "scheduler/state.h"
 
 enum decision_kind {

@@ -1,4 +1,4 @@
-/* Queues jobs, marks them for a cut, and keeps count of the replicas that serve each lane. */
+/* Queues jobs, marks them for a cut, and counts each lane's replicas and each job's running siblings. */
 #include "scheduler/state.h"
 
 void sched_report_fleet(struct sched *s)
@@ -45,4 +45,13 @@ void sched_refresh_lanes(struct sched *s, uint64_t now_ns, struct replica *repli
         lane->usable = lane->usable + (lanes >> i & 1) - (replica->lanes >> i & 1);
     }
     replica->lanes = lanes;
+}
+
+void count_siblings(const struct offer *offer)
+{
+    for (size_t i = 0; i < offer->count; i++)
+        offer->replicas[i]->siblings = 0;
+    const struct link *link = offer->job->group->running.last;
+    for (int seen = 0; link && seen < SIBLINGS_COUNTED; seen++, link = link->prev)
+        CONTAINER_OF(link, struct job, sibling_link)->replica->siblings++;
 }

@@ -6,6 +6,8 @@
 #include "scheduler/queue.h"
 #include "scheduler/wave.h"
 
+#define SIBLINGS_COUNTED 256 /* only the latest count, which keeps the cost flat when thousands share a prompt */
+
 struct sched_options {
     int policy;
     const struct policy *own_policy; /* replaces `policy`, unless it is NULL */
@@ -72,3 +74,6 @@ void sched_refresh_lanes(struct sched *s, uint64_t now_ns, struct replica *repli
 
 /* Tells the policy of changes to the fleet, if there have been any. */
 void sched_report_fleet(struct sched *s);
+
+/* Sets `siblings` in each of the offer's replicas to how many of the job's group run there. */
+void count_siblings(const struct offer *offer);

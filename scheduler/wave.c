@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define SAVED_AT_ONCE 2048 /* groups, so that the end of a large wave does not hold up the caller */
+#define SAVED_AT_ONCE 2048 /* Saving only so many groups at once keeps a large wave from holding up the caller. */
 
 static uint64_t name_key(const char *name)
 {

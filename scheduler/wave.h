@@ -19,7 +19,7 @@ struct group {
     struct prompt_mark mark; /* the mark of its first prompt, which is the key of its history */
     uint64_t recurring_key;  /* a second key of its history, if its name recurs; otherwise 0 */
     struct evidence evidence;
-    struct lengths unsaved; /* finished, and not yet in the history */
+    struct lengths unsaved; /* lengths that are not yet in the history */
     bool saved_before;
 
     uint32_t arrived;
@@ -44,7 +44,7 @@ struct wave {
     bool named;
     uint32_t revision; /* times that it has ended */
     uint32_t live;     /* jobs */
-    uint64_t ends_ns;  /* while idle */
+    uint64_t ends_ns;  /* when it will end, while it is idle */
     struct map groups_by_key;
     struct list groups;
     struct group *first_unsaved; /* while idle: the lengths of those before it are in the history */
@@ -59,8 +59,8 @@ struct waves {
     size_t policy_bytes; /* the size of each group's `policy_state` */
     uint64_t last_serial;
 
-    uint64_t epoch;       /* counts boundaries */
-    struct wave *current; /* takes new prompts that name no wave */
+    uint64_t epoch;       /* the number of boundaries so far */
+    struct wave *current; /* It takes new prompts that name no wave. */
     struct map by_name;
     struct list lists[WAVE_ENDED + 1];
     struct conversations conversations;

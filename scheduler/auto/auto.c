@@ -3,7 +3,6 @@
 
 #include "scheduler/auto/expected_load.h"
 #include "scheduler/auto/place.h"
-#include "scheduler/auto/review.h"
 
 #include <math.h>
 

@@ -32,7 +32,7 @@ static void expected_load_add(struct expected_load *into, const struct expected_
     into->context_tokens += weight * from->context_tokens;
     into->growth_tokens += weight * from->growth_tokens;
     if (into->jobs < 0.5)
-        *into = (struct expected_load){0}; /* sheds rounding errors */
+        *into = (struct expected_load){0}; /* This sheds rounding errors. */
 }
 
 double auto_horizon(const struct auto_state *state)

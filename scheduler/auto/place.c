@@ -2,7 +2,6 @@
 #include "scheduler/auto/place.h"
 
 #include "scheduler/auto/expected_load.h"
-#include "scheduler/placement.h"
 
 #include <math.h>
 
@@ -86,14 +85,12 @@ struct prices auto_prices(const struct auto_state *state)
     const struct step_cost *cost = &state->cost;
     const struct expected_load *sum = &state->sum;
     double per_second = WORK_WEIGHT / (cost->step * state->open_replicas);
-    double span = auto_span(state);
     return (struct prices){
         .per_urgency = sum->urgency > 0 ? 1 / sum->urgency : 0,
         .per_sequence = per_second * cost->sequence,
         .per_context_token = per_second * cost->context_token,
-        .span_steps = span,
-        .span_seconds = span * step_seconds(cost, sum->sequences / state->open_replicas,
-                                            sum->context_tokens / state->open_replicas),
+        .span_seconds = auto_span(state) * step_seconds(cost, sum->sequences / state->open_replicas,
+                                                        sum->context_tokens / state->open_replicas),
     };
 }
 

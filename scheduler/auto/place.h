@@ -1,4 +1,4 @@
-/* Where a job fits, what it is worth there, and so where it goes. */
+/* Where a job fits, what it is worth there, and so where it goes or moves. */
 #pragma once
 
 #include "scheduler/auto/state.h"
@@ -8,7 +8,7 @@
 /* What the terms of the objective are worth at this moment. */
 struct prices {
     double per_urgency, per_sequence, per_context_token;
-    double span_steps, span_seconds;
+    double span_seconds;
 };
 
 struct prices auto_prices(const struct auto_state *state);
@@ -32,3 +32,9 @@ void auto_survey_fleet(struct sched *s);
 
 /* Returns NULL if the job must wait for memory. */
 struct replica *auto_place(struct sched *s, struct offer *offer);
+
+/* Makes sure that the replica's batch is reviewed in time; with `can_relieve`, before its memory runs out. */
+void auto_book_review(struct sched *s, uint64_t now_ns, struct replica *replica, bool can_relieve);
+
+/* Reviews one batch that is due, so that a large fleet's reviews are spread over many calls. */
+void auto_review(struct sched *s, uint64_t now_ns);

@@ -1,6 +1,4 @@
 /* Moves running jobs that another replica suits better, and parks the least urgent when KV memory runs short. */
-#include "scheduler/auto/review.h"
-
 #include "scheduler/auto/expected_load.h"
 #include "scheduler/auto/place.h"
 

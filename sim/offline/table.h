@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buf.h"
-#include "scheduler/policies.h"
+#include "scheduler/policy.h"
 #include "sim/offline/input.h"
 #include "sim/offline/options.h"
 
