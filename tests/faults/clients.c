@@ -35,7 +35,7 @@ static struct client {
         uint32_t count;
         enum { UNFINISHED, AT_LIMIT, ABORTED } finish;
     } choices[MAX_WIDTH];
-    bool streamed, judged, undisturbed;
+    bool native, streamed, judged, undisturbed;
     bool overtaken; /* The trainer asked for an abort while it may still have been on its way to an engine. */
     bool raced;     /* It came while a trainer's call was out, so it may count as earlier or as later. */
 } clients[MAX_CLIENTS];
@@ -121,7 +121,7 @@ static void read_choice(struct client *client, struct str json, uint32_t index)
         client->choices[index].finish = json_string_is(reason, "length") ? AT_LIMIT : ABORTED;
 }
 
-/* Returns the error in the last message, if there is one. */
+/* Returns the last message, which has the error if there is one. */
 static struct str read_reply(struct client *client)
 {
     struct str last = STR_NONE;
@@ -132,12 +132,16 @@ static struct str read_reply(struct client *client)
         last = json_parse(line, NULL);
         if (!last.ptr)
             violation("client %td got bad JSON: %.*s", client - clients, STR_ARG(line));
-        struct str list = json_type_of(last) == JSON_ARRAY ? last : json_get(last, "choices");
+        struct str list = json_type_of(last) == JSON_ARRAY ? last
+                          : client->native                 ? STR_NONE
+                                                           : json_get(last, "choices");
         uint32_t index = 0;
-        for (struct str items = list.ptr ? json_elements(list) : last, item; json_next(&items, NULL, &item);)
+        if (!list.ptr)
+            read_choice(client, last, 0);
+        for (struct str items = json_elements(list), item; json_next(&items, NULL, &item);)
             read_choice(client, item, index++);
     }
-    return json_get(last, "error");
+    return last;
 }
 
 /*
@@ -255,7 +259,7 @@ static void on_reply(struct http_exchange *exchange)
         return;
     client->judged = true;
     client->undisturbed = !world.disturbed;
-    struct str error = read_reply(client);
+    struct str last = read_reply(client);
     note("client %td ends with %d and %u tokens", client - clients, exchange->status, client->tokens);
     if (client->tokens)
         check_tokens(client);
@@ -265,7 +269,7 @@ static void on_reply(struct http_exchange *exchange)
         served &=
             choice->finish == ABORTED ? may_be_aborted(client) : choice->finish && choice->count == client->wanted;
     }
-    if (!served && !may_fail(client, json_get(error, "code")))
+    if (!served && !may_fail(client, json_get(json_get(last, "error"), "code")))
         violation("client %td was lost after %u of %u tokens: %d %s", client - clients, client->tokens,
                   client->wanted * client->width, exchange->status, buf_text(&exchange->body));
 }
@@ -276,8 +280,9 @@ static void leave(void *arg)
 }
 
 /* A request with a seed cannot be cut, and on SGLang it cannot be split. */
-static void write_request(const struct client *client, bool native, bool batched, struct buf *body)
+static void write_request(const struct client *client, bool batched, struct buf *body)
 {
+    bool native = client->native;
     buf_add_text(body, native ? "{\"input_ids\":" : "{\"return_token_ids\":true,\"prompt\":");
     buf_add(body, "[", batched);
     for (uint32_t i = 0; i < client->width / client->per_prompt; i++)
@@ -306,12 +311,13 @@ void clients_send(void *unused)
                               .raced = own_is_running() && !world.own_closed};
     client->wanted = (uint32_t)random_between(1, MAX_TOKENS);
     client->streamed = one_in(4);
-    bool native = world.setup.dialects & SGLANG && one_in(2), wide = one_in(8), batched = wide && one_in(2);
+    client->native = world.setup.dialects & SGLANG && one_in(2);
+    bool wide = one_in(8), batched = wide && one_in(2);
     client->per_prompt = wide ? (uint32_t)random_between(batched ? 1 : 2, MAX_CHOICES_PER_PROMPT) : 1;
     client->width = client->per_prompt * (batched ? (uint32_t)random_between(1, MAX_PROMPTS) : 1);
     struct buf body = {0};
-    write_request(client, native, batched, &body);
-    client->exchange = front_call(native ? "/generate" : "/v1/completions", buf_text(&body), on_reply, client);
+    write_request(client, batched, &body);
+    client->exchange = front_call(client->native ? "/generate" : "/v1/completions", buf_text(&body), on_reply, client);
     buf_free(&body);
     if (one_in(20))
         later(random_below(300 * MILLISECOND), leave, client->exchange);

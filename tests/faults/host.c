@@ -1,7 +1,7 @@
 /* Stands in for net/loop.c and net/files.c, and for what else the daemon asks of its host. */
 #include "tests/faults/host.h"
 
-#include "base/heap.h"
+#include "base/vec.h"
 #include "net/files.h"
 #include "tests/faults/front.h"
 #include "tests/faults/watch.h"
@@ -13,21 +13,16 @@
 
 /* A booking lies where a timer keeps libevent's part. */
 struct __attribute__((may_alias)) booking {
-    struct heap_node node;
-    uint64_t at_ns, serial; /* The serial is 0 unless the timer is booked. */
-    bool of_daemon;
+    bool booked, of_daemon;
 };
 
 static_assert(sizeof(struct booking) <= sizeof(struct event) && offsetof(struct timer, event) == 0, "no room");
 
-static bool comes_first(const struct heap_node *left, const struct heap_node *right)
-{
-    const struct booking *a = (const struct booking *)left, *b = (const struct booking *)right;
-    return a->at_ns != b->at_ns ? a->at_ns < b->at_ns : a->serial < b->serial;
-}
-
-static struct heap agenda = {.before = comes_first};
-static uint64_t last_serial;
+/* The next event comes last. There are few, and most new ones are due soon, so this is faster than a heap. */
+static VEC(struct entry {
+    uint64_t at_ns;
+    struct timer *timer;
+}) agenda;
 
 struct event_base *loop_new(bool precise)
 {
@@ -54,18 +49,28 @@ void timer_init(struct timer *timer, struct event_base *base, void (*fire)(void 
 void timer_stop(struct timer *timer)
 {
     struct booking *booking = (struct booking *)timer;
-    if (booking->serial)
-        heap_remove(&agenda, &booking->node);
-    booking->serial = timer->due_ns = 0;
+    if (booking->booked) {
+        size_t i = --agenda.count;
+        for (struct entry moved = agenda.items[i], next; moved.timer != timer; moved = next) {
+            next = agenda.items[--i];
+            agenda.items[i] = moved;
+        }
+    }
+    booking->booked = false;
+    timer->due_ns = 0;
 }
 
 void timer_at(struct timer *timer, uint64_t due_ns)
 {
-    struct booking *booking = (struct booking *)timer;
     timer_stop(timer);
-    booking->at_ns = timer->due_ns = MAX(due_ns, world.now_ns);
-    booking->serial = ++last_serial;
-    heap_push(&agenda, &booking->node);
+    ((struct booking *)timer)->booked = true;
+    timer->due_ns = MAX(due_ns, world.now_ns);
+    struct entry entry = {timer->due_ns, timer};
+    size_t i = agenda.count;
+    VEC_ADD(&agenda, entry);
+    for (; i && agenda.items[i - 1].at_ns <= entry.at_ns; i--)
+        agenda.items[i] = agenda.items[i - 1];
+    agenda.items[i] = entry;
 }
 
 void timer_after(struct timer *timer, uint64_t delay_ns)
@@ -75,7 +80,7 @@ void timer_after(struct timer *timer, uint64_t delay_ns)
 
 void timer_soon(struct timer *timer)
 {
-    if (timer->due_ns || !((struct booking *)timer)->serial)
+    if (timer->due_ns || !((struct booking *)timer)->booked)
         timer_after(timer, 0);
     timer->due_ns = 0;
 }
@@ -118,12 +123,12 @@ void later(uint64_t delay_ns, void (*act)(void *arg), void *arg)
 
 void host_step(void)
 {
-    struct timer *timer = (struct timer *)heap_top(&agenda);
-    if (!timer) {
+    if (!agenda.count) {
         violation("nothing is left to happen");
         return;
     }
-    world.now_ns = MAX(world.now_ns + 1, ((struct booking *)timer)->at_ns);
+    struct timer *timer = agenda.items[agenda.count - 1].timer;
+    world.now_ns = MAX(world.now_ns + 1, agenda.items[agenda.count - 1].at_ns);
     timer_stop(timer);
     timer->fire(timer->arg);
     watch();
@@ -154,15 +159,15 @@ void host_kill_daemon(void)
 void host_check_no_timers(void)
 {
     for (size_t i = 0; i < agenda.count; i++)
-        if (((struct booking *)agenda.nodes[i])->of_daemon)
+        if (((struct booking *)agenda.items[i].timer)->of_daemon)
             violation("the daemon left a timer behind");
 }
 
 void host_reset(void)
 {
     for (size_t i = 0; i < agenda.count; i++) {
-        struct timer *timer = (struct timer *)agenda.nodes[i];
-        ((struct booking *)timer)->serial = 0;
+        struct timer *timer = agenda.items[i].timer;
+        ((struct booking *)timer)->booked = false;
         if (timer->fire == keep_appointment)
             put_away(timer->arg);
     }
