@@ -173,6 +173,7 @@ void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t m
     job->home = job->avoid ? NULL : job->replica;
     job->home_tokens = (uint32_t)MIN((uint64_t)job->spec.prompt_tokens + job->held_tokens, UINT32_MAX);
     list_append(&job->group->waiting, &job->sibling_link);
+    job->state = JOB_QUEUED; /* The gate takes a running job to have tokens. */
     gate_defer_if_due(&s->gate, job);
     sched_enqueue(s, now_ns, job);
 }

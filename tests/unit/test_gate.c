@@ -236,6 +236,23 @@ TEST(a_job_is_carried_up_to_the_staleness_limit_and_then_awaited)
     world_free(w);
 }
 
+TEST(a_job_at_the_staleness_limit_that_loses_its_tokens_waits_for_the_new_weights)
+{
+    struct world *w = world_new("fcfs", 1, 4, 0);
+    submit(w, 1, true);
+    settle(w);
+    close_gate(w, false);
+    gate_defer(w->sched, w->now, EARLIER_FREEZE, 1);
+    open_gate(w);
+
+    close_gate(w, false);
+    gate_defer(w->sched, w->now, EARLIER_FREEZE, 1);
+    assert_true(gate_awaits(w->sched, w->sched->replicas[0], true));
+    requeue(w, &w->entries[0], REQUEUE_FAULT);
+    assert_true(gate_is_later(&w->sched->gate, &w->entries[0].job));
+    world_free(w);
+}
+
 TEST(freezing_awaits_nothing_and_starts_nothing)
 {
     struct world *w = world_new("fcfs", 1, 2, 0);
@@ -392,6 +409,7 @@ TEST(in_random_rolls_each_job_runs_on_its_own_weights_and_every_roll_ends)
 
 RUN_TESTS(cmocka_unit_test(a_drain_runs_queued_earlier_jobs_and_holds_later_ones),
           cmocka_unit_test(a_job_is_carried_up_to_the_staleness_limit_and_then_awaited),
+          cmocka_unit_test(a_job_at_the_staleness_limit_that_loses_its_tokens_waits_for_the_new_weights),
           cmocka_unit_test(freezing_awaits_nothing_and_starts_nothing),
           cmocka_unit_test(a_roll_frees_replicas_as_memory_allows),
           cmocka_unit_test(earlier_jobs_are_gathered_only_as_far_as_later_ones_need),
