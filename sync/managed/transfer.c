@@ -150,6 +150,8 @@ static void send_bucket(struct sync *sync)
     sync->bucket =
         index < count ? request->buckets.items[index] : (struct bucket){0}; /* It is copied, since the list may move. */
     FOR_EACH_PARTICIPANT (participant, sync) {
+        if (!is_in_a_live_group(participant)) /* One that has dropped out may still be finishing its update. */
+            continue;
         participant->task.bucket = index < count ? &sync->bucket : NULL;
         participant->task.is_last_bucket = participant->task.label_sent = !request->more_buckets && index + 1 >= count;
     }
