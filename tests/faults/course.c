@@ -41,7 +41,7 @@ static void wait_for_the_end(void *unused)
 static void send_last_wave(void *unused)
 {
     (void)unused;
-    if (world.now_ns < course.catch_up_due_ns && !inside_all_serve()) {
+    if (world.now_ns < MAX(course.catch_up_due_ns, world.unanswered_until_ns + 2 * POLL_NS) && !inside_all_serve()) {
         later(POLL_NS / 4, send_last_wave, NULL);
         return;
     }
@@ -53,7 +53,7 @@ static void send_last_wave(void *unused)
 static void update(void *unused)
 {
     (void)unused;
-    if (!world.daemon) {
+    if (!world.daemon || inside_trainer_is_calling()) { /* An operator's resume may be waiting for a catch-up. */
         later(POLL_NS / 2, update, NULL);
         return;
     }

@@ -3,6 +3,7 @@
 
 #include "dispatch/daemon.h"
 #include "engines/weights.h"
+#include "sync/trainer/trainer.h"
 
 static const struct node *node_of(const struct engine *engine)
 {
@@ -47,6 +48,11 @@ int inside_version(void)
 bool inside_admission_is_closed(void)
 {
     return world.daemon && world.daemon->sched->gate.closed;
+}
+
+bool inside_trainer_is_calling(void)
+{
+    return world.daemon && trainer_is_calling(&world.daemon->trainer);
 }
 
 bool inside_all_serve(void)

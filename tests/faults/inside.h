@@ -26,6 +26,7 @@ struct sync_view inside_sync(void);
 struct engine_view inside_engine(const struct node *node);
 int inside_version(void);
 bool inside_admission_is_closed(void);
+bool inside_trainer_is_calling(void);
 bool inside_all_serve(void);
 
 /* Fails the run if the daemon would send a request to an engine that holds other weights than it thinks. */

@@ -12,6 +12,7 @@
 #include "tests/faults/faults.h"
 #include "tests/faults/front.h"
 #include "tests/faults/host.h"
+#include "tests/faults/inside.h"
 #include "tests/faults/operator.h"
 
 #include <stdio.h>
@@ -129,12 +130,15 @@ static bool step_is_due(enum own_step step)
     return !attempt.gave_up && (step > OWN_JOIN || !group);
 }
 
-/* The daemon ends an unfinished update by itself, and the trainer's next one must not be taken for more of it. */
+/*
+ * The daemon goes on with a call that the trainer has left, and ends an unfinished update by itself. The trainer's next
+ * update must not be taken for more of that one.
+ */
 static void wait_for_admission(void *unused)
 {
     (void)unused;
     struct str status = front_status();
-    if (!status.ptr || json_given(json_get(status, "trainer"))) {
+    if (!status.ptr || json_given(json_get(status, "trainer")) || inside_trainer_is_calling()) {
         later(POLL_NS / 2, wait_for_admission, NULL);
         return;
     }

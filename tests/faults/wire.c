@@ -99,6 +99,8 @@ static void choose_fault(struct http_call *call)
     bool silent = call->fault >= CALL_SWALLOWED && call->fault <= CALL_SILENCE && call->deadline.due_ns;
     if (call->fault) /* The daemon may not learn of it before the deadline. */
         trouble_for(silent ? MIN(call->deadline.due_ns - world.now_ns, PHASE_TIMEOUT_NS) : 50 * MILLISECOND);
+    if (silent)
+        world.unanswered_until_ns = MAX(world.unanswered_until_ns, call->deadline.due_ns);
 }
 
 /* The call goes out again on a new connection, and the node takes it for a new one. */
