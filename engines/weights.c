@@ -408,8 +408,17 @@ void weights_on_pause_unanswered(struct engine *engine, uint64_t until_ns)
 
 void weights_on_trainer_pause(struct engine *engine)
 {
-    own(engine)->paused_by_us = false;
-    own(engine)->stray_pause_ns = 0;
+    struct weights *weights = own(engine);
+    weights->paused_by_us = false;
+    weights->set_aside_ns = MAX(weights->set_aside_ns, weights->stray_pause_ns);
+    weights->stray_pause_ns = 0;
+}
+
+void weights_on_trainer_gone(struct engine *engine)
+{
+    struct weights *weights = own(engine);
+    if (weights->set_aside_ns > clock_now())
+        weights->stray_pause_ns = weights->set_aside_ns;
 }
 
 void weights_on_group(struct engine *engine, const char *name, uint64_t layout)

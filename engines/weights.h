@@ -29,13 +29,14 @@ struct weights {
     bool left_open;          /* An update may have been started on the engine, and not finished. */
     bool paused_by_us;       /* If the engine is paused, it is for tailgate to resume it. */
 
-    bool observed;     /* The engine reported its version itself. */
-    bool updating;     /* An update has taken it out of routing, and it is not probed. */
-    bool failed_trial; /* It tried a bad checkpoint for the others, and may be caught up although it is in doubt. */
-    bool outgoing;     /* A rolling sync has yet to reach it, so it may go on serving the version before. */
-    bool lost_contact; /* It may have restarted since its stamp was last seen to be right. */
-    bool was_dead;     /* Contact was lost for so long that an engine with no stamp is taken to have restarted. */
-    const char *fence; /* This says why it may be stale. It is NULL if the engine may serve. */
+    uint64_t set_aside_ns; /* This keeps `stray_pause_ns` while a trainer has paused the engine. */
+    bool observed;         /* The engine reported its version itself. */
+    bool updating;         /* An update has taken it out of routing, and it is not probed. */
+    bool failed_trial;     /* It tried a bad checkpoint for the others, and may be caught up although it is in doubt. */
+    bool outgoing;         /* A rolling sync has yet to reach it, so it may go on serving the version before. */
+    bool lost_contact;     /* It may have restarted since its stamp was last seen to be right. */
+    bool was_dead;         /* Contact was lost for so long that an engine with no stamp is taken to have restarted. */
+    const char *fence;     /* This says why it may be stale. It is NULL if the engine may serve. */
     char last_stamp[STAMP_BYTES]; /* The last probe that went through saw this. */
     double latest_start;          /* This is when its youngest API process started, in Unix time. */
     double first_met;             /* This is when one of its API processes first told that. */
@@ -122,8 +123,9 @@ void weights_claim_pause(struct engine *engine, bool ours);
 /* A pause of ours has got no answer, and may take effect at any time until `until_ns`. */
 void weights_on_pause_unanswered(struct engine *engine, uint64_t until_ns);
 
-/* A trainer has paused the engine, so the probes must not resume it. */
+/* A trainer pauses the engine, so the probes must not resume it until the second of these. */
 void weights_on_trainer_pause(struct engine *engine);
+void weights_on_trainer_gone(struct engine *engine);
 
 /* The engine may be in the group `name` from here on; in none if that is NULL. A `layout` of 0 says that it broke. */
 void weights_on_group(struct engine *engine, const char *name, uint64_t layout);

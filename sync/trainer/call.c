@@ -70,6 +70,7 @@ enum stage_result call_aside(struct trainer_call *call)
 {
     if (!fanout_count(&call->aside))
         return STAGE_NEXT;
+    call->aside_began_ns = clock_now();
     return start(call, &call->aside, (struct fanout_request){.method = "GET", .repeatable = true});
 }
 

@@ -31,6 +31,7 @@ struct trainer_call {
     struct timer timer;
     struct fanout relay; /* This passes the call itself on. */
     struct fanout aside; /* This makes calls of tailgate's own. */
+    uint64_t aside_began_ns;
     struct task *look;
     VEC(struct call_sequence) measures;
     size_t measures_awaited;

@@ -1,8 +1,12 @@
 #include "sync/trainer/change.h"
 
 #include "sync/core/checkpoint.h"
+#include "sync/trainer/collective.h"
 
 #include <inttypes.h>
+
+/* For this long after its last probe, a restart of an engine would break a connection to it. */
+#define WATCHED_NS SECOND
 
 void change_spoil(struct trainer_update *update)
 {
@@ -31,9 +35,10 @@ static void open_update(struct trainer_state *trainer)
                       trainer->hold.began_ns);
     update->began_ns = update->core.phases.items->ended_ns;
     update->members = mem_zalloc((trainer->fleet->engine_count + trainer->group.count) * sizeof *update->members);
-    FOR_EACH_ENGINE (engine, trainer->fleet)
-        if (engine_is_there(engine) && !engine->retired)
-            enrol(trainer, engine);
+    engine_list candidates = collective_candidates(trainer->fleet);
+    VEC_FOR_EACH (engine, &candidates)
+        enrol(trainer, *engine);
+    VEC_FREE(&candidates);
     VEC_FOR_EACH (engine, &trainer->group)
         enrol(trainer, *engine);
 }
@@ -191,7 +196,9 @@ enum stage_result change_label(struct trainer_call *call)
     FOR_EACH_CALL (sent, &call->relay) {
         if (sent->problem || !sent->engine->capabilities.kind->stamp_is_label || call->request.op == OP_LABEL)
             continue;
-        member_for(update, sent->engine)->enrolment.touched = true;
+        struct member *member = member_for(update, sent->engine);
+        member->enrolment.touched = true;
+        member->labelled_blindly = sent->engine->weights->lost_contact || clock_now() > update->began_ns + WATCHED_NS;
         call_add_labelling(call, sent->engine, update->label);
     }
     return call_aside(call);

@@ -1,13 +1,40 @@
 #include "sync/trainer/collective.h"
 
+#include "base/log.h"
+#include "sync/core/checks.h"
 #include "sync/core/ranks.h"
 
-static engine_list find_present(const struct fleet *fleet)
+static bool is_present(const struct engine *engine)
+{
+    return engine_is_there(engine) && !engine->retired;
+}
+
+static bool deployment_is_present(const struct engine *engine)
+{
+    struct topology topology = engine_topology(engine);
+    if (!topology.lockstep || !topology.deployment)
+        return true;
+    uint32_t ranks = 0;
+    FOR_EACH_ENGINE (peer, engine->fleet) {
+        struct topology other = engine_topology(peer);
+        if (!step_together(&topology, &other))
+            continue;
+        if (!is_present(peer))
+            return false;
+        ranks += other.ranks;
+    }
+    return ranks >= topology.deployment_ranks;
+}
+
+engine_list collective_candidates(const struct fleet *fleet)
 {
     engine_list present = {0};
-    FOR_EACH_ENGINE (engine, fleet)
-        if (engine_is_there(engine) && !engine->retired)
+    FOR_EACH_ENGINE (engine, fleet) {
+        if (is_present(engine) && deployment_is_present(engine))
             VEC_ADD(&present, engine);
+        else if (is_present(engine))
+            log_warn("%s takes no part in a trainer's update: a rank of its deployment is missing", engine->url);
+    }
     return present;
 }
 
@@ -26,7 +53,7 @@ enum stage_result collective_measure(struct trainer_call *call)
     if (call->request.op == OP_JOIN && !call->request.rank_offset.ptr)
         return STAGE_NEXT;
     FOR_EACH_ENGINE (engine, fleet)
-        if (engine_is_there(engine) && !engine->retired && engine->capabilities.kind->sync)
+        if (is_present(engine) && engine->capabilities.kind->sync)
             VEC_ADD(&call->measures, (struct call_sequence){.engine = engine});
     VEC_FOR_EACH (sequence, &call->measures) { /* They start only now that none will move. */
         struct engine *engine = sequence->engine;
@@ -61,7 +88,7 @@ static uint32_t lay_out(const engine_list *engines, int64_t workers, struct rank
 
 enum stage_result collective_answer_size(struct trainer_call *call)
 {
-    engine_list present = find_present(call->trainer->fleet);
+    engine_list present = collective_candidates(call->trainer->fleet);
     struct rank_holder *holders = mem_zalloc(present.count * sizeof *holders);
     struct error error;
     uint32_t gpus = lay_out(&present, 0, holders, &error);
@@ -101,7 +128,7 @@ enum stage_result collective_lay_out(struct trainer_call *call)
 {
     const struct admin_request *request = &call->request;
     const engine_list *counted = &call->trainer->counted;
-    engine_list present = find_present(call->trainer->fleet);
+    engine_list present = collective_candidates(call->trainer->fleet);
     struct rank_holder *holders = mem_zalloc(MAX(present.count, counted->count) * sizeof *holders);
     struct error error;
     bool as_counted =

@@ -3,6 +3,12 @@
 
 #include "sync/trainer/call.h"
 
+/*
+ * The engines that can take part in an update, for VEC_FREE(). Ranks that step together do so all or none: one that was
+ * left out would not be in doubt, and would yet compute with the others' weights.
+ */
+engine_list collective_candidates(const struct fleet *fleet);
+
 /* Asks the engines how many GPUs they have. One of the other two follows. */
 stage_fn collective_measure;
 stage_fn collective_answer_size;

@@ -137,11 +137,22 @@ static enum stage_result note_stopped(struct trainer_call *call)
     return STAGE_NEXT;
 }
 
+/* A probe that saw the pause before every engine had answered would take it for a stray one. */
+enum stage_result hold_claim_pause(struct trainer_call *call)
+{
+    FOR_EACH_ENGINE (engine, call->trainer->fleet)
+        if (engine_is_there(engine))
+            weights_on_trainer_pause(engine);
+    return STAGE_NEXT;
+}
+
 enum stage_result hold_note_pause(struct trainer_call *call)
 {
     struct hold *hold = &call->trainer->hold;
     FOR_EACH_CALL (sent, &call->relay) {
         hold->paused |= admin_call_may_have_acted(sent);
+        if (sent->unanswered) /* It may take effect after the trainer's resume. */
+            weights_on_pause_unanswered(sent->engine, clock_now() + call->trainer->updater->options.phase_timeout_ns);
         weights_on_trainer_pause(sent->engine);
     }
     return note_stopped(call);
@@ -155,7 +166,7 @@ static enum stage_result note_running(struct trainer_call *call)
         if (sent->problem || !hold->began_ns || hold->paused || hold->asleep || engine->weights->updating ||
             !engine_is_there(engine))
             continue;
-        prober_assume_paused(engine, false);
+        prober_assume_paused(engine, engine->weights->paused_by_us); /* A wake need not end a pause of ours. */
         engine_publish(engine);
         prober_refresh(engine);
     }
@@ -182,6 +193,11 @@ enum stage_result hold_note_wake(struct trainer_call *call)
 {
     if (succeeded(call))
         call->trainer->hold.asleep &= ~call->request.sleep;
+    /* An engine that seems dead may yet come to its sleep, and SGLang would not show that. */
+    struct str body = call->message.body.len ? buf_str(&call->message.body) : STR("{}");
+    VEC_FOR_EACH (engine, &call->trainer->hold.held)
+        if ((*engine)->health == HEALTH_DEAD && !(*engine)->capabilities.kind->translate)
+            admin_call_unawaited(*engine, http_target(&call->message), body, RESEND_NEVER, NULL);
     return note_running(call);
 }
 
@@ -205,6 +221,8 @@ enum stage_result hold_release(struct trainer_call *call)
     drain_end(trainer->updater, hold->weights_changed);
     trainer->updater->catch_up_bans--;
     timer_stop(&trainer->warning);
+    VEC_FOR_EACH (engine, &hold->held)
+        weights_on_trainer_gone(*engine);
     hold_free(hold);
     return STAGE_NEXT;
 }

@@ -6,6 +6,9 @@
 /* The first closes the gate unless it is closed, and the second waits for the requests that must end first. */
 stage_fn hold_begin, hold_drain;
 
+/* This comes right before a pause is passed on. */
+stage_fn hold_claim_pause;
+
 /* These come after a call has been passed on. */
 stage_fn hold_note_flush, hold_note_pause, hold_note_resume, hold_note_sleep, hold_note_wake;
 

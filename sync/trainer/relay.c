@@ -85,16 +85,23 @@ enum stage_result relay_to_one(struct trainer_call *call)
     return relay_to_chosen(call) == STAGE_STARTED ? STAGE_AGAIN : STAGE_NEXT;
 }
 
+static bool concerns(const struct trainer_call *call, const struct engine *engine)
+{
+    const struct trainer_state *trainer = call->trainer;
+    if (call->request.traits & TRAIT_DROPS_WEIGHTS) /* Only a member's weights are in doubt, and judged afterwards. */
+        return member_for(&trainer->update, engine);
+    if (call->request.op == OP_LEAVE)
+        return !trainer->group.count || engine_list_has(&trainer->group, engine);
+    return call->request.op != OP_UNLOAD_ADAPTER || !engine->weights->fence;
+}
+
 enum stage_result relay_to_all(struct trainer_call *call)
 {
     struct trainer_state *trainer = call->trainer;
-    enum admin_op op = call->request.op;
-    FOR_EACH_ENGINE (engine, trainer->fleet) {
-        bool outside_group = op == OP_LEAVE && trainer->group.count && !engine_list_has(&trainer->group, engine);
-        if (engine_is_there(engine) && !outside_group && !(op == OP_UNLOAD_ADAPTER && engine->weights->fence))
+    FOR_EACH_ENGINE (engine, trainer->fleet)
+        if (engine_is_there(engine) && concerns(call, engine))
             fanout_add(&call->relay, engine);
-    }
-    if (op == OP_LEAVE)
+    if (call->request.op == OP_LEAVE)
         trainer->group.count = 0;
     return relay_to_chosen(call);
 }

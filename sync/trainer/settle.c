@@ -5,6 +5,10 @@
 #include "engines/stamp.h"
 #include "sync/core/checks.h"
 
+#define PROMPT_READING_NS (25 * MILLISECOND) /* No engine restarts within this. */
+#define MAX_REREADINGS 2
+#define UNREADABLE "its version could not be read"
+
 /* Takes the engine's stamp from its answer to a reading of its label, and says whether that is this update's. */
 static bool shows_own_label(const struct trainer_update *update, const struct admin_call *read)
 {
@@ -28,18 +32,46 @@ static enum stage_result judge_members(struct trainer_call *call)
     return STAGE_NEXT;
 }
 
+static void fail_member(const struct trainer_call *call, const struct engine *engine, const char *what, const char *why)
+{
+    struct error error;
+    error_set(&error, "%s: %s", what, why);
+    enrolment_fail(update_find(&call->trainer->update.core, engine), error.text);
+}
+
+/* A release that lacks the route has no label to lose. */
+static bool note_reading(const struct trainer_call *call, const struct admin_call *read)
+{
+    bool failed = read->problem && read->reply.status != 404;
+    if (failed)
+        fail_member(call, read->engine, UNREADABLE, read->problem);
+    return !failed;
+}
+
+/* While a slow engine is waited for, one that has answered may restart, and a new label would hide that. */
+static enum stage_result read_again_if_slow(struct trainer_call *call)
+{
+    if (clock_now() < call->aside_began_ns + PROMPT_READING_NS || call->retries++ >= MAX_REREADINGS)
+        return STAGE_NEXT;
+    engine_list answered = {0};
+    FOR_EACH_CALL (read, &call->aside)
+        if (note_reading(call, read))
+            VEC_ADD(&answered, read->engine);
+    fanout_clear(&call->aside);
+    VEC_FOR_EACH (engine, &answered)
+        call_add_label_reading(call, *engine);
+    VEC_FREE(&answered);
+    return call_aside(call) == STAGE_STARTED ? STAGE_AGAIN : STAGE_NEXT;
+}
+
 static enum stage_result check_labels(struct trainer_call *call)
 {
     const struct trainer_update *update = &call->trainer->update;
     FOR_EACH_CALL (read, &call->aside) {
-        bool shows_ours = shows_own_label(update, read);
-        struct error error;
-        if (read->problem && read->reply.status != 404)
-            error_set(&error, "its version could not be read: %s", read->problem);
-        else if (*read->engine->seen.stamp && !shows_ours)
-            error_set(&error, "it reports version %s, so it may have restarted", read->engine->seen.stamp);
-        else
+        if (shows_own_label(update, read) || !note_reading(call, read) || !*read->engine->seen.stamp)
             continue;
+        struct error error;
+        error_set(&error, "it reports version %s, so it may have restarted", read->engine->seen.stamp);
         enrolment_fail(update_find(&update->core, read->engine), error.text);
     }
     return STAGE_NEXT;
@@ -56,7 +88,7 @@ static enum stage_result read_labels(struct trainer_call *call)
 
 enum stage_result settle_check_labels(struct trainer_call *call)
 {
-    static stage_fn *const checking[] = {read_labels, check_labels, NULL};
+    static stage_fn *const checking[] = {read_labels, read_again_if_slow, check_labels, NULL};
     if (call->trainer->update.label)
         call->detour = checking;
     return STAGE_NEXT;
@@ -64,13 +96,9 @@ enum stage_result settle_check_labels(struct trainer_call *call)
 
 static void fail_those_that_refused(struct trainer_call *call, const char *what)
 {
-    FOR_EACH_CALL (sent, &call->aside) {
-        struct error error;
-        if (!sent->problem)
-            continue;
-        error_set(&error, "%s: %s", what, sent->problem);
-        enrolment_fail(update_find(&call->trainer->update.core, sent->engine), error.text);
-    }
+    FOR_EACH_CALL (sent, &call->aside)
+        if (sent->problem)
+            fail_member(call, sent->engine, what, sent->problem);
     fanout_clear(&call->aside);
 }
 
@@ -80,6 +108,8 @@ static enum stage_result undo_brackets(struct trainer_call *call)
     update->advances = update->changes_base = update->spans_versions = false;
     FOR_EACH_MEMBER (member, update) {
         mem_replace(&member->enrolment.error, NULL);
+        if (member->labelled && member->labelled_blindly)
+            enrolment_fail(&member->enrolment, "it may have restarted before it was labelled");
         if (member->opened)
             call_add_closing(call, member->enrolment.engine);
     }
@@ -105,7 +135,7 @@ static enum stage_result undo_labels(struct trainer_call *call)
         else
             prober_suspect(read->engine);
     }
-    fail_those_that_refused(call, "its version could not be read");
+    fail_those_that_refused(call, UNREADABLE);
     VEC_FOR_EACH (engine, &same)
         call_add_labelling(call, *engine, (*engine)->weights->last_stamp);
     VEC_FREE(&same);
@@ -121,28 +151,19 @@ static enum stage_result undo_finish(struct trainer_call *call)
 }
 
 /* Ranks that step together compute each token together, so all of them must have the same weights. */
-static bool deployment_is_whole(const struct trainer_update *update, const struct engine *engine)
-{
-    struct topology topology = engine_topology(engine);
-    uint32_t ranks = 0;
-    FOR_EACH_ENGINE (peer, engine->fleet) {
-        struct topology other = engine_topology(peer);
-        if (!step_together(&topology, &other))
-            continue;
-        const struct enrolment *enrolment = update_find(&update->core, peer);
-        if (enrolment ? enrolment->error || (update->advances && !enrolment->touched) : update->advances)
-            return false;
-        ranks += other.ranks;
-    }
-    return !update->advances || ranks >= topology.deployment_ranks;
-}
-
 static void fail_deployments(const struct trainer_update *update)
 {
     FOR_EACH_MEMBER (member, update) {
-        struct topology topology = engine_topology(member->enrolment.engine);
-        if (topology.lockstep && topology.deployment && !deployment_is_whole(update, member->enrolment.engine))
-            enrolment_fail(&member->enrolment, "it shares its deployment with an engine that failed, or is missing");
+        struct enrolment *own = &member->enrolment;
+        struct topology topology = engine_topology(own->engine);
+        FOR_EACH_MEMBER (peer, update) {
+            struct topology other = engine_topology(peer->enrolment.engine);
+            if (!step_together(&topology, &other) ||
+                (!peer->enrolment.error && peer->enrolment.touched == own->touched))
+                continue;
+            enrolment_fail(own, "it shares its deployment with an engine that failed, or is missing");
+            own->touched |= peer->enrolment.touched;
+        }
     }
 }
 
@@ -229,7 +250,8 @@ static enum stage_result commit(struct trainer_call *call)
 enum stage_result settle_now(struct trainer_call *call)
 {
     static stage_fn *const verifying[] = {judge_members, read_labels, check_labels, commit, NULL};
-    static stage_fn *const undoing[] = {undo_brackets, undo_read_labels, undo_labels, undo_finish, commit, NULL};
+    static stage_fn *const undoing[] = {
+        undo_brackets, undo_read_labels, read_again_if_slow, undo_labels, undo_finish, commit, NULL};
     fanout_clear(&call->aside);
     if (call->trainer->update.began_ns)
         call->detour = update_was_refused(&call->trainer->update) ? undoing : verifying;

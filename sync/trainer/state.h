@@ -29,9 +29,10 @@ struct hold {
 /* One engine of a trainer's update. */
 struct member {
     struct enrolment enrolment;
-    bool complete; /* It has the base weights and every adapter, unless it has an error. */
-    bool labelled; /* It may show the update's label. */
-    bool opened;   /* It has started the update, and not finished it. */
+    bool complete;         /* It has the base weights and every adapter, unless it has an error. */
+    bool labelled;         /* It may show the update's label. */
+    bool labelled_blindly; /* It may have restarted since its old label was last seen. */
+    bool opened;           /* It has started the update, and not finished it. */
 };
 
 struct trainer_update {

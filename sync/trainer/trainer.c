@@ -2,6 +2,7 @@
 
 #include "base/json/write.h"
 #include "base/log.h"
+#include "engines/prober.h"
 #include "sync/trainer/change.h"
 #include "sync/trainer/collective.h"
 #include "sync/trainer/hold.h"
@@ -13,10 +14,10 @@
 /* With neither a pause nor a start and a finish, this much silence ends an update. */
 #define BUCKET_GAP_NS (2 * SECOND)
 
-static stage_fn await_engines, await_turn, require_update;
+static stage_fn describe_again, await_engines, await_turn, require_update;
 
 /* clang-format off */
-#define STAGES(...) (stage_fn *const[]){await_engines, __VA_ARGS__, NULL}
+#define STAGES(...) (stage_fn *const[]){await_engines, describe_again, await_engines, __VA_ARGS__, NULL}
 #define AT_ANY_TIME(...) {false, STAGES(__VA_ARGS__)}
 
 /* These calls take turns, so that every engine sees them in one order. Each may be the one that ends the hold. */
@@ -40,7 +41,7 @@ static const struct course {
     [OP_WORLD_SIZE] = AT_ANY_TIME(collective_measure, collective_answer_size),
     [OP_JOIN] = IN_TURN(CHECK, collective_measure, collective_lay_out, relay_to_chosen),
     [OP_LEAVE] = IN_TURN(relay_check_route, relay_to_all),
-    [OP_PAUSE] = IN_TURN(HOLD, relay_to_all, hold_note_flush, hold_note_pause),
+    [OP_PAUSE] = IN_TURN(HOLD, hold_claim_pause, relay_to_all, hold_note_flush, hold_note_pause),
     [OP_RESUME] = IN_TURN(relay_check_route, settle_before_running, relay_resume, hold_note_resume),
     [OP_SLEEP] = IN_TURN(HOLD, change_begin, relay_to_all, change_note_sleep, hold_note_flush, hold_note_sleep),
     [OP_WAKE] = IN_TURN(relay_check_route, settle_before_running, relay_to_all, hold_note_wake),
@@ -72,6 +73,20 @@ bool trainer_is_calling(const struct trainer_state *trainer)
     return whose_turn(trainer) != NULL;
 }
 
+static bool needs_every_engine(const struct trainer_call *call)
+{
+    return call->request.op == OP_WORLD_SIZE || (takes_turns(call) && !call->trainer->hold.began_ns);
+}
+
+/* An engine may step together with others, and not have said so. */
+static enum stage_result describe_again(struct trainer_call *call)
+{
+    FOR_EACH_ENGINE (engine, call->trainer->fleet)
+        if (needs_every_engine(call))
+            prober_fill_gaps(engine);
+    return STAGE_NEXT;
+}
+
 /* A trainer calls as soon as /health answers, which can be before the engines have. */
 static enum stage_result await_engines(struct trainer_call *call)
 {
@@ -79,11 +94,12 @@ static enum stage_result await_engines(struct trainer_call *call)
     bool any_detecting = trainer->fleet->discovery && !trainer->fleet->engine_count && call->request.op != OP_ABORT;
     bool any_there = false;
     FOR_EACH_ENGINE (engine, trainer->fleet) {
-        any_detecting |= engine->health == HEALTH_DETECTING;
+        any_detecting |= engine->health == HEALTH_DETECTING ||
+                         (engine_is_there(engine) && !engine->prober.described && !engine->weights->updating);
         any_there |= engine_is_there(engine);
     }
-    bool needs_all = call->request.op == OP_WORLD_SIZE || (takes_turns(call) && !trainer->hold.began_ns);
-    call->waits = any_detecting && (needs_all || !any_there) && clock_now() < call->arrived_ns + DETECTION_WAIT_NS;
+    call->waits =
+        any_detecting && (needs_every_engine(call) || !any_there) && clock_now() < call->arrived_ns + DETECTION_WAIT_NS;
     if (call->waits)
         timer_at(&call->timer, call->arrived_ns + DETECTION_WAIT_NS);
     return call->waits ? STAGE_AGAIN : STAGE_NEXT;
