@@ -1,5 +1,6 @@
 #include "base/str.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -34,6 +35,14 @@ bool str_skip_end(struct str *s, const char *suffix)
     bool there = s->len >= length && str_is(str_slice(*s, s->len - length, s->len), suffix);
     s->len -= there ? length : 0;
     return there;
+}
+
+bool str_is_alnum_or(struct str text, const char *punctuation)
+{
+    for (size_t i = 0; i < text.len; i++)
+        if (!isalnum((unsigned char)text.ptr[i]) && !(text.ptr[i] && strchr(punctuation, text.ptr[i])))
+            return false;
+    return true;
 }
 
 static bool is_space(char c)

@@ -40,6 +40,9 @@ bool str_is_nocase(struct str s, const char *text);
 bool str_starts(struct str s, const char *prefix);
 bool str_starts_nocase(struct str s, const char *prefix);
 
+/* Whether each byte is a letter, a digit, or one of `punctuation`. */
+bool str_is_alnum_or(struct str text, const char *punctuation);
+
 /* These remove text from the front of *s, or from its end, if it is there. */
 bool str_skip(struct str *s, const char *prefix);
 bool str_skip_end(struct str *s, const char *suffix);

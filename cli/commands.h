@@ -17,6 +17,9 @@ int command_push(struct config *config);
 int command_replay(struct config *config);
 int command_doctor(struct config *config);
 
+/* `tailgate trace` lends this to `tailgate sim`. It writes what the query selects to a file, and closes the reader. */
+bool dump_to_file(struct reader *reader, const struct dump_query *query, const char *path, struct error *error);
+
 /* Logs the error unless the command is `done`, and returns its exit status. */
 static inline int exit_status(bool done, const struct error *error)
 {

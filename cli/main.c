@@ -1,9 +1,7 @@
 /* Finds the command, loads its settings and runs it; or prints help. */
-#include "base/log.h"
 #include "cli/commands.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 static const struct command {

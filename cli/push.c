@@ -1,6 +1,5 @@
 /* `tailgate push`: the sender, with a progress bar. The daemon's account of the sync goes to standard output. */
 #include "base/json/json.h"
-#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/fetch.h"
 #include "net/loop.h"
@@ -8,7 +7,6 @@
 
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #define BAR_COLUMNS 24

@@ -1,6 +1,5 @@
 /* `tailgate sim`: loads the input, prints a table of policies or of sync modes, and writes the report. */
 #include "cli/commands.h"
-#include "cli/trace.h"
 #include "net/files.h"
 #include "sim/offline/fleet.h"
 #include "sim/offline/load.h"

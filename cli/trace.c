@@ -2,8 +2,6 @@
  * `tailgate trace` reads --input if it is given; else the daemon, if its URL is given; else the store, if one is given;
  * else the daemon at the default URL or, if there is none, the default store.
  */
-#include "cli/trace.h"
-
 #include "cli/commands.h"
 #include "cli/fetch.h"
 #include "net/files.h"

@@ -42,14 +42,10 @@ static bool range_holds(const struct range *range, const struct range *address)
 /* The last label is no number, since the resolver would read such a name as an address. */
 static bool is_name(struct str name)
 {
-    size_t last = 0;
-    for (size_t i = 0; i < name.len; i++) {
-        char c = name.ptr[i];
-        if (!((c | 32) >= 'a' && (c | 32) <= 'z') && !(c >= '0' && c <= '9') && c != '-' && c != '_' && c != '.')
+    struct str label = name;
+    for (struct str rest = name; str_next(&rest, '.', &label);)
+        if (!str_is_alnum_or(label, "-_"))
             return false;
-        last = c == '.' ? i + 1 : last;
-    }
-    struct str label = str_slice(name, last, name.len);
     uint64_t number;
     return label.len && !str_to_u64(label, &number) && !str_starts_nocase(label, "0x");
 }

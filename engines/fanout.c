@@ -5,8 +5,6 @@
 #include "engines/prober.h"
 #include "engines/refusal.h"
 
-#include <stdlib.h>
-
 #define MAX_REPLY_BYTES (256 * MIB)
 #define VERDICT_BYTES (64 * KIB) /* A longer reply is data, and not {"success": false}. */
 #define REFUSAL_GRACE_NS (2 * SECOND)

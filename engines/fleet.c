@@ -116,12 +116,3 @@ void fleet_survey(struct fleet *fleet)
         fleet->support[route] = support;
     }
 }
-
-void fleet_report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls)
-{
-    struct fleet *fleet = engine->fleet;
-    for (uint32_t i = 0; i < engine->capabilities.ranks; i++) {
-        sched_sample(fleet->sched, clock_now(), engine->ranks[i]->replica, &engine->ranks[i]->sample);
-        fleet->events->polled(fleet->arg, engine->ranks[i], late_ns, missed_polls);
-    }
-}

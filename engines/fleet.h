@@ -107,6 +107,3 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
 
 /* Works out `support` anew. */
 void fleet_survey(struct fleet *fleet);
-
-/* Hands the figures of a poll to the scheduler and the trace. */
-void fleet_report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls);

@@ -84,6 +84,16 @@ static void answered(struct engine *engine)
         engine->source = ENGINE_ADDED;
 }
 
+/* Hands the figures of a poll to the scheduler and the trace. */
+static void report_poll(struct engine *engine, uint64_t late_ns, uint32_t missed_polls)
+{
+    struct fleet *fleet = engine->fleet;
+    for (uint32_t i = 0; i < engine->capabilities.ranks; i++) {
+        sched_sample(fleet->sched, clock_now(), engine->ranks[i]->replica, &engine->ranks[i]->sample);
+        fleet->events->polled(fleet->arg, engine->ranks[i], late_ns, missed_polls);
+    }
+}
+
 static void end_probe(void *arg, enum sequence_outcome outcome, const char *problem)
 {
     struct engine *engine = arg;
@@ -96,7 +106,7 @@ static void end_probe(void *arg, enum sequence_outcome outcome, const char *prob
         missed(engine, outcome, problem);
     engine_publish(engine);
     if (outcome == SEQUENCE_DONE && prober->for_deadline_ns) {
-        fleet_report_poll(engine, clock_now() - prober->for_deadline_ns, prober->skipped);
+        report_poll(engine, clock_now() - prober->for_deadline_ns, prober->skipped);
         prober->skipped = 0;
     }
     uint64_t began_ns = prober->began_ns;

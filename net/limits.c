@@ -15,12 +15,12 @@
 
 struct usage usage = {.most_bulk_sockets = SIZE_MAX, .most_clients = SIZE_MAX};
 
-static void lower_to_file(const char *path, uint64_t *bytes)
+void lower_to_file(const char *path, uint64_t *most)
 {
     struct buf text = {0};
     uint64_t limit;
     if (read_file(path, &text, ERROR_IGNORED) && str_to_u64(str_trim(buf_str(&text)), &limit))
-        *bytes = MIN(*bytes, limit);
+        *most = MIN(*most, limit);
     buf_free(&text);
 }
 

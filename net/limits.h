@@ -25,6 +25,9 @@ extern struct usage {
 /* A `max_memory` of 0 becomes half of what the machine, or the cgroup, has. */
 void limits_set(const struct limits *limits);
 
+/* Lowers *most to the number in one of the kernel's files, if it has one. */
+void lower_to_file(const char *path, uint64_t *most);
+
 static inline bool memory_is_left(uint64_t wanted)
 {
     return !usage.limits.max_memory || usage.memory + wanted <= usage.limits.max_memory;

@@ -1,17 +1,8 @@
 #include "net/url.h"
 
-#include <ctype.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
-
-static bool all_of(struct str text, const char *punctuation)
-{
-    for (size_t i = 0; i < text.len; i++)
-        if (!isalnum((unsigned char)text.ptr[i]) && !(text.ptr[i] && strchr(punctuation, text.ptr[i])))
-            return false;
-    return true;
-}
 
 bool endpoint_parse(struct str text, int default_port, struct endpoint *endpoint, struct error *error)
 {
@@ -27,7 +18,7 @@ bool endpoint_parse(struct str text, int default_port, struct endpoint *endpoint
         if (port.ptr && memchr(port.ptr, ':', port.len))
             return FAIL(error, "an IPv6 address needs brackets, as in [::1]:8000");
     }
-    if (!host.len || host.len >= sizeof endpoint->host || !all_of(host, "-._:%"))
+    if (!host.len || host.len >= sizeof endpoint->host || !str_is_alnum_or(host, "-._:%"))
         return FAIL(error, "\"%.*s\" is not a host name or address", STR_ARG(host));
     uint64_t number = (uint64_t)default_port;
     if (!port.ptr && default_port < 0)
@@ -119,7 +110,7 @@ bool http_url_parse(struct str text, struct http_url *url, struct error *error)
     }
     if (parts.userinfo.ptr)
         return FAIL(error, "a user or password in the URL is not supported");
-    if (!all_of(parts.path, "/-._~%:"))
+    if (!str_is_alnum_or(parts.path, "/-._~%:"))
         return FAIL(error, "the URL's path holds a character that must be percent-encoded");
     while (parts.path.len && parts.path.ptr[parts.path.len - 1] == '/')
         parts.path.len--;
@@ -157,7 +148,7 @@ void url_decode(struct str text, bool in_query, struct buf *out)
 void url_encode(struct str text, struct buf *out)
 {
     for (size_t i = 0; i < text.len; i++) {
-        if (all_of(str_slice(text, i, i + 1), "-._~"))
+        if (str_is_alnum_or(str_slice(text, i, i + 1), "-._~"))
             buf_add_char(out, text.ptr[i]);
         else
             buf_printf(out, "%%%02X", (unsigned char)text.ptr[i]);

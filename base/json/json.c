@@ -149,7 +149,7 @@ static bool string_equals(struct str value, struct str text)
     if (json_type_of(value) != JSON_STRING)
         return false;
     if (!memchr(value.ptr, '\\', value.len))
-        return str_equal(str_slice(value, 1, value.len - 1), text);
+        return str_equal(json_unquoted(value), text);
     struct buf decoded = {0};
     bool same = json_decode(value, &decoded) && str_equal(buf_str(&decoded), text);
     buf_free(&decoded);
@@ -230,7 +230,7 @@ bool json_decode(struct str value, struct buf *out)
 {
     if (json_type_of(value) != JSON_STRING)
         return false;
-    struct str rest = str_slice(value, 1, value.len - 1);
+    struct str rest = json_unquoted(value);
     for (const char *escape; (escape = memchr(rest.ptr, '\\', rest.len));) {
         size_t plain = (size_t)(escape - rest.ptr);
         buf_add(out, rest.ptr, plain);

@@ -3,6 +3,7 @@
 #include "cli/doctor/checks.h"
 #include "engines/fleet_state.h"
 #include "net/files.h"
+#include "net/limits.h"
 #include "sync/sender/tailgate_sender.h"
 
 #include <errno.h>
@@ -92,14 +93,12 @@ void doctor_check_limits(struct findings *findings)
                           "--ulimit nofile=1048576",
                  "%llu descriptors, which is about %llu requests at once", descriptors, descriptors / 2);
 
-    struct buf text = {0};
-    uint64_t backlog = 0;
-    if (read_file("/proc/sys/net/core/somaxconn", &text, ERROR_IGNORED) && text.len &&
-        str_to_u64(str_slice(buf_str(&text), 0, text.len - 1), &backlog) && backlog < WANTED_BACKLOG)
+    uint64_t backlog = WANTED_BACKLOG;
+    lower_to_file("/proc/sys/net/core/somaxconn", &backlog);
+    if (backlog < WANTED_BACKLOG)
         findings_add(findings, FINDING_WARN, "sysctl net.core.somaxconn=65535",
                      "only %llu connections can wait to be accepted, so a wave's burst will be slow to arrive",
                      (unsigned long long)backlog);
-    buf_free(&text);
 }
 
 void doctor_check_nccl(struct findings *findings, const struct sender_settings *sender, struct fleet_nccl fleet)

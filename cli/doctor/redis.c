@@ -3,8 +3,6 @@
 #include "cli/doctor/checks.h"
 #include "trace/store/reader.h"
 
-#include <stdlib.h>
-
 #define TIMEOUT_SECONDS 10
 
 /* The value on the line "name:value" of INFO's reply. */
@@ -12,7 +10,7 @@ static struct str info_field(struct str info, const char *name)
 {
     for (struct str line; str_next(&info, '\n', &line);)
         if (str_skip(&line, name) && str_skip(&line, ":"))
-            return str_slice(line, 0, line.len - (line.len && line.ptr[line.len - 1] == '\r'));
+            return str_trim(line);
     return STR_NONE;
 }
 

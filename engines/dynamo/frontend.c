@@ -60,9 +60,9 @@ static void evict_if_silent(const struct frontend *frontend)
 {
     const struct fleet *fleet = frontend->fleet;
     uint64_t timeout_ns = fleet->options.engine_timeout_ns;
-    for (size_t i = 0; timeout_ns && clock_now() >= frontend->heard_ns + timeout_ns && i < fleet->engine_count; i++)
-        if (fleet->engines[i]->worker && engine_in_flight(fleet->engines[i]))
-            fleet_evict(fleet->engines[i], "Dynamo's frontend stopped answering");
+    FOR_EACH_ENGINE (engine, fleet)
+        if (timeout_ns && clock_now() >= frontend->heard_ns + timeout_ns && engine->worker && engine_in_flight(engine))
+            fleet_evict(engine, "Dynamo's frontend stopped answering");
 }
 
 static void take_answer(struct frontend *frontend, const struct admin_call *call)
