@@ -18,7 +18,7 @@ void base64_encode(struct str bytes, struct buf *out)
 
 bool base64_decode(struct str text, struct buf *out)
 {
-    uint8_t values[256] = {0}; /* one more than each digit's value */
+    uint8_t values[256] = {0}; /* Each is one more than its digit's value. */
     for (size_t i = 0; i < 64; i++)
         values[(unsigned char)alphabet[i]] = (uint8_t)(i + 1);
     while (text.len && text.ptr[text.len - 1] == '=')

@@ -61,7 +61,7 @@ void buf_drop_front(struct buf *buf, size_t count);
 void buf_add_u64(struct buf *buf, uint64_t value);
 void buf_add_i64(struct buf *buf, int64_t value);
 
-/* A finite number, rounded to six decimals. */
+/* Adds a finite number, rounded to six decimals. */
 void buf_add_decimal(struct buf *buf, double value);
 void buf_printf(struct buf *buf, const char *format, ...) PRINTF_LIKE(2, 3);
 

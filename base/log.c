@@ -13,7 +13,7 @@
 static struct {
     enum log_level threshold;
     enum log_format format;
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* It guards the rest. */
     pthread_cond_t changed;
     pthread_t thread;
     bool threaded, stopping;

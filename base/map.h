@@ -14,7 +14,7 @@ struct map {
 };
 
 void map_free(struct map *map);
-void map_free_with_values(struct map *map); /* calls free() on each */
+void map_free_with_values(struct map *map); /* It calls free() on each. */
 void *map_get(const struct map *map, uint64_t key);
 void map_put(struct map *map, uint64_t key, void *value);
 void map_remove(struct map *map, uint64_t key);

@@ -6,7 +6,7 @@
 #include <string.h>
 
 struct str {
-    const char *ptr; /* NULL means absent, which is not the same as empty */
+    const char *ptr; /* NULL means absent, which is not the same as empty. */
     size_t len;
 };
 

@@ -48,7 +48,7 @@ void mem_replace(char **owned, const char *text)
 
 void error_set(struct error *error, const char *format, ...)
 {
-    struct error fresh; /* an argument may be the old text */
+    struct error fresh; /* An argument may be the old text. */
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(fresh.text, sizeof fresh.text, format, arguments);

@@ -43,7 +43,7 @@ void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 /* For `return FAIL(error, ...)` in a function that returns success. */
 #define FAIL(error, ...) (error_set(error, __VA_ARGS__), false)
 
-/* For deadlines, where 0 means never. */
+/* Keeps the earlier of two deadlines, where 0 means never. */
 static inline void keep_earlier(uint64_t *kept_ns, uint64_t other_ns)
 {
     if (other_ns && (!*kept_ns || other_ns < *kept_ns))

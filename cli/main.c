@@ -9,7 +9,7 @@ static const struct command {
     unsigned bit;
     int (*run)(struct config *config);
     const char *summary;
-    const char *operand; /* the name of its one argument, if it takes one */
+    const char *operand; /* This names its one argument, if it takes one. */
 } commands[] = {
     {"serve", FOR_SERVE, command_serve, "Run the daemon.", NULL},
     {"engine", FOR_ENGINE, command_engine, "Run simulated engines, for demos, tests and dry runs.", NULL},

@@ -116,7 +116,7 @@ static void draw(struct buf *out, struct str status, struct winsize size)
     for (struct str rest = json_elements(json_get(status, "waves")); json_next(&rest, NULL, &wave);)
         add_wave(out, wave);
 
-    size_t used = 4; /* the table's heading and last line */
+    size_t used = 4; /* The table's heading and last line take these. */
     for (struct str rest = buf_str(out), line; size.ws_col && str_next(&rest, '\n', &line);)
         used += 1 + line.len / size.ws_col;
     add_replicas(out, json_get(status, "replicas"), size.ws_row ? size.ws_row - MIN(used, size.ws_row - 1U) : SIZE_MAX);
@@ -147,7 +147,7 @@ static bool show(const struct config *config, bool terminal, struct error *error
 int command_top(struct config *config)
 {
     struct error error;
-    while (isatty(STDOUT_FILENO)) { /* until it is interrupted; it outlasts a daemon that restarts */
+    while (isatty(STDOUT_FILENO)) { /* Only a signal ends this, so it outlasts a daemon that restarts. */
         show(config, true, &error);
         nanosleep(&(struct timespec){(time_t)(config->refresh_ns / SECOND), (long)(config->refresh_ns % SECOND)}, NULL);
     }

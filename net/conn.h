@@ -11,14 +11,14 @@ struct conn;
 /* Called from the loop only, never from inside a conn_ function. */
 struct conn_events {
     void (*readable)(struct conn *conn);
-    void (*writable)(struct conn *conn); /* the queue has emptied, a connect has ended, or `failure` is set */
+    void (*writable)(struct conn *conn); /* The queue has emptied, a connect has ended, or `failure` is set. */
 };
 
 struct conn {
-    int fd;      /* -1 when there is none */
-    int failure; /* the errno of a failed write; later writes are dropped */
+    int fd;      /* This is -1 when there is no socket. */
+    int failure; /* This is the errno of a failed write. Later writes are dropped. */
     bool connecting;
-    bool progressed; /* the peer has taken queued bytes. The owner may clear it */
+    bool progressed; /* The peer has taken queued bytes. The owner may clear it. */
     const struct conn_events *events;
     struct event read_event, write_event;
     struct evbuffer *queue;
@@ -38,5 +38,5 @@ void conn_write(struct conn *conn, const struct str *parts, size_t count, size_t
 size_t conn_queued(const struct conn *conn);
 void conn_set_reading(struct conn *conn, bool reading);
 
-/* No delay, and keep-alive probes that notice a vanished host within about two minutes. Accepted sockets inherit it. */
+/* Sets no delay, and probes that notice a vanished host within about two minutes. Accepted sockets inherit both. */
 void socket_tune(int fd);

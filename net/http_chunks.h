@@ -22,8 +22,8 @@ struct http_chunks {
         CHUNK_END,
     } place;
     bool owes_lf;           /* The next byte must be the LF of a line's end. */
-    uint32_t framing_bytes; /* since the last data */
-    uint64_t left;          /* of this chunk's data */
+    uint32_t framing_bytes; /* So many have come since the last data. */
+    uint64_t left;          /* So much of this chunk's data has yet to come. */
 };
 
 /*

@@ -11,8 +11,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define IDLE_NS (3 * SECOND) /* engines close idle connections after 5 s */
-#define STALE_NS SECOND      /* a close any later than this after reuse was not a keep-alive race */
+#define IDLE_NS (3 * SECOND) /* Engines close idle connections after 5 s. */
+#define STALE_NS SECOND      /* A close any later than this after reuse was not a keep-alive race. */
 #define CONNECT_NS (10 * SECOND)
 
 struct http_origin {
@@ -20,10 +20,10 @@ struct http_origin {
     struct endpoint endpoint;
     char *prefix;
     struct buf host_line;
-    struct addresses addresses; /* none while a name is unresolved */
-    bool has_name;              /* and not a literal address */
-    struct lookup *lookup;      /* while one runs */
-    struct error lookup_error;  /* of the last one; empty if it succeeded */
+    struct addresses addresses; /* There are none while a name is unresolved. */
+    bool has_name;              /* Its host is a name, and not a literal address. */
+    struct lookup *lookup;      /* This is set while one runs. */
+    struct error lookup_error;  /* This says why the last one failed, or is empty. */
     struct list idle, busy;
     void (*dropped)(void *arg), *dropped_arg;
 };
@@ -34,10 +34,10 @@ struct http_call {
     struct link link;
     struct timer timer;
     struct http_reader reader;
-    const struct http_call_handler *handler; /* NULL while idle, and once cancelled */
+    const struct http_call_handler *handler; /* This is NULL while it is idle, and once it is cancelled. */
     void *arg;
-    struct buf head;                           /* of the request, kept with its body's parts to send it again */
-    struct str parts[1 + HTTP_MAX_BODY_PARTS]; /* the head, then the borrowed body */
+    struct buf head;                           /* The request is kept, so that it can be sent again. */
+    struct str parts[1 + HTTP_MAX_BODY_PARTS]; /* These are the head, and then the borrowed body. */
     size_t part_count;
     uint64_t reused_ns, deadline_ns;
     size_t next_address;
@@ -132,7 +132,7 @@ static void never_connected(struct http_call *call)
     int cause = call->connect_errno ? call->connect_errno : ETIMEDOUT;
     bool starved = cause == EMFILE || cause == ENFILE || cause == ENOBUFS || cause == ENOMEM || cause == EADDRNOTAVAIL;
     if (call->origin->has_name && !starved)
-        call->origin->addresses.count = 0; /* the name may have moved */
+        call->origin->addresses.count = 0; /* The name may have moved. */
     const char *unresolved = call->origin->lookup_error.text;
     enum http_outcome outcome = starved ? HTTP_STARVED : cause == ECONNREFUSED ? HTTP_PORT_CLOSED : HTTP_UNREACHABLE;
     end_call(call, outcome, *unresolved ? unresolved : strerror(cause), false);

@@ -17,37 +17,37 @@ struct http_call;
 
 struct http_request {
     const char *method;
-    struct str target;      /* after the origin's prefix */
-    struct str headers;     /* whole lines, without Host and the framing headers */
-    const struct str *body; /* the bytes are borrowed until the call ends */
+    struct str target;      /* This follows the origin's prefix. */
+    struct str headers;     /* These are whole lines, without Host and the framing headers. */
+    const struct str *body; /* The bytes are borrowed until the call ends. */
     size_t body_parts;
-    uint64_t timeout_ns; /* for the whole call. With 0 for none it is bulk work, which leaves descriptors in reserve */
-    uint64_t max_body;   /* of the reply; 0 for no limit */
+    uint64_t timeout_ns; /* This covers the whole call. With 0 it is bulk work, which leaves descriptors in reserve. */
+    uint64_t max_body;   /* This limits the reply, unless it is 0. */
     bool fresh;          /* Use a new connection, which cannot have gone stale in the pool. */
     bool retry_stale;    /* Instead of ending as HTTP_STALE, send it again on a new connection, by the same deadline. */
 };
 
 enum http_outcome {
     HTTP_REPLIED,
-    HTTP_PORT_CLOSED, /* nothing was sent: the host is there, and nothing listens */
-    HTTP_UNREACHABLE, /* nothing was sent: the name or the route failed */
-    HTTP_STARVED,     /* nothing was sent: this process or host has run out of descriptors or ports */
-    HTTP_STALE,       /* a pooled connection closed just as it was reused, before any byte of a reply */
+    HTTP_PORT_CLOSED, /* Nothing was sent: the host is there, and nothing listens. */
+    HTTP_UNREACHABLE, /* Nothing was sent: the name or the route failed. */
+    HTTP_STARVED,     /* Nothing was sent: this process or host has run out of descriptors or ports. */
+    HTTP_STALE,       /* A pooled connection closed just as it was reused, before any byte of a reply. */
     HTTP_BROKEN,
     HTTP_TIMED_OUT,
 };
 
 struct http_result {
     enum http_outcome outcome;
-    const char *problem;        /* unless HTTP_REPLIED */
-    struct http_message *reply; /* as much as came; the handler may take its buffers */
-    bool retried; /* `retry_stale` came into play, so a first copy may have arrived whatever `outcome` says */
+    const char *problem;        /* This is set unless the outcome is HTTP_REPLIED. */
+    struct http_message *reply; /* This is as much as came. The handler may take its buffers. */
+    bool retried;               /* It was sent twice, so a first copy may have arrived whatever `outcome` says. */
 };
 
 /* `head` and `data` may be NULL. */
 struct http_call_handler {
     void (*head)(void *arg, const struct http_message *reply);
-    void (*data)(void *arg, struct buf *body); /* more has come; it may drop what it has used from the front */
+    void (*data)(void *arg, struct buf *body); /* More has come. It may drop what it has used from the front. */
     void (*done)(void *arg, const struct http_result *result);
 };
 

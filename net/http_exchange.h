@@ -7,23 +7,23 @@
 #include "net/http_server.h"
 
 enum exchange_state {
-    READING,   /* a request is arriving */
-    ANSWERING, /* it is whole, and its reply is not; what arrives is kept for later */
-    FLUSHING,  /* the reply is whole, and not all sent */
-    LINGERING, /* our side is shut. Closing with unread input would reset, and the client could lose the reply */
+    READING,   /* A request is arriving. */
+    ANSWERING, /* It is whole, and its reply is not; what arrives is kept for later. */
+    FLUSHING,  /* The reply is whole, and not all sent. */
+    LINGERING, /* Our side is shut. Closing with unread input would reset, and the client could lose the reply. */
 };
 
 struct http_server {
     struct event_base *base;
     struct http_server_options options;
     struct list exchanges;
-    struct buf head; /* scratch */
+    struct buf head; /* Each reply's head is put together here. */
 
     struct listener *listener;
     struct overflow *overflow;
-    struct list waiting; /* for memory */
+    struct list waiting; /* These exchanges wait for memory. */
     struct timer sweep, retry;
-    uint64_t swept_ns; /* a coarse clock */
+    uint64_t swept_ns; /* This serves as a coarse clock. */
     uint64_t warned_ns;
 };
 
@@ -34,19 +34,19 @@ struct http_exchange {
     struct timer later;
     struct http_reader reader;
     struct buf pipelined;
-    struct buf stream_head; /* goes out with the first data */
+    struct buf stream_head; /* This goes out with the first data. */
     const struct http_handler *handler;
     void *arg;
-    uint64_t began_ns, heard_ns; /* of the request, by the coarse clock */
-    uint64_t read_ns;            /* when its client last kept up with its reply */
-    uint64_t queued_charge;      /* what its unsent reply counts in the budget */
+    uint64_t began_ns, heard_ns; /* These are the request's times, by the coarse clock. */
+    uint64_t read_ns;            /* This is when its client last kept up with its reply. */
+    uint64_t queued_charge;      /* Its unsent reply counts so much in the budget. */
     enum exchange_state state;
     bool closing, head_only, chunked, stalled, paused;
     bool bulk, waits, answered;
-    bool let_in; /* its request is read, whatever the budget says */
+    bool let_in; /* Its request is read, whatever the budget says. */
 };
 
-/* http_server.c */
+/* These are in http_server.c. */
 struct http_exchange *exchange_new(struct http_server *server, int fd);
 void exchange_free(struct http_exchange *exchange);
 
@@ -56,7 +56,7 @@ void exchange_read(struct http_exchange *exchange);
 /* Answers a request that will not be read to its end. */
 void exchange_refuse(struct http_exchange *exchange, int status, const char *code, const char *message);
 
-/* http_intake.c */
+/* These are in http_intake.c. */
 bool intake_start(struct http_server *server, struct endpoint *endpoint, struct error *error);
 void intake_stop(struct http_server *server);
 

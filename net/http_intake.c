@@ -8,7 +8,7 @@
 #include "net/listener.h"
 #include "net/overflow.h"
 
-#define REQUEST_BYTES (3 * KIB)          /* what a request takes beyond its head and body */
+#define REQUEST_BYTES (3 * KIB)          /* A request takes this much beyond its head and body. */
 #define LEAST_BYTES_PER_SECOND (4 * KIB) /* A sender must keep this up once the read timeout has passed. */
 #define RETRY_NS (2 * MILLISECOND)
 #define WARN_EVERY_NS (60 * SECOND)
@@ -52,7 +52,7 @@ void intake_count_request(struct http_exchange *exchange)
     http_message_charge(request, &usage.memory, paid ? wanted : wanted - MIN(wanted, left));
     if (paid && left) {
         exchange->let_in = true;
-        buf_reserve(&request->body, left); /* at once, so that it is never copied */
+        buf_reserve(&request->body, left); /* It is reserved at once, so that it is never copied. */
     }
 }
 
@@ -190,7 +190,7 @@ static bool has_stopped_reading(struct http_exchange *exchange)
 static void on_sweep(void *arg)
 {
     struct http_server *server = arg;
-    server->swept_ns += sweep_period(); /* a loop that was held up has not been listening */
+    server->swept_ns += sweep_period(); /* A loop that was held up has not been listening. */
     timer_after(&server->sweep, sweep_period());
     overflow_look_again(server->overflow);
     uint64_t read_ns = usage.limits.read_timeout_ns;

@@ -6,10 +6,10 @@
 #define HTTP_MAX_HEAD_BYTES (64 * KIB)
 
 struct http_message {
-    const char *method; /* of a request */
-    int status;         /* of a reply */
+    const char *method; /* Only a request has this. */
+    int status;         /* Only a reply has this. */
     bool keep_alive, http_1_0;
-    struct buf head; /* the request target, then each header's name and value; a NUL ends each */
+    struct buf head; /* This holds the target, then each header's name and value. A NUL ends each. */
     struct buf body;
     uint64_t *budget, charge; /* The message adds `charge` bytes to *budget until it is freed. */
 };

@@ -7,9 +7,9 @@
 #include <limits.h>
 #include <sys/socket.h>
 
-#define MAX_READ_BYTES MIB /* keeps one peer's turn of the loop short */
+#define MAX_READ_BYTES MIB /* This keeps one peer's turn of the loop short. */
 
-#define MAX_RESERVED_BYTES (64 * MIB) /* for a reply, so that it is not copied as it grows */
+#define MAX_RESERVED_BYTES (64 * MIB) /* A reply gets room ahead, so that it is not copied as it grows. */
 
 static_assert(sizeof(http_parser) <= sizeof(((struct http_reader *)0)->parser), "no room for the parser");
 
@@ -200,7 +200,7 @@ ssize_t http_reader_receive(struct http_reader *reader, int fd, struct str *inpu
 {
     static char scratch[HTTP_READ_BYTES];
     size_t room = reader->body_left ? MIN(reader->body_left, MAX_READ_BYTES) : sizeof scratch;
-    bool is_reply = reader->message.status; /* a request gets its room only as the budget allows */
+    bool is_reply = reader->message.status; /* A request gets its room only as the budget allows. */
     size_t ahead = is_reply ? MIN(reader->body_left, MAX_RESERVED_BYTES) : room;
     char *into = reader->body_left ? buf_reserve(&reader->message.body, ahead) : scratch;
     ssize_t count = recv(fd, into, room, 0);

@@ -6,10 +6,10 @@
 
 #include <sys/types.h>
 
-#define HTTP_READ_BYTES (64 * KIB) /* at a time, unless the length of a body is known */
+#define HTTP_READ_BYTES (64 * KIB) /* So much is read at a time, unless the length of a body is known. */
 
 enum http_progress {
-    HTTP_NEED_MORE, /* the input is used up; the body may have grown */
+    HTTP_NEED_MORE, /* The input is used up; the body may have grown. */
     HTTP_HEAD_DONE,
     HTTP_MESSAGE_DONE,
     HTTP_BAD,
@@ -17,12 +17,12 @@ enum http_progress {
 
 struct http_reader {
     struct http_message message;
-    uint64_t max_body;   /* bounds what is held, so a stream that is consumed as it comes may be longer */
-    uint64_t body_left;  /* of a declared length; 0 for any other framing */
-    const char *problem; /* after HTTP_BAD */
-    int problem_status;  /* the status that a server answers with */
+    uint64_t max_body;   /* This bounds what is held, so a stream that is consumed as it comes may be longer. */
+    uint64_t body_left;  /* This is the rest of a declared length, and 0 for any other framing. */
+    const char *problem; /* This is set after HTTP_BAD. */
+    int problem_status;  /* A server answers with this status. */
     bool begun, head_done;
-    bool has_body; /* of a request */
+    bool has_body; /* Only a request has this. */
 
     bool in_value, in_headers, after_cr, chunked, done;
     struct http_chunks chunks;

@@ -95,7 +95,7 @@ static void consume(struct http_exchange *exchange, struct str input)
         if (progress == HTTP_BAD) {
             refuse_message(exchange);
         } else if (progress == HTTP_HEAD_DONE) {
-            if (!exchange->reader.has_body) /* finish it first, so that an answer at once keeps the connection */
+            if (!exchange->reader.has_body) /* Finish it first, so that an answer at once keeps the connection. */
                 progress = http_reader_feed(&exchange->reader, &input);
             if (progress == HTTP_MESSAGE_DONE)
                 exchange->state = ANSWERING;
@@ -123,7 +123,7 @@ void exchange_read(struct http_exchange *exchange)
     if (count > 0)
         consume(exchange, input);
     else if (count == 0 && exchange->state == FLUSHING)
-        set_paused(exchange, true); /* it may still be reading */
+        set_paused(exchange, true); /* It may still be reading. */
     else if (count == 0 || (errno != EAGAIN && errno != EINTR))
         exchange_free(exchange);
 }
@@ -230,10 +230,10 @@ void http_accept(struct http_exchange *exchange, const struct http_handler *hand
     exchange->arg = arg;
 }
 
-/* Everything but the framing header and the blank line. */
+/* Writes all of a head but the framing header and the blank line. */
 static void format_head(struct http_exchange *exchange, int status, struct str headers, struct buf *head)
 {
-    exchange->closing |= exchange->state == READING; /* the rest of the request will not be read */
+    exchange->closing |= exchange->state == READING; /* The rest of the request will not be read. */
     exchange->closing |= intake_is_crowded(exchange->server);
     buf_add_text(head, "HTTP/1.1 ");
     buf_add_u64(head, (uint64_t)status);

@@ -26,7 +26,7 @@ struct http_handler {
 
 struct http_server_options {
     uint64_t max_body;
-    const char *max_body_remedy; /* added to the message of a 413; may be NULL */
+    const char *max_body_remedy; /* This is added to the message of a 413. It may be NULL. */
     void (*route)(void *arg, struct http_exchange *exchange);
     void *arg;
 };

@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define LEAST_RESERVE 48 /* files and threads take about half of these */
+#define LEAST_RESERVE 48 /* Files and threads take about half of these. */
 #define MOST_RESERVE 1024
 #define LEAST_CONNECTIONS 4
 
@@ -60,7 +60,7 @@ void limits_set(const struct limits *limits)
     struct rlimit descriptors;
     if (getrlimit(RLIMIT_NOFILE, &descriptors) != 0)
         return;
-    size_t all = (size_t)MIN(descriptors.rlim_max, INT32_MAX); /* loop_new() raises the soft limit to this */
+    size_t all = (size_t)MIN(descriptors.rlim_max, INT32_MAX); /* loop_new() raises the soft limit to this. */
     usage.most_bulk_sockets = less(all, MIN(MAX(all / 16, LEAST_RESERVE), MOST_RESERVE), 2 * LEAST_CONNECTIONS);
     usage.most_clients = less(usage.most_bulk_sockets, MAX(all / 8, LEAST_CONNECTIONS), LEAST_CONNECTIONS);
 }

@@ -8,7 +8,7 @@
 
 /* All zeros sets no limit. */
 struct limits {
-    uint64_t max_memory; /* for the requests of bulk work, and for replies that their readers have not taken */
+    uint64_t max_memory; /* This covers the requests of bulk work, and replies that their readers have not taken. */
     uint64_t read_timeout_ns, idle_timeout_ns;
     bool (*is_bulk)(struct str path);
 };
@@ -18,8 +18,8 @@ extern struct usage {
     struct limits limits;
     uint64_t memory;
     size_t sockets;
-    size_t most_bulk_sockets; /* to clients and to engines */
-    size_t most_clients;      /* is lower, so that clients leave sockets with which to call engines */
+    size_t most_bulk_sockets; /* This counts those to clients and those to engines. */
+    size_t most_clients;      /* This is lower, so that clients leave sockets with which to call engines. */
 } usage;
 
 /* A `max_memory` of 0 becomes half of what the machine, or the cgroup, has. */

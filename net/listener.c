@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define BACKLOG 65535 /* a wave connects all at once; the kernel lowers this to somaxconn */
+#define BACKLOG 65535 /* A wave connects all at once; the kernel lowers this to somaxconn. */
 #define ACCEPTS_PER_TURN 256
 #define RETRY_NS (100 * MILLISECOND)
 
@@ -40,7 +40,7 @@ static void stop_accepting(struct listener *listener)
         event_del(&listener->sockets[i]);
 }
 
-/* Out of descriptors or memory: connections wait in the backlog until some are free. */
+/* When descriptors or memory run out, connections wait in the backlog until some are free. */
 static void back_off(struct listener *listener)
 {
     if (!listener->starved)

@@ -17,11 +17,11 @@
 #define MOST_THREADS 8
 
 struct query {
-    struct link link; /* in pool.queries, until it is answered */
+    struct link link; /* It is in pool.queries until it is answered. */
     struct endpoint endpoint;
     enum { WAITING, RUNNING, ANSWERED } stage;
-    int answered_fd; /* an eventfd that is never read, so that it wakes every lookup */
-    size_t refs;     /* its lookups, and its thread while it runs */
+    int answered_fd; /* This eventfd is never read, so that it wakes every lookup. */
+    size_t refs;     /* Each of its lookups holds one, and so does its thread while it runs. */
     struct addresses found;
     struct error error;
 };
@@ -36,7 +36,7 @@ struct lookup {
 };
 
 static struct {
-    pthread_mutex_t lock; /* guards the pool, and each query's link, stage and refs */
+    pthread_mutex_t lock; /* It guards the pool, and each query's link, stage and refs. */
     struct list queries;
     size_t threads;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};

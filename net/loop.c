@@ -59,7 +59,7 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
     (void)fd, (void)what;
     struct timer *timer = arg;
     uint64_t now = timer->due_ns ? clock_now() : 0;
-    if (now < timer->due_ns) { /* libevent's own clock is coarse */
+    if (now < timer->due_ns) { /* libevent's own clock is coarse. */
         arm(timer, timer->due_ns - now);
         return;
     }

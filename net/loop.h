@@ -9,7 +9,7 @@
 /* Also ignores SIGPIPE and raises the descriptor limit. `precise` buys timers finer than 1 ms with a system call. */
 struct event_base *loop_new(bool precise);
 
-/* Monotonic nanoseconds, never 0. */
+/* Gives monotonic nanoseconds, and never 0. */
 uint64_t clock_now(void);
 
 /* The Unix time, in seconds, of a reading of clock_now(). */
@@ -19,7 +19,7 @@ struct timer {
     struct event event;
     void (*fire)(void *arg);
     void *arg;
-    uint64_t due_ns; /* 0 unless it is set for a time */
+    uint64_t due_ns; /* This is 0 unless it is set for a time. */
 };
 
 void timer_init(struct timer *timer, struct event_base *base, void (*fire)(void *arg), void *arg);

@@ -10,7 +10,7 @@
 #define MOST_NEWCOMERS 8
 #define MOST_LOTS 256
 #define LOOKED_AT_ONCE 1024
-#define PATIENCE_MICROS 250000 /* for a newcomer's first bytes */
+#define PATIENCE_MICROS 250000 /* A newcomer has this long to send its first bytes. */
 
 /* A connection that is accepted and not yet parked, because it has sent nothing or there was no room. */
 struct newcomer {

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 
 struct endpoint {
-    char host[256]; /* an IPv6 address has no brackets here */
+    char host[256]; /* An IPv6 address has no brackets here. */
     uint16_t port;
 };
 
@@ -42,7 +42,7 @@ bool url_split_target(struct str target, struct url *url);
 /* Where an HTTP server is, and the path that all its routes begin with. */
 struct http_url {
     struct endpoint endpoint;
-    struct str prefix, query; /* borrowed from the text */
+    struct str prefix, query; /* These are borrowed from the text. */
 };
 
 /* A missing scheme means http. */

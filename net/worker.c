@@ -16,16 +16,16 @@ struct task {
     struct task_type type;
     void *job, *owner;
     struct task **handle;
-    bool begun; /* guarded by the worker's lock */
+    bool begun; /* The worker's lock guards this. */
 };
 
 struct worker {
     pthread_t thread;
     int wake_fd;
     struct event wake;
-    size_t unreported; /* tasks that have not ended; only the loop uses this */
+    size_t unreported; /* So many tasks have not ended. Only the loop uses this. */
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t lock; /* It guards the rest. */
     pthread_cond_t changed;
     struct list waiting, finished;
     bool stopping;

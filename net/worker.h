@@ -13,10 +13,10 @@ struct task;
 
 /* Any of the functions may be NULL. */
 struct task_type {
-    void (*work)(void *job);              /* on the worker's thread */
-    void (*done)(void *owner, void *job); /* then on the loop, unless the task was cancelled */
-    void (*free)(void *job);              /* last, on the loop, whether the task was done or cancelled */
-    bool done_keeps_job;                  /* `done` takes the job back, so only a cancelled task frees it */
+    void (*work)(void *job);              /* This runs on the worker's thread. */
+    void (*done)(void *owner, void *job); /* This then runs on the loop, unless the task was cancelled. */
+    void (*free)(void *job);              /* This runs last, on the loop, whether the task was done or cancelled. */
+    bool done_keeps_job;                  /* `done` takes the job back, so only a cancelled task frees it. */
 };
 
 struct worker *worker_new(struct event_base *base);

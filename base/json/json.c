@@ -21,7 +21,7 @@ void json_explain(const struct json_scanner *scanner, struct error *error)
 struct str json_key_at(struct str text, struct json_span span)
 {
     const char *close = memrchr(text.ptr, '"', span.start), *open = close;
-    do /* a quote inside the key follows a backslash, and its opening quote never does */
+    do /* A quote inside the key follows a backslash, and its opening quote never does. */
         open = memrchr(text.ptr, '"', (size_t)(open - text.ptr));
     while (open[-1] == '\\');
     return (struct str){open, (size_t)(close - open) + 1};
@@ -29,7 +29,7 @@ struct str json_key_at(struct str text, struct json_span span)
 
 enum json_type json_type_of(struct str value)
 {
-    if (value.len == 1 && strchr("\"[{", value.ptr[0])) /* a piece of a skimmed array may be anything */
+    if (value.len == 1 && strchr("\"[{", value.ptr[0])) /* A piece of a skimmed array may be anything. */
         return JSON_ABSENT;
     switch (value.len ? value.ptr[0] : 0) {
     case 0:

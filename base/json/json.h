@@ -24,7 +24,7 @@ struct str json_key_at(struct str text, struct json_span span);
 
 enum json_type json_type_of(struct str value);
 
-/* Neither absent nor null. */
+/* Whether the value is neither absent nor null. */
 static inline bool json_given(struct str value)
 {
     return json_type_of(value) > JSON_NULL;

@@ -217,7 +217,7 @@ static void skip_numbers(struct cursor *c)
     struct str text = c->text;
     size_t at = c->at, count = 0;
     while (at < text.len && (is_digit(text.ptr[at]) || text.ptr[at] == '-')) {
-        if (count == 1) /* the first was a number, so the rest may be ids */
+        if (count == 1) /* The first was a number, so the rest may be ids. */
             at = json_skip_ids(text, at, &count);
         if (at == text.len)
             break;

@@ -9,25 +9,25 @@
 
 #define JSON_MAX_DEPTH 128
 #define JSON_MAX_NUMBER_BYTES 8192
-#define JSON_PATH_DEPTH 5 /* the deepest nesting of json_path lists */
+#define JSON_PATH_DEPTH 5 /* Lists of json_path may be nested this deep. */
 
 enum json_type { JSON_ABSENT, JSON_NULL, JSON_BOOL, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT };
 
-/* Offsets, because the text may move as it grows. */
+/* A span holds offsets, because the text may move as it grows. */
 struct json_span {
     size_t start, end;
-    size_t count; /* of an array's elements or an object's members */
+    size_t count; /* An array has so many elements, or an object so many members. */
 };
 
 /* One wanted value. Lists end with an entry of zeros. */
 struct json_path {
-    const char *key;               /* a member's name, or JSON_EACH for the elements of an array */
-    int tag;                       /* given to the callback; 0 to pass through without reporting */
-    const struct json_path *inner; /* what is wanted inside it */
+    const char *key;               /* This is a member's name, or JSON_EACH for the elements of an array. */
+    int tag;                       /* The callback is given this. A value whose tag is 0 is not reported. */
+    const struct json_path *inner; /* These are wanted inside it. */
 };
 
 extern const char JSON_EACH[];
-extern const char JSON_OTHERS[]; /* as the last key of a list: every member that was not named */
+extern const char JSON_OTHERS[]; /* As the last key of a list, this matches every member that was not named. */
 
 /* Called when a wanted value is complete, so inner values come before their container. `text` is the whole input. */
 typedef void json_found_fn(void *arg, int tag, struct str text, struct json_span span);
@@ -35,15 +35,15 @@ typedef void json_found_fn(void *arg, int tag, struct str text, struct json_span
 struct json_scanner {
     json_found_fn *found;
     void *arg;
-    const char *problem; /* not NULL once the text is known to be bad; `at` is then the offending byte */
+    const char *problem; /* This is set once the text is known to be bad. `at` is then the offending byte. */
     size_t at;
 
     size_t token_start;
-    const struct json_path *wanted; /* the value being read, if it is wanted */
+    const struct json_path *wanted; /* This is the value being read, if it is wanted. */
     struct json_level {
         const struct json_path *wanted;
         size_t start, count;
-    } levels[JSON_PATH_DEPTH + 2]; /* the last is shared by all deeper ones */
+    } levels[JSON_PATH_DEPTH + 2]; /* The last is shared by all deeper ones. */
     uint8_t in_object[JSON_MAX_DEPTH / 8 + 1];
     uint8_t state, depth;
 

@@ -109,7 +109,7 @@ VECTORISED static size_t skim_blocks(struct json_skim *skim, struct str text, si
 {
     struct json_skim s = *skim;
     for (; at + BLOCK <= text.len; at += BLOCK) {
-        struct block block = load(text.ptr + at), folded = block; /* in which '[' is '{', and ']' is '}' */
+        struct block block = load(text.ptr + at), folded = block; /* Folding turns [ and ] into { and }. */
         folded.low |= _mm256_set1_epi8(0x20);
         folded.high |= _mm256_set1_epi8(0x20);
         bool escaped = s.escaped;
@@ -149,7 +149,7 @@ VECTORISED static size_t skip_plain_blocks(struct str text, size_t at)
     return at;
 }
 
-/* Eight bytes at a time. Returns how much of the text it has taken. */
+/* Goes eight bytes at a time, and returns how much of the text it has taken. */
 VECTORISED static size_t squeeze_words(struct str text, char *out, struct json_squeezed *done)
 {
     size_t at = 0, length = 0, commas = 0;
@@ -219,7 +219,7 @@ static bool any_special(const char *bytes)
 
 size_t json_skip_plain(struct str text, size_t at)
 {
-    size_t far = at + BLOCK; /* most strings are short */
+    size_t far = at + BLOCK; /* Most strings are short. */
     while (at + 8 <= text.len && !any_special(text.ptr + at))
         at = at < far ? at + 8 : WITH_VECTORS(skip_plain_blocks(text, at + 8), at + 8);
     while (at < text.len && (signed char)text.ptr[at] >= 0x20 && text.ptr[at] != '"' && text.ptr[at] != '\\')

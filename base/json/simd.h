@@ -5,8 +5,8 @@
 
 /* Inside an array that is passed over unchecked. It begins just after the bracket, with a depth of 1. */
 struct json_skim {
-    size_t depth;  /* 0 once its end has been passed */
-    size_t commas; /* between its own elements */
+    size_t depth;  /* This is 0 once its end has been passed. */
+    size_t commas; /* These are the ones between its own elements. */
     bool in_string, escaped;
 };
 

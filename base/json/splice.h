@@ -5,13 +5,13 @@
 #include "base/vec.h"
 
 struct splice_edit {
-    size_t start, end;             /* the span of the text that is replaced */
-    size_t added_start, added_end; /* its replacement in `added`; the end is SIZE_MAX while it is being written */
+    size_t start, end;             /* This span of the text is replaced. */
+    size_t added_start, added_end; /* This span of `added` replaces it. It ends at SIZE_MAX while it is written. */
 };
 
 struct splice {
-    VEC(struct splice_edit) edits; /* in order of position */
-    struct buf added;              /* the new text of all edits */
+    VEC(struct splice_edit) edits; /* These are in order of position. */
+    struct buf added;              /* This holds the new text of all edits. */
 };
 
 void splice_free(struct splice *splice);

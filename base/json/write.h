@@ -6,7 +6,7 @@
 
 #include "base/buf.h"
 
-/* A quoted string. Broken UTF-8 becomes U+FFFD. */
+/* Writes a quoted string. Broken UTF-8 becomes U+FFFD. */
 void json_quote(struct buf *out, struct str text);
 
 /* Starts a value: the comma and the key, where they are due. */

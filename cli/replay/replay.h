@@ -4,7 +4,7 @@
 #include "base/util.h"
 
 struct replay_config {
-    const char *tokens; /* a path, or NULL */
+    const char *tokens; /* This is a path, or NULL. */
     uint64_t tool_ns;
     int salt, as_json;
 };

@@ -8,7 +8,7 @@
 #define FIRST_FILLER 36
 #define FILLERS 58
 
-#define SALTED_TOKENS 4 /* so many are replaced in a supplied prompt, after the first, which models treat specially */
+#define SALTED_TOKENS 4 /* So many ids of a supplied prompt change. Models treat the first specially, so it stays. */
 
 static const struct recording *recording_of(const struct replay_work *work, const struct turn *turn)
 {

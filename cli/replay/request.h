@@ -7,8 +7,8 @@
 struct replay_work {
     struct input input;
     struct map recordings;
-    uint64_t salt;    /* 0 for none */
-    struct str model; /* JSON */
+    uint64_t salt;    /* This is 0 for none. */
+    struct str model; /* This is JSON. */
 };
 
 /* The output that the request must give, or NULL if the user has supplied none. */

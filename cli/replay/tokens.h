@@ -6,7 +6,7 @@
 typedef VEC(uint32_t) id_vec;
 
 struct recording {
-    id_vec prompt, output; /* either may be empty */
+    id_vec prompt, output; /* Either may be empty. */
     uint64_t line;
     bool used;
 };

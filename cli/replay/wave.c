@@ -6,7 +6,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define STARTS_AT_ONCE 64 /* the loop runs after so many, so that the first requests leave while others are written */
+#define STARTS_AT_ONCE 64 /* The loop runs after so many, so that the first requests leave while others are written. \
+                           */
 
 struct run {
     const struct replay_client *client;
@@ -14,7 +15,7 @@ struct run {
     const char *name;
     const struct turn *end;
     bool hinted, failed;
-    struct list due; /* conversations whose next turn may be sent */
+    struct list due; /* The next turn of each of these conversations may be sent. */
     struct timer starter;
     size_t live;
     struct replay_result *result;

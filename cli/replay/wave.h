@@ -14,7 +14,7 @@ struct replay_client {
 struct replay_result {
     double seconds;
     uint64_t requests, output_tokens;
-    uint64_t differing; /* requests that ended at another length than the recorded one */
+    uint64_t differing; /* So many requests ended at another length than the recorded one. */
 };
 
 /* Runs the loop until the wave has ended, or a request has failed. The wave begins at turn `first`. */
