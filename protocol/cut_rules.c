@@ -97,7 +97,7 @@ static bool only_forces_tokens(struct str name, struct str value)
 
 void cut_rules_note(struct cut_rules *cut_rules, enum route route, struct str text, struct json_span span)
 {
-    struct str value = json_at(text, span), key = json_key_at(text, span), name = str_slice(key, 1, key.len - 1);
+    struct str value = json_at(text, span), name = json_unquoted(json_key_at(text, span));
     if (is_switched_off(value) || only_forces_tokens(name, value))
         return;
 

@@ -14,7 +14,7 @@ void text_join_free(struct text_join *text_join)
 
 bool text_ends_inside_character(struct str text)
 {
-    return text.len >= 3 && str_is(str_slice(text, text.len - 3, text.len), REPLACEMENT);
+    return str_skip_end(&text, REPLACEMENT);
 }
 
 void text_join_add(struct text_join *text_join, struct str value)

@@ -67,7 +67,7 @@ static void collect(const struct reply *reply, unknown_fields *found)
             depth--;
             continue;
         }
-        struct str name = str_slice(key, 1, key.len - 1);
+        struct str name = json_unquoted(key);
         uint64_t place = hash_str(name, stack[depth - 1].place);
         if (json_type_of(value) < JSON_STRING || is_joined(reply, value) || describes_one_call(name))
             continue;

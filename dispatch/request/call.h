@@ -81,3 +81,9 @@ void call_abort_again(struct call *call);
 
 /* Gives the call up as lost, from the loop. `why` is static. */
 void call_evict(struct call *call, const char *why);
+
+/* Whether call->reply ends only the call, and not the sample. */
+bool piece_is_cut(const struct call *call);
+
+/* Joins the call's reply to those before it, and then ends the sample or queues it again. */
+void piece_end(struct call *call);

@@ -1,10 +1,10 @@
 /*
+ * Ends a call that is one piece of a generation.
+ *
  * Some engines report a cut without looking whether the last step drew an end token, and none says what its end tokens
  * are. That step is then drawn again, whatever it holds. Keeping it only when it looks like an end, or dropping a step
  * that the engine had checked, would give the sample two chances to stop there, and so favour short samples.
  */
-#include "dispatch/request/piece.h"
-
 #include "base/json/write.h"
 #include "base/log.h"
 #include "dispatch/request/call_end.h"

@@ -1,6 +1,5 @@
 /* Reads what an engine sends back. A whole reply is scanned as it comes, and a stream is passed on frame by frame. */
 #include "dispatch/request/call_end.h"
-#include "dispatch/request/piece.h"
 #include "dispatch/request/spans.h"
 #include "protocol/sse.h"
 

@@ -192,8 +192,7 @@ static bool read_bounds(struct profile *profile, struct str body, struct error *
         return FAIL(error, "the fields start and stop must be whole numbers from 0, and stop the greater");
     uint64_t ns = DEFAULT_TIMEOUT_NS;
     if (json_given(timeout) &&
-        !(json_type_of(timeout) == JSON_STRING && duration_parse(str_slice(timeout, 1, timeout.len - 1), &ns) && ns &&
-          ns <= MAX_TIMEOUT_NS))
+        !(json_unquoted(timeout).ptr && duration_parse(json_unquoted(timeout), &ns) && ns && ns <= MAX_TIMEOUT_NS))
         return FAIL(error, "the field timeout must be a duration of up to 24h, such as \"30s\"");
     profile->deadline_ns = clock_now() + ns;
     return true;

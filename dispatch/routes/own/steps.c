@@ -73,9 +73,9 @@ static bool read_layout(struct str names, struct layout *layout, struct error *e
     bool seen[TIME_FIELD + 1] = {0};
     layout->count = 0;
     for (struct str rest = json_elements(names), name; json_next(&rest, NULL, &name);) {
-        if (json_type_of(name) != JSON_STRING || layout->count == MAX_FIELDS)
+        name = json_unquoted(name);
+        if (!name.ptr || layout->count == MAX_FIELDS)
             return FAIL(error, "the field fields must list up to %d names", MAX_FIELDS);
-        name = str_slice(name, 1, name.len - 1);
         int field = str_is(name, "time") ? TIME_FIELD : choice_find(model_step_field_name, name);
         layout->fields[layout->count++] = field;
         if (field >= 0)
