@@ -96,11 +96,14 @@ static bool read_any(struct input *input, const char *path, struct buf *content,
         return input_read_msgpack(input, path, error);
     if (str_starts(bytes, "PK\x03\x04") || str_starts(bytes, "\x1f\x8b") || str_starts(bytes, "PAR1"))
         return FAIL(error, "this is a workbook, an archive or Parquet; save it as plain CSV");
-    if ((str_starts(bytes, "\xff\xfe") || str_starts(bytes, "\xfe\xff")) && !convert_utf16(content, error))
+    bool utf16 = str_starts(bytes, "\xff\xfe") || str_starts(bytes, "\xfe\xff");
+    if (utf16 && !convert_utf16(content, error))
         return false;
     struct str text = buf_str(content);
     str_skip(&text, "\xef\xbb\xbf");
-    return str_starts(text, "{") ? input_read_jsonl(input, text, error) : input_read_csv(input, text, error);
+    /* A table in UTF-16 may have a title that begins as a dump does. */
+    bool is_dump = str_starts(text, "{") && (!utf16 || text.ptr[str_trim(text).len - 1] == '}');
+    return is_dump ? input_read_jsonl(input, text, error) : input_read_csv(input, text, error);
 }
 
 bool input_load(struct input *input, const char *path, uint32_t max_tokens, struct error *error)

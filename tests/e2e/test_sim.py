@@ -90,6 +90,12 @@ def test_a_trace_gives_back_its_lengths_and_its_fleet(waves, tmp_path, suffix):
     assert table(dump, *flags)["least_in_flight"]["seconds"] == pytest.approx(original["seconds"], rel=0.05)
 
 
+def test_a_dump_that_powershell_redirected_reads_the_same(tmp_path):
+    dump = tmp_path / "trace.jsonl"
+    table(save(tmp_path, PLAIN), "--policies", "auto", "--report", dump)
+    assert table(save(tmp_path, dump.read_text().replace("\n", "\r\n").encode("utf-16"), "wide.jsonl")) == table(dump)
+
+
 def test_the_wave_record_reports_calibration(waves, tmp_path):
     table(waves, "--policies", "auto", "--report", tmp_path / "trace.jsonl")
     records = map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines())
@@ -167,6 +173,7 @@ def test_the_table_of_modes_states_its_trainer(tmp_path):
         PLAIN.replace(",", "\t").encode("utf-16"),
         ("\ufeff" + PLAIN.replace(",a,", ",世😀,").replace(",b,", ",世😁,")).encode("utf-16-be"),
         PLAIN.replace(",a,", ",\ud83d,").replace(",b,", ",\ud83e,").encode("utf-16", "surrogatepass") + b"\n",
+        ('{"run": 7}\n' + PLAIN).encode("utf-16"),
         PLAIN.replace(",a,", ",é,").replace(",b,", ",è,").encode("cp1252"),
         "Lengths, by wave\n\n" + PLAIN.replace(",", ";").replace("1234", "1.234").replace("12000", "12 000") + ";;;;\n",
         PLAIN.replace("1234", '"1,234"').replace("1500", "1500.0").replace("12000", "1.2E+04"),
@@ -179,6 +186,7 @@ def test_the_table_of_modes_states_its_trainer(tmp_path):
         "utf-16",
         "utf-16-be",
         "broken-utf-16",
+        "utf-16-under-json",
         "cp1252",
         "european",
         "spelled-numbers",
