@@ -2,7 +2,6 @@
 #include "scheduler/wave_stats.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #define KV_FULL 0.95
 

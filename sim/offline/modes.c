@@ -7,12 +7,6 @@
 #define DEFAULT_TRANSFER_NS (5 * SECOND)
 #define LEAST_DEFAULT_STEPS 12
 
-struct row {
-    const char *mode;
-    uint32_t look_ahead;
-    struct training sum;
-};
-
 bool modes_wanted(const struct trainer *trainer)
 {
     return trainer->train_ns || trainer->transfer_ns || trainer->look_ahead || trainer->training_steps ||
@@ -32,20 +26,20 @@ static struct trainer with_defaults(struct trainer given, size_t wave_count)
     };
 }
 
-static struct row run_row(const struct input *input, const struct simulation_options *options,
-                          const struct trainer *trainer, const struct policy *policy, int mode, uint32_t orders)
+static struct training run_row(const struct input *input, const struct simulation_options *options,
+                               const struct trainer *trainer, const struct policy *policy, int mode, uint32_t orders)
 {
-    struct row row = {.mode = sync_mode_name(mode), .look_ahead = trainer->look_ahead};
+    struct training sum = {0};
     for (uint32_t order = 0; order < orders; order++)
-        simulate_training(input, options, trainer, policy, (enum sync_mode)mode, order, &row.sum);
-    return row;
+        simulate_training(input, options, trainer, policy, (enum sync_mode)mode, order, &sum);
+    return sum;
 }
 
-static void write_row(const struct row *row, const struct row *baseline, bool as_json, struct buf *out)
+static void write_row(int mode, uint32_t look_ahead, const struct training *sum, double baseline_seconds, bool as_json,
+                      struct buf *out)
 {
-    const struct training *sum = &row->sum;
-    double pace = sum->training_steps * 3600 / sum->fleet.seconds,
-           speedup = baseline->sum.fleet.seconds / sum->fleet.seconds;
+    const char *name = sync_mode_name(mode);
+    double pace = sum->training_steps * 3600 / sum->fleet.seconds, speedup = baseline_seconds / sum->fleet.seconds;
     double staleness = sum->staleness_sum / sum->tokens, mixed = sum->mixed_samples / sum->samples;
     double idle = sum->fleet.idle_seconds / sum->fleet.seconds, prefilled = sum->fleet.prefilled_tokens / sum->samples;
     if (as_json)
@@ -53,10 +47,10 @@ static void write_row(const struct row *row, const struct row *baseline, bool as
                    "{\"mode\":\"%s\",\"look_ahead\":%u,\"waves_per_hour\":%.9g,\"vs_no_look_ahead\":%.4f,"
                    "\"mean_staleness\":%.6g,\"worst_staleness\":%u,\"mixed_share\":%.6g,\"idle_share\":%.6g,"
                    "\"prefilled_tokens_per_sample\":%.0f}\n",
-                   row->mode, row->look_ahead, pace, speedup, staleness, sum->worst_staleness, mixed, idle, prefilled);
+                   name, look_ahead, pace, speedup, staleness, sum->worst_staleness, mixed, idle, prefilled);
     else
-        buf_printf(out, "%-8s %6u %14.2f %8.3fx %10.2f %6u %7.2f%% %6.1f%% %10.0f\n", row->mode, row->look_ahead, pace,
-                   speedup, staleness, sum->worst_staleness, 100 * mixed, 100 * idle, prefilled);
+        buf_printf(out, "%-8s %6u %14.2f %8.3fx %10.2f %6u %7.2f%% %6.1f%% %10.0f\n", name, look_ahead, pace, speedup,
+                   staleness, sum->worst_staleness, 100 * mixed, 100 * idle, prefilled);
 }
 
 void modes_write(const struct input *input, const struct simulation_options *options, const struct trainer *given,
@@ -72,12 +66,12 @@ void modes_write(const struct input *input, const struct simulation_options *opt
                    options->replica_count == 1 ? "" : "s", policy->name, ns_to_seconds(trainer.train_ns),
                    ns_to_seconds(trainer.transfer_ns), "mode", "ahead", "waves an hour", "speed-up", "staleness",
                    "worst", "mixed", "idle", "prefilled");
-    struct row baseline = run_row(input, options, &in_turn, policy, MODE_DRAIN, orders);
-    write_row(&baseline, &baseline, as_json, out);
+    struct training baseline = run_row(input, options, &in_turn, policy, MODE_DRAIN, orders);
+    write_row(MODE_DRAIN, 0, &baseline, baseline.fleet.seconds, as_json, out);
     for (int mode = 0; sync_mode_name(mode); mode++) {
         if (trainer.modes >> mode & 1) {
-            struct row row = run_row(input, options, &trainer, policy, mode, orders);
-            write_row(&row, &baseline, as_json, out);
+            struct training row = run_row(input, options, &trainer, policy, mode, orders);
+            write_row(mode, trainer.look_ahead, &row, baseline.fleet.seconds, as_json, out);
         }
     }
     if (!as_json)

@@ -8,7 +8,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 #define TURNS_SEARCHED 8192
 #define MAX_SEQUENCES 4096
@@ -163,8 +162,7 @@ static void read_exact_step(struct scan *scan, struct str record)
         scan->instance = replica->instance;
 }
 
-/* Costs fitted to exact steps replace the daemon's estimates. A replica that the daemon had not learned yet joins the
- * fleet. */
+/* Costs fitted to exact steps replace the daemon's estimates. A replica without an estimate joins the fleet. */
 static bool take_fit(struct scan *scan, struct watched *replica)
 {
     size_t steps = replica->steps.count, count = scan->members.count, at = 0;

@@ -1,15 +1,16 @@
 /*
+ * Writes a source out as safetensors shards and their index, holding only a small piece of it at a time.
+ *
  * A header comes first in its file, but is known only when the shard is complete. So each shard keeps a fixed room for
  * it, which the format lets us pad with spaces. The format allows no padding between tensors, so one that would lie
  * unaligned begins a new shard.
  */
-#include "sync/sender/shards.h"
-
 #include "base/hash.h"
 #include "base/json/write.h"
 #include "net/files.h"
 #include "sync/sender/gpu.h"
 #include "sync/sender/safetensors.h"
+#include "sync/sender/spool.h"
 
 #include <endian.h>
 #include <errno.h>

@@ -1,7 +1,6 @@
 #include "sync/sender/spool.h"
 
 #include "base/hash.h"
-#include "sync/sender/shards.h"
 
 #include <ctype.h>
 #include <dirent.h>

@@ -26,3 +26,10 @@ bool spool_fill(struct spool *spool, struct source *source, struct session *sess
 
 /* Keeps only the new copy after a commit, and removes it if the sync touched nothing. Otherwise both copies stay. */
 void spool_close(struct spool *spool, const struct session *session);
+
+/* The bytes that can be written into `folder` now. On tmpfs, that is also bounded by the host's free memory. */
+uint64_t shards_room(const char *folder);
+
+/* Writes shards and their index into `folder`, which is empty. *digest becomes a hash of all names, shapes and data. */
+bool shards_write(const char *folder, struct source *source, const struct sender_settings *settings,
+                  struct caller *caller, uint64_t *digest, struct error *error);
