@@ -17,6 +17,7 @@ enum hindered {
     HINDERS_KEEPING,      /* Requests cannot stay frozen inside it, so the mode keep carries them instead. */
     HINDERS_DISK_SYNCS,   /* No reload from disk can succeed. */
     HINDERS_SAFE_RELOADS, /* A reload from disk may fail or do harm, although nothing is wrong with the checkpoint. */
+    HINDERS_RECOVERY,     /* After an outage it cannot show that it still holds the fleet's weights. */
 };
 
 const struct hindrance *hindrance_to(const struct engine *engine, enum hindered what);

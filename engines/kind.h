@@ -1,6 +1,7 @@
 /*
  * What differs between kinds of engine. A kind has a folder, in which it fills in a struct engine_kind, and a line in
  * ENGINE_KINDS. The code outside those folders asks these tables, and never tests for one kind.
+ * `tailgate doctor` needs nothing more, though cli/doctor/engines.c can be given advice on the kind's flags.
  */
 #pragma once
 

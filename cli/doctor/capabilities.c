@@ -1,7 +1,6 @@
 /* Reports what an engine's release and flags rule out, by the rules that the daemon's syncs and cuts go by. */
 #include "cli/doctor/checks.h"
 #include "engines/hindrances.h"
-#include "engines/stamp.h"
 
 static void add_hindrance(struct findings *findings, enum finding_level level, const struct hindrance *hindrance)
 {
@@ -17,10 +16,7 @@ static void review_syncs(struct findings *findings, const struct engine *engine)
         add_hindrance(findings, FINDING_NOTE, hindrance_to(engine, HINDERS_KEEPING));
     add_hindrance(findings, FINDING_WARN, hindrance_to(engine, HINDERS_DISK_SYNCS));
     add_hindrance(findings, FINDING_WARN, hindrance_to(engine, HINDERS_SAFE_RELOADS));
-    if (label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
-        findings_add(
-            findings, FINDING_WARN, "start it without --tokenizer-worker-num, or use SGLang 0.5.20 or later",
-            "its API processes disagree on which weights it holds, so any outage fences it until the next sync");
+    add_hindrance(findings, FINDING_WARN, hindrance_to(engine, HINDERS_RECOVERY));
     struct nccl_needs needs = engine_nccl_needs(engine);
     if (needs.cumem)
         findings_add(findings, FINDING_NOTE, "start a trainer that broadcasts with NCCL_CUMEM_ENABLE=1",

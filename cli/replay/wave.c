@@ -6,8 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define STARTS_AT_ONCE 64 /* The loop runs after so many, so that the first requests leave while others are written. \
-                           */
+#define STARTS_AT_ONCE 64 /* The loop runs after so many, so that they leave while others are written. */
 
 struct run {
     const struct replay_client *client;

@@ -1,6 +1,8 @@
 /* What each release of SGLang can do, and what its release or its flags rule out for weight syncs. */
 #include "engines/sglang/sglang.h"
 
+#include "engines/stamp.h"
+
 #define PINNED_CHANNELS 8
 
 static const struct release_row rows[] = {
@@ -32,6 +34,9 @@ static const struct hindrance no_flush_while_paused = {
 static const struct hindrance draft_is_reloaded = {
     "it loads a checkpoint from disk into its draft model too, which can fail, or slow its speculation",
     "sync it by NCCL, which leaves the draft model alone"};
+static const struct hindrance labels_disagree = {
+    "its API processes disagree on which weights it holds, so any outage fences it until the next sync",
+    "start it without --tokenizer-worker-num, or use SGLang 0.5.20 or later"};
 
 const struct hindrance *sglang_hindrance(const struct engine *engine, enum hindered what)
 {
@@ -46,6 +51,8 @@ const struct hindrance *sglang_hindrance(const struct engine *engine, enum hinde
         return &no_flush_while_paused;
     if (what == HINDERS_SAFE_RELOADS && engine->capabilities.has_own_draft)
         return &draft_is_reloaded;
+    if (what == HINDERS_RECOVERY && label_is_per_process(engine) && !engine_can(engine, CAN_SHARE_LABEL))
+        return &labels_disagree;
     return NULL;
 }
 
