@@ -4,6 +4,7 @@
 #include "base/backoff.h"
 #include "engines/fleet.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #define FIRST_WAIT_NS (50 * MILLISECOND)
@@ -82,6 +83,7 @@ void admin_call_start(struct admin_call *call, const struct call_options *option
         call->options.fleet = call->engine->fleet;
         call->options.origin = call->engine->origin;
     }
+    assert(call->options.fleet);
     call->deadline_ns = clock_now() + options->timeout_ns;
     send_attempt(call);
 }

@@ -84,12 +84,12 @@ void engine_publish(struct engine *engine)
 {
     const struct capabilities *capabilities = &engine->capabilities;
     uint64_t now = clock_now();
-    bool cuts_by_abort = !capabilities_why_no_cut_by_abort(capabilities);
+    bool is_down = engine_problem(engine), cuts_by_abort = !capabilities_why_no_cut_by_abort(capabilities);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         struct rank_state *rank = engine->ranks[i];
-        enum availability availability = engine_problem(engine) || i >= capabilities->ranks ? REPLICA_DOWN
-                                         : engine->suspect || rank->rest.due_ns             ? REPLICA_RESTING
-                                                                                            : REPLICA_OPEN;
+        enum availability availability = is_down || i >= capabilities->ranks    ? REPLICA_DOWN
+                                         : engine->suspect || rank->rest.due_ns ? REPLICA_RESTING
+                                                                                : REPLICA_OPEN;
         struct replica_spec spec = {.availability = availability,
                                     .lanes = capabilities->kind ? capabilities->kind->routes : 0,
                                     .slots = capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,

@@ -228,9 +228,9 @@ static size_t decode_escape(struct str rest, struct buf *out)
 
 bool json_decode(struct str value, struct buf *out)
 {
-    if (json_type_of(value) != JSON_STRING)
-        return false;
     struct str rest = json_unquoted(value);
+    if (!rest.ptr)
+        return false;
     for (const char *escape; (escape = memchr(rest.ptr, '\\', rest.len));) {
         size_t plain = (size_t)(escape - rest.ptr);
         buf_add(out, rest.ptr, plain);
