@@ -78,7 +78,7 @@ struct engine {
     bool retired;  /* It leaves the fleet once its calls have ended and nobody holds it. */
     struct http_origin *origin;
     struct discovered_worker *worker; /* It is NULL unless the engine was discovered. */
-    struct rank_state **ranks;    /* There are at least capabilities.ranks. */
+    struct rank_state **ranks;        /* There are at least capabilities.ranks. */
     uint32_t rank_count, refs;
 
     struct capabilities capabilities; /* These are in force. */
