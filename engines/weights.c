@@ -169,6 +169,15 @@ static void set_version(struct engine *engine, const char *version, bool observe
     }
 }
 
+/* Takes the engine to hold `version`, or no known one, for as long as it shows the stamp that it showed last. */
+static void assume_version(struct engine *engine, const char *version)
+{
+    struct weights *weights = own(engine);
+    mem_replace(&weights->version, version);
+    mem_replace(&weights->stamp, weights->last_stamp);
+    weights->observed = weights->outgoing = false;
+}
+
 static bool is_unchanged(const struct weights *weights, const char *stamp)
 {
     if (!*stamp) /* The engine has no stamp, or the call that shows it failed. */
@@ -289,11 +298,8 @@ void weights_on_vouched_for(struct engine *engine)
     struct weights *weights = own(engine);
     const struct fleet_weights *fleet = engine->fleet->weights;
     /* In an unmanaged fleet its version is the one that it reports, unless a failed update may have set that label. */
-    if (fleet->managed || (weights->in_doubt && !same(weights->last_stamp, fleet->version))) {
-        mem_replace(&weights->version, fleet->version);
-        mem_replace(&weights->stamp, weights->last_stamp);
-        weights->observed = false;
-    }
+    if (fleet->managed || (weights->in_doubt && !same(weights->last_stamp, fleet->version)))
+        assume_version(engine, fleet->version);
     weights->in_doubt = false;
     judge(engine);
 }
@@ -311,19 +317,10 @@ struct leftovers weights_on_update_begun(struct engine *engine)
     return before;
 }
 
-/* The name of its version may be given to other weights later. */
-static void forget_version(struct engine *engine)
-{
-    struct weights *weights = own(engine);
-    mem_replace(&weights->version, NULL);
-    mem_replace(&weights->stamp, weights->last_stamp);
-    weights->observed = weights->outgoing = false;
-}
-
 static void end_update(struct engine *engine, bool left_behind)
 {
     if (left_behind)
-        forget_version(engine);
+        assume_version(engine, NULL); /* The name of its version may be given to other weights later. */
     judge(engine);
     own(engine)->updating = false;
 }
@@ -386,14 +383,14 @@ void weights_on_outgoing(struct engine *engine)
 
 void weights_leave_behind(struct engine *engine)
 {
-    forget_version(engine);
+    assume_version(engine, NULL);
     judge(engine);
 }
 
 void weights_leave_departed_behind(const struct fleet *fleet)
 {
     VEC_FOR_EACH (engine, &fleet->departed)
-        forget_version(*engine);
+        assume_version(*engine, NULL);
 }
 
 void weights_claim_pause(struct engine *engine, bool ours)

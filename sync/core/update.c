@@ -2,6 +2,9 @@
 
 #include "engines/prober.h"
 
+#include <stdarg.h>
+#include <stdio.h>
+
 void update_begin(struct update *update, struct updater *updater)
 {
     *update = (struct update){.updater = updater, .previous_version = mem_strdup(updater->fleet->weights->version)};
@@ -32,10 +35,15 @@ struct enrolment *update_find(const struct update *update, const struct engine *
     return NULL;
 }
 
-void enrolment_fail(struct enrolment *enrolment, const char *problem)
+void enrolment_fail(struct enrolment *enrolment, const char *format, ...)
 {
+    struct error error;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error.text, sizeof error.text, format, arguments);
+    va_end(arguments);
     if (!enrolment->error)
-        enrolment->error = mem_strdup(problem);
+        enrolment->error = mem_strdup(error.text);
 }
 
 void update_take_out(struct enrolment *enrolment)

@@ -40,7 +40,7 @@ void update_enrol(struct update *update, struct enrolment *enrolment, struct eng
 struct enrolment *update_find(const struct update *update, const struct engine *engine);
 
 /* Keeps the first cause. */
-void enrolment_fail(struct enrolment *enrolment, const char *problem);
+void enrolment_fail(struct enrolment *enrolment, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* From here on the engine gets no request and no probe, and its weights are in doubt. */
 void update_take_out(struct enrolment *enrolment);

@@ -104,8 +104,3 @@ void call_add_labelling(struct trainer_call *call, struct engine *engine, const 
     json_put_bool(&labelling->body, "abort_all_requests", false);
     json_close_object(&labelling->body);
 }
-
-void call_add_label_reading(struct trainer_call *call, struct engine *engine)
-{
-    label_ask(engine, fanout_add(&call->aside, engine));
-}

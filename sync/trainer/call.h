@@ -56,7 +56,6 @@ enum stage_result call_aside(struct trainer_call *call);
 /* Saves the state file. The next stage runs once it is on disk, or the disk has been silent for too long. */
 enum stage_result call_journal(struct trainer_call *call);
 
-/* Each adds a call to `aside`: one that ends the engine's open update, labels it, or reads its label. */
+/* Each adds a call to `aside`: one that ends the engine's open update, or one that labels it. */
 void call_add_closing(struct trainer_call *call, struct engine *engine);
 void call_add_labelling(struct trainer_call *call, struct engine *engine, const char *label);
-void call_add_label_reading(struct trainer_call *call, struct engine *engine);

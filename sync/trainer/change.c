@@ -1,7 +1,9 @@
-#include "sync/trainer/change.h"
-
+/*
+ * The calls by which a trainer changes the weights. Engines are labelled before their weights are touched, and the
+ * label is read back when the update is settled: an engine that has restarted in between has lost it.
+ */
 #include "sync/core/checkpoint.h"
-#include "sync/trainer/collective.h"
+#include "sync/trainer/stages.h"
 
 #include <inttypes.h>
 
@@ -247,10 +249,8 @@ static void note_member(struct trainer_call *call, const struct admin_call *sent
         weights_on_bracket(sent->engine, member->opened);
     }
     if (sent->problem || collective_failed) {
-        struct error error;
-        error_set(&error, "%.*s: %s", STR_ARG(http_path(&call->message)),
-                  sent->problem ? sent->problem : "it shares its collective with an engine that failed");
-        enrolment_fail(&member->enrolment, error.text);
+        enrolment_fail(&member->enrolment, "%.*s: %s", STR_ARG(http_path(&call->message)),
+                       sent->problem ? sent->problem : "it shares its collective with an engine that failed");
     } else if (op == OP_LOAD && !update->draft) {
         /* Loose buckets may be only the rest of an update that a long gap has split. */
         bool whole = !(call->request.traits & TRAIT_BUCKET) || update->bracket_open || trainer->hold.paused ||

@@ -1,8 +1,8 @@
-#include "sync/trainer/collective.h"
-
+/* The collective that a trainer forms with what it takes for one engine: its size, and each real engine's ranks. */
 #include "base/log.h"
 #include "sync/core/checks.h"
 #include "sync/core/ranks.h"
+#include "sync/trainer/stages.h"
 
 static bool is_present(const struct engine *engine)
 {

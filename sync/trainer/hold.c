@@ -1,7 +1,7 @@
-#include "sync/trainer/hold.h"
-
+/* Keeps admission closed for a trainer: through its pause, its sleep, or an update that came with neither. */
 #include "engines/prober.h"
 #include "sync/core/drain.h"
+#include "sync/trainer/stages.h"
 
 #define MAX_CLIENT_BYTES 100
 #define ABORT_WAIT_NS (10 * SECOND)

@@ -1,7 +1,7 @@
-#include "sync/trainer/relay.h"
-
+/* Which engines a trainer's call goes to, and whether it may go at all. */
 #include "engines/prober.h"
 #include "sync/core/checks.h"
+#include "sync/trainer/stages.h"
 
 enum stage_result relay_check_route(struct trainer_call *call)
 {

@@ -19,24 +19,23 @@ static bool contains(struct str text, const char *part)
 }
 
 /* vLLM takes its options from the query, and ignores a body. */
-static bool read_mode(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_mode(struct admin_request *request, struct error *error)
 {
-    struct str mode = query_get(message, "mode");
+    struct str mode = query_get(request->message, "mode");
     request->quiesce = str_is(mode, "keep") ? QUIESCE_KEEP : str_is(mode, "wait") ? QUIESCE_DRAIN : QUIESCE_ABORT;
     return !mode.ptr || request->quiesce != QUIESCE_ABORT || str_is(mode, "abort") ||
            FAIL(error, "the parameter mode must be abort, wait or keep");
 }
 
-static bool read_pause(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_pause(struct admin_request *request, struct error *error)
 {
-    struct str clear = query_get(message, "clear_cache");
+    struct str clear = query_get(request->message, "clear_cache");
     request->traits |= str_is_nocase(clear, "false") || str_is(clear, "0") ? 0 : TRAIT_FLUSHES;
-    return read_mode(message, request, error);
+    return read_mode(request, error);
 }
 
-static bool read_sglang_pause(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_sglang_pause(struct admin_request *request, struct error *error)
 {
-    (void)message;
     struct str mode = json_get(request->json, "mode");
     request->quiesce =
         json_string_is(mode, "retract") || json_string_is(mode, "in_place") ? QUIESCE_KEEP : QUIESCE_ABORT;
@@ -44,15 +43,15 @@ static bool read_sglang_pause(const struct http_message *message, struct admin_r
            FAIL(error, "the field mode must be abort, retract or in_place");
 }
 
-static bool read_sleep(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_sleep(struct admin_request *request, struct error *error)
 {
-    struct str text = query_get(message, "level");
+    struct str text = query_get(request->message, "level");
     uint64_t level = 1;
     if (text.ptr && !(str_to_u64(text, &level) && level <= 2))
         return FAIL(error, "the parameter level must be 0, 1 or 2");
     request->sleep = level ? SLEEP_WEIGHTS | SLEEP_CACHE : SLEEP_SCHEDULING;
     request->traits |= (level ? TRAIT_FLUSHES : 0) | (level == 2 ? TRAIT_DROPS_WEIGHTS : 0);
-    return read_mode(message, request, error);
+    return read_mode(request, error);
 }
 
 static unsigned tags_in(struct str text)
@@ -62,10 +61,10 @@ static unsigned tags_in(struct str text)
 }
 
 /* vLLM has the tags in the query, and SGLang in the body. To give none means all. */
-static bool read_tags(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_tags(struct admin_request *request, struct error *error)
 {
     (void)error;
-    unsigned tags = tags_in(http_query(message)) | tags_in(json_get(request->json, "tags"));
+    unsigned tags = tags_in(http_query(request->message)) | tags_in(json_get(request->json, "tags"));
     request->sleep = tags ? tags : SLEEP_ALL & ~SLEEP_SCHEDULING;
     request->sleep |= request->op == OP_WAKE ? SLEEP_SCHEDULING : 0;
     request->traits |= request->op == OP_SLEEP && request->sleep & SLEEP_CACHE ? TRAIT_FLUSHES : 0;
@@ -87,9 +86,8 @@ static bool read_ranks(struct str info, struct admin_request *request, struct er
            FAIL(error, "the field rank_offset must be a whole number, and the world size must be above it");
 }
 
-static bool read_join(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_join(struct admin_request *request, struct error *error)
 {
-    (void)message;
     struct str info = json_get(request->json, "init_info");
     return read_ranks(info.ptr ? info : request->json, request, error);
 }
@@ -110,9 +108,8 @@ static bool read_label(struct str label, struct admin_request *request, struct e
     return !json_given(label) || sync_version_parse(label, &request->version, error);
 }
 
-static bool read_update(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_update(struct admin_request *request, struct error *error)
 {
-    (void)message;
     struct str json = request->json, info = json_get(json, "update_info");
     if (json_type_of(info) == JSON_ARRAY)
         return FAIL(error, "tailgate cannot share out a list of update_info: send one that is for every worker");
@@ -130,41 +127,38 @@ static bool read_update(const struct http_message *message, struct admin_request
     return request->version || read_label(json_get(json, "weight_version"), request, error);
 }
 
-static bool read_path(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_path(struct admin_request *request, struct error *error)
 {
-    (void)message, (void)error;
+    (void)error;
     request->path = json_string_dup(json_get(request->json, "model_path"));
     return true;
 }
 
-static bool read_new_label(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_new_label(struct admin_request *request, struct error *error)
 {
-    (void)message;
     if (json_is_true(json_get(request->json, "abort_all_requests")))
         request->quiesce = QUIESCE_ABORT;
     request->traits |= json_get(request->json, "abort_all_requests").ptr ? 0 : TRAIT_MAY_ABORT;
     return sync_version_parse(json_get(request->json, "new_version"), &request->version, error);
 }
 
-static bool read_selector(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_selector(struct admin_request *request, struct error *error)
 {
-    (void)message, (void)error;
+    (void)error;
     request->traits |= json_string_is(json_get(request->json, "selector"), "draft") ? TRAIT_DRAFT : 0;
     return true;
 }
 
-static bool read_adapter(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_adapter(struct admin_request *request, struct error *error)
 {
-    (void)message;
     request->adapter = json_string_dup(json_get(request->json, "lora_name"));
     request->version = step_of(json_get(request->json, "lora_path"));
     return request->adapter || FAIL(error, "the field lora_name must be a string");
 }
 
 /* Worker extensions are the trainer's own, so their methods can only be told by name. */
-static bool read_rpc(const struct http_message *message, struct admin_request *request, struct error *error)
+static bool read_rpc(struct admin_request *request, struct error *error)
 {
-    (void)message;
     struct str method = json_get(request->json, "method"), kwargs = json_get(request->json, "kwargs");
     if (json_type_of(method) != JSON_STRING)
         return FAIL(error, "the field method must be a string");
@@ -278,13 +272,14 @@ const struct admin_route *admin_route_find(struct str path)
 bool admin_request_read(const struct admin_route *route, const struct http_message *message,
                         struct admin_request *request, struct error *error)
 {
-    *request = (struct admin_request){.op = route->op, .traits = route->traits, .quiesce = route->quiesce};
+    *request =
+        (struct admin_request){.message = message, .op = route->op, .traits = route->traits, .quiesce = route->quiesce};
     if (message->body.len && route->op != OP_ASK_ONE) {
         request->json = json_parse(buf_str(&message->body), error);
         if (!request->json.ptr)
             return false;
     }
-    return !route->read || route->read(message, request, error);
+    return !route->read || route->read(request, error);
 }
 
 void admin_request_free(struct admin_request *request)

@@ -48,6 +48,7 @@ enum admin_trait {
 
 /* Its spans borrow from the message. Each text is NULL if the call has none. */
 struct admin_request {
+    const struct http_message *message;
     enum admin_op op;
     unsigned traits, sleep;
     enum quiesce quiesce;
@@ -63,7 +64,7 @@ struct admin_route {
     enum admin_op op;
     unsigned traits;
     enum quiesce quiesce;
-    bool (*read)(const struct http_message *message, struct admin_request *request, struct error *error);
+    bool (*read)(struct admin_request *request, struct error *error);
 };
 
 /* NULL if there is none. */

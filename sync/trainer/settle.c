@@ -1,9 +1,12 @@
-#include "sync/trainer/settle.h"
-
+/*
+ * The end of a trainer's update. Unless it was refused outright, the fleet's version moves on even if no engine reached
+ * it: the trainer may not have noticed, and would take the old weights' tokens for new.
+ */
 #include "base/log.h"
 #include "engines/prober.h"
 #include "engines/stamp.h"
 #include "sync/core/checks.h"
+#include "sync/trainer/stages.h"
 
 #define PROMPT_READING_NS (25 * MILLISECOND) /* No engine restarts within this. */
 #define MAX_REREADINGS 2
@@ -32,19 +35,12 @@ static enum stage_result judge_members(struct trainer_call *call)
     return STAGE_NEXT;
 }
 
-static void fail_member(const struct trainer_call *call, const struct engine *engine, const char *what, const char *why)
-{
-    struct error error;
-    error_set(&error, "%s: %s", what, why);
-    enrolment_fail(update_find(&call->trainer->update.core, engine), error.text);
-}
-
 /* A release that lacks the route has no label to lose. */
 static bool note_reading(const struct trainer_call *call, const struct admin_call *read)
 {
     bool failed = read->problem && read->reply.status != 404;
     if (failed)
-        fail_member(call, read->engine, UNREADABLE, read->problem);
+        enrolment_fail(update_find(&call->trainer->update.core, read->engine), UNREADABLE ": %s", read->problem);
     return !failed;
 }
 
@@ -59,7 +55,7 @@ static enum stage_result read_again_if_slow(struct trainer_call *call)
             VEC_ADD(&answered, read->engine);
     fanout_clear(&call->aside);
     VEC_FOR_EACH (engine, &answered)
-        call_add_label_reading(call, *engine);
+        label_ask(*engine, fanout_add(&call->aside, *engine));
     VEC_FREE(&answered);
     return call_aside(call) == STAGE_STARTED ? STAGE_AGAIN : STAGE_NEXT;
 }
@@ -67,13 +63,10 @@ static enum stage_result read_again_if_slow(struct trainer_call *call)
 static enum stage_result check_labels(struct trainer_call *call)
 {
     const struct trainer_update *update = &call->trainer->update;
-    FOR_EACH_CALL (read, &call->aside) {
-        if (shows_own_label(update, read) || !note_reading(call, read) || !*read->engine->seen.stamp)
-            continue;
-        struct error error;
-        error_set(&error, "it reports version %s, so it may have restarted", read->engine->seen.stamp);
-        enrolment_fail(update_find(&update->core, read->engine), error.text);
-    }
+    FOR_EACH_CALL (read, &call->aside)
+        if (!shows_own_label(update, read) && note_reading(call, read) && *read->engine->seen.stamp)
+            enrolment_fail(update_find(&update->core, read->engine), "it reports version %s, so it may have restarted",
+                           read->engine->seen.stamp);
     return STAGE_NEXT;
 }
 
@@ -82,7 +75,7 @@ static enum stage_result read_labels(struct trainer_call *call)
     FOR_EACH_MEMBER (member, &call->trainer->update)
         if (member->enrolment.touched && !member->enrolment.error &&
             member->enrolment.engine->capabilities.kind->stamp_is_label)
-            call_add_label_reading(call, member->enrolment.engine);
+            label_ask(member->enrolment.engine, fanout_add(&call->aside, member->enrolment.engine));
     return call_aside(call);
 }
 
@@ -98,7 +91,7 @@ static void fail_those_that_refused(struct trainer_call *call, const char *what)
 {
     FOR_EACH_CALL (sent, &call->aside)
         if (sent->problem)
-            fail_member(call, sent->engine, what, sent->problem);
+            enrolment_fail(update_find(&call->trainer->update.core, sent->engine), "%s: %s", what, sent->problem);
     fanout_clear(&call->aside);
 }
 
@@ -121,7 +114,7 @@ static enum stage_result undo_read_labels(struct trainer_call *call)
     fail_those_that_refused(call, "the update that it had started could not be closed");
     FOR_EACH_MEMBER (member, &call->trainer->update)
         if (member->labelled && !member->enrolment.error && *member->enrolment.engine->weights->last_stamp)
-            call_add_label_reading(call, member->enrolment.engine);
+            label_ask(member->enrolment.engine, fanout_add(&call->aside, member->enrolment.engine));
     return call_aside(call);
 }
 

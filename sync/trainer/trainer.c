@@ -3,11 +3,7 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "engines/prober.h"
-#include "sync/trainer/change.h"
-#include "sync/trainer/collective.h"
-#include "sync/trainer/hold.h"
-#include "sync/trainer/relay.h"
-#include "sync/trainer/settle.h"
+#include "sync/trainer/stages.h"
 
 #define DETECTION_WAIT_NS (60 * SECOND)
 

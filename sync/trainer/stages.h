@@ -1,0 +1,54 @@
+/* The stages of a trainer's calls, by the file that has them. trainer.c lists those of each kind of call. */
+#pragma once
+
+#include "sync/trainer/call.h"
+
+/* The first refuses a call that an engine has no route for, and the second one that an engine is known to fail. */
+stage_fn relay_check_route, relay_check_engines;
+
+/* Each of these chooses the engines and passes the call on. The last takes those that an earlier stage has chosen. */
+stage_fn relay_to_one, relay_to_all, relay_abort, relay_resume, relay_to_chosen;
+
+/*
+ * The engines that can take part in an update, for VEC_FREE(). Ranks that step together do so all or none: one that was
+ * left out would not be in doubt, and would yet compute with the others' weights.
+ */
+engine_list collective_candidates(const struct fleet *fleet);
+
+/* The first asks the engines for their GPUs. Then the second sums them, or the third gives out the ranks of a join. */
+stage_fn collective_measure, collective_answer_size, collective_lay_out;
+
+/* The first closes the gate unless it is closed, and the second waits for the requests that must end first. */
+stage_fn hold_begin, hold_drain;
+
+/* The first comes right before a pause is passed on, and the others after a call has been. */
+stage_fn hold_claim_pause, hold_note_flush, hold_note_pause, hold_note_resume, hold_note_sleep, hold_note_wake;
+
+/* Opens the gate if no pause, sleep or update is in force. */
+stage_fn hold_release;
+void hold_free(struct hold *hold);
+
+/* Takes the engines out of routing unless an update is open already, and journals what a restart must know. */
+stage_fn change_begin;
+
+/* These choose the members that the call goes to, end an update that was left open, and label the engines. */
+stage_fn change_choose, change_close_old, change_look_at_checkpoint, change_label, change_note_labels;
+
+/* These come after the call has been passed on. */
+stage_fn change_note, change_note_sleep, change_note_unload;
+
+/* The update that is open, if there is one, lacks a part that tailgate could not pass on. */
+void change_spoil(struct trainer_update *update);
+
+/* A new label would hide that an engine has restarted since its load, so this reads the update's own back first. */
+stage_fn settle_check_labels;
+
+/* Frozen requests go on at a resume or a last wake, so this settles the update before that call is passed on. */
+stage_fn settle_before_running;
+
+/* Settles an update that no pause, sleep, open bracket or loose bucket keeps open. */
+stage_fn settle_if_over;
+
+/* Settles the update that is open, if there is one. */
+stage_fn settle_now;
+void settle_free(struct trainer_update *update);
