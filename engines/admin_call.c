@@ -135,6 +135,14 @@ void admin_call_unawaited(struct engine *engine, struct str target, struct str b
                                                               .arg = unawaited});
 }
 
+bool admin_call_is_out(const struct engine *engine, const char *target)
+{
+    LIST_FOR_EACH (unawaited, &engine->unawaited, struct unawaited, link)
+        if (str_is(buf_str(&unawaited->call.target), target))
+            return true;
+    return false;
+}
+
 void admin_calls_drop(struct engine *engine)
 {
     LIST_FOR_EACH (unawaited, &engine->unawaited, struct unawaited, link)

@@ -66,5 +66,8 @@ bool admin_call_may_have_acted(const struct admin_call *call);
 void admin_call_unawaited(struct engine *engine, struct str target, struct str body, enum resend resend,
                           void (*heard)(const struct admin_call *call));
 
+/* Whether such a call to `target` is still out. */
+bool admin_call_is_out(const struct engine *engine, const char *target);
+
 /* Cancels the engine's unawaited calls, and the aborts that it has gathered. */
 void admin_calls_drop(struct engine *engine);

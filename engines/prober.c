@@ -66,9 +66,10 @@ static void end_stray_pause(struct engine *engine)
     const struct weights *weights = engine->weights;
     const struct sync_calls *calls = engine->capabilities.kind->sync;
     if (engine->health != HEALTH_PAUSED || !(weights->paused_by_us || weights->stray_pause_ns) || weights->in_doubt ||
-        !calls || !calls->resume || engine->unawaited.count)
+        !calls || !calls->resume || admin_call_is_out(engine, calls->resume->target))
         return;
-    admin_call_unawaited(engine, str_from(calls->resume->target), str_from(calls->resume->body), RESEND_FREELY, NULL);
+    /* The next probe tries again. A second attempt of this call could land in the midst of an update. */
+    admin_call_unawaited(engine, str_from(calls->resume->target), str_from(calls->resume->body), RESEND_NEVER, NULL);
 }
 
 static void answered(struct engine *engine)

@@ -112,7 +112,8 @@ static enum step_verdict read_metrics(const struct step_context *context)
 static enum step_verdict read_ready(const struct step_context *context)
 {
     struct engine *engine = context->engine;
-    engine->seen.paused = context->status == 503;
+    bool says_nothing = context->status != 200 && context->status != 404; /* Such a failure ends no pause. */
+    engine->seen.paused = context->status == 503 || (says_nothing && engine->health == HEALTH_PAUSED);
     uint64_t patience_ns = NOT_READY_TIMEOUTS * engine->fleet->options.probe_timeout_ns;
     if (engine->seen.paused && engine->health == HEALTH_PAUSED && clock_now() > engine->health_since_ns + patience_ns &&
         engine->fleet->sched->queued && !engine->unawaited.count)

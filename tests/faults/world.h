@@ -98,12 +98,12 @@ struct world {
 
     struct buf state_file;
     int published; /* This is the version in the marker file. */
-    uint64_t disk_stuck_until_ns, disk_full_until_ns;
+    uint64_t disk_stuck_since_ns, disk_stuck_until_ns, disk_full_until_ns;
 
     bool calm;                    /* No further fault comes. */
     uint32_t disturbed;           /* This counts the faults that have come. */
     uint64_t trouble_until_ns;    /* A fault that has come may still act until then. */
-    uint64_t unanswered_until_ns; /* The daemon ends no stray pause while it waits for an abort, until then. */
+    uint64_t unanswered_until_ns; /* Until then, the daemon may wait for a resume and not send it again. */
     int trained;                  /* These are the weights that the trainer has now. */
     int committed;                /* This is the last version that the trainer was told of. */
     int highest;                  /* No version above this one has been in force. */
