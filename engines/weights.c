@@ -65,6 +65,11 @@ static bool same(const char *a, const char *b)
     return a && b && strcmp(a, b) == 0;
 }
 
+bool weights_overrule_label(const struct weights *weights, const char *label)
+{
+    return weights->version && !same(label, weights->version) && same(label, weights->stamp);
+}
+
 /* Sets the fence from what is known without a probe. */
 static void judge(struct engine *engine)
 {
@@ -262,10 +267,9 @@ void weights_on_poll(struct engine *engine)
     if (*engine->seen.stamp || !engine->capabilities.kind || !engine->capabilities.kind->stamp_is_label)
         memcpy(weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
     const char *label = weights->in_doubt ? NULL : own_label(engine); /* A failed update may have set the label. */
-    bool vouched_for = weights->version && !same(label, weights->version) && same(label, weights->stamp);
     if (fleet->managed)
         judge_stamp(engine);
-    else if (!vouched_for)
+    else if (!weights_overrule_label(weights, label))
         set_version(engine, label, label != NULL);
     weights->lost_contact = weights->was_dead = false;
     judge(engine);

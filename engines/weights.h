@@ -74,6 +74,9 @@ void fleet_weights_free(const struct fleet_weights *weights);
 /* The version that the engine's replies are labelled with, or NULL if it is fenced. */
 const char *engine_version(const struct engine *engine);
 
+/* Whether an operator has vouched for another version while the engine showed this label, which may be NULL. */
+bool weights_overrule_label(const struct weights *weights, const char *label);
+
 /* Whether no engine may serve until a first update has committed. */
 bool weights_await_first_update(const struct fleet *fleet);
 

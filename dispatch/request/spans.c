@@ -87,7 +87,7 @@ void spans_read_labels(struct sample *sample, const struct reply *reply)
     char stamp[STAMP_BYTES];
     if (call->thaws || call->rank->engine->weights->updating || !label.ptr ||
         json_string_is(label, placement->version) || !read_label(label, stamp) ||
-        strcmp(stamp, placement->version) == 0)
+        strcmp(stamp, placement->version) == 0 || weights_overrule_label(call->rank->engine->weights, stamp))
         return;
     mem_replace((char **)&placement->version, stamp);
     note_observed(sample);
