@@ -77,7 +77,8 @@ enum stage_result call_aside(struct trainer_call *call)
 /* A silent disk is no reason to fail the trainer's call. */
 static void on_journaled(void *arg, bool saved)
 {
-    (void)saved;
+    if (!saved)
+        log_warn("a trainer's call goes on without the state folder's disk; a crash now would leave no engine fenced");
     timer_soon(&((struct trainer_call *)arg)->timer);
 }
 

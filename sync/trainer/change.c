@@ -105,11 +105,18 @@ static bool is_for(const struct trainer_call *call, struct member *member)
     return !enrolment->error || call->request.op == OP_FINISH; /* A finish lets the engine begin another update. */
 }
 
-/* An engine that failed the pause, or seemed dead then, may still be generating. */
+/*
+ * An engine that failed the pause, or seemed dead then, may still be generating. One that came back into routing after
+ * the drain may have been given a request that the drain had stopped waiting for.
+ */
 static void evict_unless_stopped(const struct hold *hold, const struct engine *engine)
 {
-    if ((hold->paused || hold->asleep) && engine_in_flight(engine) && !engine_list_has(&hold->stopped, engine))
+    if (!engine_in_flight(engine))
+        return;
+    if ((hold->paused || hold->asleep) && !engine_list_has(&hold->stopped, engine))
         fleet_evict(engine, "the engine did not pause, and its weights are about to change");
+    else if (hold->quiesce == QUIESCE_DRAIN)
+        fleet_evict(engine, "it began after the drain, and the weights are about to change");
 }
 
 enum stage_result change_choose(struct trainer_call *call)

@@ -203,6 +203,16 @@ void settle_free(struct trainer_update *update)
     *update = (struct trainer_update){0};
 }
 
+static void prepare_to_run(const struct trainer_state *trainer, struct engine *engine)
+{
+    if (trainer->hold.asleep && !engine_is_there(engine)) /* It has answered, so its wake can be waited for. */
+        prober_assume_paused(engine, true);
+    if (trainer->update.spans_versions && trainer->hold.quiesce == QUIESCE_ABORT)
+        fleet_evict(engine, "it outlasted the trainer's abort");
+    else if (trainer->update.spans_versions)
+        trainer->updater->events->thawed(trainer->updater->arg, engine, trainer->fleet->weights->version);
+}
+
 static enum stage_result commit(struct trainer_call *call)
 {
     struct trainer_state *trainer = call->trainer;
@@ -225,9 +235,8 @@ static enum stage_result commit(struct trainer_call *call)
     if (update->advances)
         advance(trainer, updated);
     FOR_EACH_MEMBER (member, update) {
-        if (member->enrolment.result == MEMBER_UPDATED && update->spans_versions)
-            trainer->updater->events->thawed(trainer->updater->arg, member->enrolment.engine,
-                                             trainer->fleet->weights->version);
+        if (member->enrolment.result == MEMBER_UPDATED)
+            prepare_to_run(trainer, member->enrolment.engine);
         update_return(&update->core, &member->enrolment, update->advances);
     }
     if (update->advances || failed || refused)

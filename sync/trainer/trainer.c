@@ -90,8 +90,8 @@ static enum stage_result await_engines(struct trainer_call *call)
     bool any_detecting = trainer->fleet->discovery && !trainer->fleet->engine_count && call->request.op != OP_ABORT;
     bool any_there = false;
     FOR_EACH_ENGINE (engine, trainer->fleet) {
-        any_detecting |= engine->health == HEALTH_DETECTING ||
-                         (engine_is_there(engine) && !engine->prober.described && !engine->weights->updating);
+        bool unknown = engine->health == HEALTH_DETECTING || (engine_is_there(engine) && !engine->prober.described);
+        any_detecting |= unknown && !engine->weights->updating; /* An update's engines are not probed. */
         any_there |= engine_is_there(engine);
     }
     call->waits =

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import threading
+import time
 
 import pytest
 from collective import Trainer
-from harness import PATIENCE, receive, wait_for
+from harness import COMPLETIONS, PATIENCE, SGLANG_GENERATE, body_for, lasting, receive, wait_for
 from outcomes import results, served
 from scripted import Sglang, Vllm
 
@@ -119,8 +120,7 @@ def test_a_label_does_not_hide_a_restart_that_came_while_another_engine_was_slow
     restarts.on_weight_info = answer_and_restart
     naming = daemon.send("POST", "/update_weight_version", {"new_version": "named"})
     assert answered.wait(PATIENCE)
-    held = daemon.status["trainer"]["seconds"]
-    wait_for(lambda: daemon.status["trainer"]["seconds"] > held + 0.1)
+    time.sleep(0.1)
     reading.release()
     assert receive(naming).status == 200
     succeed(daemon, "/resume")
@@ -136,8 +136,7 @@ def test_a_refused_update_gives_no_old_label_to_an_engine_that_may_have_restarte
         update = daemon.send("POST", *RELOAD)
         daemon.await_states("updating")
         engine.restart()
-        held = daemon.status["trainer"]["seconds"]
-        wait_for(lambda: daemon.status["trainer"]["seconds"] > held + 1)
+        time.sleep(1.1)
     assert receive(update).status == 401
     assert daemon.states == ["fenced"] and engine.label != "1"
 
@@ -152,6 +151,76 @@ def test_a_pause_that_takes_effect_after_the_resume_is_ended(lab, later_pauses):
     engine.paused = True
     wait_for(lambda: not engine.paused)
     daemon.await_states("ready")
+
+
+def test_a_late_pause_is_ended_while_requests_wait_for_an_sglang_that_is_not_ready(lab):
+    engine = Sglang(lab)
+    engine.on_ready = lambda _: (503 if engine.paused else 200, {})
+    daemon = lab.daemon([engine], probe_timeout="250ms")
+    engine.faults["/pause_generation"] = "drop"
+    assert daemon.post("/pause_generation").status == 502
+    succeed(daemon, "/continue_generation")
+    engine.refusals["/continue_generation"], engine.paused, engine.pages["/health"] = 500, True, None
+    daemon.await_states("paused")
+    waiting = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS))
+    wait_for(lambda: engine.unanswered, "the call by which the daemon tries to make it ready")
+    engine.refusals.clear()
+    wait_for(lambda: not engine.paused)
+    assert len(engine.unanswered) == 1 and receive(waiting).status == 200
+
+
+def test_a_failed_probe_does_not_make_a_pause_of_ours_someone_elses(lab):
+    engine, statuses = Sglang(lab), []
+    engine.on_ready = lambda _: (statuses.pop() if statuses else 503 if engine.paused else 200, {})
+    daemon = lab.daemon([engine])
+    succeed(daemon, "/pause_generation")
+    daemon.await_states("paused")
+    engine.refusals["/continue_generation"] = 500
+    assert daemon.post("/continue_generation").status == 502
+    statuses += [503, 422]
+    wait_for(lambda: not statuses)
+    engine.refusals.clear()
+    wait_for(lambda: not engine.paused)
+
+
+def test_a_reply_does_not_bring_back_a_label_that_an_operator_has_overruled(lab):
+    engine = Sglang(lab)
+    engine.on_generate = lambda _: {"output_ids": [1], "meta_info": {"weight_version": engine.label}}
+    daemon = lab.daemon([engine])
+    engine.faults["/update_weights_from_disk"] = "hang"
+    update = daemon.send("POST", "/update_weights_from_disk", {"model_path": "/new"})
+    wait_for(lambda: engine.sent("/update_weights_from_disk"))
+    daemon.process.kill()
+    update.close()
+    daemon = lab.daemon([engine])
+    succeed(daemon, ("/tailgate/v1/replicas", {"action": "unfence", "url": engine.url, "version": "0"}))
+    reply = daemon.post(SGLANG_GENERATE, body_for(SGLANG_GENERATE))
+    assert (engine.label, reply.headers["X-Tailgate-Version"]) == ("1", "0")
+
+
+def test_a_request_that_goes_on_between_the_drain_and_the_update_is_drawn_again(lab):
+    engine = lab.engine(speed=5)
+    daemon = lab.daemon([engine], poll_interval="1h", cut_every=16)
+    client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS), lasting(1000))
+    wait_for(lambda: engine.state["calls"][0] > 1)
+    succeed(daemon, ("/tailgate/v1/replicas", {"action": "drain", "url": engine.url}))
+    daemon.await_status(queued=1, in_flight=0)
+    succeed(daemon, "/pause?mode=wait", ("/tailgate/v1/replicas", {"action": "add", "url": engine.url}))
+    daemon.await_status(in_flight=1)
+    succeed(daemon, RELOAD, "/resume")
+    reply = receive(client)
+    assert reply.headers["X-Tailgate-Version"] == "1" and "X-Tailgate-Version-Spans" not in reply.headers
+
+
+def test_a_request_that_an_aborting_pause_overtook_does_not_run_on_the_new_weights(lab):
+    engine = Vllm(lab, pages={"/abort_requests": {}})
+    engine.on_v1_completions = None
+    daemon = lab.daemon([engine])
+    client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS))
+    engine.next_call()
+    succeed(daemon, "/pause", RELOAD, "/resume")
+    assert receive(client).json["choices"][0]["finish_reason"] == "abort"
+    daemon.await_log("it outlasted the trainer's abort")
 
 
 def test_an_engine_that_seems_dead_at_the_wake_is_woken_all_the_same(lab):

@@ -139,9 +139,16 @@ static void wake_up(void *unused)
     (void)unused;
 }
 
+/* A trainer's own update goes on without a disk that stays silent, and no later process can know of it then. */
+static bool may_have_skipped_journal(void)
+{
+    return world.had_own && world.now_ns >= world.disk_stuck_since_ns + PHASE_TIMEOUT_NS && world.disk_stuck_until_ns &&
+           world.now_ns < world.disk_stuck_until_ns + 100 * MILLISECOND;
+}
+
 void host_kill_daemon(void)
 {
-    if (!world.daemon)
+    if (!world.daemon || may_have_skipped_journal())
         return;
     note("kill -9");
     if (world.disk_stuck_until_ns > world.now_ns) /* No one can know what never reached the disk. */

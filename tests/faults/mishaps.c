@@ -27,6 +27,8 @@ static void fill_disk(void)
 
 static void stall_disk(void)
 {
+    if (world.disk_stuck_until_ns < world.now_ns)
+        world.disk_stuck_since_ns = world.now_ns;
     world.disk_stuck_until_ns = world.now_ns + trouble_for(random_below(3 * PHASE_TIMEOUT_NS / 2));
 }
 
