@@ -21,11 +21,11 @@ struct worker {
     struct timer timer;
 };
 
-static void task_end(struct task *task)
+static void task_end(struct worker *worker, struct task *task)
 {
     if (task->handle)
         *task->handle = NULL;
-    list_remove(&task->worker->tasks, &task->link);
+    list_remove(&worker->tasks, &task->link);
     if (task->type.done)
         task->type.done(task->owner, task->job);
     if (task->type.free && !task->type.done_keeps_job)
@@ -48,7 +48,7 @@ static void on_worker_due(void *arg)
         task->begun = true;
         task->type.work(task->job);
     } else {
-        task_end(task);
+        task_end(worker, task);
     }
     if (worker->tasks.count)
         timer_after(&worker->timer, random_below(3 * MILLISECOND));
@@ -67,7 +67,7 @@ void worker_free(struct worker *worker)
     if (!worker)
         return;
     while (worker->tasks.count)
-        task_end(LIST_FIRST_OF(&worker->tasks, struct task, link));
+        task_end(worker, LIST_FIRST_OF(&worker->tasks, struct task, link));
     timer_stop(&worker->timer);
     free(worker);
 }
@@ -93,5 +93,5 @@ void task_cancel(struct task **handle)
     task->type.done = NULL;
     task->type.done_keeps_job = false;
     if (!task->begun)
-        task_end(task);
+        task_end(task->worker, task);
 }
