@@ -418,8 +418,8 @@ void weights_on_trainer_pause(struct engine *engine)
 void weights_on_trainer_gone(struct engine *engine)
 {
     struct weights *weights = own(engine);
-    if (weights->set_aside_ns > clock_now())
-        weights->stray_pause_ns = weights->set_aside_ns;
+    weights->stray_pause_ns = MAX(weights->stray_pause_ns, weights->set_aside_ns); /* It may have come meanwhile. */
+    weights->set_aside_ns = 0;
 }
 
 void weights_on_group(struct engine *engine, const char *name, uint64_t layout)

@@ -153,6 +153,18 @@ def test_a_pause_that_takes_effect_after_the_resume_is_ended(lab, later_pauses):
     daemon.await_states("ready")
 
 
+def test_a_late_pause_is_ended_even_if_the_resume_of_another_engine_takes_long(lab):
+    late, slow = Vllm(lab), Vllm(lab)
+    daemon = lab.daemon([late, slow], sync_timeout="1s")
+    late.faults["/pause"], slow.faults["/resume"] = "drop", "hang"
+    assert daemon.post(KEEP).status == 502
+    resume = daemon.send("POST", "/resume", {})
+    wait_for(lambda: not late.paused)
+    late.paused = True
+    assert receive(resume).status == 502
+    wait_for(lambda: not late.paused)
+
+
 def test_a_late_pause_is_ended_while_requests_wait_for_an_sglang_that_is_not_ready(lab):
     engine = Sglang(lab)
     engine.on_ready = lambda _: (503 if engine.paused else 200, {})
