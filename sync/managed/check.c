@@ -7,10 +7,11 @@
 
 #define MARKER_POLL_NS (100 * MILLISECOND)
 
+/* What the state file says of an engine counts only once a probe has borne it out. */
 static bool holds_version(const struct participant *participant)
 {
     const struct engine *engine = participant->engine;
-    return engine->fleet->weights->managed && !engine->weights->observed &&
+    return engine->fleet->weights->managed && !engine->weights->observed && engine->health != HEALTH_DETECTING &&
            str_is(str_from(engine_version(engine)), participant->sync->request.version);
 }
 

@@ -247,6 +247,17 @@ def test_an_engine_that_seems_dead_at_the_wake_is_woken_all_the_same(lab):
     wait_for(lambda: engines[1].sent("/resume_memory_occupation"))
 
 
+def test_an_engine_is_not_current_before_a_probe_has_borne_out_the_state_file(lab):
+    engine = Vllm(lab)
+    daemon = lab.daemon([engine])
+    assert daemon.sync("1").status == 200
+    daemon.process.kill()
+    engine.restart()
+    engine.pages["/weight_info"] = None
+    daemon = lab.daemon([engine], detect=False, poll_interval="1h", probe_timeout="200ms", sync_timeout="1s")
+    assert results(daemon.sync("1").json) != ["current"]
+
+
 def test_an_engine_that_drops_out_of_a_sync_is_not_labelled_when_another_group_goes_on(lab, fabric):
     goes_on, refuses, drops_out = Vllm(lab, fabric), Sglang(lab, fabric), Sglang(lab, fabric)
     daemon = lab.daemon([goes_on, refuses, drops_out])
