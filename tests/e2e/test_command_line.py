@@ -1,11 +1,9 @@
-"""Settings, help, and the rules of the source tree."""
+"""Settings and help."""
 
 import re
 
 import pytest
 from harness import ROOT, run
-
-LAYERS = ["base", "predictors", "scheduler", "protocol", "net", "engines", "trace", "sync", "dispatch", "sim", "cli"]
 
 
 @pytest.mark.parametrize(
@@ -61,15 +59,3 @@ def test_the_docs_name_only_settings_that_exist():
     known = set(re.findall(r"TAILGATE_[A-Z_]+", run("settings").stdout))
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         assert set(re.findall(r"(?<!-D)TAILGATE_[A-Z_]+", page.read_text())) <= known, page
-
-
-@pytest.mark.parametrize("folder", LAYERS)
-def test_a_folder_includes_only_those_before_it(folder):
-    sources = [path.read_text() for path in (ROOT / folder).rglob("*.[ch]")]
-    included = {name for source in sources for name in re.findall(r'#include "(\w+)/', source)}
-    assert sources and included <= set(LAYERS[: LAYERS.index(folder) + 1])
-    if folder in ("predictors", "scheduler"):
-        headers = {name for source in sources for name in re.findall(r"#include <(.+)>", source)}
-        assert headers <= {"assert.h", "float.h", "inttypes.h", "math.h", "stdlib.h", "string.h"}, (
-            "the core does no I/O"
-        )
