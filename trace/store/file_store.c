@@ -48,7 +48,8 @@ static void on_batch_written(void *owner, void *job)
     struct file_store *s = owner;
     struct batch_of_records *batch = job;
     struct store_status *status = &s->store.status;
-    *(batch->records_written ? &status->written : &status->dropped) += batch->count;
+    status->written += batch->records_written ? batch->count : 0;
+    store_count_dropped(&s->store, batch->records_written ? 0 : batch->count);
     status->buffered_bytes -= batch->records.len + batch->history.len;
     if (!batch->records_written || !batch->history_written)
         store_set_problem(&s->store, batch->error.text);
@@ -93,7 +94,7 @@ static void append(struct store *store, enum record_kind kind, struct str record
     struct file_store *s = CONTAINER_OF(store, struct file_store, store);
     struct batch_of_records *batch = current_batch(s);
     if (!batch) {
-        store->status.dropped++;
+        store_count_dropped(store, 1);
         return;
     }
     buf_add_str(&batch->records, record);
@@ -127,6 +128,7 @@ static void close_store(struct store *store)
     s->history->changed = NULL;
     hand_over(s);
     worker_free(s->worker);
+    timer_stop(&store->quiet);
     segments_free(&s->segments);
     history_file_free(&s->history_file);
     buf_free(&s->spare);
@@ -144,6 +146,7 @@ struct store *file_store_open(struct event_base *base, const struct store_option
 
     struct file_store *s = mem_zalloc(sizeof *s);
     *s = (struct file_store){.store = {.ops = &ops, .status.kind = "files"}, .options = *options, .history = history};
+    store_init(&s->store, base);
     timer_init(&s->timer, base, hand_over, s);
     if (!segments_list(&s->segments, options->state_dir, error) ||
         !history_file_open(&s->history_file, options->state_dir, history, error)) {

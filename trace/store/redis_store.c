@@ -63,7 +63,7 @@ static struct commands *oldest_batch(const struct redis_store *s)
 static void retire(struct redis_store *s, struct commands *batch)
 {
     for (size_t i = batch->answered; i < batch->list.count; i++)
-        s->store.status.dropped += batch->list.items[i].is_record;
+        store_count_dropped(&s->store, batch->list.items[i].is_record);
     s->store.status.buffered_bytes -= batch->bytes.len;
     list_remove(&s->batches, &batch->link);
     buf_free(&batch->bytes);
@@ -83,7 +83,7 @@ static void keep_refused(struct redis_store *s, struct commands *batch)
             buf_add(&kept.bytes, batch->bytes.ptr + at, command->length);
             VEC_ADD(&kept.list, (struct command){command->length, command->is_record, false});
         } else if (i >= batch->answered) {
-            s->store.status.dropped += command->is_record;
+            store_count_dropped(&s->store, command->is_record);
         }
     }
     s->store.status.buffered_bytes -= batch->bytes.len - kept.bytes.len;
@@ -132,7 +132,7 @@ static void append(struct store *store, enum record_kind kind, struct str record
     const struct str words[] = {
         STR("XADD"), str_from(s->stream_key),          STR("MAXLEN"), STR("~"), str_from(s->max_records), STR("*"),
         STR("kind"), str_from(record_kind_name(kind)), STR("record"), record};
-    store->status.dropped += !queue_command(s, true, COUNT_OF(words), words);
+    store_count_dropped(store, !queue_command(s, true, COUNT_OF(words), words));
 }
 
 static void on_history_changed(void *arg, const struct history_entry *entry, bool forgotten)
@@ -204,7 +204,7 @@ static void on_answer(struct redis_store *s, const redisReply *reply)
         struct error error;
         redis_explain(&s->options.redis, reply->str, &error);
         store_set_problem(&s->store, error.text);
-        status->dropped += command->is_record;
+        store_count_dropped(&s->store, command->is_record);
     } else if (command->is_record) {
         status->written++;
         if (status->problem && status->buffered_bytes < s->options.buffer_bytes / 2)
@@ -299,6 +299,7 @@ static void close_store(struct store *store)
     release_waiters(s);
     timer_stop(&s->batch_timer);
     timer_stop(&s->waiter_timer);
+    timer_stop(&store->quiet);
     VEC_FREE(&s->stored_history);
     buf_free(&s->scratch);
     free(s->stream_key);
@@ -317,6 +318,7 @@ struct store *redis_store_open(struct event_base *base, const struct store_optio
                               .stream_key = redis_key(options, "trace"),
                               .history_key = redis_key(options, "history")};
     snprintf(s->max_records, sizeof s->max_records, "%u", options->max_redis_records);
+    store_init(&s->store, base);
     timer_init(&s->batch_timer, base, send_oldest, s);
     timer_init(&s->waiter_timer, base, release_waiters, s);
     redis_link_start(&s->link, base, &s->options, &events, s);

@@ -1,11 +1,10 @@
 /* Where traces and length history are kept: Redis if a URL is set, and otherwise files in the state folder. */
 #pragma once
 
+#include "net/loop.h"
 #include "net/url.h"
 #include "predictors/history.h"
 #include "trace/record.h"
-
-struct event_base;
 
 /* The URL of a Redis server, as TAILGATE_REDIS_URL gives it. All zeros is none. */
 struct redis_url {
@@ -38,6 +37,8 @@ struct store {
     const struct store_ops *ops;
     struct store_status status;
     struct error problem;
+    uint64_t dropped_ns;
+    struct timer quiet;
 };
 
 struct store_ops {
