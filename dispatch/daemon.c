@@ -60,6 +60,11 @@ static void stop_loop(void *arg)
 
 static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t most_ns)
 {
+    const struct trainer_state *trainer = &daemon->trainer;
+    if (trainer->hold.began_ns)
+        log_warn("stopping within a trainer's %s: %s", trainer->hold.route,
+                 trainer->update.began_ns ? "after a restart its engines are fenced, until an update reaches them whole"
+                                          : "its engines stay as they are, until it resumes or wakes them");
     profile_route_abandon(daemon);
     trainer_abandon(&daemon->trainer);
     daemon->stage = FLUSHING_REPLIES;
@@ -67,6 +72,23 @@ static void begin_flushing(struct daemon *daemon, uint64_t least_ns, uint64_t mo
     waves_hurry(&daemon->sched->waves);
     timer_after(&daemon->stop_timer, least_ns);
     daemon_poke(daemon);
+}
+
+static void wake_by(struct daemon *daemon, uint64_t wake_ns)
+{
+    if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
+        timer_at(&daemon->wake, wake_ns);
+}
+
+/* Whether a daemon that is stopping still waits for something. A trainer that has died never ends its update. */
+static bool has_work_to_finish(struct daemon *daemon)
+{
+    bool awaits_trainer = daemon->trainer.update.began_ns &&
+                          (daemon->options.shutdown_timeout_ns || clock_now() < daemon->stage_deadline_ns);
+    if (awaits_trainer && !daemon->options.shutdown_timeout_ns)
+        wake_by(daemon, daemon->stage_deadline_ns);
+    return awaits_trainer || daemon->requests.count || daemon->submitting || daemon->syncs.sync ||
+           daemon->syncs.catch_up || trainer_is_calling(&daemon->trainer);
 }
 
 static void pump(void *arg)
@@ -83,13 +105,11 @@ static void pump(void *arg)
     if (now >= began_ns + SLICE_NS)
         timer_after(&daemon->pump, 0); /* It goes on after the loop has polled. */
     tracer_changes(&daemon->tracer);
-    uint64_t wake_ns = sched_wake_ns(daemon->sched);
-    if (wake_ns && (!daemon->wake.due_ns || wake_ns < daemon->wake.due_ns))
-        timer_at(&daemon->wake, wake_ns);
+    fleet_reserve_waves(daemon->fleet);
+    wake_by(daemon, sched_wake_ns(daemon->sched));
     coordinator_poke(&daemon->syncs);
     trainer_poke(&daemon->trainer);
-    if (daemon->stage == DRAINING && !daemon->requests.count && !daemon->submitting && !daemon->syncs.sync &&
-        !daemon->syncs.catch_up && !trainer_is_calling(&daemon->trainer))
+    if (daemon->stage == DRAINING && !has_work_to_finish(daemon))
         begin_flushing(daemon, 0, FLUSH_NS);
 }
 
@@ -122,7 +142,10 @@ static void on_signal(evutil_socket_t number, short what, void *arg)
     struct daemon *daemon = arg;
     if (daemon->stage == SERVING) {
         log_info("stopping once %zu requests have finished; a second signal ends them now", daemon->requests.count);
+        if (daemon->trainer.update.began_ns)
+            log_warn("a trainer is updating the weights, so the stop also waits for the end of that");
         daemon->stage = DRAINING;
+        daemon->stage_deadline_ns = clock_now() + daemon->options.sync.phase_timeout_ns;
         daemon->updater.catch_up_bans++;
         if (daemon->options.shutdown_timeout_ns)
             timer_after(&daemon->stop_timer, daemon->options.shutdown_timeout_ns);
@@ -155,6 +178,26 @@ static void on_evict(void *arg, const struct engine *engine, const char *why)
             call_evict(call, why);
 }
 
+static void on_recall(void *arg, const struct rank_state *rank, const char *why)
+{
+    const struct daemon *daemon = arg;
+    LIST_FOR_EACH (call, &daemon->calls, struct call, link) {
+        if (call->rank == rank && why)
+            call_evict(call, why);
+        else if (call->rank == rank)
+            call_cut(call);
+    }
+}
+
+static bool is_unread(void *arg, const struct rank_state *rank)
+{
+    const struct daemon *daemon = arg;
+    LIST_FOR_EACH (call, &daemon->calls, struct call, link)
+        if (call->rank == rank && call->unread)
+            return true;
+    return false;
+}
+
 static void on_flushed(void *arg)
 {
     ((struct daemon *)arg)->cache_watch.cache_is_old = false;
@@ -175,7 +218,7 @@ static void on_update_ended(void *arg, const struct update_report *report)
     sync_route_keep_reply(daemon, report);
 }
 
-static const struct fleet_events fleet_events = {on_fleet_changed, on_polled, on_evict};
+static const struct fleet_events fleet_events = {on_fleet_changed, on_polled, on_evict, on_recall, is_unread};
 static const struct updater_events updater_events = {
     .name_holdouts = holdouts_explain,
     .fail_holdouts = holdouts_fail,

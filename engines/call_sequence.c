@@ -98,6 +98,7 @@ static void on_call_done(void *arg, struct admin_call *call)
         sequence->inspect(sequence->arg, call);
     if (call->problem) {
         error_set(&sequence->error, "%s", call->problem);
+        sequence->core_is_silent = call->outcome == HTTP_TIMED_OUT && sequence->step->asks_core;
         end(sequence, call->outcome == HTTP_PORT_CLOSED   ? SEQUENCE_PORT_CLOSED
                       : call->outcome == HTTP_UNREACHABLE ? SEQUENCE_UNREACHABLE
                       : call->outcome == HTTP_STARVED     ? SEQUENCE_STARVED
@@ -201,7 +202,7 @@ void sequence_run(struct call_sequence *sequence, const struct admin_step *steps
     sequence->deadline_ns = clock_now() + timeout_ns;
     sequence->done = done;
     sequence->arg = arg;
-    sequence->unanswered = sequence->broke = sequence->passed_over = false;
+    sequence->unanswered = sequence->broke = sequence->core_is_silent = sequence->passed_over = false;
     if (holds_engine(sequence))
         engine_ref(sequence->engine);
     timer_soon(&sequence->timer);

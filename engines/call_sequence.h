@@ -33,9 +33,10 @@ struct call_sequence {
     struct error error;
 
     /* These are set once it has ended. */
-    bool unanswered;  /* A call got no answer, and may yet take effect. */
-    bool broke;       /* A call lost its connection, as happens when the engine dies. */
-    bool passed_over; /* An optional step failed in a way that may not last. */
+    bool unanswered;     /* A call got no answer, and may yet take effect. */
+    bool broke;          /* A call lost its connection, as happens when the engine dies. */
+    bool core_is_silent; /* A step with `asks_core` has timed out. */
+    bool passed_over;    /* An optional step failed in a way that may not last. */
 };
 
 void sequence_init(struct call_sequence *sequence, struct engine *engine);

@@ -22,6 +22,8 @@ void engine_add_rank(struct engine *engine)
     struct rank_state *rank = mem_zalloc(sizeof *rank);
     *rank = (struct rank_state){.engine = engine, .index = engine->rank_count, .name = mem_strdup(engine->url)};
     timer_init(&rank->rest, engine->fleet->base, on_rested, rank);
+    bench_init(rank, fleet->base);
+    stall_reset(rank);
     rank->replica = sched_add_replica(fleet->sched);
     fleet->ranks = mem_resize(fleet->ranks, (rank->replica->id + 1) * sizeof(struct rank_state *));
     fleet->ranks[rank->replica->id] = rank;
@@ -47,18 +49,36 @@ static const char *discovery_obstacle(const struct engine *engine)
     return engine->worker ? engine->fleet->options.discovery->obstacle(engine) : NULL;
 }
 
+/* The whole fleet is never benched: a rank that is kept out still serves the routes for which no sound one exists. */
+static uint32_t routes_of(const struct rank_state *rank)
+{
+    const struct engine *engine = rank->engine;
+    uint32_t routes = engine->capabilities.kind ? engine->capabilities.kind->routes : 0;
+    return bench_keeps_out(&rank->bench) ? routes & ~fleet_sound_routes(engine->fleet) : routes;
+}
+
+static bool is_held_back(const struct rank_state *rank)
+{
+    return rank->bench.place != BENCH_IN &&
+           rank->engine->capabilities.kind->routes & fleet_sound_routes(rank->engine->fleet);
+}
+
 const char *rank_state_name(const struct rank_state *rank)
 {
     static const char *const by_health[] = {"detecting", "ready", "paused", "asleep", "dead"};
     const struct engine *engine = rank->engine;
     if (engine->weights->updating)
         return "updating";
+    if (engine->frozen || (rank->stall.found && engine->health == HEALTH_ALIVE))
+        return "stalled";
     if (engine->weights->fence && engine_is_there(engine))
         return "fenced";
     if ((engine->draining || engine->retired) && engine->health == HEALTH_ALIVE)
         return "draining";
     if (engine->health == HEALTH_ALIVE && discovery_obstacle(engine))
         return "dead";
+    if (engine->health == HEALTH_ALIVE && is_held_back(rank))
+        return bench_is_benched(&rank->bench) ? "benched" : "busy";
     if (engine->health == HEALTH_ALIVE && (engine->suspect || engine->prober.misses || rank->rest.due_ns))
         return "busy";
     return by_health[engine->health];
@@ -68,6 +88,8 @@ const char *engine_problem(const struct engine *engine)
 {
     if (engine->weights->updating)
         return "a sync is updating it";
+    if (engine->frozen)
+        return engine->frozen->cause;
     if (!engine_is_there(engine))
         return engine->problem ? engine->problem : "it has not answered yet";
     if (engine->weights->fence)
@@ -80,25 +102,58 @@ const char *engine_problem(const struct engine *engine)
     return discovery_obstacle(engine);
 }
 
+const char *rank_problem(const struct rank_state *rank)
+{
+    const char *problem = engine_problem(rank->engine);
+    return problem ? problem : rank->stall.found ? rank->stall.cause : is_held_back(rank) ? rank->bench.cause : NULL;
+}
+
+static bool is_usable(const struct rank_state *rank)
+{
+    return !engine_problem(rank->engine) && rank->index < rank->engine->capabilities.ranks && !rank->stall.found;
+}
+
+static void publish_rank(struct rank_state *rank)
+{
+    const struct engine *engine = rank->engine;
+    const struct capabilities *capabilities = &engine->capabilities;
+    bool cuts_by_abort = !capabilities_why_no_cut_by_abort(capabilities);
+    enum availability availability = !is_usable(rank) || !routes_of(rank)   ? REPLICA_DOWN
+                                     : engine->suspect || rank->rest.due_ns ? REPLICA_RESTING
+                                                                            : REPLICA_OPEN;
+    struct replica_spec spec = {.availability = availability,
+                                .lanes = routes_of(rank),
+                                .slots = capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,
+                                .kv_tokens = capabilities->kv_tokens,
+                                .can_abort = cuts_by_abort && !engine_aborts_may_miss(engine),
+                                .can_recall = cuts_by_abort,
+                                .doubted = rank->bench.streak || rank->bench.place != BENCH_IN,
+                                .wants_trial = rank->bench.place == BENCH_TRIAL_DUE,
+                                .cleared_ns = rank->bench.cleared_ns};
+    sched_set_replica(engine->fleet->sched, clock_now(), rank->replica, spec);
+}
+
+static void count_sound(struct rank_state *rank)
+{
+    struct engine *engine = rank->engine;
+    uint32_t routes = is_usable(rank) && rank->bench.place == BENCH_IN ? routes_of(rank) : 0;
+    for (int route = 0; route < LANE_COUNT; route++)
+        engine->fleet->sound_ranks[route] += (routes >> route & 1) - (rank->sound_routes >> route & 1);
+    rank->sound_routes = routes;
+}
+
 void engine_publish(struct engine *engine)
 {
-    const struct capabilities *capabilities = &engine->capabilities;
-    uint64_t now = clock_now();
-    bool is_down = engine_problem(engine), cuts_by_abort = !capabilities_why_no_cut_by_abort(capabilities);
-    for (uint32_t i = 0; i < engine->rank_count; i++) {
-        struct rank_state *rank = engine->ranks[i];
-        enum availability availability = is_down || i >= capabilities->ranks    ? REPLICA_DOWN
-                                         : engine->suspect || rank->rest.due_ns ? REPLICA_RESTING
-                                                                                : REPLICA_OPEN;
-        struct replica_spec spec = {.availability = availability,
-                                    .lanes = capabilities->kind ? capabilities->kind->routes : 0,
-                                    .slots = capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,
-                                    .kv_tokens = capabilities->kv_tokens,
-                                    .can_abort = cuts_by_abort && !engine_aborts_may_miss(engine),
-                                    .can_recall = cuts_by_abort};
-        sched_set_replica(engine->fleet->sched, now, rank->replica, spec);
-    }
-    fleet_changed(engine->fleet);
+    struct fleet *fleet = engine->fleet;
+    uint32_t sound_before = fleet_sound_routes(fleet);
+    for (uint32_t i = 0; i < engine->rank_count; i++)
+        count_sound(engine->ranks[i]);
+    for (uint32_t i = 0; i < engine->rank_count; i++)
+        publish_rank(engine->ranks[i]);
+    for (size_t i = 0; fleet_sound_routes(fleet) != sound_before && i < fleet->sched->replica_count; i++)
+        if (bench_keeps_out(&fleet->ranks[i]->bench))
+            publish_rank(fleet->ranks[i]);
+    fleet_changed(fleet);
 }
 
 void engine_adopt_capabilities(struct engine *engine)

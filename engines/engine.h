@@ -3,8 +3,10 @@
 
 #include "base/list.h"
 #include "base/vec.h"
+#include "engines/bench.h"
 #include "engines/capabilities.h"
 #include "engines/engine_url.h"
+#include "engines/stall.h"
 #include "engines/topology.h"
 #include "engines/weights.h"
 #include "scheduler/sched.h"
@@ -58,6 +60,10 @@ struct rank_state {
     uint64_t served_ns;
     bool step_due;     /* The tracer sets this while it owes a record of the rank's batch. */
     struct timer rest; /* While this is set, the rank takes nothing new. */
+    struct bench bench;
+    struct stall stall;
+    uint64_t failures;     /* This counts its failed calls. */
+    uint32_t sound_routes; /* It has a bit for each route on which nothing is held against it. */
 };
 
 enum engine_source {
@@ -94,6 +100,7 @@ struct engine {
     uint64_t health_since_ns;
     char *problem;
 
+    const struct stall *frozen; /* This is that of a stalled rank if the engine's core answers nothing, or else NULL. */
     uint64_t heard_ns, cancelled_ns;
     const struct weights *weights;
 
@@ -104,7 +111,8 @@ struct engine {
         uint64_t for_deadline_ns; /* The running probe serves this deadline. It is 0 for an extra probe. */
         uint32_t missing_routes, misses, skipped, prompt_closes;
         bool described, evicted, staggered;
-        bool answered; /* The last probe went through. */
+        bool answered;       /* The last probe went through. */
+        bool core_is_silent; /* It timed out on a call that the engine's core has to answer. */
         struct list waiters;
     } prober;
     struct list unawaited; /* Nobody waits for these admin calls, so the engine owns them. */
@@ -136,7 +144,7 @@ static inline void engine_unref(struct engine *engine)
 /* Whether the engine is worth calling. */
 static inline bool engine_is_there(const struct engine *engine)
 {
-    return engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING;
+    return engine->health != HEALTH_DEAD && engine->health != HEALTH_DETECTING && !engine->frozen;
 }
 
 /* Gives the engine one more replica. */
@@ -147,11 +155,15 @@ struct http_origin *engine_generation_origin(const struct engine *engine);
 
 uint32_t engine_in_flight(const struct engine *engine);
 
-/* "ready", "busy", "detecting", "paused", "asleep", "dead", "fenced", "updating" or "draining". */
+/* "ready", "busy", "detecting", "paused", "asleep", "dead", "stalled", "benched", "fenced", "updating" or "draining".
+ */
 const char *rank_state_name(const struct rank_state *rank);
 
 /* Why the engine takes no requests, or NULL if it does. */
 const char *engine_problem(const struct engine *engine);
+
+/* The same for one rank, which can have problems of its own. */
+const char *rank_problem(const struct rank_state *rank);
 
 /* Tells the scheduler how the engine's replicas now stand. Call it after changing any of the above. */
 void engine_publish(struct engine *engine);

@@ -78,11 +78,11 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
 {
     size_t count = 0;
     FOR_EACH_ENGINE (engine, fleet) {
-        if (!engine_problem(engine) || (engine->capabilities.kind && !speaks(engine, route)) ||
+        if (!rank_problem(engine->ranks[0]) || (engine->capabilities.kind && !speaks(engine, route)) ||
             ++count > ENGINES_EXPLAINED)
             continue;
         buf_printf(out, "%s%s is %s (%s)", count > 1 ? "; " : "", engine->url, rank_state_name(engine->ranks[0]),
-                   engine_problem(engine));
+                   rank_problem(engine->ranks[0]));
     }
     if (count > ENGINES_EXPLAINED)
         buf_printf(out, "; and %zu more", count - ENGINES_EXPLAINED);

@@ -19,6 +19,10 @@ struct fleet_events {
     void (*changed)(void *arg); /* The scheduler, or an update that waits, may have something new to decide. */
     void (*polled)(void *arg, const struct rank_state *rank, uint64_t late_ns, uint32_t missed_polls);
     void (*evict)(void *arg, const struct engine *engine, const char *why); /* Its running calls are to be given up. */
+
+    /* The rank's calls are to hand back their tokens if they can; or, if there is a `why`, to be given up. */
+    void (*recall)(void *arg, const struct rank_state *rank, const char *why);
+    bool (*is_unread)(void *arg, const struct rank_state *rank); /* One of its replies waits for us to read on. */
 };
 
 struct fleet {
@@ -41,6 +45,7 @@ struct fleet {
         const char *uncuttable;
         bool default_limit_unknown;
     } support[LANE_COUNT];
+    uint32_t sound_ranks[LANE_COUNT]; /* So many serve each route, and have nothing held against them. */
 
     const struct fleet_weights *weights;
 
@@ -48,6 +53,7 @@ struct fleet {
     char *state_path;
     int lock_fd;
     bool stopped_cleanly;
+    uint64_t waves_reserved;
     struct fleet_saving {
         uint32_t queued, queued_for_sync;
         bool again; /* Another save is due once the queued ones are done. */
@@ -65,6 +71,21 @@ struct fleet {
 static inline struct rank_state *fleet_rank(const struct fleet *fleet, const struct replica *replica)
 {
     return fleet->ranks[replica->id];
+}
+
+/* This has a bit for each route that some sound rank serves. */
+static inline uint32_t fleet_sound_routes(const struct fleet *fleet)
+{
+    uint32_t routes = 0;
+    for (int route = 0; route < LANE_COUNT; route++)
+        routes |= (uint32_t)(fleet->sound_ranks[route] > 0) << route;
+    return routes;
+}
+
+/* Whether an update has the engines paused or asleep, or is about to, which not every engine's polls show. */
+static inline bool fleet_is_held(const struct fleet *fleet)
+{
+    return fleet->sched->gate.closed && fleet->sched->gate.earlier == EARLIER_FREEZE;
 }
 
 static inline void fleet_changed(const struct fleet *fleet)

@@ -120,6 +120,10 @@ static bool open_state(struct fleet *fleet, const char *state_dir, struct error 
         weights_on_state_lost(fleet);
     for (size_t i = 0; opened && i < fleet->engine_count; i++)
         weights_on_admitted(fleet->engines[i]);
+    fleet->stopped_cleanly = fleet->weights->may_be_new_run; /* Nothing has happened since, as far as weights go. */
+    if (opened)
+        fleet_reserve_waves(fleet);
+    fleet->stopped_cleanly = false;
     return opened;
 }
 
@@ -169,6 +173,7 @@ void fleet_free(struct fleet *fleet, bool save)
     if (!fleet)
         return;
     fleet->stopped_cleanly = save;
+    fleet->waves_reserved = 0;
     if (save)
         fleet_save(fleet);
     release(fleet);

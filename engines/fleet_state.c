@@ -6,6 +6,8 @@
 
 #include <unistd.h>
 
+#define WAVES_RESERVED 1000
+
 /* The lock file is empty unless state.json has missed a sync. Giving it a length needs no free space. */
 bool fleet_state_is_outdated(int lock_fd)
 {
@@ -55,7 +57,7 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_bool(out, "path_reused", fleet->weights->checkpoint.reused);
     json_put_bool(out, "path_inferred", fleet->weights->checkpoint.inferred);
     json_put_bool(out, "version_counted", fleet->weights->version_counted);
-    json_put_int(out, "last_wave", (int64_t)fleet->sched->waves.last_serial);
+    json_put_int(out, "last_wave", (int64_t)MAX(fleet->sched->waves.last_serial, fleet->waves_reserved));
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     json_open_array(out, "engines");
     FOR_EACH_ENGINE (engine, fleet)
@@ -121,6 +123,15 @@ void fleet_save(struct fleet *fleet)
         fleet->saving.again = true;
     else
         queue_save(fleet, false);
+}
+
+void fleet_reserve_waves(struct fleet *fleet)
+{
+    uint64_t last = fleet->sched->waves.last_serial;
+    if (last + WAVES_RESERVED / 2 < fleet->waves_reserved)
+        return;
+    fleet->waves_reserved = last + WAVES_RESERVED;
+    fleet_save(fleet);
 }
 
 void fleet_journal(struct fleet *fleet, void (*done)(void *arg), void *arg)

@@ -9,6 +9,12 @@
 void fleet_save(struct fleet *fleet);
 
 /*
+ * While the daemon runs, the file holds a wave number well beyond the last, so that none is used again after a crash.
+ * This moves that on when it is due.
+ */
+void fleet_reserve_waves(struct fleet *fleet);
+
+/*
  * Saves a change that a restart must not miss: if the file cannot be written, the next start doubts every engine.
  * One caller waits at a time. A NULL `done` ends the wait, and saves nothing.
  */

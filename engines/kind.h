@@ -78,6 +78,7 @@ struct engine_kind {
     bool label_is_per_process; /* Each API process has a label, which only an update that it takes will change. */
     bool label_call_aborts;    /* A call that sets its label aborts every request, unless the call says otherwise. */
 
+    bool usage_shows_progress; /* It has no token counter, but its KV usage is fine enough to rise as it generates. */
     bool updates_only_while_paused;
     bool aborts_in_batches; /* `abort` can add an id to a call that already names others. */
     void (*abort)(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call);

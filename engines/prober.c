@@ -25,12 +25,23 @@ static bool has_version_to_lose(const struct engine *engine)
     return engine->fleet->weights->managed || engine->weights->updating || engine->weights->observed;
 }
 
+/* What its generations have shown was of a process that may be gone. */
+static void forget_conduct(struct engine *engine)
+{
+    for (uint32_t i = 0; i < engine->rank_count; i++) {
+        bench_clear(engine->ranks[i]);
+        stall_reset(engine->ranks[i]);
+    }
+}
+
 static void set_health(struct engine *engine, enum health health, const char *problem)
 {
     mem_replace(&engine->problem, problem);
     if (health == engine->health)
         return;
     bool first = engine->health == HEALTH_DETECTING;
+    if (first || health == HEALTH_DEAD || engine->health == HEALTH_DEAD)
+        forget_conduct(engine);
     engine->health = health;
     engine->health_since_ns = clock_now();
     if (health == HEALTH_DEAD)
@@ -105,6 +116,8 @@ static void end_probe(void *arg, enum sequence_outcome outcome, const char *prob
         answered(engine);
     else
         missed(engine, outcome, problem);
+    prober->core_is_silent = prober->sequence.core_is_silent;
+    stall_on_probed(engine, prober->core_is_silent);
     engine_publish(engine);
     if (outcome == SEQUENCE_DONE && prober->for_deadline_ns) {
         report_poll(engine, clock_now() - prober->for_deadline_ns, prober->skipped);
@@ -208,6 +221,8 @@ static void on_deadline(void *arg)
     prober->staggered = true;
     timer_at(&prober->timer, prober->due_ns);
     evict_if_silent(engine, now);
+    if (engine->weights->updating)
+        stall_stand_down(engine);
     bool occupied = prober->sequence.step || engine->weights->updating;
     prober->skipped += prober->described ? (uint32_t)passed + occupied : 0;
     if (!occupied)
@@ -254,6 +269,7 @@ void prober_stop(struct engine *engine)
 {
     sequence_stop(&engine->prober.sequence);
     timer_stop(&engine->prober.timer);
+    forget_conduct(engine);
 }
 
 void prober_refresh(struct engine *engine)
@@ -288,6 +304,7 @@ void prober_cancel(struct probe_waiter *waiter)
 
 void prober_interrupt(struct engine *engine)
 {
+    stall_stand_down(engine);
     sequence_stop(&engine->prober.sequence);
 }
 

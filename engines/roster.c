@@ -40,6 +40,8 @@ void engine_free(struct engine *engine)
     http_origin_free(engine->origin);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         timer_stop(&engine->ranks[i]->rest);
+        bench_free(engine->ranks[i]);
+        stall_reset(engine->ranks[i]);
         free(engine->ranks[i]->name);
         free(engine->ranks[i]);
     }

@@ -44,7 +44,8 @@ struct admin_step {
 
     int tag; /* Its functions can tell by this which of several steps they serve. */
     enum resend resend;
-    bool optional; /* Any refusal is passed over. In a probe, a route that is missing is not asked again. */
+    bool asks_core; /* Only the process that generates can answer it, so silence is a sign of a stall. */
+    bool optional;  /* Any refusal is passed over. In a probe, a route that is missing is not asked again. */
 };
 
 /* A list of steps, where an expression is wanted. */

@@ -12,6 +12,7 @@
 /* Replicas differ in the routes that they speak. Each route has its own queue, so that none blocks another. */
 #define LANE_COUNT 4
 
+#define FAILURES_KEPT 4
 #define JOB_POLICY_BYTES 112 /* callers allocate jobs, so a policy's room in each is fixed */
 
 /* Each job's length is checked against so many quantiles of its forecast, if the policy makes one. */
@@ -76,7 +77,11 @@ struct job {
     struct heap_node queue_node;
     struct link queue_link;
     uint64_t queued_ns, queued_at_admission;
-    const struct replica *avoid; /* where it failed last */
+    const struct replica *avoid; /* This one turned it away last, and gets it again only if no other has room. */
+    const struct replica *failed_on[FAILURES_KEPT];
+    uint64_t failed_ns;
+    uint32_t failures;
+    bool may_be_trial; /* Its only failure was a lost connection, so it may show that the replica has recovered. */
 
     /* These describe the running call, and stay as they are when it has ended. */
     struct replica *replica;

@@ -111,6 +111,7 @@ void replica_remove_job(struct replica *replica, struct job *job, double made_to
 {
     advance(replica, now_ns);
     replica->quiet_samples = 0;
+    replica->proved_ns = made_tokens > 0 ? now_ns : replica->proved_ns;
     replica_share(replica, job, 0);
     if (made_tokens > 1 && !replica->counter_live) { /* a single token times the prefill */
         learn_pace(replica, made_tokens, now_ns - job->sent_ns);
@@ -267,6 +268,14 @@ double replica_generated_total(const struct replica *replica, uint64_t now_ns)
 {
     return replica->generated_tokens +
            replica_steps_unseen(replica, now_ns) * MIN(replica->in_flight, replica->spec.slots);
+}
+
+enum wariness job_wariness(const struct job *job, const struct replica *replica)
+{
+    for (uint32_t i = 0; i < MIN(job->failures, FAILURES_KEPT); i++)
+        if (job->failed_on[i] == replica && job->failed_ns >= replica->spec.cleared_ns)
+            return WARY_OF_FAILED;
+    return job->failures && replica->spec.doubted ? WARY_OF_DOUBTED : WARY_NOT;
 }
 
 double job_progress(const struct job *job, uint64_t now_ns)

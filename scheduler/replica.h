@@ -16,6 +16,10 @@ struct replica_spec {
     uint64_t kv_tokens; /* 0 if unknown */
     bool can_abort;     /* it answers an aborted call with the tokens so far */
     bool can_recall;    /* an abort works, if only after several tries, which is enough for a sync or a drain */
+
+    bool doubted;        /* Its last call has failed, so jobs that have failed once are kept from it. */
+    bool wants_trial;    /* Its next call decides whether it comes back. */
+    uint64_t cleared_ns; /* Jobs that failed on it before this may come back to it. */
 };
 
 /* What the engine itself reported. NaN where it did not say. */
@@ -37,6 +41,7 @@ struct replica {
     uint32_t in_flight;      /* sequences */
     double load_tokens;      /* prompts and expected outputs of what is in flight */
     uint64_t last_admission; /* the scheduler's `admissions` at its last one, so that equals take turns */
+    uint64_t proved_ns;      /* This is when a call last left it with tokens. */
     uint32_t siblings;       /* scratch of placement */
 
     /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
@@ -106,6 +111,11 @@ static inline bool job_can_abort(const struct job *job)
 {
     return job->spec.resumable && job->spec.abortable && job->replica->spec.can_abort;
 }
+
+/* How far a job is kept from a replica after a failure. It goes only to the best that the fleet has, and waits for
+ * room. */
+enum wariness { WARY_NOT, WARY_OF_DOUBTED, WARY_OF_FAILED };
+enum wariness job_wariness(const struct job *job, const struct replica *replica);
 
 /* The estimated output of each of a running job's sequences so far. */
 double job_progress(const struct job *job, uint64_t now_ns);

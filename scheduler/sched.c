@@ -169,7 +169,12 @@ void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t m
     end_call(s, now_ns, job, made_tokens);
     job->held_tokens += made_tokens;
     job->group->wave->stats.cuts += cause == REQUEUE_CUT;
-    job->avoid = cause == REQUEUE_FAULT ? job->replica : NULL;
+    if (cause == REQUEUE_LOST || cause == REQUEUE_FAILED) {
+        job->may_be_trial = cause == REQUEUE_LOST && !job->failures;
+        job->failed_on[job->failures++ % FAILURES_KEPT] = job->replica;
+        job->failed_ns = now_ns;
+    }
+    job->avoid = cause == REQUEUE_CUT ? NULL : job->replica;
     job->home = job->avoid ? NULL : job->replica;
     job->home_tokens = (uint32_t)MIN((uint64_t)job->spec.prompt_tokens + job->held_tokens, UINT32_MAX);
     list_append(&job->group->waiting, &job->sibling_link);
@@ -273,16 +278,43 @@ static bool fits_fleet(const struct sched *s, const struct job *job)
     return !cap || s->policy->uncapped || fits(s->in_flight, job->spec.width, cap);
 }
 
+/* The least wariness that the job has of any replica which serves it, apart from `except`. */
+static enum wariness least_wariness(const struct sched *s, const struct job *job, const struct replica *except)
+{
+    enum wariness least = WARY_OF_FAILED;
+    for (size_t i = 0; i < s->replica_count && least != WARY_NOT; i++)
+        if (s->replicas[i] != except && s->replicas[i]->lanes >> sched_lane_index(s, job) & 1)
+            least = MIN(least, job_wariness(job, s->replicas[i]));
+    return least;
+}
+
+bool sched_has_untried_replica(const struct sched *s, const struct job *job)
+{
+    return least_wariness(s, job, job->replica) != WARY_OF_FAILED;
+}
+
+/* Replicas break together, as those of one host do, so a job that keeps failing goes where a call has last succeeded.
+ */
+static size_t keep_best_proved(struct replica **ready, size_t count)
+{
+    for (size_t i = 1; i < count; i++)
+        ready[0] = ready[i]->proved_ns > ready[0]->proved_ns ? ready[i] : ready[0];
+    return ready[0]->proved_ns ? 1 : count;
+}
+
 /* Fills s->ready. Replicas of the `reserved` lanes are being left to empty for a wide job that goes first. */
 static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserved)
 {
     size_t count = 0;
     uint32_t lane = sched_lane_index(s, job);
     struct replica *last_resort = NULL;
+    enum wariness allowed = job->failures ? least_wariness(s, job, NULL) : WARY_NOT;
     for (size_t i = 0; i < s->replica_count; i++) {
         struct replica *replica = s->replicas[i];
         if (replica->spec.availability != REPLICA_OPEN || !(replica->lanes >> lane & 1) || replica->lanes & reserved ||
             !(s->policy->uncapped || fits(replica->in_flight, job->spec.width, sched_cap(s, replica))))
+            continue;
+        if (job->failures && job_wariness(job, replica) > allowed && !(job->may_be_trial && replica->spec.wants_trial))
             continue;
         if (replica == job->avoid)
             last_resort = replica;
@@ -291,7 +323,7 @@ static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserv
     }
     if (!count && last_resort)
         s->ready[count++] = last_resort;
-    return count;
+    return count && job->failures > 1 && job->avoid ? keep_best_proved(s->ready, count) : count;
 }
 
 /* The head, among lanes not `passed`, that goes first. */

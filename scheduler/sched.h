@@ -29,8 +29,10 @@ struct decision {
 };
 
 enum requeue_cause {
-    REQUEUE_FAULT, /* the replica failed or refused: prefer another */
-    REQUEUE_CUT,   /* we stopped it */
+    REQUEUE_REFUSED, /* The replica turned it away, so another is preferred. */
+    REQUEUE_LOST,   /* Its connection broke. With this and the next, it stays off the replica while there is another. */
+    REQUEUE_FAILED, /* The replica answered with an error, or stalled. */
+    REQUEUE_CUT,    /* We stopped it. */
 };
 
 /* `history` outlives the scheduler. Inferred waves are numbered from last_wave + 1. */
@@ -47,6 +49,9 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
 
 /* A running job's call is over and the job is not. It keeps `made_tokens` more, and waits to be placed again. */
 void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t made_tokens, enum requeue_cause cause);
+
+/* Whether a running job could be placed on some replica on which it has not failed. */
+bool sched_has_untried_replica(const struct sched *s, const struct job *job);
 
 /* Ends a job in any state. Its group and wave stay valid until the next sched_next(). */
 void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result);

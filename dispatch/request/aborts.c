@@ -126,7 +126,7 @@ static struct tally close_call(struct sample *sample)
     struct tally passed_on = call_stop(sample->call);
     if (!sample->joiner)
         return passed_on;
-    sample_requeue(sample, "lost", joiner_break(sample->joiner), REQUEUE_FAULT);
+    sample_requeue(sample, "lost", joiner_break(sample->joiner), REQUEUE_REFUSED);
     return (struct tally){0};
 }
 

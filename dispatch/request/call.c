@@ -95,6 +95,8 @@ void call_cut_again(struct call *call)
 void call_free(struct call *call)
 {
     list_remove(&call->sample->request->daemon->calls, &call->link);
+    if (call->is_trial)
+        bench_on_trial_over(call->rank);
     http_call_cancel(&call->http);
     prober_cancel(&call->probe);
     if (call->generation.inquiry)
@@ -132,6 +134,12 @@ void call_cut(struct call *call)
     call_abort_again(call);
     if (!call->evicted_because)
         timer_after(&call->timer, CUT_AGAIN_NS);
+}
+
+void call_set_unread(struct call *call, bool unread)
+{
+    call->unread = unread;
+    http_call_set_paused(call->http, unread);
 }
 
 void call_evict(struct call *call, const char *why)

@@ -20,6 +20,8 @@ struct call {
     struct probe_waiter probe;
     const char *evicted_because;
 
+    bool is_trial; /* It decides whether its replica comes back from the bench. */
+    bool unread;   /* Its reply is not being read, since the client is behind. */
     bool cut_asked;
     bool abort_ignored;     /* A trainer's abort has not landed in good time, so the call is to be closed. */
     uint64_t abort_sent_ns; /* This is when the wait for an abort to land began; 0 if there is none. */
@@ -78,6 +80,9 @@ void call_cut_again(struct call *call);
 
 /* Sends its abort once more, and notices if the engine has let it run on for too long since the first. */
 void call_abort_again(struct call *call);
+
+/* Stops reading the reply, or goes on with it. */
+void call_set_unread(struct call *call, bool unread);
 
 /* Gives the call up as lost, from the loop. `why` is static. */
 void call_evict(struct call *call, const char *why);

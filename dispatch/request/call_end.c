@@ -24,6 +24,45 @@ void call_end_as_it_is(struct call *call)
     call_end_sample(call, call->status == 200 ? call->tally.finish : FINISH_ERROR, &call->last);
 }
 
+/* Tokens that the client has been given cannot be drawn again, so a stream goes on only from their ids. */
+static bool can_go_on(const struct call *call)
+{
+    return !call->relayed || (call->sample->joiner && (call->tally.has_ids || call->tally.has_meta));
+}
+
+/* A trial is our risk, and is not held against the request. */
+static bool has_retries_left(const struct call *call)
+{
+    return call->is_trial || call->sample->faults < call->sample->request->daemon->options.retries;
+}
+
+static void place_again(struct call *call, enum requeue_cause cause, const char *problem)
+{
+    struct sample *sample = call->sample;
+    bool stale = cause == REQUEUE_REFUSED;
+    log_write(stale ? LOG_DEBUG : LOG_INFO, "request %s is placed again: %s: %s", sample->request->id, call->rank->name,
+              problem);
+    sample->faults += !stale && !call->is_trial;
+    sample->redraws++;
+    sample_requeue(sample, stale ? "stale_connection" : "lost", sample->joiner ? joiner_break(sample->joiner) : 0,
+                   cause);
+}
+
+static void place_again_or_fail(struct call *call, enum requeue_cause cause, const char *problem)
+{
+    struct error error;
+    if (!can_go_on(call)) {
+        error_set(&error, "%s failed in the middle of the stream: %s", call->rank->name, problem);
+    } else if (cause != REQUEUE_REFUSED && !has_retries_left(call)) {
+        error_set(&error, "%u engine calls failed, which is more than TAILGATE_RETRIES; the last, on %s: %s",
+                  call->sample->faults + 1, call->rank->name, problem);
+    } else {
+        place_again(call, cause, problem);
+        return;
+    }
+    sample_fail(call->sample, 502, "engine_failed", error.text);
+}
+
 void call_end_lost(struct call *call, enum http_outcome outcome, const char *problem)
 {
     struct sample *sample = call->sample;
@@ -32,29 +71,24 @@ void call_end_lost(struct call *call, enum http_outcome outcome, const char *pro
         prober_suspect(rank->engine);
     if (outcome != HTTP_STALE && outcome != HTTP_BROKEN && outcome != HTTP_TIMED_OUT) { /* Nothing was sent. */
         rank_push_back(rank, 0);
-        sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
+        sample_requeue(sample, "refused", 0, REQUEUE_REFUSED);
         return;
     }
     /* Closing just as a pooled connection is reused is ordinary, and one such race is not held against the request. */
     bool stale = outcome == HTTP_STALE && !sample->had_stale_connection;
     sample->had_stale_connection |= stale;
-    sample->faults += !stale;
-    bool ids_kept = sample->joiner && (call->tally.has_ids || call->tally.has_meta);
-    struct error error;
-    if (call->relayed && !ids_kept) {
-        error_set(&error, "%s failed in the middle of the stream: %s", rank->name, problem);
-    } else if (sample->faults > sample->request->daemon->options.retries) {
-        error_set(&error, "%u engine calls failed, which is more than TAILGATE_RETRIES; the last, on %s: %s",
-                  sample->faults, rank->name, problem);
-    } else {
-        log_write(stale ? LOG_DEBUG : LOG_INFO, "request %s is placed again: %s: %s", sample->request->id, rank->name,
-                  problem);
-        sample->redraws++;
-        sample_requeue(sample, stale ? "stale_connection" : "lost", sample->joiner ? joiner_break(sample->joiner) : 0,
-                       REQUEUE_FAULT);
-        return;
-    }
-    sample_fail(sample, 502, "engine_failed", error.text);
+    if (!stale && (!call->evicted_because || rank->stall.found))
+        sample_call_failed(sample, problem);
+    place_again_or_fail(call, stale ? REQUEUE_REFUSED : rank->stall.found ? REQUEUE_FAILED : REQUEUE_LOST, problem);
+}
+
+void call_end_broken(struct call *call, const char *flaw)
+{
+    struct error problem;
+    struct str excerpt = call->streaming ? STR_NONE : str_trim(buf_str(&call->last));
+    error_set(&problem, "status 200, but %s%s%.*s", flaw, excerpt.len ? ": " : "", STR_ARG(excerpt));
+    sample_call_failed(call->sample, problem.text);
+    place_again_or_fail(call, REQUEUE_FAILED, problem.text);
 }
 
 static bool mentions(const struct call *call, const char *text)
@@ -92,7 +126,7 @@ static void end_refused(struct call *call, const struct http_message *reply)
     }
     daemon->counters.refusals++;
     rank_push_back(call->rank, retry_after_ns(reply));
-    sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
+    sample_requeue(sample, "refused", 0, REQUEUE_REFUSED);
 }
 
 /* A dying engine may answer all its requests with a plain 500. Only its health tells that from a fault of the request.
@@ -100,10 +134,19 @@ static void end_refused(struct call *call, const struct http_message *reply)
 static void on_probed(void *arg)
 {
     struct call *call = arg;
-    if (call->rank->engine->prober.answered)
-        call_end_as_it_is(call);
-    else
+    struct sample *sample = call->sample;
+    if (!call->rank->engine->prober.answered) {
         call_end_lost(call, HTTP_BROKEN, "it answered with a server error, and then failed a probe");
+        return;
+    }
+    struct error problem;
+    error_set(&problem, "status %d: %.*s", call->status, STR_ARG(str_trim(buf_str(&call->last))));
+    bool has_another = sched_has_untried_replica(sample->request->daemon->sched, &sample->job);
+    sample_call_failed(sample, problem.text);
+    if (can_go_on(call) && has_retries_left(call) && has_another)
+        place_again(call, REQUEUE_FAILED, problem.text);
+    else /* The request may well be the cause, so its client gets the engine's own error. */
+        call_end_as_it_is(call);
 }
 
 static void on_cause_found(struct generation_call *generation, enum error_cause cause)
@@ -117,7 +160,7 @@ static void on_cause_found(struct generation_call *generation, enum error_cause 
     } else if (cause == CAUSE_UNROUTED ||
                (cause == CAUSE_MAYBE_UNROUTED && sample->faults++ < sample->request->daemon->options.retries)) {
         rank_push_back(call->rank, 0);
-        sample_requeue(sample, "refused", 0, REQUEUE_FAULT);
+        sample_requeue(sample, "refused", 0, REQUEUE_REFUSED);
     } else {
         call_end_as_it_is(call);
     }

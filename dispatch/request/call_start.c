@@ -5,6 +5,7 @@
 #include "protocol/rewrite.h"
 
 #define FIRST_BRIDGE_TOKENS 4
+#define TRIAL_TOKENS 16 /* A trial that can be cut is this short, so that it costs its sample little if it fails. */
 #define MOST_DOUBLINGS 16
 
 static uint32_t choose_limit(struct call *call, uint32_t chunk_tokens)
@@ -174,7 +175,9 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
                     "the engines that held the weights of this reply's earlier tokens are gone");
         return;
     }
-    call->generation.limit = choose_limit(call, chunk_tokens);
+    stall_on_call_began(call->rank);
+    call->is_trial = bench_on_call_began(call->rank);
+    call->generation.limit = choose_limit(call, call->is_trial ? TRIAL_TOKENS : chunk_tokens);
     send_call(call);
     if (daemon->options.cut_after_ns)
         timer_after(&call->timer, daemon->options.cut_after_ns << MIN(sample->fruitless_cuts, MOST_DOUBLINGS));

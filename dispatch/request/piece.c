@@ -92,7 +92,7 @@ static void join(struct call *call, struct str detokenised)
         joiner_close(sample->joiner, &call->reply, cut, detokenised, cut ? NULL : &whole);
     if (give_up_on_unjoined_field(call)) {
         buf_free(&whole);
-        sample_requeue(sample, "lost", 0, REQUEUE_FAULT);
+        sample_requeue(sample, "lost", 0, REQUEUE_REFUSED);
         sample_forfeit_tokens(sample);
         return;
     }

@@ -50,11 +50,14 @@ static void relay_frame(struct call *call, struct str frame)
         return;
     int status = json ? reply_error_status(&call->reply) : 0;
     call->saw_done |= done;
+    if (json && !status && !call->cut_asked)
+        stall_on_progress(call->rank);
     if (json && (!call->relayed || call->reply.finish || call->reply.at[REPLY_VERSION_SPANS].count))
         spans_read_labels(sample, &call->reply);
 
     /* What these frames mean for the client is not known until the call is over. */
-    bool ending = status >= 500 || status == 429 || (sample->joiner && (done || (json && call->reply.finish)));
+    bool ending = status >= 500 || status == 429 || (done && !call->tally.finish) ||
+                  (sample->joiner && (done || (json && call->reply.finish)));
     if (ending || call->last.len) {
         buf_add_str(&call->last, frame);
         return;
@@ -91,7 +94,7 @@ static void on_data(void *arg, struct buf *body)
     if (call->strayed)
         call_evict(call, call->strayed);
     if (!call->sample->request->flush(call->sample, buf_str(&call->headers)))
-        http_call_set_paused(call->http, true);
+        call_set_unread(call, true);
 }
 
 /* With neither a length nor chunks, an engine that dies looks like one that has finished. */
@@ -142,6 +145,24 @@ static bool read_last_message(struct call *call)
     return json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true);
 }
 
+/* Says what keeps a 200 from being a sample that has ended, or returns NULL. */
+static const char *flaw_of(const struct call *call, bool readable)
+{
+    const struct reply *reply = &call->reply;
+    int status = readable ? reply_error_status(reply) : 0;
+    if (call->streaming)
+        return call->tally.finish ? NULL : "the stream ended before the sample had";
+    if (!readable)
+        return call->last.len ? "the reply is not whole JSON" : "the reply is empty";
+    if (status / 100 == 4) /* The request is at fault. */
+        return NULL;
+    if (status || reply->finish == FINISH_ERROR)
+        return "the reply is an error";
+    if (!reply->at[REPLY_CHOICE].end && !reply->at[REPLY_META].end && !reply->at[REPLY_TEXT].end)
+        return "the reply holds no sample";
+    return reply->at[REPLY_FINISH].end && !reply->finish ? "the sample has not ended" : NULL;
+}
+
 static void end_with_reply(struct call *call)
 {
     struct sample *sample = call->sample;
@@ -155,6 +176,13 @@ static void end_with_reply(struct call *call)
         call_end_lost(call, HTTP_BROKEN, call->strayed);
         return;
     }
+    const char *flaw = call->status == 200 ? flaw_of(call, readable) : NULL;
+    if (flaw) {
+        call_end_broken(call, flaw);
+        return;
+    }
+    if (call->status == 200 && call->tally.finish <= FINISH_LENGTH)
+        sample_call_succeeded(sample);
     if (readable)
         spans_read_labels(sample, &call->reply);
     if (readable && call->reply.finish != FINISH_ERROR && (sample->joiner || piece_is_cut(call)))

@@ -6,6 +6,29 @@
 
 #include <stdlib.h>
 
+/* `witness` is the rank on which the sample has succeeded, or NULL if it has ended without doing so. */
+static void judge_failures(struct sample *sample, const struct rank_state *witness)
+{
+    VEC_FOR_EACH (failure, &sample->failures)
+        bench_on_verdict(failure->rank, failure->at_ns, witness && witness != failure->rank);
+    VEC_FREE(&sample->failures);
+}
+
+void sample_call_failed(struct sample *sample, const char *problem)
+{
+    const struct call *call = sample->call;
+    VEC_ADD(&sample->failures, (struct failure){call->rank, clock_now()});
+    bench_on_failure(call->rank, call->is_trial, sample->job.sent_ns, problem);
+}
+
+void sample_call_succeeded(struct sample *sample)
+{
+    const struct call *call = sample->call;
+    judge_failures(sample, call->rank);
+    bench_on_success(call->rank, call->is_trial);
+    stall_on_progress(call->rank);
+}
+
 static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
 {
     struct daemon *daemon = sample->request->daemon;
@@ -70,6 +93,8 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
         staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
     sched_end(daemon->sched, now, &sample->job, &(struct job_result){job_endings[finish], held + made});
+
+    judge_failures(sample, NULL);
 
     version_spans spans = {0};
     if (sample->placements.count > 1)

@@ -9,6 +9,11 @@
 #include "protocol/join.h"
 #include "trace/record.h"
 
+struct failure {
+    struct rank_state *rank;
+    uint64_t at_ns;
+};
+
 struct sample {
     struct job job;
     struct request *request;
@@ -22,6 +27,7 @@ struct sample {
     struct joiner *joiner;            /* It is NULL until a call's output may have to be continued. */
     VEC(struct placement) placements; /* Each owns its version. */
     uint32_t first_kept_placement;    /* The tokens of the placements before this one were given up. */
+    VEC(struct failure) failures;     /* These have yet to be held against their replicas, or withdrawn. */
     uint32_t faults, redraws, cuts;
     uint32_t thawed_weights;   /* The gate will count this many weights once the last sync that froze it commits. */
     uint32_t fruitless_cuts;   /* So many cuts in a row have kept no token. */
@@ -50,6 +56,11 @@ static inline uint32_t sample_held_tokens(const struct sample *sample)
 {
     return sample->joiner ? sample->joiner->held_tokens : 0;
 }
+
+/* Its running call has failed, or has succeeded. The second shows that its failures elsewhere were not its own fault.
+ */
+void sample_call_failed(struct sample *sample, const char *problem);
+void sample_call_succeeded(struct sample *sample);
 
 /* Ends the running call, and puts the sample back in the queue. */
 void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_tokens, enum requeue_cause cause);

@@ -243,7 +243,7 @@ static void on_drained(void *arg)
     const struct request *request = &((struct client *)arg)->request;
     for (uint32_t i = 0; i < request->sample_count; i++)
         if (request->samples[i].call && request->samples[i].call->http)
-            http_call_set_paused(request->samples[i].call->http, false);
+            call_set_unread(request->samples[i].call, false);
 }
 
 void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route)

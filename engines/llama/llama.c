@@ -207,7 +207,12 @@ const struct engine_kind kind_llama = {
               {AWAIT_LOADED, .when = if_trusted},
               {.target = "/props", .when = if_harmless, .query = add_model, .read = read_props, .optional = true}),
     .poll = STEPS({.target = "/health"}, {AWAIT_LOADED, .when = if_router},
-                  {.target = "/metrics", .when = if_quiet, .query = add_model, .read = read_metrics, .optional = true}),
+                  {.target = "/metrics",
+                   .when = if_quiet,
+                   .query = add_model,
+                   .read = read_metrics,
+                   .asks_core = true,
+                   .optional = true}),
     .sync = &llama_sync,
     .generation = &generation_llama,
 };

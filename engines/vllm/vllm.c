@@ -225,6 +225,12 @@ static bool if_it_seems_asleep(const struct step_context *context)
     return context->engine->seen.asleep;
 }
 
+/* The core answers between two steps. If those are slow, a poll would never get as far as the token counter. */
+static bool if_core_was_silent(const struct step_context *context)
+{
+    return context->engine->prober.core_is_silent;
+}
+
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
     if (call->body.len) {
@@ -259,11 +265,12 @@ const struct admin_step vllm_describe_steps[] = {
 
 const struct admin_step vllm_poll_steps[] = {
     {.target = "/health"},
-    {.target = "/is_paused", .read = read_paused, .optional = true},
-    {.target = "/is_sleeping", .read = read_sleeping, .optional = true},
+    {.target = "/metrics", .when = if_core_was_silent, .read = read_metrics, .optional = true},
+    {.target = "/is_paused", .read = read_paused, .asks_core = true, .optional = true},
+    {.target = "/is_sleeping", .read = read_sleeping, .asks_core = true, .optional = true},
     {.target = "/is_paused", .when = if_it_seems_asleep, .read = read_paused, .optional = true},
     {.target = "/is_sleeping", .when = if_it_seems_asleep, .read = read_sleeping, .optional = true},
-    {.target = "/weight_info", .read = step_read_label, .optional = true},
+    {.target = "/weight_info", .read = step_read_label, .asks_core = true, .optional = true},
     {.target = "/metrics", .read = read_metrics, .optional = true},
     {0},
 };

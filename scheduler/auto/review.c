@@ -67,6 +67,7 @@ static bool has_slot(const struct sched *s, const struct replica *replica, const
 {
     double bound_here = fmax(auto_replica(replica)->sum.jobs - (double)replica->shortest.count, 0);
     return replica->spec.availability == REPLICA_OPEN && replica->lanes >> sched_lane_index(s, job) & 1 &&
+           !replica->spec.doubted && job_wariness(job, replica) == WARY_NOT &&
            replica->in_flight + bound_here + job->spec.width <= sched_cap(s, replica);
 }
 

@@ -5,8 +5,9 @@
 
 static const char *fault_name(int fault)
 {
-    static const char *const names[] = {"drop", "drop_midway", "busy",         "rate_limit",   "error", "dead",
-                                        "hang", "stall",       "reload_fails", "reload_hangs", NULL};
+    static const char *const names[] = {"drop",         "drop_midway",  "busy",  "rate_limit", "error",
+                                        "dead",         "hang",         "stall", "freeze",     "garble",
+                                        "reload_fails", "reload_hangs", NULL};
     return names[fault];
 }
 

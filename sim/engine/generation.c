@@ -206,7 +206,8 @@ void sim_engine_changed(struct sim_engine *engine)
             end_by_abort(generation);
     }
     VEC_FOR_EACH (rank, &engine->ranks) {
-        rank->model.frozen = engine->pause == SIM_FROZEN || engine->asleep || engine->faults.left[FAULT_STALL];
+        rank->model.frozen = engine->pause == SIM_FROZEN || engine->asleep || engine->faults.left[FAULT_STALL] ||
+                             engine->faults.left[FAULT_FREEZE];
         sim_rank_tick(rank);
     }
 }
@@ -282,6 +283,7 @@ static void on_drained(void *arg)
 
 static bool refuses(struct sim_engine *engine, struct http_exchange *exchange)
 {
+    static const char *const garbled[] = {"{\"choices\":[{\"index\":0,", "", "{\"error\":{\"code\":500}}"};
     if (fault_strikes(&engine->faults, FAULT_DROP))
         http_break(exchange);
     else if (engine->pause == SIM_REFUSING || fault_strikes(&engine->faults, FAULT_BUSY))
@@ -290,6 +292,8 @@ static bool refuses(struct sim_engine *engine, struct http_exchange *exchange)
         http_reply_error(exchange, 429, "simulated", "Too many requests.");
     else if (engine->faults.left[FAULT_DEAD] || fault_strikes(&engine->faults, FAULT_ERROR))
         http_reply_error(exchange, 500, "simulated", "The server had an error.");
+    else if (fault_strikes(&engine->faults, FAULT_GARBLE))
+        http_reply(exchange, 200, HTTP_JSON, str_from(garbled[engine->faults.left[FAULT_GARBLE] % COUNT_OF(garbled)]));
     else
         return false;
     return true;

@@ -168,6 +168,13 @@ static bool serve_admin(struct sim_engine *engine, struct http_exchange *exchang
     return true;
 }
 
+/* The process that serves HTTP answers these by itself, even if the one that generates hangs. */
+static bool needs_no_core(struct str path)
+{
+    return find_route(shared_routes, path) || str_is(path, "/metrics") || str_is(path, "/model_info") ||
+           str_is(path, "/ready");
+}
+
 static void on_request(void *arg, struct http_exchange *exchange)
 {
     struct sim_engine *engine = arg;
@@ -175,6 +182,8 @@ static void on_request(void *arg, struct http_exchange *exchange)
     int route = choice_find(route_path, path);
     enum route foreign = sim_is_vllm(engine) ? ROUTE_SGLANG_GENERATE : ROUTE_VLLM_GENERATE;
     if (!str_starts(path, "/sim/") && fault_strikes(&engine->faults, FAULT_HANG))
+        return;
+    if (engine->faults.left[FAULT_FREEZE] && route < 0 && !needs_no_core(path))
         return;
     if (route >= 0 && route != (int)foreign)
         sim_generate(engine, exchange, (enum route)route);

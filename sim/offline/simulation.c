@@ -92,8 +92,12 @@ void simulation_set_paused(struct simulation *sim, struct modelled_engine *engin
     engine->model.frozen = paused;
     run_engine(sim, engine, 0);
     sched_set_replica(sim->sched, sim->now_ns, engine->replica,
-                      (struct replica_spec){paused ? REPLICA_DOWN : REPLICA_OPEN, 1, hardware->slots,
-                                            hardware->kv_tokens, true, true});
+                      (struct replica_spec){.availability = paused ? REPLICA_DOWN : REPLICA_OPEN,
+                                            .lanes = 1,
+                                            .slots = hardware->slots,
+                                            .kv_tokens = hardware->kv_tokens,
+                                            .can_abort = true,
+                                            .can_recall = true});
 }
 
 void simulation_load_weights(struct modelled_engine *engine, uint32_t version)

@@ -82,7 +82,7 @@ static void on_refreshed(void *arg)
     const struct engine *engine = participant->engine;
     /* A router whose model failed to load counts as dead, and a sync is what mends it. */
     bool reachable = engine->health != HEALTH_DEAD || (engine->weights->in_doubt && engine->capabilities.router);
-    if (!reachable || !engine->capabilities.kind)
+    if (!reachable || engine->frozen || !engine->capabilities.kind)
         sync_report(participant, REPORT_ABSENT, engine_problem(engine));
     else if (holds_version(participant) && !engine_topology(engine).lockstep)
         sync_report(participant, REPORT_CURRENT, NULL);

@@ -290,8 +290,10 @@ static void add_replica(struct run *run, uint32_t index)
     }
     model_init(&run->models[index], hardware);
     run->replica_names[index] = make_name(run, "http://engine-", index);
-    sched_set_replica(run->sched, run->now_ns, sched_add_replica(run->sched),
-                      (struct replica_spec){REPLICA_OPEN, 1, hardware.slots, hardware.kv_tokens, false, false});
+    sched_set_replica(
+        run->sched, run->now_ns, sched_add_replica(run->sched),
+        (struct replica_spec){
+            .availability = REPLICA_OPEN, .lanes = 1, .slots = hardware.slots, .kv_tokens = hardware.kv_tokens});
 }
 
 static void run_daemon(struct run *run, uint32_t start)

@@ -1,5 +1,7 @@
 """A seeded run in which engines and Redis are killed, hung and restarted, clients leave or stall, and syncs go on.
 
+Engines also fail fast, freeze, garble their replies, and serve other clients.
+
 CHAOS_REQUESTS sets its length. The simulated engines' tokens depend on the prompt and the weights, so each reply can be
 checked against the version that it claims.
 """
@@ -128,6 +130,29 @@ class Mischief:
     def break_calls(self):
         self.rng.choice(self.engines).fault(self.rng.choice(["drop:5", "drop_midway:5", "busy:5", "reload_fails:1"]))
 
+    def spoil(self, fault, seconds):
+        engine = self.rng.choice(self.engines)
+        engine.fault(fault)
+        time.sleep(seconds)
+        engine.fault("")
+
+    def fail_fast(self):
+        self.spoil("error", 0.3)
+
+    def garble_replies(self):
+        self.spoil("garble", 0.3)
+
+    def freeze_engine(self):
+        self.spoil(self.rng.choice(["freeze", "stall"]), 1.5)
+
+    def load_engine(self):
+        """Another client takes half of an engine's slots, and much of its KV memory."""
+        engine, body = self.rng.choice(self.engines), body_of([7] * 40000, tokens=60000)
+        others = [engine.send("POST", VLLM_GENERATE, body) for _ in range(4)]
+        time.sleep(0.5)
+        for connection in others:
+            connection.close()
+
     def kill_redis(self):
         self.redis.process.kill()
         self.redis.start()
@@ -148,6 +173,7 @@ class Mischief:
     def run(self, clients, over):
         """Syncs run beside the other mishaps, so that some are hit."""
         deeds = [self.kill_engine, self.hang_engine, self.break_calls, self.kill_redis, self.hang_redis]
+        deeds += [self.fail_fast, self.freeze_engine, self.garble_replies, self.load_engine]
         with ThreadPoolExecutor(1) as pool:
             for turn, deed in enumerate(itertools.cycle(deeds)):
                 while clients.begun < turn * MISHAPS_EVERY and not over.wait(0.01):
@@ -215,7 +241,7 @@ def test_every_request_gets_one_right_ending_and_nothing_builds_up(lab):
         for count in re.findall(r"^tailgate_requests_total\S* (\S+)", daemon.get("/metrics").body.decode(), re.M)
     )
     assert REQUESTS - clients.endings["left"] <= ended <= REQUESTS
-    assert mischief.done["committed"] and mischief.done["hang_redis"]
+    assert mischief.done["committed"] and mischief.done["load_engine"]
     check_tokens(lab, clients.answers)
 
     quarter = len(mischief.gauges) // 4

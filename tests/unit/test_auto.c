@@ -149,7 +149,9 @@ TEST(a_wild_estimate_of_progress_neither_spins_nor_fills_memory)
     struct history history = {0};
     struct sched *s =
         sched_new(&(struct sched_options){.own_policy = policy_named("auto"), .wave_max_requests = 9}, &history, 0);
-    sched_set_replica(s, 1, sched_add_replica(s), (struct replica_spec){REPLICA_OPEN, 1, 8, 10000, true, false});
+    sched_set_replica(s, 1, sched_add_replica(s),
+                      (struct replica_spec){
+                          .availability = REPLICA_OPEN, .lanes = 1, .slots = 8, .kv_tokens = 10000, .can_abort = true});
     struct job_spec spec = {
         .prompt = STR("p"), .width = 1, .prompt_tokens = 10, .max_tokens = 2000, .resumable = true, .abortable = true};
     struct job jobs[3];
@@ -238,7 +240,7 @@ static void disturb(struct storm *storm, struct subject *subject)
         sched_end(storm->sched, storm->now_ns, job, &result);
         storm->ended++;
     } else if (running && one_in(storm, 300)) {
-        sched_requeue(storm->sched, storm->now_ns, job, 0, REQUEUE_FAULT);
+        sched_requeue(storm->sched, storm->now_ns, job, 0, REQUEUE_REFUSED);
     } else if (running && ((subject->cuts_this_call && job->serial % 7) ||
                            (subject->chunk_tokens && made >= subject->chunk_tokens))) {
         sched_requeue(storm->sched, storm->now_ns, job, made, REQUEUE_CUT);
@@ -247,8 +249,11 @@ static void disturb(struct storm *storm, struct subject *subject)
 
 static void change_fleet(struct storm *storm, struct replica *replica)
 {
-    struct replica_spec spec = {REPLICA_OPEN, replica->id ? 1 : 3, 16, replica->id == 1 ? 0 : 30000, replica->id != 1,
-                                false};
+    struct replica_spec spec = {.availability = REPLICA_OPEN,
+                                .lanes = replica->id ? 1 : 3,
+                                .slots = 16,
+                                .kv_tokens = replica->id == 1 ? 0 : 30000,
+                                .can_abort = replica->id != 1};
     if (one_in(storm, 20))
         spec.availability = one_in(storm, 2) ? REPLICA_DOWN : REPLICA_RESTING;
     sched_set_replica(storm->sched, storm->now_ns, replica, spec);

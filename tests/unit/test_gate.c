@@ -43,8 +43,10 @@ static struct world *world_new(const char *policy, size_t replicas, uint32_t slo
         .policy = choice_find(policy_name, str_from(policy)), .wave_gap_ns = MILLISECOND, .wave_max_requests = JOBS};
     w->sched = sched_new(&options, &w->history, 0);
     for (size_t i = 0; i < replicas; i++)
-        sched_set_replica(w->sched, w->now, sched_add_replica(w->sched),
-                          (struct replica_spec){REPLICA_OPEN, 1, slots, kv_tokens, true, false});
+        sched_set_replica(
+            w->sched, w->now, sched_add_replica(w->sched),
+            (struct replica_spec){
+                .availability = REPLICA_OPEN, .lanes = 1, .slots = slots, .kv_tokens = kv_tokens, .can_abort = true});
     return w;
 }
 
@@ -248,7 +250,7 @@ TEST(a_job_at_the_staleness_limit_that_loses_its_tokens_waits_for_the_new_weight
     close_gate(w, false);
     gate_defer(w->sched, w->now, EARLIER_FREEZE, 1);
     assert_true(gate_awaits(w->sched, w->sched->replicas[0], true));
-    requeue(w, &w->entries[0], REQUEUE_FAULT);
+    requeue(w, &w->entries[0], REQUEUE_REFUSED);
     assert_true(gate_is_later(&w->sched->gate, &w->entries[0].job));
     world_free(w);
 }
@@ -324,8 +326,8 @@ TEST(a_leaving_replica_comes_back_when_the_one_that_stayed_dies)
     const struct replica *stayed = w->entries[0].job.replica;
     assert_int_equal(stayed->in_flight, 2);
     set_availability(w, stayed->id, REPLICA_DOWN);
-    requeue(w, &w->entries[0], REQUEUE_FAULT);
-    requeue(w, &w->entries[1], REQUEUE_FAULT);
+    requeue(w, &w->entries[0], REQUEUE_REFUSED);
+    requeue(w, &w->entries[1], REQUEUE_REFUSED);
     settle(w);
     assert_int_equal(w->sched->replicas[1 - stayed->id]->in_flight, 2);
     world_free(w);
@@ -356,7 +358,7 @@ static void disturb(struct world *w)
     else if (draw < 40)
         begin_round(w);
     else if (entry->job.state == JOB_RUNNING && (entry->cut_asked || draw < 45))
-        requeue(w, entry, entry->cut_asked ? REQUEUE_CUT : REQUEUE_FAULT);
+        requeue(w, entry, entry->cut_asked ? REQUEUE_CUT : REQUEUE_REFUSED);
     else if (entry->job.state == JOB_RUNNING || (entry->job.state != JOB_ENDED && draw < 43))
         finish(w, entry);
 }

@@ -102,6 +102,13 @@ static void put_replicas(const struct daemon *daemon, struct buf *out)
     declare(out, "replica_in_flight_requests", "gauge", "Sequences that tailgate has on each replica.");
     for (size_t i = 0; i < count; i++)
         put(out, "replica_in_flight_requests", LABELS("replica", ranks[i]->name), ranks[i]->replica->in_flight);
+    declare(out, "replica_stalled", "gauge", "1 while a replica has work and makes no progress.");
+    for (size_t i = 0; i < count; i++)
+        put(out, "replica_stalled", LABELS("replica", ranks[i]->name),
+            ranks[i]->stall.found || ranks[i]->engine->frozen);
+    declare(out, "replica_failures_total", "counter", "Engine calls that have failed on each replica.");
+    for (size_t i = 0; i < count; i++)
+        put(out, "replica_failures_total", LABELS("replica", ranks[i]->name), (double)ranks[i]->failures);
     declare(out, "replica_kv_usage_ratio", "gauge", "The share of KV memory in use, where the engine reports it.");
     for (size_t i = 0; i < count; i++)
         if (isfinite(ranks[i]->replica->sample.kv_usage))

@@ -42,7 +42,7 @@ static void put_replica(const struct daemon *daemon, const struct rank_state *ra
     json_put_text(json, "kind", engine->capabilities.kind ? engine->capabilities.kind->name : NULL);
     json_put_text(json, "state", rank_state_name(rank));
     json_put_number(json, "state_seconds", seconds_since(engine->health_since_ns));
-    json_put_text(json, "problem", engine_problem(engine));
+    json_put_text(json, "problem", rank_problem(rank));
     json_put_text(json, "version", engine_version(engine));
     json_put_bool(json, "version_observed", engine->weights->observed);
     json_put_int(json, "in_flight", replica->in_flight);

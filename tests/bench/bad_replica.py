@@ -1,0 +1,68 @@
+"""Waves on eight simulated replicas of which one is bad. Exits with 1 if a sample fails, or a wave takes over 1.25x."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+import urllib.request
+
+from trace_cost import TAILGATE, running
+
+MOST_RATIO = 1.25
+FAULTS = ["", "error", "garble", "drop", "stall", "freeze"]
+STALLS = {"stall", "freeze"}
+
+
+def call(url, body=None):
+    with urllib.request.urlopen(url, body, timeout=600) as reply:
+        return [json.loads(line) for line in reply]
+
+
+def run_wave(url, number, arguments):
+    bodies = (
+        {"token_ids": [1000 * number + group] * 200, "sampling_params": {"max_tokens": 16000}}
+        for group in range(arguments.groups)
+    )
+    wave = {"route": "/inference/v1/generate", "requests": [{"samples": 8, "body": body} for body in bodies]}
+    began = time.monotonic()
+    failed = call(f"{url}/tailgate/v1/waves", json.dumps(wave).encode())[-1]["failed"]
+    return time.monotonic() - began, failed
+
+
+def measure(fault, arguments):
+    """The fault begins after a wave that warms the fleet up. Every run gets the same waves."""
+    engine = ["engine", "--listen", 0, "--count", 8, "--speed", arguments.speed, "--slots", arguments.slots]
+    engine += ["--median-tokens", 1500, "--log-level", "error"]
+    with tempfile.TemporaryDirectory() as state, running(TAILGATE, *engine) as (_, engines):
+        serve = ["serve", "--listen", 0, "--engines", engines, "--state-dir", state, "--log-level", "error"]
+        serve += ["--policy", arguments.policy, "--poll-interval", "50ms", "--probe-timeout", "200ms"]
+        with running(TAILGATE, *serve, "--engine-timeout", f"{arguments.timeout_ms}ms") as (_, url):
+            run_wave(url, 0, arguments)
+            call(f"{engines.split(',')[3]}/sim/faults", fault.encode())
+            return [run_wave(url, number, arguments) for number in range(1, arguments.waves + 1)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--policy", default="auto")
+    parser.add_argument("--groups", type=int, default=64, help="of eight samples, in each wave")
+    parser.add_argument("--slots", type=int, default=256)
+    parser.add_argument("--waves", type=int, default=3)
+    parser.add_argument("--speed", type=int, default=60)
+    parser.add_argument("--timeout-ms", type=int, default=1000, help="TAILGATE_ENGINE_TIMEOUT")
+    arguments, missed, sound = parser.parse_args(), False, None
+    print("| Fault | Failed samples | First wave, s | Beyond the timeout | Later waves |\n|---|---|---|---|---|")
+    for fault in FAULTS:
+        seconds, failed = zip(*measure(fault, arguments), strict=True)
+        sound = sound or seconds
+        first = (seconds[0] - (arguments.timeout_ms / 1000 if fault in STALLS else 0)) / sound[0]
+        later = statistics.mean(taken / usual for taken, usual in zip(seconds[1:], sound[1:], strict=True))
+        print(f"| {fault or 'none'} | {sum(failed)} | {seconds[0]:.2f} | {first:.2f}x | {later:.2f}x |", flush=True)
+        missed |= any(failed) or max(first, later) > MOST_RATIO
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
