@@ -71,16 +71,28 @@ static void missed(struct engine *engine, enum sequence_outcome outcome, const c
     }
 }
 
+bool prober_is_resuming(const struct engine *engine)
+{
+    const struct sync_calls *calls = engine->capabilities.kind ? engine->capabilities.kind->sync : NULL;
+    return calls && calls->resume && admin_call_is_out(engine, calls->resume->target);
+}
+
+static void on_resumed(const struct admin_call *call)
+{
+    fleet_changed(call->engine->fleet);
+}
+
 /* A pause of ours can outlive its sync: its reply was lost and it landed after the resume, or the resume failed. */
 static void end_stray_pause(struct engine *engine)
 {
     const struct weights *weights = engine->weights;
     const struct sync_calls *calls = engine->capabilities.kind->sync;
     if (engine->health != HEALTH_PAUSED || !(weights->paused_by_us || weights->stray_pause_ns) || weights->in_doubt ||
-        !calls || !calls->resume || admin_call_is_out(engine, calls->resume->target))
+        !calls || !calls->resume || prober_is_resuming(engine))
         return;
     /* The next probe tries again. A second attempt of this call could land in the midst of an update. */
-    admin_call_unawaited(engine, str_from(calls->resume->target), str_from(calls->resume->body), RESEND_NEVER, NULL);
+    admin_call_unawaited(engine, str_from(calls->resume->target), str_from(calls->resume->body), RESEND_NEVER,
+                         on_resumed);
 }
 
 static void answered(struct engine *engine)

@@ -9,6 +9,9 @@ void prober_stop(struct engine *engine);
 /* Another process may answer at the engine's URL from here on. `process_gone` says that this is certain. */
 void prober_start_over(struct engine *engine, bool process_gone);
 
+/* Whether a call is out that ends a pause of ours which has outlived its update. */
+bool prober_is_resuming(const struct engine *engine);
+
 /* A pause or a resume has passed through tailgate, so the engine's health is known before a probe shows it. */
 void prober_assume_paused(struct engine *engine, bool paused);
 

@@ -1,6 +1,7 @@
 #include "sync/core/drain.h"
 
 #include "base/log.h"
+#include "engines/prober.h"
 
 void drain_allow(struct updater *updater, uint64_t time_ns)
 {
@@ -52,9 +53,10 @@ enum drain_state drain_state(const struct updater *updater)
 {
     enum drain_state state = DRAIN_OVER;
     FOR_EACH_ENGINE (engine, updater->fleet) {
-        if (!updater->closed_at_ns || !has_earlier_work(engine, false))
+        bool resuming = prober_is_resuming(engine); /* That call could overtake the update's pause, and undo it. */
+        if (!updater->closed_at_ns || !(resuming || has_earlier_work(engine, false)))
             continue;
-        bool stopped = engine->health == HEALTH_PAUSED || engine->health == HEALTH_ASLEEP;
+        bool stopped = !resuming && (engine->health == HEALTH_PAUSED || engine->health == HEALTH_ASLEEP);
         state = stopped && has_earlier_work(engine, true) ? DRAIN_STUCK : DRAIN_GOES_ON;
         if (state == DRAIN_GOES_ON)
             break;

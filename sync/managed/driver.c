@@ -26,7 +26,9 @@ static void on_sequence_done(void *arg, enum sequence_outcome outcome, const cha
     struct engine *engine = participant->engine;
     const struct sync *sync = participant->sync;
     enum sync_phase phase = sync->machine.phase;
-    if (phase == PHASE_PAUSE && participant->sequence.unanswered)
+    /* An engine that answers neither call may yet come to both, in either order. */
+    if ((phase == PHASE_PAUSE || (phase == PHASE_RESUME && engine->weights->stray_pause_ns)) &&
+        participant->sequence.unanswered)
         weights_on_pause_unanswered(engine, clock_now() + sync->updater->options.phase_timeout_ns);
     if (phase == PHASE_PAUSE && participant->turned_away && !participant->sequence.unanswered)
         weights_claim_pause(engine, participant->enrolment.before.paused_by_us);

@@ -189,14 +189,22 @@ enum stage_result hold_note_sleep(struct trainer_call *call)
     return note_stopped(call);
 }
 
+static bool was_sent_to(const struct trainer_call *call, const struct engine *engine)
+{
+    FOR_EACH_CALL (sent, &call->relay)
+        if (sent->engine == engine)
+            return true;
+    return false;
+}
+
 enum stage_result hold_note_wake(struct trainer_call *call)
 {
     if (succeeded(call))
         call->trainer->hold.asleep &= ~call->request.sleep;
-    /* An engine that seems dead may yet come to its sleep, and SGLang would not show that. */
+    /* An engine that seemed dead was left out. It may be asleep or yet come to that, and SGLang would not show it. */
     struct str body = call->message.body.len ? buf_str(&call->message.body) : STR("{}");
     VEC_FOR_EACH (engine, &call->trainer->hold.held)
-        if ((*engine)->health == HEALTH_DEAD && !(*engine)->capabilities.kind->translate)
+        if (!was_sent_to(call, *engine) && !(*engine)->capabilities.kind->translate)
             admin_call_unawaited(*engine, http_target(&call->message), body, RESEND_NEVER, NULL);
     return note_running(call);
 }

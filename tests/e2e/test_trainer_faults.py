@@ -247,6 +247,39 @@ def test_an_engine_that_seems_dead_at_the_wake_is_woken_all_the_same(lab):
     wait_for(lambda: engines[1].sent("/resume_memory_occupation"))
 
 
+def test_an_engine_that_seems_dead_only_while_the_wake_goes_out_is_woken_too(lab):
+    slow, flaky = engines = [Sglang(lab), Sglang(lab)]
+    for engine in engines:
+        engine.pages |= {"/release_memory_occupation": {}, "/resume_memory_occupation": {}}
+    daemon = lab.daemon(engines)
+    succeed(daemon, "/release_memory_occupation")
+    slow.pages["/resume_memory_occupation"], flaky.refusals["/model_info"] = None, 503
+    wait_for(lambda: daemon.states[1] == "dead")
+    waking = daemon.send("POST", "/resume_memory_occupation")
+    wait_for(lambda: slow.unanswered)
+    flaky.refusals.clear()
+    wait_for(lambda: daemon.states[1] != "dead")
+    slow.unanswered.pop().reply()
+    assert receive(waking).status == 200
+    wait_for(lambda: flaky.sent("/resume_memory_occupation"))
+
+
+def test_no_pause_goes_out_while_a_resume_of_ours_could_overtake_it(lab):
+    engine = Vllm(lab)
+    daemon = lab.daemon([engine])
+    succeed(daemon, KEEP)
+    engine.faults["/resume"], engine.pages["/resume"] = "fail", None
+    assert daemon.post("/resume").status != 200
+    wait_for(lambda: engine.unanswered, "the daemon's own resume")
+    pausing = daemon.send("POST", KEEP)
+    daemon.await_status(admission="closed")
+    polls = len(engine.received)
+    wait_for(lambda: len(engine.received) > polls + 20, "some polls")
+    assert len(engine.sent("/pause")) == 1
+    engine.unanswered.pop().reply()
+    assert receive(pausing).status == 200 and len(engine.sent("/pause")) == 2
+
+
 def test_an_engine_is_not_current_before_a_probe_has_borne_out_the_state_file(lab):
     engine = Vllm(lab)
     daemon = lab.daemon([engine])

@@ -246,7 +246,9 @@ static bool may_fail(const struct client *client, struct str code)
                      (setup->escalation == ESCALATE_ABORT_REQUESTS || setup->mode == MODE_ROLLING);
     bool stranded = world.disturbed && client->streamed && client->tokens &&
                     (json_string_is(code, "engine_failed") || json_string_is(code, "weights_lost"));
-    stranded |= world.disturbed && client->width > 1 && json_string_is(code, "weights_lost");
+    bool overtaken =
+        setup->slow_tokens && setup->escalation == ESCALATE_ABORT_REQUESTS; /* Its last choices were queued. */
+    stranded |= (world.disturbed || overtaken) && client->width > 1 && json_string_is(code, "weights_lost");
     bool unserved = json_string_is(code, "route_not_served") && world.disturbed;
     sightings[SIGHT_ENDED_BY_ESCALATION] += escalated;
     return escalated || stranded || unserved;

@@ -91,7 +91,7 @@ void node_restart(void *arg)
 
 bool node_is_stuck(const struct node *node)
 {
-    return node->work.count || node->frozen_until_ns == NEVER;
+    return node->work.count || node->frozen_until_ns == NEVER || (node->asleep && node->missed_wake);
 }
 
 static int own_weights(const struct node *node)

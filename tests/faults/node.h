@@ -27,6 +27,7 @@ struct node {
     char label[16];
     enum { RUNS, FINISHES, FREEZES } pause;
     unsigned asleep;
+    bool missed_wake; /* A fault has hit a call to wake it, which nobody may know of. */
     struct collective *group;
 
     struct list work;    /* Its core takes these calls one at a time, in order. */

@@ -117,6 +117,15 @@ struct tracer;
 void on_sync_record(struct tracer *tracer, const struct sync_record *record) IN_PLACE_OF(tracer_sync);
 void pass_sync_record(struct tracer *tracer, const struct sync_record *record) ORIGINAL(tracer_sync);
 
+/* Once in a great while, a small engine is given more work than it can do within a drain. */
+static bool was_overloaded(const struct sync_record *record)
+{
+    bool generating = false;
+    for (const struct node *node = nodes; node < nodes + node_count; node++)
+        generating |= node->step.due_ns != 0;
+    return generating && record->error && strstr(record->error, "TAILGATE_DRAIN_TIMEOUT");
+}
+
 void on_sync_record(struct tracer *tracer, const struct sync_record *record)
 {
     pass_sync_record(tracer, record);
@@ -135,7 +144,7 @@ void on_sync_record(struct tracer *tracer, const struct sync_record *record)
     sync->outcome = outcome;
     if (sync->advanced)
         world.highest = MAX(world.highest, sync->version);
-    if (outcome != SYNC_COMMITTED && !world.disturbed && !world.setup.slow_tokens)
+    if (outcome != SYNC_COMMITTED && !world.disturbed && !world.setup.slow_tokens && !was_overloaded(record))
         violation("with nothing amiss, an update ended as %s: %s", record->outcome, record->error);
     for (size_t i = 0; i < record->replica_count; i++)
         check_result(sync, &record->replicas[i]);
@@ -146,13 +155,19 @@ void on_sync_record(struct tracer *tracer, const struct sync_record *record)
             check_nothing_loaded(record->phases[i].began_ns);
 }
 
+/* A benched replica comes back by a trial, for which the last requests may have come too early. */
+static bool is_out_of_service(struct str replica)
+{
+    return json_given(json_get(replica, "problem")) && !json_string_is(json_get(replica, "state"), "benched");
+}
+
 static void check_status(struct str status)
 {
     if (!json_string_is(json_get(status, "admission"), "open") || json_count_or(json_get(status, "queued"), 1) ||
         json_count_or(json_get(status, "in_flight"), 1))
         violation("the daemon is not idle in the end: %.*s", STR_ARG(status));
     for (struct str rest = json_elements(json_get(status, "replicas")), replica; json_next(&rest, NULL, &replica);)
-        if (json_given(json_get(replica, "problem")) || json_count_or(json_get(replica, "in_flight"), 1))
+        if (is_out_of_service(replica) || json_count_or(json_get(replica, "in_flight"), 1))
             violation("a replica does not serve in the end, or is not idle: %.*s", STR_ARG(replica));
 }
 

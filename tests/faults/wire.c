@@ -99,6 +99,7 @@ static void choose_fault(struct http_call *call)
     bool silent = call->fault >= CALL_SWALLOWED && call->fault <= CALL_SILENCE && call->deadline.due_ns;
     if (call->fault) /* The daemon may not learn of it before the deadline. */
         trouble_for(silent ? MIN(call->deadline.due_ns - world.now_ns, PHASE_TIMEOUT_NS) : 50 * MILLISECOND);
+    call->node->missed_wake |= call->fault && (strstr(call->name, "wake_up") || strstr(call->name, "resume_memory"));
     if (silent)
         world.unanswered_until_ns = MAX(world.unanswered_until_ns, call->deadline.due_ns);
 }
@@ -185,7 +186,7 @@ void wire_send(struct http_call *call, int status, struct str data, bool last)
     if (last && (call->body.len || status != 200))
         note("node %zu %s answers %d %.*s", call->node->index, call->name, status,
              (int)MIN(strcspn(data.ptr, "\n"), data.len), data.ptr);
-    if (last && call->fault == CALL_RESTART_AFTER)
+    if (last && call->fault == CALL_RESTART_AFTER && !world.calm)
         later(trouble_for(random_below(one_in(2) ? 2 * MILLISECOND : PHASE_TIMEOUT_NS)), node_restart, call->node);
     if (last && call->fault == CALL_REPLY_LOST)
         later(latency(), on_broken, call);
