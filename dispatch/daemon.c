@@ -268,6 +268,8 @@ static bool start(struct daemon *daemon, struct error *error)
     daemon->server = http_server_new(daemon->base, &options->listen, &server, error);
     daemon->dump_worker = worker_new(daemon->base);
     daemon->wave_worker = worker_new(daemon->base);
+    if (daemon->server)
+        fleet_reserve_waves(daemon->fleet);
     return daemon->server != NULL;
 }
 

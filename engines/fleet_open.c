@@ -120,10 +120,6 @@ static bool open_state(struct fleet *fleet, const char *state_dir, struct error 
         weights_on_state_lost(fleet);
     for (size_t i = 0; opened && i < fleet->engine_count; i++)
         weights_on_admitted(fleet->engines[i]);
-    fleet->stopped_cleanly = fleet->weights->may_be_new_run; /* Nothing has happened since, as far as weights go. */
-    if (opened)
-        fleet_reserve_waves(fleet);
-    fleet->stopped_cleanly = false;
     return opened;
 }
 

@@ -130,8 +130,11 @@ void fleet_reserve_waves(struct fleet *fleet)
     uint64_t last = fleet->sched->waves.last_serial;
     if (last + WAVES_RESERVED / 2 < fleet->waves_reserved)
         return;
+    /* At start-up nothing has happened since the last stop, as far as weights go. */
+    fleet->stopped_cleanly = !fleet->waves_reserved && fleet->weights->may_be_new_run;
     fleet->waves_reserved = last + WAVES_RESERVED;
     fleet_save(fleet);
+    fleet->stopped_cleanly = false;
 }
 
 void fleet_journal(struct fleet *fleet, void (*done)(void *arg), void *arg)

@@ -4,10 +4,9 @@ import json
 
 import pytest
 from harness import COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, receive, run, wait_for
-from http_stub import STREAM_HEAD, chunk
+from http_stub import SAMPLE, STREAM_HEAD, chunk
 from scripted import ScriptedEngine, Vllm
 
-SAMPLE = {"choices": [{"index": 0, "text": "a", "finish_reason": "stop"}], "usage": {"completion_tokens": 1}}
 ERROR = {"error": {"message": "CUDA error", "code": 500}}
 POISON = 666
 

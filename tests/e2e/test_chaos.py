@@ -37,6 +37,7 @@ def body_of(prompt, stream=False, tokens=TOKENS):
 class Clients:
     def __init__(self, daemon):
         self.daemon, self.rng, self.begun = daemon, random.Random(1), 0
+        self.allowed = 0  # However fast the machine is, the requests never run ahead of the mishaps.
         self.answers, self.endings, self.ids = set(), collections.Counter(), set()
 
     async def read_reply(self, reader):
@@ -83,6 +84,9 @@ class Clients:
             reader, writer = await asyncio.open_connection(*self.daemon.address)
             going = True
             while going and self.begun < REQUESTS:
+                if self.begun >= self.allowed:
+                    await asyncio.sleep(0.01)
+                    continue
                 self.begun += 1
                 going = await self.request(reader, writer)
             writer.transport.abort()
@@ -181,6 +185,7 @@ class Mischief:
                         self.sync()
                 if over.is_set():
                     return
+                clients.allowed += MISHAPS_EVERY
                 syncing = pool.submit(self.sync) if turn % 2 else None
                 deed()
                 self.done[deed.__name__] += 1
@@ -226,6 +231,7 @@ def test_every_request_gets_one_right_ending_and_nothing_builds_up(lab):
     daemon, clients = mischief.daemon, Clients(mischief.daemon)
     with ThreadPoolExecutor(1) as pool:
         making = pool.submit(mischief.run, clients, over)
+        making.add_done_callback(lambda _: setattr(clients, "allowed", REQUESTS))
         try:
             asyncio.run(clients.run())
         finally:

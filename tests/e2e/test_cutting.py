@@ -8,6 +8,7 @@ import random
 import numpy
 import pytest
 from harness import CHAT, COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, lasting, receive, wait_for
+from http_stub import SAMPLE
 from replies import outcome
 from scripted import ScriptedEngine
 
@@ -162,7 +163,7 @@ def test_an_engines_own_defaults_can_rule_out_cutting(lab, pages, reason):
     daemon = lab.daemon([engine], cut_every=10)
     client = daemon.send("POST", VLLM_GENERATE, NO_LIMIT)
     call = engine.next_call()
-    call.reply()
+    call.reply(SAMPLE)
     receive(client)
     assert call.json == NO_LIMIT and reason in daemon.traces(kind="request")[0]["whole_because"]
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from harness import CHAT, COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, free_port, lasting, receive, wait_for
-from http_stub import STREAM_HEAD, chunk
+from http_stub import SAMPLE, STREAM_HEAD, chunk
 from scripted import ScriptedEngine
 
 PLAIN = body_for(CHAT)
@@ -168,11 +168,11 @@ def test_a_pooled_connection_that_has_just_closed_is_no_failure(lab):
     engine = ScriptedEngine(lab, "vllm")
     daemon = lab.daemon([engine], retries=0, poll_interval="1h")
     client = daemon.send("POST", CHAT, PLAIN)
-    engine.next_call().reply()
+    engine.next_call().reply(SAMPLE)
     receive(client)
     client = daemon.send("POST", CHAT, PLAIN)
     engine.next_call().finish(close=True)
-    engine.next_call().reply()
+    engine.next_call().reply(SAMPLE)
     assert receive(client).status == 200
 
 
@@ -184,8 +184,8 @@ def test_half_a_reply_never_reaches_the_client(lab, partial):
     engine = ScriptedEngine(lab, "vllm")
     client = lab.daemon([engine]).send("POST", CHAT, PLAIN)
     engine.next_call().finish(partial, close=True)
-    engine.next_call().reply(b'{"whole":1}')
-    assert receive(client).body == b'{"whole":1}'
+    engine.next_call().reply(SAMPLE)
+    assert receive(client).json == SAMPLE
 
 
 def test_a_stream_that_cannot_be_resumed_breaks_visibly(lab):
@@ -213,11 +213,11 @@ def test_silence_alone_does_not_end_a_running_request(lab):
 
 def test_an_engine_whose_core_is_busy_is_not_dead(lab):
     engine = ScriptedEngine(lab, "vllm", {"/is_paused": {}})
-    daemon = lab.daemon([engine], probe_timeout="500ms", engine_timeout="1ms")
+    daemon = lab.daemon([engine], probe_timeout="500ms")
     client, call = daemon.send("POST", CHAT, PLAIN), engine.next_call()
     engine.pages["/is_paused"] = None
     wait_for(lambda: len(engine.unanswered) > 5)
-    call.reply()
+    call.reply(SAMPLE)
     assert receive(client).status == 200 and daemon.states == ["ready"]
 
 
@@ -235,7 +235,7 @@ def test_not_every_503_of_sglang_is_back_pressure(lab, message, status, redraws)
     client = daemon.send("POST", CHAT, PLAIN)
     engine.next_call().reply({"message": message}, 503)
     if status == 200:
-        engine.next_call().reply()
+        engine.next_call().reply(SAMPLE)
     assert (receive(client).status, daemon.traces(kind="request")[0]["redraws"]) == (status, redraws)
 
 

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from harness import CHAT, COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, free_port, lasting, receive, wait_for
-from http_stub import STREAM_HEAD, chunk
+from http_stub import SAMPLE, STREAM_HEAD, chunk
 from scripted import ScriptedEngine
 
 SMALL = json.dumps(body_for(COMPLETIONS, max_tokens=3)).encode()
@@ -79,8 +79,8 @@ def test_sglang_gets_only_an_id_spliced_in(lab):
     call = engine.next_call()
     assert call.body == b'{"text": "a" , "z":1.50 ,"rid":"%s"}\n' % call.json["rid"].encode()
     assert len(call.json["rid"]) == 32
-    call.reply(b"not even JSON")
-    assert receive(client).body == b"not even JSON"
+    call.reply(answer := b'{"text": "b" , "z":1.50 }\n')
+    assert receive(client).body == answer
 
 
 def test_a_stream_passes_unchanged_however_it_is_chopped(lab):
@@ -112,8 +112,9 @@ def test_a_stalled_reader_holds_back_the_engine_and_loses_nothing(lab):
                 unsent, count = chunk(frame), count + 1
             unsent = unsent[call.socket.send(unsent) :]
     call.socket.settimeout(None)
-    threading.Thread(target=call.finish, args=(unsent + chunk(b""),)).start()
-    assert receive(client).body == frame * count
+    last = b"data: %s\n\n" % json.dumps(SAMPLE).encode()
+    threading.Thread(target=call.finish, args=(unsent + chunk(last) + chunk(b""),)).start()
+    assert receive(client).body == frame * count + last
 
 
 def test_one_connection_carries_many_requests_even_pipelined(daemon):
@@ -133,7 +134,7 @@ def test_engine_connections_are_reused(lab):
         client = daemon.send("POST", COMPLETIONS, SMALL)
         call = engine.next_call()
         sockets.add(call.socket.getpeername())
-        call.reply()
+        call.reply(SAMPLE)
         receive(client)
     assert len(sockets) == 1
 
@@ -168,7 +169,7 @@ def test_http_1_0_stream_ends_by_closing(daemon):
 
 def test_large_bodies_both_ways(lab):
     engine = ScriptedEngine(lab, "vllm")
-    body = b'{"messages":[],"image":"%s"}' % (b"A" * 40_000_000)
+    body = b'{"messages":[],"choices":[{"image":"%s"}]}' % (b"A" * 40_000_000)
     client = lab.daemon([engine]).send("POST", CHAT, body)
     call = engine.next_call()
     assert call.body == body
@@ -262,7 +263,7 @@ def test_an_absolute_target_is_guarded_routed_and_forwarded_by_its_path(lab):
     daemon, base = lab.daemon([engine], token="s3cret"), "http://tailgate.invalid:81"
     client = daemon.send("POST", f"{base}{COMPLETIONS}?a=%20", SMALL)
     call = engine.next_call()
-    call.reply()
+    call.reply(SAMPLE)
     assert receive(client).status == 200
     assert (call.target, call.headers["host"]) == (f"{COMPLETIONS}?a=%20", f"127.0.0.1:{engine.server.server_port}")
     assert daemon.post(f"{base}/reset_prefix_cache?b=1").status == 200
@@ -278,8 +279,8 @@ def test_an_engines_reply_with_faulty_chunks_is_asked_for_again(lab, framing):
     engine = ScriptedEngine(lab, "vllm")
     client = lab.daemon([engine]).send("POST", COMPLETIONS, SMALL)
     engine.next_call().finish(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + framing)
-    engine.next_call().reply({"second": True})
-    assert receive(client).json == {"second": True}
+    engine.next_call().reply(SAMPLE)
+    assert receive(client).json == SAMPLE
 
 
 def test_bad_hints_and_unserved_routes_are_named(daemon):
@@ -363,7 +364,7 @@ def test_the_token_guards_all_but_health_and_stays_here(lab):
         assert daemon.post(COMPLETIONS, SMALL, headers).status == 401
     assert daemon.get("/tailgate/", {"Authorization": "Basic OnMzY3JldA=="}).status == 200
     client = daemon.send("POST", COMPLETIONS, SMALL)
-    engine.next_call().reply()
+    engine.next_call().reply(SAMPLE)
     assert receive(client).status == 200
     assert {call.headers["authorization"] for call in engine.received} == {"Bearer other"}
     assert "s3cret" not in daemon.process.log

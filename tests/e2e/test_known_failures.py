@@ -6,6 +6,7 @@ import select
 import pytest
 from collective import SYNC, Fabric
 from harness import COMPLETIONS, PATIENCE, ROOT, body_for, receive, wait_for
+from http_stub import SAMPLE
 from scripted import ScriptedEngine, Vllm
 
 BODY = body_for(COMPLETIONS)
@@ -32,7 +33,7 @@ def test_polls_never_reset_the_count_of_requests_in_flight(lab):
     polls = len(engine.received)
     wait_for(lambda: len(engine.received) > polls + 10)
     assert [(replica["running"], replica["in_flight"]) for replica in daemon.status["replicas"]] == [(0, 1)]
-    call.reply()
+    call.reply(SAMPLE)
     assert receive(client).status == 200
 
 
@@ -41,7 +42,7 @@ def test_we_close_an_idle_engine_connection_first_and_keep_a_clients_open(lab):
     daemon = lab.daemon([engine], poll_interval="1h")
     client, call = daemon.send("POST", COMPLETIONS, BODY), engine.next_call()
     upstream = call.socket.dup()
-    call.reply()
+    call.reply(SAMPLE)
     client.getresponse().read()
     with upstream:
         assert select.select([upstream], [], [], PATIENCE)[0] and upstream.recv(1) == b""

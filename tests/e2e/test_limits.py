@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import COMPLETIONS, TAILGATE, body_for, clean_environment, receive, run, wait_for
-from http_stub import chunk
+from http_stub import SAMPLE, chunk
 from scripted import ScriptedEngine
 
 BODY = body_for(COMPLETIONS)
@@ -161,5 +161,5 @@ def test_a_client_that_never_reads_its_reply_does_not_hold_the_budget_for_ever(l
     engine.next_call().reply({"choices": [{"text": "x" * 30_000_000}]})
     daemon.await_status(in_flight=0)
     held = daemon.send("POST", COMPLETIONS, BODY)
-    engine.next_call().reply()
+    engine.next_call().reply(SAMPLE)
     assert receive(held).status == 200 and not receive(deaf).complete

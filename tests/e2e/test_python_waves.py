@@ -6,6 +6,7 @@ import threading
 import numpy
 import pytest
 from harness import VLLM_GENERATE, body_for, wait_for
+from http_stub import SAMPLE
 from scripted import ScriptedEngine
 
 import tailgate
@@ -40,7 +41,7 @@ def with_one_answer(lab):
     """A daemon whose engine answers the first request, and no other."""
     engine = ScriptedEngine(lab)
     daemon = lab.daemon([engine], policy="fcfs", max_inflight=2)
-    threading.Thread(target=lambda: engine.next_call().reply({"choices": []})).start()
+    threading.Thread(target=lambda: engine.next_call().reply(SAMPLE)).start()
     return daemon, tailgate.Client(daemon.url)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 from harness import COMPLETIONS, SGLANG_GENERATE, body_for, receive, wait_for
+from http_stub import SAMPLE
 from scripted import ScriptedEngine
 from scripted.ending_sglang import END, EndingSglang, rows_of, text_of, tokens_of
 
@@ -57,7 +58,7 @@ def test_under_speculation_nothing_is_cut_where_the_last_step_is_unchecked(lab):
     client, call = daemon.send("POST", SGLANG_GENERATE, ask(9)), engine.next_call()
     polls = len(engine.received)
     wait_for(lambda: len(engine.received) > polls + 10, "more polls")
-    call.reply()
+    call.reply(SAMPLE)
     receive(client)
     assert call.json["sampling_params"]["max_new_tokens"] == 4 and not engine.posts
 
@@ -101,7 +102,7 @@ def test_a_release_that_gives_no_ids_on_completions_is_not_cut_there(lab):
     engine = ScriptedEngine(lab, "sglang", {"/server_info": {"version": "0.5.12"}})
     daemon, body = lab.daemon([engine], cut_every=4), body_for(COMPLETIONS)
     client, call = daemon.send("POST", COMPLETIONS, body), engine.next_call()
-    call.reply()
+    call.reply(SAMPLE)
     receive(client)
     assert call.json["max_tokens"] == 2000 and "token ids" in daemon.traces(kind="request")[0]["whole_because"]
 

@@ -108,8 +108,8 @@ def test_results_stream_as_they_finish_and_leaving_cancels_the_rest(lab):
     client = daemon.send("POST", WAVES, {"route": COMPLETIONS, "requests": [{"body": body, "samples": 5}]})
     response, calls = client.getresponse(), [engine.next_call(), engine.next_call()]
     assert sorted(call.json["seed"] for call in calls) == [10, 11]
-    calls[1].reply(b'{\n"x": -Infinity}')
-    assert json.loads(response.readline())["body"] == {"x": float("-inf")}
+    calls[1].reply(b'{\n"choices": [{"x": -Infinity}]}')
+    assert json.loads(response.readline())["body"] == {"choices": [{"x": float("-inf")}]}
     response.close()
     client.close()
     daemon.await_status(queued=0, in_flight=0)

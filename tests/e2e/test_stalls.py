@@ -5,13 +5,13 @@ import time
 
 import pytest
 from harness import COMPLETIONS, SGLANG_GENERATE, VLLM_GENERATE, body_for, lasting, receive, run, wait_for
+from http_stub import SAMPLE
 from own_updates import KEEP, RELOAD, succeed
 from scripted import ScriptedEngine
 
 TIMEOUT = 0.6
 QUICK = {"engine_timeout": f"{TIMEOUT * 1000:.0f}ms", "probe_timeout": "200ms", "policy": "least_in_flight"}
 ROUTES = {"vllm": VLLM_GENERATE, "sglang": SGLANG_GENERATE}
-SAMPLE = {"choices": [{"index": 0, "text": "a", "finish_reason": "stop"}], "usage": {"completion_tokens": 1}}
 
 
 def start(daemon, count, route=VLLM_GENERATE, **more):

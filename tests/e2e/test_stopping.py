@@ -24,8 +24,8 @@ def test_a_stop_gives_up_on_a_trainer_and_says_what_it_leaves(lab, limit):
     engine = Vllm(lab)
     daemon = lab.daemon([engine], **{limit: "1s"})
     succeed(daemon, KEEP, ("/collective_rpc", RELOAD))
-    daemon.process.stop()
-    assert "its engines are fenced" in daemon.process.log
+    daemon.process.popen.terminate()
+    assert daemon.process.wait() == 0 and "its engines are fenced" in daemon.process.log
     lab.daemon([engine]).await_states("fenced")
 
 

@@ -324,7 +324,7 @@ def test_a_slow_or_full_redis_costs_counted_records_and_no_generation(lab, troub
     wait_for(lambda: daemon.status["traces"]["buffered_bytes"] == 0)
     generate(daemon, 1)
     assert len(daemon.traces()) + daemon.metric("tailgate_trace_records_dropped_total") == 202
-    assert daemon.status["traces"]["problem"] is None
+    wait_for(lambda: daemon.status["traces"]["problem"] is None)
 
 
 def test_no_record_is_lost_or_doubled_when_redis_fails_over(lab, tmp_path_factory):

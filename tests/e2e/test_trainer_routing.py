@@ -18,6 +18,7 @@ from harness import (
     receive,
     wait_for,
 )
+from http_stub import SAMPLE
 from scripted import ScriptedEngine
 
 ROLLOUT = body_for(SGLANG_GENERATE, max_tokens=30000, top={"return_logprob": True})
@@ -198,7 +199,7 @@ def test_the_bound_on_queueing_turns_away_only_what_has_not_begun(lab):
     refused = daemon.post(COMPLETIONS, body_for(COMPLETIONS))
     assert (refused.status, refused.headers.get_content_type()) == (503, "text/plain")
     assert b"TAILGATE_QUEUE_TIMEOUT" in refused.body and daemon.metric("tailgate_queue_timeouts_total") == 1
-    call.reply()
+    call.reply(SAMPLE)
     assert receive(running).status == 200 and engine.generations.empty()
 
 

@@ -144,6 +144,8 @@ class Process:
         self.popen.send_signal(signal.SIGCONT)
         self.popen.terminate()
         try:
+            wait_for(lambda: self.popen.poll() is not None or "the stop also waits" in self.log, "its exit")
+            self.popen.terminate()  # This ends its wait for a trainer's update that the test has left open.
             assert (status := self.wait()) == 0, f"exit status {status}\n{self.log}"
         finally:
             self.popen.kill()

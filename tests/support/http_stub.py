@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl
 
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 LONGEST_CALL_SECONDS = 120
+SAMPLE = {"choices": [{"index": 0, "text": "a", "finish_reason": "stop"}], "usage": {"completion_tokens": 1}}
 
 
 def chunk(data):
