@@ -116,7 +116,7 @@ void log_write(enum log_level level, const char *format, ...)
     char message[2048];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    text_format(message, sizeof message, format, arguments);
     va_end(arguments);
 
     struct buf line = {0};

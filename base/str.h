@@ -14,7 +14,7 @@ struct str {
 #define STR_NONE ((struct str){NULL, 0})
 
 /* The arguments of "%.*s", cut to a length that suits a message. */
-#define STR_ARG(s) (int)MIN((s).len, 200), (s).ptr ? (s).ptr : ""
+#define STR_ARG(s) (int)str_shorten(s, 200).len, (s).ptr ? (s).ptr : ""
 
 static inline struct str str_from(const char *text)
 {
@@ -24,6 +24,12 @@ static inline struct str str_from(const char *text)
 static inline struct str str_slice(struct str s, size_t start, size_t end)
 {
     return (struct str){s.ptr + start, end - start};
+}
+
+/* The front of `s`, of at most `most` bytes. The cut falls between two UTF-8 characters. */
+static inline struct str str_shorten(struct str s, size_t most)
+{
+    return s.len <= most ? s : (struct str){s.ptr, utf8_whole_length(s.ptr, most)};
 }
 
 static inline bool str_equal(struct str a, struct str b)

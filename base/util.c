@@ -1,6 +1,5 @@
 #include "base/util.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,12 +45,33 @@ void mem_replace(char **owned, const char *text)
     *owned = copy;
 }
 
+size_t utf8_whole_length(const char *text, size_t length)
+{
+    for (size_t present = 1; present <= MIN(length, 3); present++) {
+        unsigned byte = (unsigned char)text[length - present];
+        if ((byte & 0xc0) != 0x80)
+            return present < (byte >= 0xf0   ? 4U
+                              : byte >= 0xe0 ? 3U
+                              : byte >= 0xc0 ? 2U
+                                             : 1U)
+                       ? length - present
+                       : length;
+    }
+    return length;
+}
+
+void text_format(char *text, size_t size, const char *format, va_list arguments)
+{
+    if (vsnprintf(text, size, format, arguments) >= (int)size) /* NOLINT(clang-analyzer-valist.Uninitialized) */
+        text[utf8_whole_length(text, size - 1)] = '\0';
+}
+
 void error_set(struct error *error, const char *format, ...)
 {
     struct error fresh; /* An argument may be the old text. */
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(fresh.text, sizeof fresh.text, format, arguments);
+    text_format(fresh.text, sizeof fresh.text, format, arguments);
     va_end(arguments);
     *error = fresh;
 }

@@ -1,6 +1,7 @@
 /* Allocation that cannot fail, and the small macros that every folder uses. */
 #pragma once
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -29,6 +30,12 @@ __attribute__((returns_nonnull)) char *mem_printf(const char *format, ...) PRINT
 
 /* Frees *owned and puts a copy of `text` there, or NULL for NULL. */
 void mem_replace(char **owned, const char *text);
+
+/* The length of `text` without the unfinished UTF-8 character at its end, if it has one. */
+size_t utf8_whole_length(const char *text, size_t length);
+
+/* This is vsnprintf(), except that a text which does not fit is cut between two characters. */
+void text_format(char *text, size_t size, const char *format, va_list arguments) PRINTF_LIKE(3, 0);
 
 /* Why something failed, in words for the user. */
 struct error {

@@ -9,7 +9,8 @@ void stamp_copy(struct str value, char *text, size_t size)
     if (!json_decode(value, &decoded) && json_type_of(value) == JSON_NUMBER)
         buf_add_str(&decoded, value);
     buf_add_printable(&printable, buf_str(&decoded));
-    snprintf(text, size, "%s", buf_text(&printable));
+    struct str fitting = str_shorten(buf_str(&printable), size - 1);
+    snprintf(text, size, "%.*s", (int)fitting.len, fitting.ptr);
     buf_free(&decoded);
     buf_free(&printable);
 }

@@ -299,7 +299,7 @@ void http_reply_error(struct http_exchange *exchange, int status, const char *co
     char message[2048];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    text_format(message, sizeof message, format, arguments);
     va_end(arguments);
     struct buf json = {0};
     http_format_error(&json, status, code, message);

@@ -127,7 +127,7 @@ static bool because_of(struct buf *why_not, const struct body *body, struct json
 {
     struct str key = json_key_at(body->text, member);
     buf_add_text(why_not, "field ");
-    buf_add_printable(why_not, str_slice(key, 1, MIN(key.len - 1, NAME_BYTES_SHOWN)));
+    buf_add_printable(why_not, str_shorten(str_slice(key, 1, key.len - 1), NAME_BYTES_SHOWN - 1));
     return false;
 }
 

@@ -19,7 +19,7 @@ void findings_add(struct findings *findings, enum finding_level level, const cha
     char text[2048];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized) */
+    text_format(text, sizeof text, format, arguments);
     va_end(arguments);
     struct finding *finding = find_or_add(findings, level, text);
     finding->fix = fix;

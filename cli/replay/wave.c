@@ -48,7 +48,7 @@ static bool check_status(const struct run *run, const struct http_result *result
         return true;
     char *message = json_string_dup(json_get(json_get(reply, "error"), "message"));
     struct str text = message ? str_from(message) : buf_str(&result->reply->body);
-    error_set(error, "status %d: %.*s", result->reply->status, (int)MIN(text.len, 400), text.ptr);
+    error_set(error, "status %d: %.*s", result->reply->status, (int)str_shorten(text, 400).len, text.ptr);
     free(message);
     return false;
 }

@@ -40,7 +40,7 @@ void enrolment_fail(struct enrolment *enrolment, const char *format, ...)
     struct error error;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(error.text, sizeof error.text, format, arguments);
+    text_format(error.text, sizeof error.text, format, arguments);
     va_end(arguments);
     if (!enrolment->error)
         enrolment->error = mem_strdup(error.text);

@@ -59,7 +59,7 @@ void sync_fail(struct sync *sync, const char *format, ...)
     struct error error;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(error.text, sizeof error.text, format, arguments);
+    text_format(error.text, sizeof error.text, format, arguments);
     va_end(arguments);
     if (!sync->error)
         sync->error = mem_strdup(error.text);

@@ -12,7 +12,7 @@ enum stage_result call_refuse(struct trainer_call *call, int status, const char 
     struct error error;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(error.text, sizeof error.text, format, arguments);
+    text_format(error.text, sizeof error.text, format, arguments);
     va_end(arguments);
     call->status = status;
     http_format_error(&call->answer, status, code, error.text);

@@ -9,7 +9,7 @@
 static char *printable(struct str text)
 {
     struct buf out = {0};
-    buf_add_printable(&out, str_slice(text, 0, MIN(text.len, MAX_CLIENT_BYTES)));
+    buf_add_printable(&out, str_shorten(text, MAX_CLIENT_BYTES));
     buf_text(&out);
     return out.ptr;
 }
