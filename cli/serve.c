@@ -45,10 +45,11 @@ int command_serve(struct config *config)
     if (config->serve.fleet.dynamo.url || config->serve.fleet.dynamo.frontend)
         config->serve.fleet.discovery = &dynamo_discovery;
     config->limits.is_bulk = is_bulk;
-    limits_set(&config->limits);
     log_start_thread();
-    bool served = (!config->exit_with_parent || follow_parent(&error)) && config_find_state_dir(config, &error) &&
-                  daemon_run(&config->serve, &config->store, &error);
+    bool ready = (!config->exit_with_parent || follow_parent(&error)) && config_find_state_dir(config, &error);
+    config->limits.spill_folder = config->store.state_dir;
+    limits_set(&config->limits);
+    bool served = ready && daemon_run(&config->serve, &config->store, &error);
     if (!served)
         log_error("%s", error.text);
     log_stop_thread();

@@ -11,6 +11,7 @@
 #include "dispatch/routes/router.h"
 #include "engines/fleet_open.h"
 #include "engines/fleet_state.h"
+#include "net/limits.h"
 #include "sync/core/observed.h"
 
 #include <signal.h>
@@ -21,6 +22,7 @@
 
 #define FLUSH_NS (10 * SECOND) /* Clients have this long to read their last replies. */
 #define FLUSH_POLL_NS (10 * MILLISECOND)
+#define MEMORY_POLL_NS (10 * MILLISECOND)
 #define EXIT_ALARM_SECONDS 30 /* A disk or a name server that hangs must not keep the process alive. */
 
 static void on_wave_ended(struct daemon *daemon, const struct wave *wave)
@@ -91,14 +93,25 @@ static bool has_work_to_finish(struct daemon *daemon)
            daemon->syncs.catch_up || trainer_is_calling(&daemon->trainer);
 }
 
+/* A sync and a stop wait for the queued samples, so those are not held back for a client that may never read. */
+static void heed_memory(struct daemon *daemon)
+{
+    daemon->admission.unlimited = daemon->stage != SERVING;
+    admission_let_in(&daemon->admission);
+    bool held = memory_awaits_readers() && !daemon->sched->gate.closed && daemon->stage == SERVING;
+    sched_hold_placing(daemon->sched, held);
+    if (held || daemon->admission.waiting.count)
+        wake_by(daemon, clock_now() + MEMORY_POLL_NS);
+}
+
 static void pump(void *arg)
 {
     struct daemon *daemon = arg;
     struct decision decision;
+    heed_memory(daemon);
     if (daemon->submitting)
         return;
-    if (daemon->aborts_due)
-        aborts_sweep(daemon);
+    aborts_sweep(daemon);
     uint64_t began_ns = clock_now(), now = began_ns;
     for (; now < began_ns + SLICE_NS && sched_next(daemon->sched, now, &decision); now = clock_now())
         carry_out(daemon, &decision);

@@ -1,6 +1,7 @@
 /* What the parts of the daemon share. daemon.c makes and frees it; request/ and routes/ work on it. */
 #pragma once
 
+#include "dispatch/admission.h"
 #include "dispatch/cache_watch.h"
 #include "dispatch/counters.h"
 #include "dispatch/tracer.h"
@@ -13,7 +14,7 @@ enum toggle { TOGGLE_OFF, TOGGLE_ON };
 struct daemon_options {
     struct endpoint listen;
     const char *token;
-    uint64_t max_body, shutdown_timeout_ns;
+    uint64_t max_body, max_reply, shutdown_timeout_ns;
     uint32_t retries, history_prompts;
     double history_decay;
     int cut, split; /* Each is an enum toggle. */
@@ -42,10 +43,11 @@ struct daemon {
     struct http_server *server;
     struct counters counters;
 
-    struct list requests; /* These have been submitted and have not ended, oldest first. */
-    struct list calls;    /* These are running. */
-    uint32_t submitting;  /* So many waves are entering or leaving in slices. Nothing is placed meanwhile. */
-    bool aborts_due;      /* A sample that a trainer has aborted may be waiting. */
+    struct list requests;   /* These have been submitted and have not ended, oldest first. */
+    struct list calls;      /* These are running. */
+    uint32_t submitting;    /* So many waves are entering or leaving in slices. Nothing is placed meanwhile. */
+    struct list aborts_due; /* A trainer has aborted these samples, and they may be ready to end. */
+    struct admission admission;
     struct cache_watch cache_watch;
     struct departures {
         uint64_t age_ns, first_ns; /* Most clients have left at this age, by a running vote, and the first did then. */

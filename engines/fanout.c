@@ -94,7 +94,8 @@ void fanout_start(struct fanout *fanout, const struct fanout_request *request)
                                    .body = request->body,
                                    .authorization = request->authorization,
                                    .timeout_ns = request->timeout_ns,
-                                   .max_reply_bytes = MAX_REPLY_BYTES,
+                                   .max_reply_bytes =
+                                       request->max_reply_bytes ? request->max_reply_bytes : MAX_REPLY_BYTES,
                                    .resend = request->repeatable ? RESEND_FREELY : RESEND_NEVER,
                                    .done = on_call_done,
                                    .arg = fanout};

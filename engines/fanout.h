@@ -10,8 +10,9 @@ struct fanout_request {
     const char *method;
     struct str target, body, authorization;
     uint64_t timeout_ns;
-    bool repeatable; /* Sending it twice does no harm, so it may use pooled connections. */
-    bool collective; /* Once one engine has failed, the others would wait for it in vain. */
+    uint64_t max_reply_bytes; /* With 0, the limit is that of any admin call. */
+    bool repeatable;          /* Sending it twice does no harm, so it may use pooled connections. */
+    bool collective;          /* Once one engine has failed, the others would wait for it in vain. */
 };
 
 struct fanout {

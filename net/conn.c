@@ -10,6 +10,45 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#define SENDS_PER_TURN 16
+
+/* The number of bytes that the kernel took. */
+static size_t send_now(struct conn *conn, const struct str *parts, size_t count)
+{
+    struct iovec vector[CONN_MAX_PARTS];
+    assert(count <= CONN_MAX_PARTS);
+    for (size_t i = 0; i < count; i++)
+        vector[i] = (struct iovec){(void *)parts[i].ptr, parts[i].len};
+    ssize_t sent = sendmsg(conn->fd, &(struct msghdr){.msg_iov = vector, .msg_iovlen = count}, MSG_NOSIGNAL);
+    if (sent >= 0)
+        return (size_t)sent;
+    if (errno != EAGAIN && errno != EINTR) {
+        conn->failure = errno;
+        event_active(&conn->write_event, EV_WRITE, 0);
+    }
+    return 0;
+}
+
+static void send_copied(struct conn *conn)
+{
+    static char scratch[128 * KIB];
+    for (int i = 0; i < SENDS_PER_TURN && conn->copied.len; i++) {
+        struct str front = {scratch, stash_peek(&conn->copied, scratch, sizeof scratch)};
+        size_t sent = send_now(conn, &front, 1);
+        stash_drop(&conn->copied, sent);
+        if (sent < front.len)
+            return;
+    }
+}
+
+static void send_queued(struct conn *conn)
+{
+    if (conn_queued(conn) == conn->copied.len)
+        send_copied(conn);
+    else if (evbuffer_write(conn->borrowed, conn->fd) < 0 && errno != EAGAIN && errno != EINTR)
+        conn->failure = errno;
+}
+
 static void on_readable(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
@@ -29,8 +68,8 @@ static void on_writable(evutil_socket_t fd, short what, void *arg)
         }
     }
     conn->progressed = true;
-    if (!conn->failure && conn_queued(conn) && evbuffer_write(conn->queue, fd) < 0 && errno != EAGAIN && errno != EINTR)
-        conn->failure = errno;
+    if (!conn->failure)
+        send_queued(conn);
     if (!conn->failure && conn_queued(conn))
         event_add(&conn->write_event, NULL);
     else
@@ -67,29 +106,13 @@ void conn_detach(struct conn *conn)
 void conn_close(struct conn *conn)
 {
     conn_detach(conn);
-    if (conn->queue)
-        evbuffer_free(conn->queue);
-    conn->queue = NULL;
+    if (conn->borrowed)
+        evbuffer_free(conn->borrowed);
+    conn->borrowed = NULL;
+    stash_free(&conn->copied);
 }
 
-/* The number of bytes that the kernel took. */
-static size_t send_now(struct conn *conn, const struct str *parts, size_t count)
-{
-    struct iovec vector[CONN_MAX_PARTS];
-    assert(count <= CONN_MAX_PARTS);
-    for (size_t i = 0; i < count; i++)
-        vector[i] = (struct iovec){(void *)parts[i].ptr, parts[i].len};
-    ssize_t sent = sendmsg(conn->fd, &(struct msghdr){.msg_iov = vector, .msg_iovlen = count}, MSG_NOSIGNAL);
-    if (sent >= 0)
-        return (size_t)sent;
-    if (errno != EAGAIN && errno != EINTR) {
-        conn->failure = errno;
-        event_active(&conn->write_event, EV_WRITE, 0);
-    }
-    return 0;
-}
-
-void conn_write(struct conn *conn, const struct str *parts, size_t count, size_t borrow_from)
+void conn_write(struct conn *conn, const struct str *parts, size_t count, bool lent)
 {
     bool direct = conn->fd >= 0 && !conn->connecting && !conn->failure && !conn_queued(conn);
     size_t sent = direct ? send_now(conn, parts, count) : 0;
@@ -100,21 +123,30 @@ void conn_write(struct conn *conn, const struct str *parts, size_t count, size_t
             sent -= parts[i].len;
             continue;
         }
-        if (!conn->queue)
-            conn->queue = evbuffer_new();
-        if (i >= borrow_from)
-            evbuffer_add_reference(conn->queue, parts[i].ptr + sent, parts[i].len - sent, NULL, NULL);
+        if (lent && !conn->borrowed)
+            conn->borrowed = evbuffer_new();
+        if (lent)
+            evbuffer_add_reference(conn->borrowed, parts[i].ptr + sent, parts[i].len - sent, NULL, NULL);
         else
-            evbuffer_add(conn->queue, parts[i].ptr + sent, parts[i].len - sent);
+            stash_add(&conn->copied, str_slice(parts[i], sent, parts[i].len));
         sent = 0;
     }
     if (direct && conn_queued(conn))
         event_add(&conn->write_event, NULL);
 }
 
+void conn_write_stash(struct conn *conn, struct stash *data)
+{
+    stash_move(&conn->copied, data);
+    if (!conn->failure)
+        send_queued(conn);
+    if (!conn->failure && conn_queued(conn))
+        event_add(&conn->write_event, NULL);
+}
+
 size_t conn_queued(const struct conn *conn)
 {
-    return conn->queue ? evbuffer_get_length(conn->queue) : 0;
+    return (conn->borrowed ? evbuffer_get_length(conn->borrowed) : 0) + conn->copied.len;
 }
 
 void conn_set_reading(struct conn *conn, bool reading)

@@ -1,8 +1,8 @@
 /* One socket on the loop. A write is tried at once, and only what does not fit is queued. */
 #pragma once
 
-#include "base/str.h"
 #include "net/loop.h"
+#include "net/stash.h"
 
 #define CONN_MAX_PARTS 12
 
@@ -21,7 +21,8 @@ struct conn {
     bool progressed; /* The peer has taken queued bytes. The owner may clear it. */
     const struct conn_events *events;
     struct event read_event, write_event;
-    struct evbuffer *queue;
+    struct evbuffer *borrowed; /* What waits here is sent before what waits in `copied`. */
+    struct stash copied;
 };
 
 void conn_init(struct conn *conn, const struct conn_events *events);
@@ -33,8 +34,11 @@ void conn_attach(struct conn *conn, struct event_base *base, int fd, bool connec
 void conn_detach(struct conn *conn);
 void conn_close(struct conn *conn);
 
-/* What must wait is copied, except parts from `borrow_from` on, which the caller keeps alive until they are sent. */
-void conn_write(struct conn *conn, const struct str *parts, size_t count, size_t borrow_from);
+/* What must wait is copied, unless the caller lends it until it is sent. Nothing is lent while a copy waits. */
+void conn_write(struct conn *conn, const struct str *parts, size_t count, bool lent);
+
+/* Takes over the bytes, and leaves the stash empty. The socket has connected. */
+void conn_write_stash(struct conn *conn, struct stash *data);
 size_t conn_queued(const struct conn *conn);
 void conn_set_reading(struct conn *conn, bool reading);
 

@@ -6,6 +6,7 @@
 #include "net/http_reader.h"
 #include "net/limits.h"
 #include "net/lookup.h"
+#include "net/spool.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -14,6 +15,7 @@
 #define IDLE_NS (3 * SECOND) /* Engines close idle connections after 5 s. */
 #define STALE_NS SECOND      /* A close any later than this after reuse was not a keep-alive race. */
 #define CONNECT_NS (10 * SECOND)
+#define MAX_RESERVED_BYTES (64 * MIB)
 
 struct http_origin {
     struct event_base *base;
@@ -34,6 +36,7 @@ struct http_call {
     struct link link;
     struct timer timer;
     struct http_reader reader;
+    struct spool spool;
     const struct http_call_handler *handler; /* This is NULL while it is idle, and once it is cancelled. */
     void *arg;
     struct buf head;                           /* The request is kept, so that it can be sent again. */
@@ -51,6 +54,7 @@ static void call_free(struct http_call *call)
     timer_stop(&call->timer);
     list_remove(call->idle ? &call->origin->idle : &call->origin->busy, &call->link);
     http_message_free(&call->reader.message);
+    spool_free(&call->spool);
     buf_free(&call->head);
     free(call);
 }
@@ -75,6 +79,12 @@ static void end_call(struct http_call *call, enum http_outcome outcome, const ch
     const struct http_call_handler *handler = call->handler;
     void *arg = call->arg;
     struct http_message reply = call->reader.message;
+    if (outcome == HTTP_REPLIED)
+        spool_restore(&call->spool, &reply.body);
+    else if (call->spool.front.len)
+        buf_free(&reply.body);
+    if (!handler->data)
+        http_message_charge(&reply, &usage.buffer_bytes, reply.body.len);
     struct http_result result = {outcome, problem, &reply, call->retried};
     call->reader.message = (struct http_message){0};
     if (reusable) {
@@ -198,7 +208,7 @@ static void broke(struct http_call *call, const char *problem)
         call->reused_ns = call->next_address = 0;
         call->connect_errno = 0;
         call->retried = true;
-        conn_write(&call->conn, call->parts, call->part_count, 0);
+        conn_write(&call->conn, call->parts, call->part_count, true);
         open_connection(call);
     } else {
         end_call(call, stale ? HTTP_STALE : HTTP_BROKEN, problem, false);
@@ -211,6 +221,10 @@ static void broke(struct http_call *call, const char *problem)
 static bool tell_progress(struct http_call *call, enum http_progress progress)
 {
     struct http_message *reply = &call->reader.message;
+    if (!call->handler->data) {
+        spool_settle(&call->spool, &reply->body);
+        call->reader.set_aside = call->spool.front.len;
+    }
     call->in_handler = true;
     if (progress == HTTP_HEAD_DONE && call->handler->head)
         call->handler->head(call->arg, reply);
@@ -229,12 +243,20 @@ static void consume(struct http_call *call, struct str input)
     while (input.len) {
         enum http_progress progress = http_reader_feed(&call->reader, &input);
         if (progress == HTTP_BAD) {
-            end_call(call, HTTP_BROKEN, call->reader.problem, false);
+            struct error too_large;
+            error_set(&too_large, "the reply exceeds the limit of %llu bytes",
+                      (unsigned long long)call->reader.max_body);
+            end_call(call, HTTP_BROKEN, call->reader.problem_status == 413 ? too_large.text : call->reader.problem,
+                     false);
             return;
         }
         if (reply->status < 200) {
-            if (progress == HTTP_MESSAGE_DONE)
+            if (progress == HTTP_MESSAGE_DONE) {
                 http_reader_reset(&call->reader, false);
+            } else if (reply->status && reply->body.len) {
+                end_call(call, HTTP_BROKEN, "an interim reply has a body", false);
+                return;
+            }
         } else if (progress == HTTP_MESSAGE_DONE) {
             end_call(call, HTTP_REPLIED, NULL,
                      reply->keep_alive && !input.len && !conn_queued(&call->conn) && !call->conn.failure);
@@ -253,10 +275,19 @@ static void dropped_while_idle(struct http_call *call)
         origin->dropped(origin->dropped_arg);
 }
 
+/* A reply of known length gets its room ahead, so that it is not copied as it grows. */
+static void make_room(struct http_reader *reader)
+{
+    size_t ahead = MIN(reader->body_left, MAX_RESERVED_BYTES);
+    if (ahead && memory_is_plentiful(reader->message.body.len + ahead))
+        buf_reserve(&reader->message.body, ahead);
+}
+
 static void on_readable(struct conn *conn)
 {
     struct http_call *call = CONTAINER_OF(conn, struct http_call, conn);
     struct str input;
+    make_room(&call->reader);
     ssize_t count = http_reader_receive(&call->reader, conn->fd, &input);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return;
@@ -358,7 +389,7 @@ static void send_request(struct http_call *call, const struct http_request *requ
     buf_add_text(head, "\r\n");
     call->parts[0] = buf_str(head);
     call->part_count = 1 + request->body_parts;
-    conn_write(&call->conn, call->parts, call->part_count, 0);
+    conn_write(&call->conn, call->parts, call->part_count, !request->copies_body);
 }
 
 struct http_call *http_call_start(struct http_origin *origin, const struct http_request *request,

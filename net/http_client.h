@@ -19,12 +19,13 @@ struct http_request {
     const char *method;
     struct str target;      /* This follows the origin's prefix. */
     struct str headers;     /* These are whole lines, without Host and the framing headers. */
-    const struct str *body; /* The bytes are borrowed until the call ends. */
+    const struct str *body; /* The bytes are borrowed until the call ends, unless `copies_body`. */
     size_t body_parts;
     uint64_t timeout_ns; /* This covers the whole call. With 0 it is bulk work, which leaves descriptors in reserve. */
     uint64_t max_body;   /* This limits the reply, unless it is 0. */
     bool fresh;          /* Use a new connection, which cannot have gone stale in the pool. */
     bool retry_stale;    /* Instead of ending as HTTP_STALE, send it again on a new connection, by the same deadline. */
+    bool copies_body;    /* The caller may free the body at once. This rules out `retry_stale`. */
 };
 
 enum http_outcome {
@@ -40,11 +41,11 @@ enum http_outcome {
 struct http_result {
     enum http_outcome outcome;
     const char *problem;        /* This is set unless the outcome is HTTP_REPLIED. */
-    struct http_message *reply; /* This is as much as came. The handler may take its buffers. */
+    struct http_message *reply; /* Its body may be missing unless it is whole. The handler may take its buffers. */
     bool retried;               /* It was sent twice, so a first copy may have arrived whatever `outcome` says. */
 };
 
-/* `head` and `data` may be NULL. */
+/* `head` and `data` may be NULL. A handler that has `data` keeps the body within the memory budget by itself. */
 struct http_call_handler {
     void (*head)(void *arg, const struct http_message *reply);
     void (*data)(void *arg, struct buf *body); /* More has come. It may drop what it has used from the front. */

@@ -5,6 +5,7 @@
 #include "net/conn.h"
 #include "net/http_reader.h"
 #include "net/http_server.h"
+#include "net/spool.h"
 
 enum exchange_state {
     READING,   /* A request is arriving. */
@@ -21,7 +22,8 @@ struct http_server {
 
     struct listener *listener;
     struct overflow *overflow;
-    struct list waiting; /* These exchanges wait for memory. */
+    struct list waiting;            /* These exchanges wait for memory. */
+    struct http_exchange *oversize; /* Its admin body is arriving in memory, beyond the budget. */
     struct timer sweep, retry;
     uint64_t swept_ns; /* This serves as a coarse clock. */
     uint64_t warned_ns;
@@ -33,13 +35,14 @@ struct http_exchange {
     struct link link, waiting_link;
     struct timer later;
     struct http_reader reader;
+    struct spool spool; /* This holds an admin call's body while it arrives. */
     struct buf pipelined;
     struct buf stream_head; /* This goes out with the first data. */
     const struct http_handler *handler;
     void *arg;
     uint64_t began_ns, heard_ns; /* These are the request's times, by the coarse clock. */
     uint64_t read_ns;            /* This is when its client last kept up with its reply. */
-    uint64_t queued_charge;      /* Its unsent reply counts so much in the budget. */
+    uint64_t unread_bytes;       /* This is its part of the process's. */
     enum exchange_state state;
     bool closing, head_only, chunked, stalled, paused;
     bool bulk, waits, answered;
@@ -63,7 +66,7 @@ void intake_stop(struct http_server *server);
 /* Ask before a read. True if it must not be made yet: the exchange is then paused until there is memory. */
 bool intake_holds_back(struct http_exchange *exchange);
 
-/* These bring the memory budget up to date, after a read and after a write. */
+/* These bring the memory budget up to date, after a read and after a write. The first may refuse the request. */
 void intake_count_request(struct http_exchange *exchange);
 void intake_count_reply(struct http_exchange *exchange);
 

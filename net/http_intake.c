@@ -1,6 +1,7 @@
 /*
- * Pushes back on senders when descriptors or memory run short, and ends those that are slow or idle. Nothing is refused
- * for want of either: a request waits, unread, and TCP holds its sender.
+ * Pushes back on senders when descriptors or memory run short, and ends those that are slow or idle. While either is
+ * short, a generation waits, unread, and TCP holds its sender. An admin call cannot wait, since generations
+ * may be waiting for it, so its body goes to disk instead.
  */
 #include "base/log.h"
 #include "net/http_exchange.h"
@@ -41,15 +42,39 @@ static uint64_t bytes_wanted(const struct http_exchange *exchange)
     return bytes > charged ? bytes - charged : 0;
 }
 
+/* With no room on disk either, one large body at a time may exceed the budget. */
+static void count_admin_request(struct http_exchange *exchange)
+{
+    struct http_server *server = exchange->server;
+    struct http_message *request = &exchange->reader.message;
+    if (exchange->state != READING) {
+        spool_restore(&exchange->spool, &request->body);
+        http_message_charge(request, &usage.buffer_bytes, request->head.len + request->body.len);
+        server->oversize = server->oversize == exchange ? NULL : server->oversize;
+        return;
+    }
+    spool_settle(&exchange->spool, &request->body);
+    exchange->reader.set_aside = exchange->spool.front.len;
+    if (exchange->reader.set_aside <= HTTP_READ_BYTES || !memory_is_exhausted())
+        return;
+    if (!server->oversize)
+        server->oversize = exchange;
+    if (server->oversize != exchange)
+        exchange_refuse(exchange, 503, "no_room",
+                        "neither TAILGATE_MAX_MEMORY nor the disk has room for this body while another is arriving");
+}
+
 /* A body that is paid for is read to its end. Until then, only the bytes that have come are counted. */
 void intake_count_request(struct http_exchange *exchange)
 {
     struct http_message *request = &exchange->reader.message;
-    if (!exchange->bulk || !request->head.len)
+    if (!exchange->bulk) {
+        count_admin_request(exchange);
         return;
+    }
     uint64_t wanted = bytes_wanted(exchange), left = exchange->reader.body_left;
     bool paid = exchange->let_in || !left || memory_is_left(wanted);
-    http_message_charge(request, &usage.memory, paid ? wanted : wanted - MIN(wanted, left));
+    http_message_charge(request, &usage.request_bytes, paid ? wanted : wanted - MIN(wanted, left));
     if (paid && left) {
         exchange->let_in = true;
         buf_reserve(&request->body, left); /* It is reserved at once, so that it is never copied. */
@@ -59,8 +84,8 @@ void intake_count_request(struct http_exchange *exchange)
 void intake_count_reply(struct http_exchange *exchange)
 {
     uint64_t queued = conn_queued(&exchange->conn);
-    usage.memory += queued - exchange->queued_charge;
-    exchange->queued_charge = queued;
+    usage.unread_bytes += queued - exchange->unread_bytes;
+    exchange->unread_bytes = queued;
 }
 
 bool intake_holds_back(struct http_exchange *exchange)
@@ -76,6 +101,7 @@ bool intake_holds_back(struct http_exchange *exchange)
         return false;
     warn(server, "memory: see TAILGATE_MAX_MEMORY");
     exchange->waits = true;
+    usage.waiting_requests++;
     list_append(&server->waiting, &exchange->waiting_link);
     conn_set_reading(&exchange->conn, false);
     if (!server->retry.due_ns)
@@ -88,6 +114,7 @@ static void stop_waiting(struct http_exchange *exchange)
     if (!exchange->waits)
         return;
     exchange->waits = false;
+    usage.waiting_requests--;
     exchange->began_ns = exchange->heard_ns = exchange->server->swept_ns;
     list_remove(&exchange->server->waiting, &exchange->waiting_link);
     conn_set_reading(&exchange->conn, !exchange->paused);
@@ -96,6 +123,9 @@ static void stop_waiting(struct http_exchange *exchange)
 void intake_forget(struct http_exchange *exchange)
 {
     stop_waiting(exchange);
+    spool_free(&exchange->spool);
+    if (exchange->server->oversize == exchange)
+        exchange->server->oversize = NULL;
     exchange->bulk = exchange->let_in = false;
     exchange->answered = true;
     exchange->heard_ns = exchange->server->swept_ns;
@@ -106,7 +136,7 @@ static bool only_waiters_hold_memory(const struct http_server *server)
     uint64_t held = 0;
     LIST_FOR_EACH (exchange, &server->waiting, struct http_exchange, waiting_link)
         held += exchange->reader.message.charge;
-    return held >= usage.memory;
+    return held >= usage.request_bytes && !memory_awaits_readers();
 }
 
 /* A request that is larger than the whole budget is let in when nothing else could free any memory. */
@@ -195,6 +225,7 @@ static void on_sweep(void *arg)
     overflow_look_again(server->overflow);
     uint64_t read_ns = usage.limits.read_timeout_ns;
     LIST_FOR_EACH (exchange, &server->exchanges, struct http_exchange, link) {
+        intake_count_reply(exchange);
         if (has_stopped_reading(exchange)) {
             exchange_free(exchange);
             continue;
@@ -202,7 +233,8 @@ static void on_sweep(void *arg)
         if (exchange->state != READING || exchange->waits)
             continue;
         uint64_t idle_ns = exchange->answered && intake_is_crowded(server) ? 1 : usage.limits.idle_timeout_ns;
-        uint64_t earned_ns = exchange->reader.message.body.len / LEAST_BYTES_PER_SECOND * SECOND;
+        uint64_t earned_ns =
+            (exchange->reader.set_aside + exchange->reader.message.body.len) / LEAST_BYTES_PER_SECOND * SECOND;
         if (!exchange->reader.begun && has_passed(server, exchange->heard_ns, idle_ns))
             exchange_free(exchange);
         else if (exchange->reader.begun && (has_passed(server, exchange->heard_ns, read_ns) ||

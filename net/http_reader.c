@@ -9,8 +9,6 @@
 
 #define MAX_READ_BYTES MIB /* This keeps one peer's turn of the loop short. */
 
-#define MAX_RESERVED_BYTES (64 * MIB) /* A reply gets room ahead, so that it is not copied as it grows. */
-
 static_assert(sizeof(http_parser) <= sizeof(((struct http_reader *)0)->parser), "no room for the parser");
 
 static http_parser *parser_of(struct http_reader *reader)
@@ -156,7 +154,7 @@ static int on_head(http_parser *parser)
 static int add_to_body(struct http_reader *reader, const char *at, size_t length)
 {
     struct buf *body = &reader->message.body;
-    if (body->len + length > reader->max_body)
+    if (reader->set_aside + body->len + length > reader->max_body)
         return refuse(reader, 413, "the body is too large");
     if (body->ptr && at == body->ptr + body->len)
         body->len += length;
@@ -200,9 +198,7 @@ ssize_t http_reader_receive(struct http_reader *reader, int fd, struct str *inpu
 {
     static char scratch[HTTP_READ_BYTES];
     size_t room = reader->body_left ? MIN(reader->body_left, MAX_READ_BYTES) : sizeof scratch;
-    bool is_reply = reader->message.status; /* A request gets its room only as the budget allows. */
-    size_t ahead = is_reply ? MIN(reader->body_left, MAX_RESERVED_BYTES) : room;
-    char *into = reader->body_left ? buf_reserve(&reader->message.body, ahead) : scratch;
+    char *into = reader->body_left ? buf_reserve(&reader->message.body, room) : scratch;
     ssize_t count = recv(fd, into, room, 0);
     *input = (struct str){into, count > 0 ? (size_t)count : 0};
     return count;

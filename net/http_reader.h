@@ -18,6 +18,7 @@ enum http_progress {
 struct http_reader {
     struct http_message message;
     uint64_t max_body;   /* This bounds what is held, so a stream that is consumed as it comes may be longer. */
+    uint64_t set_aside;  /* The owner holds so much of the body elsewhere, and it counts towards `max_body`. */
     uint64_t body_left;  /* This is the rest of a declared length, and 0 for any other framing. */
     const char *problem; /* This is set after HTTP_BAD. */
     int problem_status;  /* A server answers with this status. */

@@ -15,6 +15,8 @@
 
 #define STREAM_QUEUE_BYTES (256 * KIB)
 #define PIPELINE_BYTES (256 * KIB)
+#define LEAST_PIPELINE_BYTES (4 * KIB) /* This is the limit while memory is short. */
+#define MAX_GET_BODY_BYTES (64 * KIB)
 #define LINGER_NS (10 * SECOND)
 
 static void drop_handler(struct http_exchange *exchange)
@@ -49,6 +51,7 @@ static void set_paused(struct http_exchange *exchange, bool paused)
 static void start_reading(struct http_exchange *exchange)
 {
     http_reader_reset(&exchange->reader, true);
+    exchange->reader.max_body = exchange->server->options.max_body;
     exchange->state = READING;
     exchange->head_only = exchange->stalled = false;
     exchange->began_ns = exchange->heard_ns = exchange->server->swept_ns;
@@ -61,14 +64,16 @@ void exchange_refuse(struct http_exchange *exchange, int status, const char *cod
     http_reply_error(exchange, status, code, "%s", message);
 }
 
-static void refuse_message(struct http_exchange *exchange)
+static void refuse_message(struct http_exchange *exchange, int status)
 {
     const struct http_server_options *options = &exchange->server->options;
-    int status = exchange->reader.problem_status;
+    uint64_t limit = exchange->reader.max_body;
     struct error error;
     if (status == 413)
-        error_set(&error, "the body exceeds the limit of %llu bytes%s", (unsigned long long)options->max_body,
-                  options->max_body_remedy ? options->max_body_remedy : "");
+        error_set(&error, "the body exceeds the limit of %llu bytes%s", (unsigned long long)limit,
+                  limit < options->max_body  ? " for a GET"
+                  : options->max_body_remedy ? options->max_body_remedy
+                                             : "");
     else
         error_set(&error, "malformed HTTP request: %s", exchange->reader.problem);
     exchange_refuse(exchange, status, status == 413 ? "body_too_large" : "bad_http", error.text);
@@ -81,10 +86,16 @@ static void route(struct http_exchange *exchange)
     exchange->chunked = !request->http_1_0;
     exchange->bulk = usage.limits.is_bulk && usage.limits.is_bulk(http_path(request));
     exchange->head_only = strcmp(request->method, "HEAD") == 0;
+    if (exchange->head_only || strcmp(request->method, "GET") == 0) /* Anyone may send one to the health route. */
+        exchange->reader.max_body = MIN(exchange->reader.max_body, MAX_GET_BODY_BYTES);
+    if (exchange->reader.body_left > exchange->reader.max_body) {
+        refuse_message(exchange, 413);
+        return;
+    }
     exchange->server->options.route(exchange->server->options.arg, exchange);
     if (exchange->handler && exchange->reader.has_body && exchange->chunked &&
         str_is_nocase(http_header(request, "expect"), "100-continue"))
-        conn_write(&exchange->conn, &STR("HTTP/1.1 100 Continue\r\n\r\n"), 1, 1);
+        conn_write(&exchange->conn, &STR("HTTP/1.1 100 Continue\r\n\r\n"), 1, false);
 }
 
 /* Parses until the input ends or a request is whole, and keeps what is left. */
@@ -93,7 +104,7 @@ static void consume(struct http_exchange *exchange, struct str input)
     while (input.len && exchange->state == READING) {
         enum http_progress progress = http_reader_feed(&exchange->reader, &input);
         if (progress == HTTP_BAD) {
-            refuse_message(exchange);
+            refuse_message(exchange, exchange->reader.problem_status);
         } else if (progress == HTTP_HEAD_DONE) {
             if (!exchange->reader.has_body) /* Finish it first, so that an answer at once keeps the connection. */
                 progress = http_reader_feed(&exchange->reader, &input);
@@ -113,7 +124,7 @@ static void consume(struct http_exchange *exchange, struct str input)
         intake_count_request(exchange);
     if (!exchange->closing)
         buf_add_str(&exchange->pipelined, input);
-    set_paused(exchange, exchange->pipelined.len >= PIPELINE_BYTES);
+    set_paused(exchange, exchange->pipelined.len >= (memory_is_plentiful(0) ? PIPELINE_BYTES : LEAST_PIPELINE_BYTES));
 }
 
 void exchange_read(struct http_exchange *exchange)
@@ -175,7 +186,6 @@ struct http_exchange *exchange_new(struct http_server *server, int fd)
     struct http_exchange *exchange = mem_zalloc(sizeof *exchange);
     exchange->server = server;
     exchange->read_ns = server->swept_ns;
-    exchange->reader.max_body = server->options.max_body;
     list_append(&server->exchanges, &exchange->link);
     timer_init(&exchange->later, server->base, on_later, exchange);
     conn_init(&exchange->conn, &events);
@@ -262,15 +272,33 @@ static void finish(struct http_exchange *exchange)
         start_reading(exchange);
 }
 
-void http_reply(struct http_exchange *exchange, int status, struct str headers, struct str body)
+/* The text is valid until the next reply. */
+static struct str whole_head(struct http_exchange *exchange, int status, struct str headers, uint64_t body_bytes)
 {
     struct buf *head = &exchange->server->head;
     head->len = 0;
     format_head(exchange, status, headers, head);
     buf_add_text(head, "Content-Length: ");
-    buf_add_u64(head, body.len);
+    buf_add_u64(head, body_bytes);
     buf_add_text(head, "\r\n\r\n");
-    conn_write(&exchange->conn, (struct str[]){buf_str(head), body}, exchange->head_only ? 1 : 2, 2);
+    return buf_str(head);
+}
+
+void http_reply(struct http_exchange *exchange, int status, struct str headers, struct str body)
+{
+    struct str parts[] = {whole_head(exchange, status, headers, body.len), body};
+    conn_write(&exchange->conn, parts, exchange->head_only ? 1 : 2, false);
+    finish(exchange);
+}
+
+void http_reply_stash(struct http_exchange *exchange, int status, struct str headers, struct stash *body)
+{
+    struct stash whole = {0};
+    stash_add(&whole, whole_head(exchange, status, headers, body->len));
+    if (exchange->head_only)
+        stash_free(body);
+    stash_move(&whole, body);
+    conn_write_stash(&exchange->conn, &whole);
     finish(exchange);
 }
 
@@ -325,7 +353,7 @@ static void write_chunk(struct http_exchange *exchange, struct str data, bool la
         parts[count++] = STR("\r\n");
     if (last && exchange->chunked)
         parts[count++] = STR("0\r\n\r\n");
-    conn_write(&exchange->conn, parts, exchange->head_only ? 1 : count, count);
+    conn_write(&exchange->conn, parts, exchange->head_only ? 1 : count, false);
     buf_free(&exchange->stream_head);
 }
 

@@ -9,6 +9,7 @@
 
 #include "net/http_message.h"
 #include "net/loop.h"
+#include "net/stash.h"
 #include "net/url.h"
 
 #define HTTP_JSON STR("Content-Type: application/json\r\n")
@@ -52,6 +53,9 @@ void http_accept(struct http_exchange *exchange, const struct http_handler *hand
 
 /* Sends the whole reply. `headers` are whole lines, without the framing headers. */
 void http_reply(struct http_exchange *exchange, int status, struct str headers, struct str body);
+
+/* Sends the whole reply, and leaves `body` empty. */
+void http_reply_stash(struct http_exchange *exchange, int status, struct str headers, struct stash *body);
 
 /* Sends `json` as the whole reply, and frees it. */
 void http_reply_json(struct http_exchange *exchange, int status, struct buf *json);

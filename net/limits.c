@@ -28,6 +28,9 @@ void lower_to_file(const char *path, uint64_t *most)
 static uint64_t memory_available(void)
 {
     uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0)
+        bytes = MIN(bytes, space.rlim_cur);
     struct buf groups = {0};
     read_file("/proc/self/cgroup", &groups, ERROR_IGNORED);
     for (struct str rest = buf_str(&groups), line, id, controllers; str_next(&rest, '\n', &line);) {

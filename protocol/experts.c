@@ -68,8 +68,10 @@ static bool read_piece(struct str value, uint32_t until, struct piece *piece)
 {
     struct buf text = {0};
     bool is_object = json_type_of(value) == JSON_OBJECT;
-    bool read =
-        json_decode(is_object ? json_get(value, "data") : value, &text) && base64_decode(buf_str(&text), &piece->bytes);
+    struct str data = is_object ? json_get(value, "data") : value;
+    bool plain = json_type_of(data) == JSON_STRING && !memchr(data.ptr, '\\', data.len);
+    bool read = (plain || json_decode(data, &text)) &&
+                base64_decode(plain ? str_slice(data, 1, data.len - 1) : buf_str(&text), &piece->bytes);
     buf_free(&text);
     piece->rows = buf_str(&piece->bytes);
     if (!read || is_object)
@@ -137,7 +139,7 @@ static void add_header(const struct experts *experts, struct buf *out)
     buf_add_str(out, buf_str(&experts->after_count));
 }
 
-static void add_npy_file(const struct experts *experts, struct buf *file)
+static void add_npy_header(const struct experts *experts, struct buf *file)
 {
     buf_add(file, NPY_MAGIC "\0\0", NPY_PREAMBLE_BYTES);
     add_header(experts, file);
@@ -147,16 +149,19 @@ static void add_npy_file(const struct experts *experts, struct buf *file)
     size_t length = file->len - NPY_PREAMBLE_BYTES;
     file->ptr[NPY_PREAMBLE_BYTES - 2] = (char)length;
     file->ptr[NPY_PREAMBLE_BYTES - 1] = (char)(length >> 8);
-    buf_add_str(file, buf_str(&experts->rows));
 }
 
 void experts_write(const struct experts *experts, struct buf *out)
 {
     struct buf file = {0};
     if (experts->form == EXPERTS_NPY)
-        add_npy_file(experts, &file);
+        add_npy_header(experts, &file);
+    struct str rows = buf_str(&experts->rows);
+    size_t with_header = MIN((3 - file.len % 3) % 3, rows.len); /* Base64 can be joined after a multiple of 3 bytes. */
+    buf_add(&file, rows.ptr, with_header);
     buf_add_text(out, experts->form == EXPERTS_OBJECT ? "{\"data\":\"" : "\"");
-    base64_encode(buf_str(file.len ? &file : &experts->rows), out);
+    base64_encode(buf_str(&file), out);
+    base64_encode(str_slice(rows, with_header, rows.len), out);
     buf_add_char(out, '"');
     if (experts->form == EXPERTS_OBJECT) {
         add_header(experts, out);

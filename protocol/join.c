@@ -94,25 +94,35 @@ static void add_joined_list(const struct joiner *j, const struct reply *message,
     buf_add_char(out, ']');
 }
 
+static bool needs_joining(const struct joiner *j, const struct reply *message, enum reply_field field)
+{
+    bool shifted = field == REPLY_TEXT_OFFSETS && j->earlier[field] && message->at[field].count;
+    return (j->kept[field].len || shifted) && !(field == REPLY_TOKEN_IDS && j->style.strip_ids);
+}
+
+/* The field's new value is long, so fill_gap() writes it straight into the result. */
+static void replace_later(struct joiner *j, const struct reply *message, enum reply_field field)
+{
+    splice_replace(&j->splice, message->at[field]);
+    splice_leave_gap(&j->splice, (int)field);
+}
+
 static void edit_lists(struct joiner *j, const struct reply *message)
 {
     bool homeless = message->at[REPLY_LOGPROBS].end && json_type_of(reply_get(message, REPLY_LOGPROBS)) != JSON_OBJECT;
-    struct buf logprobs = {0};
+    bool makes_logprobs = false;
     for (const struct list_rule *rule = lists; rule < lists + COUNT_OF(lists); rule++) {
-        bool shifted = rule->field == REPLY_TEXT_OFFSETS && j->earlier[rule->field] && message->at[rule->field].count;
-        if ((!j->kept[rule->field].len && !shifted) || (rule->field == REPLY_TOKEN_IDS && j->style.strip_ids))
+        if (!needs_joining(j, message, rule->field))
             continue;
         if (rule->home == REPLY_LOGPROBS && homeless) {
-            json_key(&logprobs, rule->key);
-            add_joined_list(j, message, rule->field, &logprobs);
+            makes_logprobs = true;
         } else if (json_type_of(reply_get(message, rule->home)) == JSON_OBJECT) {
-            add_joined_list(j, message, rule->field,
-                            splice_set(&j->splice, message->at[rule->home], rule->key, message->at[rule->field]));
+            splice_set(&j->splice, message->at[rule->home], rule->key, message->at[rule->field]);
+            splice_leave_gap(&j->splice, (int)rule->field);
         }
     }
-    if (logprobs.len)
-        buf_printf(splice_replace(&j->splice, message->at[REPLY_LOGPROBS]), "{%s}", buf_text(&logprobs));
-    buf_free(&logprobs);
+    if (makes_logprobs)
+        replace_later(j, message, REPLY_LOGPROBS);
 }
 
 static void drop(struct joiner *j, const struct reply *message, enum reply_field field, bool as_null)
@@ -213,7 +223,7 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
         enum reply_field field = from_first_call[i];
         if (at[field].end && j->kept[field].len &&
             (field != REPLY_PROMPT_IDS || (j->style.cumulative && !j->style.strip_ids)))
-            buf_add_str(splice_replace(&j->splice, at[field]), buf_str(&j->kept[field]));
+            replace_later(j, message, field);
     }
     if (at[REPLY_PROMPT_TOKENS].end)
         buf_add_u64(splice_replace(&j->splice, at[REPLY_PROMPT_TOKENS]), j->prompt_tokens);
@@ -233,8 +243,64 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
     edit_versions(j, message, part);
     bool shows_experts =
         experts_given(reply_get(message, REPLY_EXPERTS)) ? j->call_gave_experts : ends_with_no_token(j, message, part);
-    if (part == LAST && j->experts.until && shows_experts)
-        experts_write(&j->experts, set_beside_tokens(j, message, "routed_experts", REPLY_EXPERTS));
+    if (part == LAST && j->experts.until && shows_experts) {
+        set_beside_tokens(j, message, "routed_experts", REPLY_EXPERTS);
+        splice_leave_gap(&j->splice, REPLY_EXPERTS);
+    }
+}
+
+struct gaps {
+    const struct joiner *joiner;
+    const struct reply *message;
+    struct str text;
+    bool and_own_text;
+};
+
+static void add_logprobs(const struct joiner *j, const struct reply *message, struct buf *out)
+{
+    buf_add_char(out, '{');
+    for (const struct list_rule *rule = lists; rule < lists + COUNT_OF(lists); rule++) {
+        if (rule->home == REPLY_LOGPROBS && needs_joining(j, message, rule->field)) {
+            json_key(out, rule->key);
+            add_joined_list(j, message, rule->field, out);
+        }
+    }
+    buf_add_char(out, '}');
+}
+
+static void fill_gap(void *arg, int field, struct buf *out)
+{
+    const struct gaps *gaps = arg;
+    const struct joiner *j = gaps->joiner;
+    bool is_list = false;
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        is_list |= (int)lists[i].field == field;
+    if (is_list) {
+        add_joined_list(j, gaps->message, (enum reply_field)field, out);
+    } else if (field == REPLY_LOGPROBS) {
+        add_logprobs(j, gaps->message, out);
+    } else if (field == REPLY_EXPERTS) {
+        experts_write(&j->experts, out);
+    } else if (field == REPLY_TEXT) {
+        struct str own = reply_get(gaps->message, REPLY_TEXT);
+        json_quote(out, gaps->text);
+        if (gaps->and_own_text) {
+            out->len--;
+            buf_add_str(out, str_slice(own, 1, own.len));
+        }
+    } else {
+        buf_add_str(out, buf_str(&j->kept[field]));
+    }
+}
+
+/* The result gets its room at once, since growing it would copy it. Escapes and base64 make it longer than its parts.
+ */
+static void reserve_joined(struct joiner *j, const struct reply *message, struct buf *out)
+{
+    size_t bytes = message->text.len;
+    for (size_t i = 0; i < JOINER_BUFFERS; i++)
+        bytes += joiner_buffer(j, i)->len;
+    buf_reserve(out, bytes + bytes / 2);
 }
 
 /* `text`, unless absent, replaces the message's own; `and_own_text` puts its own after that. */
@@ -253,16 +319,9 @@ static void edit(struct joiner *j, const struct reply *message, enum part part, 
         drop(j, message, REPLY_EXPERTS, j->style.nulls_absent);
         drop(j, message, REPLY_FINGERPRINT, false);
     }
-    struct str own = reply_get(message, REPLY_TEXT);
-    if (text.ptr && json_type_of(own) == JSON_STRING) {
-        struct buf *quoted = splice_replace(&j->splice, message->at[REPLY_TEXT]);
-        json_quote(quoted, text);
-        if (and_own_text) {
-            quoted->len--;
-            buf_add_str(quoted, str_slice(own, 1, own.len));
-        }
-    }
-    splice_apply(&j->splice, message->text, out);
+    if (text.ptr && json_type_of(reply_get(message, REPLY_TEXT)) == JSON_STRING)
+        replace_later(j, message, REPLY_TEXT);
+    splice_fill(&j->splice, message->text, fill_gap, &(struct gaps){j, message, text, and_own_text}, out);
 }
 
 static double count_characters(struct str text)
@@ -407,6 +466,10 @@ void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct s
     text_join_close(&j->text_join, reply_get(last, REPLY_TEXT), detokenised, cut || j->style.hides_partial_characters,
                     j->ids.len);
     struct str text = str_slice(buf_str(&j->text_join.text), from, j->text_join.text.len);
+    if (!cut)
+        buf_free(&j->ids);
+    if (out && j->style.cumulative)
+        reserve_joined(j, last, out);
     if (out)
         edit(j, last, cut ? CUT : LAST, cut || j->continuing ? text : STR_NONE, false, out);
     if (cut)

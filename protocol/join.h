@@ -48,6 +48,24 @@ struct joiner {
     struct splice splice;
 };
 
+/* The buffers that grow with the tokens. A frame that is not cumulative reads none before JOINER_KEPT. */
+enum {
+    JOINER_IDS,
+    JOINER_TEXT,
+    JOINER_WITHHELD,
+    JOINER_EXPERTS,
+    JOINER_FRAME,
+    JOINER_KEPT,
+    JOINER_BUFFERS = JOINER_KEPT + REPLY_FIELDS
+};
+
+static inline struct buf *joiner_buffer(struct joiner *j, size_t index)
+{
+    struct buf *const own[JOINER_KEPT] = {&j->ids, &j->text_join.text, &j->text_join.withheld, &j->experts.rows,
+                                          &j->latest_frame};
+    return index < JOINER_KEPT ? own[index] : &j->kept[index - JOINER_KEPT];
+}
+
 struct joiner *joiner_new(uint32_t prompt_tokens);
 void joiner_free(struct joiner *joiner);
 

@@ -7,6 +7,7 @@ void merger_free(struct merger *merger)
     buf_free(&merger->id);
     buf_free(&merger->created);
     buf_free(&merger->usage_frame);
+    buf_free(&merger->envelope);
     splice_free(&merger->splice);
 }
 
@@ -52,31 +53,51 @@ static void add_choice(const struct reply *reply, uint32_t index, struct buf *ou
     buf_add_str(out, str_slice(reply->text, number.end, choice.end));
 }
 
-bool merge_replies(struct merger *merger, const struct buf *replies, uint32_t count, uint32_t n, struct buf *out)
+void merge_part(struct merger *merger, uint32_t index, uint32_t n, struct str text, struct buf *out)
 {
-    struct reply first, reply;
-    if (!reply_read(&first, buf_str(&replies[0]), NULL, false))
-        return false;
-    bool as_array = first.at[REPLY_META].end != 0; /* SGLang's /generate answers with a list of replies. */
-    if (!as_array && !first.at[REPLY_CHOICES].end)
-        return false;
-    struct buf *list = as_array ? out : splice_replace(&merger->splice, first.at[REPLY_CHOICES]);
-    for (uint32_t i = 0; i < count; i++) {
-        buf_add_char(list, i ? ',' : '[');
-        if (as_array) {
-            buf_add_str(list, buf_str(&replies[i]));
-            continue;
-        }
-        if (!reply_read(&reply, buf_str(&replies[i]), NULL, false) || reply.at[REPLY_CHOICES].count != 1)
-            return false;
-        add_choice(&reply, i, list);
-        add_usage(merger, &reply, i % n == 0);
+    struct reply reply;
+    buf_reserve(out, text.len + 16);
+    buf_add(out, ",", index > 0);
+    bool readable = merger->shape != MERGING_LIST && reply_read(&reply, text, NULL, false);
+    if (readable && merger->shape == MERGING_NOTHING_YET) /* SGLang's /generate answers with a list of replies. */
+        merger->shape = reply.at[REPLY_META].end ? MERGING_LIST : MERGING_CHOICES;
+    if (merger->shape == MERGING_LIST) {
+        buf_add_str(out, text);
+        return;
     }
-    buf_add_char(list, ']');
-    if (!as_array) {
-        put_usage(merger, &first);
-        splice_apply(&merger->splice, first.text, out);
+    if (!readable || reply.at[REPLY_CHOICES].count != 1) {
+        merger->shape = MERGING_FAILED;
+        return;
     }
+    add_choice(&reply, index, out);
+    add_usage(merger, &reply, index % n == 0);
+    if (index == 0) {
+        buf_add_text(splice_replace(&merger->splice, reply.at[REPLY_CHOICES]), "[]");
+        splice_apply(&merger->splice, text, &merger->envelope);
+    }
+}
+
+static void note_length(void *length, int gap, struct buf *out)
+{
+    (void)gap;
+    *(size_t *)length = out->len;
+}
+
+bool merge_envelope(struct merger *merger, struct buf *out, size_t *parts_at)
+{
+    struct reply first;
+    if (merger->shape == MERGING_LIST) {
+        buf_add_text(out, "[]");
+        *parts_at = out->len - 1;
+        return true;
+    }
+    if (merger->shape != MERGING_CHOICES || !reply_read(&first, buf_str(&merger->envelope), NULL, false))
+        return false;
+    splice_reset(&merger->splice);
+    splice_insert(&merger->splice, first.at[REPLY_CHOICES].start + 1);
+    splice_leave_gap(&merger->splice, REPLY_CHOICES);
+    put_usage(merger, &first);
+    splice_fill(&merger->splice, first.text, note_length, parts_at, out);
     return true;
 }
 

@@ -8,6 +8,8 @@
 struct merger {
     struct buf id, created; /* Every frame gets those of the first. */
     struct buf usage_frame; /* This is the latest frame that held only usage. */
+    struct buf envelope;    /* This is the first whole reply, without its choice. */
+    enum { MERGING_NOTHING_YET, MERGING_CHOICES, MERGING_LIST, MERGING_FAILED } shape;
     uint64_t usage[REPLY_FIELDS];
     bool saw_done;
     struct splice splice;
@@ -15,8 +17,14 @@ struct merger {
 
 void merger_free(struct merger *merger);
 
-/* `n` is the number of choices for each prompt. Returns false if a reply is not of the shape that its route has. */
-bool merge_replies(struct merger *merger, const struct buf *replies, uint32_t count, uint32_t n, struct buf *out);
+/* Appends the part of the merged reply that comes from the whole reply `index`. `n` counts each prompt's choices. */
+void merge_part(struct merger *merger, uint32_t index, uint32_t n, struct str text, struct buf *out);
+
+/*
+ * Writes the rest of the merged reply. The parts belong at the offset *parts_at, in order. Returns false if some reply
+ * was not of the shape that its route has.
+ */
+bool merge_envelope(struct merger *merger, struct buf *out, size_t *parts_at);
 
 /* Appends what the client is to see of one frame of choice `index`: maybe nothing. */
 void merge_frame(struct merger *merger, uint32_t index, uint32_t n, struct str frame, struct buf *out);

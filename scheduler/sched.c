@@ -376,6 +376,11 @@ static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
     return MAX(oldest->queued_ns, lane->stranded_since_ns) + s->options.hold_timeout_ns;
 }
 
+void sched_hold_placing(struct sched *s, bool held)
+{
+    s->placing_held = held;
+}
+
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
     sched_report_fleet(s);
@@ -394,7 +399,7 @@ bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
         *decision = (struct decision){.kind = DECIDE_CUT, .job = cut, .wave = cut->group->wave};
         return true;
     }
-    if (s->queued && admit_one(s, now_ns, decision))
+    if (s->queued && !s->placing_held && admit_one(s, now_ns, decision))
         return true;
     for (size_t i = 0; i < LANE_COUNT; i++) {
         uint64_t due = give_up_ns(s, &s->lanes[i]);

@@ -27,6 +27,7 @@ struct sched {
     void *policy_state;
     uint64_t review_ns; /* when the policy next wants to review the running jobs; 0 for never */
     bool fleet_changed; /* the policy has yet to be told */
+    bool placing_held;
 
     struct replica **replicas, **ready;
     size_t replica_count;

@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define MAX_DEPTH 32
+
 static void add_real(struct buf *json, double real, bool exact)
 {
     if (!isfinite(real))
@@ -59,27 +61,79 @@ void dump_json_value(struct buf *out, const msgpack_object *value)
     add_json(out, value, false);
 }
 
+/* The library's tree takes 24 bytes for each value, so containers are walked here, and it is given only what they hold.
+ */
+struct decoder {
+    struct str rest;
+    msgpack_zone zone;
+    struct buf *json;
+    bool unsayable; /* Some value has no form in JSON. */
+};
+
+/* Takes a type byte, and the big-endian number of `width` bytes after it. */
+static bool take_number(struct str *rest, size_t width, uint64_t *number)
+{
+    if (rest->len <= width)
+        return false;
+    for (size_t i = 1; i <= width; i++)
+        *number = *number << 8 | (uint8_t)rest->ptr[i];
+    *rest = str_slice(*rest, 1 + width, rest->len);
+    return true;
+}
+
+static enum unpack_result decode_scalar(struct decoder *d, unsigned type)
+{
+    if (type >= 0xcc && type <= 0xcf) { /* Token ids are most of any large body. */
+        uint64_t number = 0;
+        bool whole = take_number(&d->rest, 1U << (type - 0xcc), &number);
+        buf_add_u64(d->json, number);
+        return whole ? UNPACK_OK : UNPACK_SHORT;
+    }
+    msgpack_object value;
+    enum unpack_result result = unpack_next(&d->rest, &d->zone, &value);
+    d->unsayable |= result == UNPACK_OK && !add_json(d->json, &value, true);
+    return result;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): `depth` bounds it. */
+static enum unpack_result decode(struct decoder *d, unsigned depth)
+{
+    if (!d->rest.len)
+        return UNPACK_SHORT;
+    unsigned type = (uint8_t)d->rest.ptr[0];
+    bool is_short = type >= 0x80 && type < 0xa0, map = is_short ? type < 0x90 : type >= 0xde;
+    if (!is_short && (type < 0xdc || type > 0xdf))
+        return decode_scalar(d, type);
+    uint64_t count = is_short ? type & 0x0f : 0;
+    if (!take_number(&d->rest, is_short ? 0 : type & 1 ? 4 : 2, &count))
+        return UNPACK_SHORT;
+    enum unpack_result result = depth < MAX_DEPTH ? UNPACK_OK : UNPACK_BAD;
+    buf_add_char(d->json, map ? '{' : '[');
+    for (uint64_t i = 0; result == UNPACK_OK && i < count << map; i++) {
+        buf_add(d->json, map && i % 2 ? ":" : ",", i > 0);
+        size_t start = d->json->len;
+        result = decode(d, depth + 1);
+        d->unsayable |= result == UNPACK_OK && map && i % 2 == 0 && d->json->ptr[start] != '"';
+    }
+    buf_add_char(d->json, map ? '}' : ']');
+    return result;
+}
+
 bool msgpack_to_json(struct str bytes, struct buf *json, struct error *error)
 {
-    msgpack_zone zone;
-    if (!msgpack_zone_init(&zone, MSGPACK_ZONE_CHUNK_SIZE))
+    struct decoder d = {.rest = bytes, .json = json};
+    if (!msgpack_zone_init(&d.zone, MSGPACK_ZONE_CHUNK_SIZE))
         abort();
-    msgpack_object value;
-    struct str rest = bytes;
-    enum unpack_result result = unpack_next(&rest, &zone, &value);
-    bool sound = false;
+    enum unpack_result result = decode(&d, 0);
+    msgpack_zone_destroy(&d.zone);
     if (result == UNPACK_SHORT)
-        error_set(error, "invalid msgpack: it ends too soon, at byte offset %zu", bytes.len);
-    else if (result == UNPACK_BAD)
-        error_set(error, "invalid msgpack: an unknown type, or nesting deeper than 32 levels");
-    else if (rest.len)
-        error_set(error, "invalid msgpack: more follows the first value, at byte offset %zu", bytes.len - rest.len);
-    else
-        sound =
-            add_json(json, &value, true) ||
-            FAIL(error, "the msgpack body holds binary data, an extension, or a key or string that is not UTF-8 text");
-    msgpack_zone_destroy(&zone);
-    return sound;
+        return FAIL(error, "invalid msgpack: it ends too soon, at byte offset %zu", bytes.len);
+    if (result == UNPACK_BAD)
+        return FAIL(error, "invalid msgpack: an unknown type, or nesting deeper than %d levels", MAX_DEPTH);
+    if (d.rest.len)
+        return FAIL(error, "invalid msgpack: more follows the first value, at byte offset %zu", bytes.len - d.rest.len);
+    return !d.unsayable ||
+           FAIL(error, "the msgpack body holds binary data, an extension, or a key or string that is not UTF-8 text");
 }
 
 static void pack_number(msgpack_packer *packer, struct str number, struct buf *scratch)

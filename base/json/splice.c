@@ -20,7 +20,7 @@ struct buf *splice_replace(struct splice *splice, struct json_span span)
 {
     VEC_FOR_EACH (edit, &splice->edits)
         edit->added_end = MIN(edit->added_end, splice->added.len);
-    struct splice_edit fresh = {span.start, span.end, splice->added.len, SIZE_MAX};
+    struct splice_edit fresh = {span.start, span.end, splice->added.len, SIZE_MAX, 0};
     struct splice_edit *place = VEC_ADD(&splice->edits, fresh);
     for (; place > splice->edits.items && place[-1].start > span.start; place--)
         *place = place[-1];
@@ -58,7 +58,15 @@ void splice_remove(struct splice *splice, struct str text, struct json_span valu
         buf_add_text(splice_replace(splice, value), "null");
 }
 
-void splice_apply(const struct splice *splice, struct str text, struct buf *out)
+void splice_leave_gap(struct splice *splice, int gap)
+{
+    VEC_FOR_EACH (edit, &splice->edits)
+        if (edit->added_end == SIZE_MAX)
+            edit->gap = gap;
+}
+
+void splice_fill(const struct splice *splice, struct str text, void (*fill)(void *arg, int gap, struct buf *out),
+                 void *arg, struct buf *out)
 {
     size_t at = 0;
     VEC_FOR_EACH (edit, &splice->edits) {
@@ -66,9 +74,16 @@ void splice_apply(const struct splice *splice, struct str text, struct buf *out)
             continue;
         buf_add_str(out, str_slice(text, at, edit->start));
         buf_add_str(out, added_by(splice, edit));
+        if (edit->gap && fill)
+            fill(arg, edit->gap, out);
         at = edit->end;
     }
     buf_add_str(out, str_slice(text, at, text.len));
+}
+
+void splice_apply(const struct splice *splice, struct str text, struct buf *out)
+{
+    splice_fill(splice, text, NULL, NULL, out);
 }
 
 size_t splice_parts(struct splice *splice, struct str text, struct str *parts, size_t most)

@@ -7,6 +7,7 @@
 struct splice_edit {
     size_t start, end;             /* This span of the text is replaced. */
     size_t added_start, added_end; /* This span of `added` replaces it. It ends at SIZE_MAX while it is written. */
+    int gap;                       /* Unless this is 0, more text follows, which splice_fill() asks for. */
 };
 
 struct splice {
@@ -28,6 +29,13 @@ struct buf *splice_set(struct splice *splice, struct json_span object, const cha
 
 /* Removes the member whose value lies at `value`, if there is one. The first member of an object becomes null. */
 void splice_remove(struct splice *splice, struct str text, struct json_span value);
+
+/* Lets the last edit's text end with a gap, so that a long text can go straight to the result. `gap` is not 0. */
+void splice_leave_gap(struct splice *splice, int gap);
+
+/* This is splice_apply() for a splice with gaps. `fill` appends the text of one. */
+void splice_fill(const struct splice *splice, struct str text, void (*fill)(void *arg, int gap, struct buf *out),
+                 void *arg, struct buf *out);
 
 void splice_apply(const struct splice *splice, struct str text, struct buf *out);
 

@@ -15,8 +15,8 @@ static void mark(struct sample *sample)
 {
     struct daemon *daemon = sample->request->daemon;
     sample->aborted = true;
-    daemon->aborts_due = true;
-    daemon_poke(daemon);
+    if (sample->job.state != JOB_ENDED)
+        sample_abort_is_due(sample);
     if (!daemon->abort_timer.due_ns)
         timer_after(&daemon->abort_timer, REPEAT_NS);
 }
@@ -73,10 +73,8 @@ void aborts_repeat(void *arg)
         if (!call->sample->aborted || !call->http || !engine_can(call->rank->engine, CAN_ABORT))
             continue;
         call_abort_again(call);
-        if (call->abort_ignored) {
-            daemon->aborts_due = true;
-            daemon_poke(daemon);
-        }
+        if (call->abort_ignored)
+            sample_abort_is_due(call->sample);
         timer_after(&daemon->abort_timer, REPEAT_NS);
     }
 }
@@ -100,7 +98,7 @@ static void end_aborted(struct sample *sample, struct tally tally)
         text.len = 0;
         buf_add_text(&text, streamed ? "data: " : "");
         if (sample->joiner && reply_read(&reply, buf_str(&bare), NULL, streamed))
-            joiner_close(sample->joiner, &reply, false, STR_NONE, &text);
+            joiner_close(sample_joiner(sample), &reply, false, STR_NONE, &text);
         else
             buf_add_str(&text, buf_str(&bare));
         if (streamed) {
@@ -108,10 +106,10 @@ static void end_aborted(struct sample *sample, struct tally tally)
             request->frame(sample, buf_str(&text));
         }
     }
-    struct delivery delivery = {200, HTTP_JSON, buf_str(&text)};
+    struct delivery delivery = {200, HTTP_JSON, buf_str(&text), &text};
     if (streamed) {
         request->frame(sample, STR(SSE_DONE_FRAME));
-        delivery = (struct delivery){200, SSE_CONTENT_TYPE, STR_NONE};
+        delivery = (struct delivery){200, SSE_CONTENT_TYPE, STR_NONE, NULL};
     }
     sample_end(sample, FINISH_ABORT, tally, delivery);
     buf_free(&bare);
@@ -126,22 +124,17 @@ static struct tally close_call(struct sample *sample)
     struct tally passed_on = call_stop(sample->call);
     if (!sample->joiner)
         return passed_on;
-    sample_requeue(sample, "lost", joiner_break(sample->joiner), REQUEUE_REFUSED);
+    sample_requeue(sample, "lost", joiner_break(sample_joiner(sample)), REQUEUE_REFUSED);
     return (struct tally){0};
 }
 
-/* These endings have the status 200, so a request is freed only at the last of them, after which it is not read. */
 void aborts_sweep(struct daemon *daemon)
 {
-    daemon->aborts_due = false;
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
-        for (uint32_t i = 0, live = request->live; live && i < request->sample_count; i++) {
-            struct sample *sample = &request->samples[i];
-            bool ignored = sample->call && sample->call->abort_ignored && sample->call->http;
-            if (sample->aborted && sample->job.state != JOB_ENDED && (sample->job.state != JOB_RUNNING || ignored)) {
-                live--;
-                end_aborted(sample, ignored ? close_call(sample) : (struct tally){0});
-            }
-        }
+    for (struct sample *sample; (sample = LIST_FIRST_OF(&daemon->aborts_due, struct sample, abort_link));) {
+        list_remove(&daemon->aborts_due, &sample->abort_link);
+        sample->abort_is_due = false;
+        bool ignored = sample->call && sample->call->abort_ignored && sample->call->http;
+        if (sample->job.state != JOB_RUNNING || ignored)
+            end_aborted(sample, ignored ? close_call(sample) : (struct tally){0});
     }
 }

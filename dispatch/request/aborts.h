@@ -8,7 +8,7 @@ void aborts_mark_all(void *arg);
 void aborts_mark_holdouts(void *arg);
 void aborts_mark_named(void *arg, struct str path, struct str json);
 
-/* Ends the marked samples that wait. Call it before anything is placed, whenever `daemon->aborts_due`. */
+/* Ends the marked samples that wait. Call it before anything is placed. */
 void aborts_sweep(struct daemon *daemon);
 
 /* This is for `daemon->abort_timer`. An abort can overtake the call that it is meant for, so it is sent again. */

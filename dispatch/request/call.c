@@ -1,6 +1,7 @@
 #include "dispatch/request/call.h"
 
 #include "engines/aborts.h"
+#include "net/limits.h"
 
 #include <stdlib.h>
 
@@ -95,6 +96,9 @@ void call_cut_again(struct call *call)
 void call_free(struct call *call)
 {
     list_remove(&call->sample->request->daemon->calls, &call->link);
+    if (call->unread)
+        list_remove(&call->sample->request->unread, &call->unread_link);
+    usage.buffer_bytes -= CALL_BYTES;
     if (call->is_trial)
         bench_on_trial_over(call->rank);
     http_call_cancel(&call->http);
@@ -107,6 +111,9 @@ void call_free(struct call *call)
     buf_free(&call->last);
     buf_free(&call->trimmed);
     buf_free(&call->engine_spans);
+    spool_free(&call->arriving);
+    spool_free(&call->last_spool);
+    spool_free(&call->trimmed_spool);
     free(call);
 }
 
@@ -136,10 +143,26 @@ void call_cut(struct call *call)
         timer_after(&call->timer, CUT_AGAIN_NS);
 }
 
+void call_set_aside(struct call *call)
+{
+    spool_settle(&call->last_spool, &call->last);
+    spool_settle(&call->trimmed_spool, &call->trimmed);
+    sample_settle_joiner(call->sample);
+}
+
+void call_take_back(struct call *call)
+{
+    spool_restore(&call->last_spool, &call->last);
+    spool_restore(&call->trimmed_spool, &call->trimmed);
+}
+
 void call_set_unread(struct call *call, bool unread)
 {
+    if (call->unread != unread)
+        (unread ? list_append : list_remove)(&call->sample->request->unread, &call->unread_link);
     call->unread = unread;
-    http_call_set_paused(call->http, unread);
+    if (call->http)
+        http_call_set_paused(call->http, unread);
 }
 
 void call_evict(struct call *call, const char *why)

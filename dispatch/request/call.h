@@ -9,7 +9,7 @@
 #include "engines/prober.h"
 
 struct call {
-    struct link link;
+    struct link link, unread_link;
     struct sample *sample;
     struct rank_state *rank;
     const struct generation_api *api;
@@ -33,16 +33,23 @@ struct call {
 
     int status;
     bool streaming;
-    bool relayed;        /* The client has been given some of the reply. */
-    bool saw_done;       /* The stream has had its own end mark. */
-    struct buf headers;  /* These are the engine's, as lines. */
-    const char *strayed; /* It says why the rest of the reply is not to be used; NULL if it is. */
-    size_t searched;     /* So many bytes of the unfinished frame are known to hold no end. */
+    bool relayed;           /* The client has been given some of the reply. */
+    bool saw_done;          /* The stream has had its own end mark. */
+    struct buf headers;     /* These are the engine's, as lines. */
+    const char *strayed;    /* It says why the rest of the reply is not to be used; NULL if it is. */
+    size_t searched;        /* So many bytes of the unfinished frame are known to hold no end. */
+    uint64_t relayed_bytes; /* The stream's whole frames have had so many bytes. */
+    struct spool arriving;  /* It keeps the reply within the memory budget, until that is whole. */
     struct tally tally;
     struct reply reply; /* It describes the whole reply, or the latest frame. */
     struct buf last;    /* It holds the whole reply; or the frame that finishes or fails, and those after it. */
     struct buf trimmed; /* It holds the last message without its last step, if that step is drawn again. */
+    struct spool last_spool, trimmed_spool;
+    size_t reply_offset; /* While those two are set aside, this says where `reply` lies in them. */
 };
+
+/* About how much memory a call and its connection take, apart from the reply. */
+#define CALL_BYTES (sizeof(struct call) + 2 * KIB)
 
 /* This reads the engine's reply. Its argument is the call. */
 extern const struct http_call_handler relay_handler;
@@ -80,6 +87,11 @@ void call_cut_again(struct call *call);
 
 /* Sends its abort once more, and notices if the engine has let it run on for too long since the first. */
 void call_abort_again(struct call *call);
+
+/* A call that has to wait may set aside what its engine has sent. It takes that back before it goes on. The text
+ * of `reply` may have moved by then. */
+void call_set_aside(struct call *call);
+void call_take_back(struct call *call);
 
 /* Stops reading the reply, or goes on with it. */
 void call_set_unread(struct call *call, bool unread);

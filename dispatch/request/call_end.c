@@ -7,7 +7,7 @@
 void call_end_sample(struct call *call, enum finish finish, struct buf *body)
 {
     struct buf headers = buf_take(&call->headers), taken = buf_take(body);
-    struct delivery delivery = {call->status, buf_str(&headers), call->streaming ? STR_NONE : buf_str(&taken)};
+    struct delivery delivery = {call->status, buf_str(&headers), call->streaming ? STR_NONE : buf_str(&taken), &taken};
     sample_end(call->sample, finish, call->tally, delivery);
     buf_free(&headers);
     buf_free(&taken);
@@ -44,8 +44,8 @@ static void place_again(struct call *call, enum requeue_cause cause, const char 
               problem);
     sample->faults += !stale && !call->is_trial;
     sample->redraws++;
-    sample_requeue(sample, stale ? "stale_connection" : "lost", sample->joiner ? joiner_break(sample->joiner) : 0,
-                   cause);
+    sample_requeue(sample, stale ? "stale_connection" : "lost",
+                   sample->joiner ? joiner_break(sample_joiner(sample)) : 0, cause);
 }
 
 static void place_again_or_fail(struct call *call, enum requeue_cause cause, const char *problem)
@@ -135,6 +135,7 @@ static void on_probed(void *arg)
 {
     struct call *call = arg;
     struct sample *sample = call->sample;
+    call_take_back(call);
     if (!call->rank->engine->prober.answered) {
         call_end_lost(call, HTTP_BROKEN, "it answered with a server error, and then failed a probe");
         return;
@@ -149,6 +150,12 @@ static void on_probed(void *arg)
         call_end_as_it_is(call);
 }
 
+static void await_probe(struct call *call)
+{
+    call_set_aside(call);
+    prober_await(&call->probe, call->rank->engine, on_probed, call);
+}
+
 static void on_cause_found(struct generation_call *generation, enum error_cause cause)
 {
     struct call *call = CONTAINER_OF(generation, struct call, generation);
@@ -156,7 +163,7 @@ static void on_cause_found(struct generation_call *generation, enum error_cause 
     if (cause == CAUSE_LOST) {
         call_end_lost(call, HTTP_BROKEN, "the worker has gone");
     } else if (cause == CAUSE_ENGINE) {
-        prober_await(&call->probe, call->rank->engine, on_probed, call);
+        await_probe(call);
     } else if (cause == CAUSE_UNROUTED ||
                (cause == CAUSE_MAYBE_UNROUTED && sample->faults++ < sample->request->daemon->options.retries)) {
         rank_push_back(call->rank, 0);
@@ -176,6 +183,6 @@ bool call_end_on_error(struct call *call, int status, const struct http_message 
     if (api->inquire && api->inquire(&call->generation, status, call->streaming, buf_str(&call->last), on_cause_found))
         return true;
     if (status >= 500)
-        prober_await(&call->probe, call->rank->engine, on_probed, call);
+        await_probe(call);
     return status >= 500;
 }

@@ -2,11 +2,13 @@
 #include "base/hash.h"
 #include "dispatch/request/call_end.h"
 #include "engines/weights.h"
+#include "net/limits.h"
 #include "protocol/rewrite.h"
 
 #define FIRST_BRIDGE_TOKENS 4
 #define TRIAL_TOKENS 16 /* A trial that can be cut is this short, so that it costs its sample little if it fails. */
 #define MOST_DOUBLINGS 16
+#define KEPT_SPLICE_BYTES KIB /* A body with more new text than this is not kept for the length of the call. */
 
 static uint32_t choose_limit(struct call *call, uint32_t chunk_tokens)
 {
@@ -46,7 +48,8 @@ static void prepare_piece(struct call *call, struct rewrite *rewrite)
         !(sample->request->body.streamed && has_ids && call_may_cut_at(call, 0)))
         return;
     call_begin_joining(call);
-    const struct joiner *joiner = sample->joiner;
+    struct joiner *joiner = sample->joiner;
+    held_restore(&sample->held, joiner, joiner->style.cumulative ? JOINER_IDS + 1 : JOINER_BUFFERS);
     uint32_t most = call_token_limit(call);
     rewrite->held_ids = buf_str(&joiner->ids);
     rewrite->held_tokens = joiner->held_tokens;
@@ -97,7 +100,11 @@ static void send_call(struct call *call)
         .body = parts,
         .body_parts = splice_parts(&call->splice, request->body.text, parts, COUNT_OF(parts)),
     };
+    http.copies_body = call->splice.added.len > KEPT_SPLICE_BYTES;
     call->http = http_call_start(engine_generation_origin(call->rank->engine), &http, &relay_handler, call);
+    if (http.copies_body)
+        splice_free(&call->splice);
+    sample_settle_joiner(call->sample);
 }
 
 static bool may_span_versions(const struct sample *sample)
@@ -135,6 +142,7 @@ static struct call *call_new(struct sample *sample)
 {
     const struct request *request = sample->request;
     struct call *call = mem_zalloc(sizeof *call);
+    usage.buffer_bytes += CALL_BYTES;
     call->sample = sample;
     call->rank = fleet_rank(request->daemon->fleet, sample->job.replica);
     call->api = call->rank->engine->capabilities.kind->generation;
@@ -177,6 +185,8 @@ void call_start(struct sample *sample, uint32_t chunk_tokens)
     }
     stall_on_call_began(call->rank);
     call->is_trial = bench_on_call_began(call->rank);
+    if (memory_is_exhausted()) /* Tokens that are not cut off stay with the engine. */
+        chunk_tokens = 0;
     call->generation.limit = choose_limit(call, call->is_trial ? TRIAL_TOKENS : chunk_tokens);
     send_call(call);
     if (daemon->options.cut_after_ns)

@@ -1,6 +1,7 @@
 #include "dispatch/request/holdouts.h"
 
 #include "dispatch/request/call.h"
+#include "net/limits.h"
 
 size_t holdouts_find_oldest(const struct daemon *daemon, const struct sample *found[OLDEST_LISTED])
 {
@@ -20,6 +21,11 @@ void holdouts_explain(void *arg, struct buf *out)
 {
     const struct daemon *daemon = arg;
     const struct sched *sched = daemon->sched;
+    if (sched->placing_held && sched->queued) {
+        buf_printf(out, "%u requests wait for clients to read their replies, which exceed TAILGATE_MAX_MEMORY: %s",
+                   sched->queued, usage.spill_problem ? usage.spill_problem : "they cannot be spilled");
+        return;
+    }
     for (int route = 0; route < LANE_COUNT; route++) {
         const struct lane *lane = &sched->lanes[route];
         if (lane->queue.by_age.count && !lane->usable) {
@@ -41,25 +47,21 @@ void holdouts_explain(void *arg, struct buf *out)
                rank_state_name(rank), ns_to_seconds(clock_now() - job->sent_ns));
 }
 
-static struct sample *first_holdout(const struct daemon *daemon, struct request *request)
-{
-    for (struct sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
-        if (gate_is_holdout(&daemon->sched->gate, &sample->job))
-            return sample;
-    return NULL;
-}
-
 /* An ending may free its request, so the walk goes on from the last one that had no holdout. */
 void holdouts_fail(void *arg, const char *why)
 {
     struct daemon *daemon = arg;
+    uint32_t index = 0;
     for (struct request *request = LIST_FIRST_OF(&daemon->requests, struct request, link), *done = NULL; request;) {
-        struct sample *sample = first_holdout(daemon, request);
-        if (sample)
-            sample_fail(sample, 503, "sync_deadline", why);
+        while (index < request->sample_count && !gate_is_holdout(&daemon->sched->gate, &request->samples[index].job))
+            index++;
+        if (index < request->sample_count)
+            sample_fail(&request->samples[index], 503, "sync_deadline", why);
         else
             done = request;
-        request =
+        struct request *next =
             done ? LIST_AFTER(done, struct request, link) : LIST_FIRST_OF(&daemon->requests, struct request, link);
+        index = next == request ? index : 0;
+        request = next;
     }
 }

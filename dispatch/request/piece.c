@@ -107,10 +107,18 @@ static void join(struct call *call, struct str detokenised)
     sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
 }
 
+static const char *last_message_home(const struct call *call)
+{
+    return call->trimmed.len ? call->trimmed.ptr : call->last.ptr;
+}
+
 static void on_detokenised(void *arg, const struct http_result *result)
 {
     struct call *call = arg;
     call->http = NULL;
+    sample_joiner(call->sample);
+    call_take_back(call);
+    call->reply.text.ptr = last_message_home(call) + call->reply_offset;
     struct buf text = {0};
     int status = result->outcome == HTTP_REPLIED ? result->reply->status : 0;
     struct str json = status == 200 ? json_parse(buf_str(&result->reply->body), NULL) : STR_NONE;
@@ -145,9 +153,12 @@ static void detokenise(struct call *call)
                                    .body = &part,
                                    .body_parts = 1,
                                    .timeout_ns = DETOKENIZE_TIMEOUT_NS,
+                                   .max_body = call->sample->request->daemon->options.max_reply,
                                    .retry_stale = true};
     call->generation.own_id = false; /* There is nothing left to abort. */
     call->http = http_call_start(engine->origin, &request, &handler, call);
+    call->reply_offset = (size_t)(call->reply.text.ptr - last_message_home(call));
+    call_set_aside(call);
 }
 
 static bool was_aborted_in_queue(const struct call *call)
@@ -193,7 +204,7 @@ void piece_end(struct call *call)
 {
     if (!call->sample->joiner) /* It was cut by an abort. */
         call_begin_joining(call);
-    struct joiner *joiner = call->sample->joiner;
+    struct joiner *joiner = sample_joiner(call->sample);
     bool cut = piece_is_cut(call);
     if (cut && joiner_made_with(joiner, &call->reply) != tally_output_tokens(&call->tally)) {
         if (stop_cutting(call, "the engine returns no token ids"))

@@ -10,6 +10,30 @@ static bool is_stamped_by_us(struct str name)
     return str_starts_nocase(name, "x-tailgate-");
 }
 
+/* A cumulative stream repeats itself, so only each of its frames is limited. Any other has a limit for each sequence.
+ */
+static bool is_too_large(const struct call *call, uint64_t held_bytes)
+{
+    const struct sample *sample = call->sample;
+    uint64_t most = sample->request->daemon->options.max_reply;
+    bool cumulative =
+        sample->request->body.route == ROUTE_SGLANG_GENERATE && !call->rank->engine->capabilities.streams_deltas;
+    return held_bytes > most || (!cumulative && (call->relayed_bytes + held_bytes) / sample->job.spec.width > most);
+}
+
+/* Returns true if it has ended the call, for a reply of which so much is held or announced. */
+static bool end_if_too_large(struct call *call, uint64_t held_bytes)
+{
+    if (!is_too_large(call, held_bytes))
+        return false;
+    struct error problem;
+    error_set(&problem, "its reply exceeds the limit of %llu bytes; TAILGATE_MAX_REPLY sets it",
+              (unsigned long long)call->sample->request->daemon->options.max_reply);
+    call_stop(call);
+    call_end_lost(call, HTTP_BROKEN, problem.text);
+    return true;
+}
+
 static void on_head(void *arg, const struct http_message *reply)
 {
     struct call *call = arg;
@@ -18,6 +42,9 @@ static void on_head(void *arg, const struct http_message *reply)
         reply->status == 200 && str_starts_nocase(http_header(reply, "content-type"), "text/event-stream");
     http_copy_headers(reply, is_stamped_by_us, &call->headers);
     reply_start(&call->reply, &call->tally, false);
+    uint64_t length;
+    if (!call->streaming && str_to_u64(http_header(reply, "content-length"), &length))
+        end_if_too_large(call, length);
 }
 
 /* Passes the frame on, with its data changed by the joiner. */
@@ -27,7 +54,7 @@ static void pass_joined(struct call *call, struct str frame, struct str data)
     struct buf *joined = &sample->request->daemon->scratch;
     joined->len = 0;
     buf_add(joined, frame.ptr, (size_t)(data.ptr - frame.ptr));
-    joiner_frame(sample->joiner, &call->reply, joined);
+    joiner_frame(sample->joiner->style.cumulative ? sample_joiner(sample) : sample->joiner, &call->reply, joined);
     buf_add_str(joined, str_slice(frame, (size_t)(data.ptr - frame.ptr) + data.len, frame.len));
     sample->request->frame(sample, buf_str(joined));
 }
@@ -78,23 +105,47 @@ static void relay_frames(struct call *call, struct buf *frames)
         rest = str_slice(rest, length, rest.len);
     }
     call->searched = rest.len;
+    call->relayed_bytes += frames->len - rest.len;
     buf_drop_front(frames, frames->len - rest.len);
+}
+
+/* Makes `body` whole again, if its front was set aside. */
+static void restore_body(struct call *call, struct buf *body)
+{
+    if (call->arriving.front.len)
+        call->searched = 0;
+    spool_restore(&call->arriving, body);
+}
+
+/* What follows the frame that ends the call is left unread until the stream is over. */
+static void relay_stream(struct call *call, struct buf *body)
+{
+    if (!call->last.len && sse_frame_length(buf_str(body), call->searched)) {
+        restore_body(call, body);
+        relay_frames(call, body);
+        call_set_aside(call);
+    }
+    spool_settle(&call->arriving, body);
+    call->searched = call->last.len ? 0 : body->len;
+    if (call->strayed)
+        call_evict(call, call->strayed);
+    if (!call->sample->request->flush(call->sample, buf_str(&call->headers)))
+        call_set_unread(call, true);
 }
 
 static void on_data(void *arg, struct buf *body)
 {
     struct call *call = arg;
     call->rank->engine->heard_ns = clock_now();
-    if (!call->streaming) {
-        if (call->status == 200 && !call_is_translated(call))
-            reply_scan(&call->reply, buf_str(body));
+    if (end_if_too_large(call, call->arriving.front.len + body->len))
+        return;
+    if (call->streaming) {
+        relay_stream(call, body);
         return;
     }
-    relay_frames(call, body);
-    if (call->strayed)
-        call_evict(call, call->strayed);
-    if (!call->sample->request->flush(call->sample, buf_str(&call->headers)))
-        call_set_unread(call, true);
+    if (call->status == 200 && !call_is_translated(call) && !call->arriving.front.len)
+        reply_scan(&call->reply, buf_str(body));
+    spool_settle(&call->arriving, body);
 }
 
 /* With neither a length nor chunks, an engine that dies looks like one that has finished. */
@@ -196,6 +247,11 @@ static void on_done(void *arg, const struct http_result *result)
     struct call *call = arg;
     struct http_message *reply = result->reply;
     call->http = NULL;
+    if (end_if_too_large(call, call->arriving.front.len + reply->body.len))
+        return;
+    call_take_back(call);
+    if (call->streaming || result->outcome == HTTP_REPLIED)
+        restore_body(call, &reply->body);
     if (call->streaming)
         relay_frames(call, &reply->body);
     if (call->strayed) {

@@ -61,6 +61,15 @@ static bool can_split(const struct request *request, struct buf *why_not)
     return false;
 }
 
+uint64_t request_split_bytes(const struct request *request)
+{
+    struct buf why_not = {0};
+    uint64_t prompts = request->body.prompts, samples = prompts * request->body.n;
+    bool splits = can_split(request, &why_not);
+    buf_free(&why_not);
+    return splits ? (samples - 1) * SAMPLE_BYTES + (prompts - 1) * GROUP_BYTES : 0;
+}
+
 static bool can_cut(const struct request *request, const struct prompt *prompt, struct buf *why_not)
 {
     const struct body *body = &request->body;
@@ -139,10 +148,9 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
 
 struct sample *request_first_live(struct request *request)
 {
-    struct sample *sample = request->samples;
-    while (sample->job.state == JOB_ENDED)
-        sample++;
-    return sample;
+    while (request->samples[request->ended_before].job.state == JOB_ENDED)
+        request->ended_before++;
+    return &request->samples[request->ended_before];
 }
 
 void request_release(struct request *request)

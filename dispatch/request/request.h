@@ -27,6 +27,8 @@ struct request {
     char id[CALL_ID_BYTES];
     struct sample *samples;
     uint32_t sample_count, live;
+    uint32_t ended_before; /* All samples before this index have ended. */
+    struct list unread;    /* These calls are not being read, since the client is behind. */
     uint32_t choices_per_prompt;
     bool split, length_is_forced, has_client_id, has_queue_timeout;
     char *version; /* This version made the first tokens that any sample of a split request gave. */
@@ -40,6 +42,13 @@ bool request_check_hints(const struct policy *policy, const struct hints *hints,
 
 /* Whether this can be the name of a wave or a group. */
 bool request_check_name(struct str name);
+
+/* About how much memory a sample takes while it has no output, and a group of them besides. */
+#define SAMPLE_BYTES (sizeof(struct sample) + 4 * sizeof(struct placement) + 96)
+#define GROUP_BYTES (sizeof(struct group) + 768)
+
+/* The memory that request_submit() will take, beyond that for one sample, if it is given no copies. */
+uint64_t request_split_bytes(const struct request *request);
 
 /* Queues its samples. `copies` is 0, or the number of samples to draw for a body with one prompt and no `n`. */
 void request_submit(struct request *request, const struct hints *hints, uint32_t copies);

@@ -6,6 +6,34 @@
 
 #include <stdlib.h>
 
+struct joiner *sample_joiner(struct sample *sample)
+{
+    held_restore(&sample->held, sample->joiner, JOINER_BUFFERS);
+    return sample->joiner;
+}
+
+void sample_settle_joiner(struct sample *sample)
+{
+    bool takes_deltas = sample->call && sample->joiner && !sample->joiner->style.cumulative;
+    held_settle(&sample->held, sample->joiner, takes_deltas ? JOINER_KEPT : JOINER_BUFFERS);
+}
+
+static void free_joiner(struct sample *sample)
+{
+    held_free(&sample->held);
+    joiner_free(sample->joiner);
+    sample->joiner = NULL;
+}
+
+void sample_abort_is_due(struct sample *sample)
+{
+    struct daemon *daemon = sample->request->daemon;
+    if (!sample->abort_is_due)
+        list_append(&daemon->aborts_due, &sample->abort_link);
+    sample->abort_is_due = true;
+    daemon_poke(daemon);
+}
+
 /* `witness` is the rank on which the sample has succeeded, or NULL if it has ended without doing so. */
 static void judge_failures(struct sample *sample, const struct rank_state *witness)
 {
@@ -63,14 +91,15 @@ void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_to
     close_call(sample, outcome, made_tokens, now);
     fold_refusals(sample);
     sched_requeue(daemon->sched, now, &sample->job, made_tokens, cause);
-    daemon->aborts_due |= sample->aborted;
+    sample_settle_joiner(sample);
+    if (sample->aborted)
+        sample_abort_is_due(sample);
     daemon_poke(daemon);
 }
 
 void sample_forfeit_tokens(struct sample *sample)
 {
-    joiner_free(sample->joiner);
-    sample->joiner = NULL;
+    free_joiner(sample);
     sample->redraws++;
     sample->first_kept_placement = (uint32_t)sample->placements.count;
 }
@@ -129,8 +158,9 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     tracer_request(&daemon->tracer, now, &record);
     counters_add_sample(&daemon->counters, &record, finish, now);
     VEC_FREE(&spans);
-    joiner_free(sample->joiner);
-    sample->joiner = NULL;
+    free_joiner(sample);
+    if (sample->abort_is_due)
+        list_remove(&daemon->aborts_due, &sample->abort_link);
     if (--request->live == 0)
         list_remove(&daemon->requests, &request->link);
     daemon_poke(daemon);
@@ -147,7 +177,8 @@ void sample_fail(struct sample *sample, int status, const char *code, const char
     struct buf json = {0};
     http_format_error(&json, status, code, message);
     log_warn("request %s failed: %s", sample->request->id, message);
-    sample_end(sample, FINISH_ERROR, call_stop(sample->call), (struct delivery){status, HTTP_JSON, buf_str(&json)});
+    sample_end(sample, FINISH_ERROR, call_stop(sample->call),
+               (struct delivery){status, HTTP_JSON, buf_str(&json), NULL});
     buf_free(&json);
 }
 

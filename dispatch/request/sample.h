@@ -5,8 +5,8 @@
 #pragma once
 
 #include "base/vec.h"
+#include "dispatch/request/held.h"
 #include "engines/engine.h"
-#include "protocol/join.h"
 #include "trace/record.h"
 
 struct failure {
@@ -25,6 +25,7 @@ struct sample {
 
     struct call *call;                /* It is NULL unless the sample is running. */
     struct joiner *joiner;            /* It is NULL until a call's output may have to be continued. */
+    struct held held;                 /* It may have set the joiner's buffers aside: see sample_joiner(). */
     VEC(struct placement) placements; /* Each owns its version. */
     uint32_t first_kept_placement;    /* The tokens of the placements before this one were given up. */
     VEC(struct failure) failures;     /* These have yet to be held against their replicas, or withdrawn. */
@@ -35,7 +36,9 @@ struct sample {
     uint32_t bridge_tokens;    /* This was the limit of the last call, if that began inside a character. */
     uint32_t repeat_seed, repeat_tokens; /* With a limit here, the next call repeats the last, and goes further. */
     bool had_stale_connection, version_observed;
-    bool aborted; /* A trainer has aborted it, so it gets no further call. */
+    bool aborted;      /* A trainer has aborted it, so it gets no further call. */
+    bool abort_is_due; /* It is in the daemon's `aborts_due`. */
+    struct link abort_link;
 };
 
 /* What a sample's client is sent when the sample ends. */
@@ -43,7 +46,15 @@ struct delivery {
     int status;
     struct str headers; /* These are the engine's, as lines. */
     struct str body;    /* It is absent at the end of a stream. */
+    struct buf *owner;  /* This buffer holds the body, unless it is NULL. */
 };
+
+/* Whoever has copied the body may free it early, so that no more than two copies exist at once. */
+static inline void delivery_free_body(const struct delivery *delivery)
+{
+    if (delivery->owner)
+        buf_free(delivery->owner);
+}
 
 /* Where its last call ran; NULL if it had none. */
 static inline struct placement *sample_placement(const struct sample *sample)
@@ -56,6 +67,13 @@ static inline uint32_t sample_held_tokens(const struct sample *sample)
 {
     return sample->joiner ? sample->joiner->held_tokens : 0;
 }
+
+/* Returns its joiner, which may be NULL, with all of the buffers in memory until the next sample_settle_joiner(). */
+struct joiner *sample_joiner(struct sample *sample);
+void sample_settle_joiner(struct sample *sample);
+
+/* Has aborts_sweep() look at it. */
+void sample_abort_is_due(struct sample *sample);
 
 /* Its running call has failed, or has succeeded. The second shows that its failures elsewhere were not its own fault.
  */

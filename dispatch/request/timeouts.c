@@ -59,7 +59,8 @@ void timeouts_turn_away(void *arg)
     uint64_t timeout_ns = daemon->options.trainer.queue_timeout_ns, now = clock_now();
     const struct delivery delivery = {
         503, STR("Content-Type: text/plain; charset=utf-8\r\nRetry-After: 1\r\n"),
-        STR("tailgate did not start this request within TAILGATE_QUEUE_TIMEOUT. Nothing was drawn: send it again.\n")};
+        STR("tailgate did not start this request within TAILGATE_QUEUE_TIMEOUT. Nothing was drawn: send it again.\n"),
+        NULL};
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         uint64_t due_ns = request->samples->job.arrived_ns + timeout_ns;
         if (due_ns > now) {

@@ -3,6 +3,7 @@
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/request/timeouts.h"
+#include "net/limits.h"
 #include "protocol/merge.h"
 #include "protocol/sse.h"
 
@@ -18,7 +19,9 @@ struct client {
     struct buf frames; /* These have yet to be written. */
     bool stream_begun;
     struct merger merger;
-    struct buf *replies; /* A split request has one for each sample. */
+    struct stash *parts; /* A split request has one for each sample. */
+    struct hints hints;
+    struct entrant entrant;
 };
 
 static struct client *client_of(const struct sample *sample)
@@ -29,10 +32,15 @@ static struct client *client_of(const struct sample *sample)
 static void client_free(void *arg)
 {
     struct client *client = arg;
-    for (uint32_t i = 0; client->replies && i < client->request.sample_count; i++)
-        buf_free(&client->replies[i]);
-    free(client->replies);
+    for (uint32_t i = 0; client->parts && i < client->request.sample_count; i++)
+        stash_free(&client->parts[i]);
+    free(client->parts);
     request_release(&client->request);
+    admission_leave(&client->request.daemon->admission, &client->entrant);
+    if (client->request.daemon->admission.waiting.count)
+        daemon_poke(client->request.daemon);
+    free(client->hints.wave);
+    free(client->hints.group);
     http_message_free(&client->message);
     buf_free(&client->frames);
     merger_free(&client->merger);
@@ -98,7 +106,7 @@ static bool flush_frames(struct sample *sample, struct str headers)
     begin_stream(sample, headers);
     bool room = http_stream_write(client->exchange, buf_str(&client->frames));
     client->frames.len = 0;
-    if (client->frames.cap > KEPT_FRAME_BYTES)
+    if (client->frames.cap > KEPT_FRAME_BYTES || !memory_is_plentiful(0))
         buf_free(&client->frames);
     return room;
 }
@@ -122,18 +130,36 @@ static void break_stream(struct sample *sample, const struct delivery *delivery)
     buf_free(&message);
 }
 
+static void keep_part(struct client *client, uint32_t index, const struct delivery *delivery)
+{
+    struct buf part = {0};
+    if (!client->parts)
+        client->parts = mem_zalloc(client->request.sample_count * sizeof *client->parts);
+    merge_part(&client->merger, index, client->request.choices_per_prompt, delivery->body, &part);
+    delivery_free_body(delivery);
+    stash_add(&client->parts[index], buf_str(&part));
+    buf_free(&part);
+}
+
 static void reply_merged(struct client *client, const struct sample *last, struct str headers)
 {
     struct request *request = &client->request;
     const struct sample *first = &request->samples[0];
-    struct buf body = {0};
-    if (merge_replies(&client->merger, client->replies, request->sample_count, request->choices_per_prompt, &body))
-        http_reply(client->exchange, 200, stamped(sample_placement(first) ? first : last, headers), buf_str(&body));
-    else
+    struct buf envelope = {0};
+    size_t parts_at = 0;
+    if (!merge_envelope(&client->merger, &envelope, &parts_at)) {
         http_reply_error(
             client->exchange, 502, "engine_failed",
             "the engines' replies could not be put together; TAILGATE_SPLIT=off sends such requests whole");
-    buf_free(&body);
+        return;
+    }
+    struct stash body = {0};
+    stash_add(&body, str_slice(buf_str(&envelope), 0, parts_at));
+    for (uint32_t i = 0; i < request->sample_count; i++)
+        stash_move(&body, &client->parts[i]);
+    stash_add(&body, str_slice(buf_str(&envelope), parts_at, envelope.len));
+    http_reply_stash(client->exchange, 200, stamped(sample_placement(first) ? first : last, headers), &body);
+    buf_free(&envelope);
 }
 
 static void deliver(struct sample *sample, const struct delivery *delivery)
@@ -154,9 +180,7 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     } else if (!request->split || delivery->status != 200) {
         http_reply(client->exchange, delivery->status, stamped(sample, delivery->headers), delivery->body);
     } else {
-        if (!client->replies)
-            client->replies = mem_zalloc(request->sample_count * sizeof *client->replies);
-        buf_add_str(&client->replies[sample->index], delivery->body);
+        keep_part(client, sample->index, delivery);
         note_version(sample);
         if (request->live)
             return;
@@ -192,11 +216,23 @@ static void refuse_route(const struct fleet *fleet, enum route route, struct htt
     buf_free(&why);
 }
 
-static void submit(struct request *request, struct hints *hints)
+static void reject(struct client *client)
 {
+    client->request.daemon->counters.rejected++;
+    client_free(client);
+}
+
+static void submit(struct entrant *entrant)
+{
+    struct client *client = CONTAINER_OF(entrant, struct client, entrant);
+    struct request *request = &client->request;
     struct daemon *daemon = request->daemon;
-    group_by_session(request->message, hints);
-    request_submit(request, hints, 0);
+    if (daemon_refuses_work(daemon, client->exchange)) {
+        reject(client);
+        return;
+    }
+    group_by_session(request->message, &client->hints);
+    request_submit(request, &client->hints, 0);
     timeouts_arm(request);
     if (!daemon->sched->gate.closed)
         cache_watch_request(&daemon->cache_watch, &request->body);
@@ -218,32 +254,27 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     client->message = http_take_request(exchange);
     request->target = http_target(&client->message);
 
-    struct hints hints = {0};
     struct error error;
-    if (!body_finish(&request->body, buf_str(&client->message.body), &error))
+    if (!body_finish(&request->body, buf_str(&client->message.body), &error)) {
         http_reply_error(exchange, 400, request->body.scanner.problem ? "invalid_json" : "invalid_field", "%s",
                          error.text);
-    else if (!request_read_hints(&client->message, &hints, &error) ||
-             !request_check_hints(daemon->sched->policy, &hints, &error))
+    } else if (!request_read_hints(&client->message, &client->hints, &error) ||
+               !request_check_hints(daemon->sched->policy, &client->hints, &error)) {
         http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
-    else if (!fleet_may_serve(daemon->fleet, request->body.route))
+    } else if (!fleet_may_serve(daemon->fleet, request->body.route)) {
         refuse_route(daemon->fleet, request->body.route, exchange);
-    else if (!daemon_refuses_work(daemon, exchange))
-        submit(request, &hints);
-    free(hints.wave);
-    free(hints.group);
-    if (!request->samples) {
-        daemon->counters.rejected++;
-        client_free(client);
+    } else {
+        client->entrant = (struct entrant){.enter = submit, .bytes = request_split_bytes(request)};
+        admission_ask(&daemon->admission, &client->entrant);
+        return;
     }
+    reject(client);
 }
 
 static void on_drained(void *arg)
 {
-    const struct request *request = &((struct client *)arg)->request;
-    for (uint32_t i = 0; i < request->sample_count; i++)
-        if (request->samples[i].call && request->samples[i].call->http)
-            call_set_unread(request->samples[i].call, false);
+    LIST_FOR_EACH (call, &((struct client *)arg)->request.unread, struct call, unread_link)
+        call_set_unread(call, false);
 }
 
 void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route)

@@ -156,7 +156,7 @@ def test_it_can_end_with_its_parent(lab):
 
 def test_a_client_that_never_reads_its_reply_does_not_hold_the_budget_for_ever(lab):
     engine = ScriptedEngine(lab)
-    daemon = lab.daemon([engine], max_memory="1MiB", idle_timeout="1s")
+    daemon = lab.daemon([engine], max_memory="1MiB", max_spill="1MiB", idle_timeout="1s")
     deaf = daemon.send("POST", COMPLETIONS, BODY)
     engine.next_call().reply({"choices": [{"text": "x" * 30_000_000}]})
     daemon.await_status(in_flight=0)

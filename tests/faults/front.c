@@ -117,6 +117,14 @@ void http_reply(struct http_exchange *exchange, int status, struct str headers, 
     http_stream_end(exchange, body);
 }
 
+void http_reply_stash(struct http_exchange *exchange, int status, struct str headers, struct stash *body)
+{
+    char *text = mem_zalloc(body->len);
+    http_reply(exchange, status, headers, (struct str){text, stash_peek(body, text, body->len)});
+    stash_free(body);
+    free(text);
+}
+
 void http_reply_json(struct http_exchange *exchange, int status, struct buf *json)
 {
     http_reply(exchange, status, HTTP_JSON, buf_str(json));

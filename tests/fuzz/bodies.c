@@ -45,7 +45,7 @@ static void try_reply(struct str text, bool cumulative)
         return;
     reply_version(&reply);
     reply_error_status(&reply);
-    struct buf out = {0}, replies[2] = {{0}};
+    struct buf out = {0};
     struct joiner *joiner = joiner_new(3);
     joiner->style.cumulative = cumulative;
     joiner_window(joiner, &reply, false, &out);
@@ -56,11 +56,10 @@ static void try_reply(struct str text, bool cumulative)
     joiner_free(joiner);
 
     struct merger merger = {0};
-    buf_add_str(&replies[0], text);
-    replies[1] = replies[0];
-    merge_replies(&merger, replies, 2, 2, &out);
+    merge_part(&merger, 1, 2, text, &out);
+    merge_part(&merger, 0, 2, text, &out);
+    merge_envelope(&merger, &out, &(size_t){0});
     merger_free(&merger);
-    buf_free(&replies[0]);
     buf_free(&out);
 }
 

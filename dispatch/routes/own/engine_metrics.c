@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #define SCRAPE_TIMEOUT_NS (2 * SECOND) /* prime-rl gives up after 5 s */
+#define MAX_PAGE_BYTES (32 * MIB)
 
 struct scrape {
     struct http_exchange *exchange;
@@ -128,7 +129,9 @@ void engine_metrics_reply(struct daemon *daemon, struct http_exchange *exchange,
         if (wanted && engine_is_there(engine) && forwards_metrics(engine))
             fanout_add(&scrape->fanout, engine);
     http_accept(exchange, &handler, scrape);
-    fanout_start(&scrape->fanout,
-                 &(struct fanout_request){
-                     .method = "GET", .target = STR("/metrics"), .timeout_ns = SCRAPE_TIMEOUT_NS, .repeatable = true});
+    fanout_start(&scrape->fanout, &(struct fanout_request){.method = "GET",
+                                                           .target = STR("/metrics"),
+                                                           .timeout_ns = SCRAPE_TIMEOUT_NS,
+                                                           .max_reply_bytes = MAX_PAGE_BYTES,
+                                                           .repeatable = true});
 }

@@ -2,6 +2,7 @@
 #include "dispatch/routes/own/engine_metrics.h"
 #include "dispatch/routes/route.h"
 #include "engines/weights.h"
+#include "net/limits.h"
 
 #include <math.h>
 
@@ -55,6 +56,12 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
         {"last_wave_seconds", "Wall time of the last wave.", counters->last_wave.seconds},
         {"last_wave_idle_replica_seconds", "Replica time that the last wave left unused.",
          counters->last_wave.idle_replica_seconds},
+        {"memory_limit_bytes", "TAILGATE_MAX_MEMORY.", (double)usage.limits.max_memory},
+        {"memory_used_bytes", "Requests, held tokens and replies in memory.", (double)memory_in_use()},
+        {"memory_spilled_bytes", "Held tokens, replies and bodies on disk.", (double)usage.spilled_bytes},
+        {"memory_unread_bytes", "Replies that their clients have not read.", (double)usage.unread_bytes},
+        {"memory_waiting_requests", "Generation requests that wait for memory.", (double)usage.waiting_requests},
+        {"memory_exhausted", "1 while the budget is exceeded and the disk takes no more.", memory_is_exhausted()},
         {"trace_buffered_bytes", "Records that wait to be stored.", (double)store->buffered_bytes},
         {"trace_store_up", "0 while records cannot be stored.", !store->problem},
         {"rejected_requests_total", "Generation requests refused before they were queued.", (double)counters->rejected},

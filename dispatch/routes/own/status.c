@@ -3,6 +3,7 @@
 #include "dispatch/request/call.h"
 #include "dispatch/request/holdouts.h"
 #include "dispatch/routes/route.h"
+#include "net/limits.h"
 
 #include <math.h>
 
@@ -27,6 +28,8 @@ static void put_explanation(struct daemon *daemon, struct buf *json)
         sync_explain(sync, &text);
     else if (!trainer_explain(&daemon->trainer, &text))
         holdouts_explain(daemon, &text);
+    if (usage.waiting_requests)
+        buf_printf(&text, "; %zu more requests wait for room in TAILGATE_MAX_MEMORY", usage.waiting_requests);
     json_put_str(json, "waiting_for", buf_str(&text));
     buf_free(&text);
 }
@@ -154,6 +157,19 @@ static void put_stores(const struct daemon *daemon, struct buf *json)
     json_put_text(json, "discovery_problem", fleet_discovery_problem(daemon->fleet));
 }
 
+static void put_memory(struct buf *json)
+{
+    json_open_object(json, "memory");
+    json_put_int(json, "limit_bytes", (int64_t)usage.limits.max_memory);
+    json_put_int(json, "used_bytes", (int64_t)memory_in_use());
+    json_put_int(json, "request_bytes", (int64_t)usage.request_bytes);
+    json_put_int(json, "spilled_bytes", (int64_t)usage.spilled_bytes);
+    json_put_int(json, "unread_bytes", (int64_t)usage.unread_bytes);
+    json_put_int(json, "waiting_requests", (int64_t)usage.waiting_requests);
+    json_put_text(json, "problem", memory_is_plentiful(0) ? NULL : usage.spill_problem);
+    json_close_object(json);
+}
+
 static void health_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     if (!daemon_refuses_work(daemon, exchange))
@@ -185,6 +201,7 @@ static void status_route(struct daemon *daemon, struct http_exchange *exchange)
     trainer_describe(&daemon->trainer, &json);
     json_put_number(&json, "clients_leave_after_seconds",
                     daemon->departures.warned_age_ns ? ns_to_seconds(daemon->departures.warned_age_ns) : NAN);
+    put_memory(&json);
     put_stores(daemon, &json);
     json_close_object(&json);
     http_reply_json(exchange, 200, &json);

@@ -6,18 +6,19 @@
 #include "dispatch/request/spans.h"
 #include "dispatch/routes/own/wave_request.h"
 #include "dispatch/routes/route.h"
-#include "net/limits.h"
 #include "trace/transcode.h"
 
 #include <stdlib.h>
 
 #define LARGE_BODY_BYTES (256 * KIB)
+#define KEPT_LINE_BYTES (64 * KIB)
 
 struct wave_call {
     struct daemon *daemon;
     struct http_exchange *exchange; /* It is NULL once the client has left. */
     struct wave_request *wave;      /* It belongs to the task that reads it, while there is one. */
     struct task *reading;
+    struct entrant entrant;
 
     struct timer slice;
     size_t submitted, released; /* These count items. */
@@ -36,6 +37,7 @@ static void hold_placing(struct wave_call *call, bool hold)
 static void wave_call_free(struct wave_call *call)
 {
     hold_placing(call, false);
+    admission_leave(&call->daemon->admission, &call->entrant);
     timer_stop(&call->slice);
     if (call->reading)
         task_cancel(&call->reading);
@@ -46,13 +48,22 @@ static void wave_call_free(struct wave_call *call)
     free(call);
 }
 
+static void clear(struct buf *line)
+{
+    line->len = 0;
+    if (line->cap > KEPT_LINE_BYTES)
+        buf_free(line);
+}
+
 /* Results are finished work, so a slow reader only queues them. */
 static void send_line(struct wave_call *call, bool last)
 {
     struct buf *out = &call->line;
     if (call->wave->msgpack) {
         out = &call->packed;
+        buf_reserve(out, call->line.len);
         json_to_msgpack(buf_str(&call->line), out);
+        clear(&call->line);
     } else {
         buf_add_char(out, '\n');
     }
@@ -60,7 +71,7 @@ static void send_line(struct wave_call *call, bool last)
         http_stream_end(call->exchange, buf_str(out));
     else
         http_stream_write(call->exchange, buf_str(out));
-    call->line.len = call->packed.len = 0;
+    clear(out);
 }
 
 /* Puts a body that is JSON as it came, but on one line, and any other as a string. */
@@ -72,6 +83,7 @@ static void put_body(struct buf *line, struct str body)
         return;
     }
     size_t start = line->len;
+    buf_reserve(line, json.len + 16); /* The line's end must not make it grow again. */
     json_put_raw(line, "body", json);
     bool one_line = !memchr(json.ptr, '\n', json.len) && !memchr(json.ptr, '\r', json.len);
     for (size_t i = start; !one_line && i < line->len; i++)
@@ -99,11 +111,14 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
         json_put_raw(line, "version_spans", buf_str(&spans));
     buf_free(&spans);
     put_body(line, delivery->body);
+    delivery_free_body(delivery);
     json_close_object(line);
     send_line(call, false);
     call->failed += status != 200;
-    if (!item->request.live)
+    if (!item->request.live) {
         request_release(&item->request);
+        admission_give_back(&call->daemon->admission, &call->entrant, item->samples * SAMPLE_BYTES);
+    }
     if (++call->delivered < call->wave->samples)
         return;
     json_open_object(line, NULL);
@@ -170,50 +185,75 @@ static void on_gone(void *arg)
 {
     struct wave_call *call = arg;
     call->exchange = NULL;
-    if (call->reading)
+    if (!call->submitted)
         wave_call_free(call);
     else
         take_slice(call);
 }
 
-static void on_read(void *owner, void *arg)
+static void begin(struct entrant *entrant)
 {
-    struct wave_call *call = owner;
-    struct wave_request *wave = arg;
-    if (!wave->sound)
-        http_reply_error(call->exchange, 400, "invalid_wave", "%s", wave->error.text);
-    if (!wave->sound || daemon_refuses_work(call->daemon, call->exchange)) {
+    struct wave_call *call = CONTAINER_OF(entrant, struct wave_call, entrant);
+    struct wave_request *wave = call->wave;
+    if (daemon_refuses_work(call->daemon, call->exchange)) {
         wave_call_free(call);
         return;
     }
     if (!wave->name) /* One call is one wave, whatever else is running. */
         wave->name = mem_printf("%llu", (unsigned long long)call->daemon->sched->waves.last_serial + 1);
-    http_message_charge(&wave->message, &usage.memory,
-                        wave->item_count * sizeof *wave->items + wave->samples * sizeof(struct sample));
     http_stream_begin(call->exchange, 200,
                       wave->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
                                     : STR("Content-Type: application/x-ndjson\r\n"));
     take_slice(call);
 }
 
+/* What the decoded wave and its samples take, beyond what was counted for the body as it came. */
+static uint64_t unfolded_bytes(const struct wave_request *wave)
+{
+    const struct http_message *message = &wave->message;
+    return message->body.len - MIN(message->body.len, message->charge) +
+           wave->item_count * (sizeof *wave->items + GROUP_BYTES) + wave->samples * SAMPLE_BYTES;
+}
+
+static void on_read(void *owner, void *arg)
+{
+    struct wave_call *call = owner;
+    struct wave_request *wave = arg;
+    if (!wave->sound) {
+        http_reply_error(call->exchange, 400, "invalid_wave", "%s", wave->error.text);
+        wave_call_free(call);
+        return;
+    }
+    daemon_poke(call->daemon); /* The next wave may be decoded now. */
+    call->entrant.enter = begin;
+    admission_ask_again(&call->daemon->admission, &call->entrant, unfolded_bytes(wave));
+}
+
+static void decode(struct entrant *entrant)
+{
+    static const struct task_type type = {wave_request_read, on_read, wave_request_free, .done_keeps_job = true};
+    struct wave_call *call = CONTAINER_OF(entrant, struct wave_call, entrant);
+    if (call->wave->message.body.len > LARGE_BODY_BYTES) {
+        task_start(&call->reading, call->daemon->wave_worker, &type, call->wave, call);
+        return;
+    }
+    wave_request_read(call->wave);
+    on_read(call, call->wave);
+}
+
 static void waves_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     static const struct http_handler handler = {.gone = on_gone};
-    static const struct task_type type = {wave_request_read, on_read, wave_request_free, .done_keeps_job = true};
     struct wave_request *wave = mem_zalloc(sizeof *wave);
     *wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
     for (int route = 0; route < LANE_COUNT; route++)
         wave->served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
     struct wave_call *call = mem_zalloc(sizeof *call);
     *call = (struct wave_call){.daemon = daemon, .exchange = exchange, .wave = wave};
+    call->entrant = (struct entrant){.enter = decode, .bytes = wave->message.body.len, .unsized = true};
     timer_init(&call->slice, daemon->base, take_slice, call);
     http_accept(exchange, &handler, call);
-    if (wave->message.body.len > LARGE_BODY_BYTES) {
-        task_start(&call->reading, daemon->wave_worker, &type, wave, call);
-        return;
-    }
-    wave_request_read(wave);
-    on_read(call, wave);
+    admission_ask(&daemon->admission, &call->entrant);
 }
 
 const struct route_entry waves_routes[] = {{"POST", "/tailgate/v1/waves", .serve = waves_route}, {0}};
