@@ -78,7 +78,7 @@ static const struct setting rows[] = {
     {"probe-timeout", "5s", &setting_duration, AT(serve.fleet.probe_timeout_ns), FOR_FLEET, .min = MILLISECOND,
      .help = "How long one poll may take. An engine is dead after three with no sign of life."},
     {"engine-timeout", "2m", &setting_duration, AT(serve.fleet.engine_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
-     .help = "Requests on a dead engine that has been silent for this long are placed again."},
+     .help = "Requests are placed again once their engine has been dead, or their replica has made no progress, for this long."},
     {"retries", "3", &setting_count, AT(serve.retries), FOR_SERVE, .max = 1000,
      .help = "Times that a sample is placed again after its engine has failed under it."},
     {"hold-timeout", "10m", &setting_duration, AT(serve.sched.hold_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,

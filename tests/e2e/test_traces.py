@@ -445,3 +445,19 @@ def test_top_is_plain_in_a_pipe_and_redraws_on_a_terminal(lab):
     for client in clients:
         client.close()
     assert run("top", url=f"127.0.0.1:{free_port()}").returncode == 1
+
+
+def test_a_store_that_loses_some_records_and_writes_others_has_a_problem_all_the_while(lab):
+    daemon = lab.daemon(lab.engines(1), redis_url=Redis(lab).url, trace="no_steps", trace_buffer="16KiB")
+    wave = {"route": COMPLETIONS, "requests": [{"samples": 200, "body": body_for(COMPLETIONS, max_tokens=1)}]}
+
+    def problem_after_a_burst():
+        """It is read once the store has caught up. A round that took too long, or lost nothing, shows nothing."""
+        before, began = daemon.status["traces"], time.monotonic()
+        assert daemon.post("/tailgate/v1/waves", wave).status == 200
+        after = wait_for(lambda: (now := daemon.status["traces"])["buffered_bytes"] == 0 and now)
+        mixed = after["dropped"] > before["dropped"] and after["written"] > before["written"]
+        return mixed and time.monotonic() < began + 1.5 and [after["problem"]]
+
+    assert wait_for(problem_after_a_burst) == ["Redis is not keeping up"]
+    wait_for(lambda: daemon.status["traces"]["problem"] is None)

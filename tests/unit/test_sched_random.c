@@ -175,7 +175,8 @@ static void disturb(struct run *run)
         sched_sample(run->sched, run->now, run->sched->replicas[replica],
                      &(struct replica_sample){running, 0, random_unit(&run->seed), (double)run->now / 1e6, NAN});
     } else if (entry->state == RUNNING && roll < 48) {
-        requeue(run, entry, entry->job.spec.resumable && roll % 2 ? REQUEUE_CUT : REQUEUE_REFUSED);
+        requeue(run, entry,
+                entry->job.spec.resumable && roll % 2 ? REQUEUE_CUT : (enum requeue_cause)below(run, REQUEUE_CUT));
     } else if (entry->state == RUNNING) {
         end(run, entry, roll < 85 ? JOB_FINISHED : (enum job_ending)below(run, 4));
     } else if (entry->state == WAITING && roll < 44) {
