@@ -1,18 +1,29 @@
-/* Ridge regression of the time of a step, drawn towards typical proportions at whatever scale fits best. */
+/*
+ * Ridge regression of the time of a step, drawn towards typical proportions at whatever scale fits best.
+ *
+ * A warm-up or a stall adds time and nothing takes any away. So a pool leaves out its slices that took far longer than
+ * the rest, a young fit that proves far too slow begins again, and other large changes count once they are repeated.
+ */
 #include "scheduler/cost.h"
 
 #include <math.h>
+#include <stdlib.h>
+#include <string.h>
 
 /* Stretches are pooled up to so many steps, which cancels the jitter of polls. */
 #define FIRST_STEPS 128
 #define POOLED_STEPS 256
+#define SLICE_STEPS 16
+#define DISSENTING_SLICES 3 /* So many slices make a pool by themselves if all are far from the fit. */
 
 #define MEMORY 128.0      /* The fit remembers about so many pools. */
 #define PRIOR_WEIGHT 0.04 /* in pools: the prior may be wrong by five times the error of a measurement */
 #define LEAST_SHARE 0.05  /* a term keeps at least this share of its typical size */
 #define SURPRISE_GAIN 0.25
-#define OUTLIER 2.0 /* one pool counts as no more than so many times slower or faster than expected */
-#define CHANGED 1.2 /* a surprise of this factor means that the hardware itself has changed */
+#define OUTLIER 2.0       /* one pool counts as no more than so many times slower or faster than expected */
+#define CHANGED 1.2       /* a surprise of this factor means that the hardware itself has changed */
+#define FAR 1.5           /* Noise does not put a pool off by this factor. */
+#define PREFILL_SHARE 0.1 /* Prefills that are thought to take less of a pool cannot make it far slower. */
 #define SWEEPS 64
 
 const struct step_cost typical_proportions = {1, 1.5e-3, 5e-6, 3e-3};
@@ -24,6 +35,13 @@ void stretch_add(struct stretch *into, const struct stretch *from, double weight
     into->sequence_seconds += weight * from->sequence_seconds;
     into->context_seconds += weight * from->context_seconds;
     into->prefill_tokens += weight * from->prefill_tokens;
+}
+
+double stretch_seconds(const struct step_cost *cost, const struct stretch *stretch)
+{
+    return stretch->steps * step_seconds(cost, stretch->sequence_seconds / stretch->seconds,
+                                         stretch->context_seconds / stretch->seconds) +
+           cost->prefill_token * stretch->prefill_tokens;
 }
 
 void step_cost_add(struct step_cost *into, const struct step_cost *from, double weight)
@@ -79,10 +97,45 @@ static double follow_changes(struct cost_fit *fit, double seconds, double fitted
     return seconds;
 }
 
-static void learn_pool(struct cost_fit *fit)
+static void pool_add(struct pool *into, const struct pool *from)
+{
+    into->seconds += from->seconds;
+    into->steps += from->steps;
+    into->tokens += from->tokens;
+    into->context_area += from->context_area;
+    into->prefill_tokens += from->prefill_tokens;
+}
+
+static double decode_seconds(const struct step_cost *cost, const struct pool *pool)
+{
+    return cost->step * pool->steps + cost->sequence * pool->tokens + cost->context_token * pool->context_area;
+}
+
+/* The logarithm of the pool's time over the expected one, if that is far off and prefills cannot be the cause; or 0. */
+static double far_error(const struct cost_fit *fit, const struct pool *pool)
+{
+    if (fit->cost.step <= 0)
+        return 0;
+    double expected = decode_seconds(&fit->cost, pool), ratio = pool->seconds / expected;
+    bool prefills_matter = fit->cost.prefill_token * fit->recent_prefill_tokens > PREFILL_SHARE * expected;
+    return ratio < 1 / FAR || (ratio > FAR && !prefills_matter) ? log(ratio) : 0;
+}
+
+static void follow_jumps(struct cost_fit *fit, const struct pool *pool)
+{
+    double error = far_error(fit, pool);
+    if (error < 0 && fit->pools < SETTLED_POOLS) {
+        *fit = (struct cost_fit){.recent_prefill_tokens = fit->recent_prefill_tokens};
+        return;
+    }
+    double repeated = error * fit->last_error > 0 ? copysign(fmin(fabs(error), fabs(fit->last_error)), error) : 0;
+    fit->surprise += repeated;
+    fit->last_error = fabs(error - repeated) > log(FAR) ? error - repeated : 0;
+}
+
+static void learn_pool(struct cost_fit *fit, const struct pool *pool)
 {
     const struct step_cost *unit = &typical_proportions;
-    const struct pool *pool = &fit->pool;
     double sequences = pool->tokens / pool->steps, context = pool->context_area / pool->steps;
     double prefill = pool->prefill_tokens / pool->steps, seconds = pool->seconds / pool->steps;
     double x[COST_TERMS] = {1, unit->sequence * sequences, unit->context_token * context,
@@ -107,20 +160,64 @@ static void learn_pool(struct cost_fit *fit)
     step_cost_add(&fit->cost, &fit->fitted, exp(fit->surprise));
 }
 
+static int ascending(const void *left, const void *right)
+{
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static struct pool without_outliers(const struct cost_fit *fit)
+{
+    const struct step_cost *shape = fit->cost.step > 0 ? &fit->cost : &typical_proportions;
+    double scales[POOL_SLICES];
+    for (size_t i = 0; i < fit->full_slices; i++)
+        scales[i] = fit->slices[i].seconds / decode_seconds(shape, &fit->slices[i]);
+    qsort(scales, fit->full_slices, sizeof *scales, ascending);
+    double median = scales[(fit->full_slices - 1) / 2];
+    double prefill_seconds = shape->prefill_token * fit->recent_prefill_tokens;
+    struct pool pool = {0};
+    for (const struct pool *slice = fit->slices; slice < fit->slices + fit->full_slices; slice++)
+        if (slice->seconds <= OUTLIER * median * (decode_seconds(shape, slice) + prefill_seconds))
+            pool_add(&pool, slice);
+    return pool;
+}
+
+/* A slow engine takes minutes to fill a pool, which is too long to go on with a fit that is plainly wrong. */
+static bool slices_dissent(const struct cost_fit *fit)
+{
+    int votes = 0;
+    for (size_t i = fit->full_slices - MIN(fit->full_slices, DISSENTING_SLICES); i < fit->full_slices; i++) {
+        double error = far_error(fit, &fit->slices[i]);
+        votes += (error > 0) - (error < 0);
+    }
+    return abs(votes) == DISSENTING_SLICES;
+}
+
 void cost_observe(struct cost_fit *fit, const struct stretch *stretch)
 {
     if (stretch->seconds <= 0)
         return;
-    struct pool *pool = &fit->pool;
-    pool->seconds += stretch->seconds;
-    pool->steps += stretch->steps;
-    pool->tokens += stretch->steps * stretch->sequence_seconds / stretch->seconds;
-    pool->context_area += stretch->steps * stretch->context_seconds / stretch->seconds;
-    pool->prefill_tokens += stretch->prefill_tokens;
+    struct pool *slice = &fit->slices[fit->full_slices], pool = {0};
+    pool_add(slice, &(struct pool){
+                        stretch->seconds, stretch->steps, stretch->steps * stretch->sequence_seconds / stretch->seconds,
+                        stretch->steps * stretch->context_seconds / stretch->seconds, stretch->prefill_tokens});
+    fit->recent_prefill_tokens += stretch->prefill_tokens;
+    if (slice->steps < SLICE_STEPS)
+        return;
+    fit->full_slices++;
+    for (size_t i = 0; i < fit->full_slices; i++)
+        pool_add(&pool, &fit->slices[i]);
     /* The time of a prefill that was sent just now may fall in the next stretch. */
     bool prefilling = typical_proportions.prefill_token * stretch->prefill_tokens > stretch->steps / 2;
-    if (pool->steps < (prefilling ? 4 * POOLED_STEPS : fit->cost.step > 0 ? POOLED_STEPS : FIRST_STEPS))
+    if (pool.steps < (prefilling           ? 4 * POOLED_STEPS
+                      : fit->cost.step > 0 ? POOLED_STEPS
+                                           : FIRST_STEPS) &&
+        fit->full_slices < POOL_SLICES && !slices_dissent(fit))
         return;
-    learn_pool(fit);
-    *pool = (struct pool){0};
+    pool = without_outliers(fit);
+    memset(fit->slices, 0, sizeof fit->slices);
+    fit->full_slices = 0;
+    follow_jumps(fit, &pool);
+    learn_pool(fit, &pool);
+    fit->recent_prefill_tokens /= 2;
 }

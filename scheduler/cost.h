@@ -4,6 +4,7 @@
 #include "base/util.h"
 
 #define COST_TERMS 4
+#define POOL_SLICES 16
 #define SETTLED_POOLS 8 /* a fit that has learned from fewer is rough */
 
 /* Seconds: for a step, for each sequence in it, for each token of their context, and for prefilling a token. */
@@ -24,9 +25,12 @@ struct cost_fit {
     double surprise;                       /* the logarithm of recent step times over fitted ones */
     double usual_sequences, usual_context; /* the load at which the fit is surest */
     double pools;                          /* how many it has learned from, each counted by how far it was trusted */
+    double last_error;                     /* If the last pool was far off, this is the logarithm of the factor. */
     struct pool {
         double seconds, steps, tokens, context_area, prefill_tokens;
-    } pool;                        /* stretches that it has yet to learn from */
+    } slices[POOL_SLICES]; /* These hold the stretches that it has yet to learn from. */
+    size_t full_slices;
+    double recent_prefill_tokens;  /* The time of these, which fade with each pool, may fall in any slice. */
     struct step_cost fitted, cost; /* `cost` includes the surprise, and is zero until something has been seen */
 };
 
@@ -34,6 +38,9 @@ struct cost_fit {
 extern const struct step_cost typical_proportions;
 
 void cost_observe(struct cost_fit *fit, const struct stretch *stretch);
+
+/* The time that the stretch's steps and prefills take at this cost. */
+double stretch_seconds(const struct step_cost *cost, const struct stretch *stretch);
 
 /* Adds `weight` times `from`. */
 void stretch_add(struct stretch *into, const struct stretch *from, double weight);

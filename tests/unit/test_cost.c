@@ -63,6 +63,54 @@ TEST(a_load_that_never_varies_still_gives_positive_terms)
     assert_true(fit.cost.sequence > 0 && fit.cost.context_token > 0 && fit.cost.prefill_token > 0);
 }
 
-RUN_TESTS(cmocka_unit_test(the_cost_is_found_at_any_time_scale),
+#define SLOW_STEP 0.13
+
+/* Eight sequences on a slow engine, as polls a second apart or as whole calls show them. */
+static void observe_slowly(struct cost_fit *fit, int count, double steps, double scale, double stall_seconds)
+{
+    double seconds = scale * SLOW_STEP * steps + stall_seconds;
+    while (count--)
+        cost_observe(fit, &(struct stretch){seconds, steps, 8 * seconds, 400 * seconds, 0});
+}
+
+static double slow_scale(const struct cost_fit *fit)
+{
+    return step_seconds(&fit->cost, 8, 400) / SLOW_STEP;
+}
+
+TEST(a_warm_up_between_polls_is_left_out)
+{
+    struct cost_fit fit = {0};
+    observe_slowly(&fit, 30, 0, 1, 1);
+    observe_slowly(&fit, 16, 8, 1, 0);
+    assert_near(slow_scale(&fit), 1, 0.02);
+}
+
+TEST(a_warm_up_that_every_call_of_a_wave_waited_for_is_forgotten)
+{
+    const int first_calls[] = {4, 16, 256};
+    for (size_t i = 0; i < COUNT_OF(first_calls); i++) {
+        struct cost_fit fit = {0};
+        observe_slowly(&fit, first_calls[i], 40, 1, 27);
+        assert_true(slow_scale(&fit) > 6);
+        observe_slowly(&fit, 24, 8, 1, 0);
+        assert_near(slow_scale(&fit), 1, 0.1);
+    }
+}
+
+TEST(a_slow_engine_that_changes_is_followed_both_ways)
+{
+    struct cost_fit fit = {0};
+    observe_slowly(&fit, 1000, 8, 1, 0);
+    observe_slowly(&fit, 32, 8, 5, 0);
+    assert_near(slow_scale(&fit), 5, 0.5);
+    observe_slowly(&fit, 32, 8, 1, 0);
+    assert_near(slow_scale(&fit), 1, 0.1);
+}
+
+RUN_TESTS(cmocka_unit_test(a_warm_up_between_polls_is_left_out),
+          cmocka_unit_test(a_warm_up_that_every_call_of_a_wave_waited_for_is_forgotten),
+          cmocka_unit_test(a_slow_engine_that_changes_is_followed_both_ways),
+          cmocka_unit_test(the_cost_is_found_at_any_time_scale),
           cmocka_unit_test(a_replica_that_degrades_is_noticed_soon), cmocka_unit_test(one_stall_is_soon_forgotten),
           cmocka_unit_test(a_load_that_never_varies_still_gives_positive_terms))
