@@ -40,6 +40,12 @@ struct priority {
     const char *reason; /* for the trace */
 };
 
+/* These are a replica's totals at one of its samples: the steps by its token counter, and the time that it was busy. */
+struct gauge_reading {
+    double steps, seconds;
+    uint64_t samples;
+};
+
 enum job_state { JOB_ENDED, JOB_HELD, JOB_QUEUED, JOB_RUNNING };
 
 enum cut_state {
@@ -91,6 +97,7 @@ struct job {
     uint32_t prefill_tokens;      /* the part of its context that the replica is thought not to have cached */
     uint32_t shared_tokens;       /* the part of its prompt that a sibling on the replica stores */
     struct stretch served_before; /* the replica's totals when the call began */
+    struct gauge_reading counted_before;
     struct heap_node shortest_node, longest_node;
     enum cut_state cut;
     const char *cut_reason; /* for the trace */

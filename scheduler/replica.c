@@ -6,16 +6,13 @@
 #include <math.h>
 
 #define PACE_GAIN 0.25 /* how far one observation moves the estimated pace */
+#define PACE_OUTLIER 8 /* One observation counts as at most so many times that pace. */
 
 /* Beyond these, a sample says more about a broken counter or other people's traffic than about our batch. */
 #define MOST_STEPS_PER_SECOND 1e9
 #define MOST_FOREIGN 100
 
 #define TAKEN_IN_SHARE 0.9
-#define CAPACITY_GAIN 0.5
-#define LEAST_KV_USAGE 0.01
-#define TELLING_KV_USAGE 0.1
-#define TELLING_RUNNING_SHARE 0.25
 
 static bool shorter(const struct heap_node *a, const struct heap_node *b)
 {
@@ -71,7 +68,8 @@ static void learn_pace(struct replica *replica, double steps, uint64_t elapsed_n
     if (!(steps > 0) || !(steps <= MOST_STEPS_PER_SECOND * ns_to_seconds(elapsed_ns)))
         return;
     double pace = steps / ns_to_seconds(elapsed_ns);
-    replica->steps_per_second += (replica->steps_per_second ? PACE_GAIN : 1) * (pace - replica->steps_per_second);
+    double known = replica->steps_per_second;
+    replica->steps_per_second = known > 0 ? known + PACE_GAIN * (fmin(pace, PACE_OUTLIER * known) - known) : pace;
 }
 
 static struct stretch served_since(const struct replica *replica, const struct stretch *before)
@@ -93,6 +91,7 @@ void replica_add_job(struct replica *replica, struct job *job, uint64_t now_ns)
     job->sent_ns = now_ns;
     job->load_tokens = 0;
     job->served_before = replica->served;
+    job->counted_before = replica->gauges.counted;
     replica->served.prefill_tokens += job->prefill_tokens;
     job->context_offset = (double)job->spec.prompt_tokens + job->held_tokens - replica->steps;
     replica->in_flight += job->spec.width;
@@ -113,6 +112,9 @@ void replica_remove_job(struct replica *replica, struct job *job, double made_to
     replica->quiet_samples = 0;
     replica->proved_ns = made_tokens > 0 ? now_ns : replica->proved_ns;
     replica_share(replica, job, 0);
+    if (made_tokens > 1)
+        gauges_check_call(replica, job, made_tokens, now_ns);
+    replica->counter_live &= !gauges_doubt_counter(&replica->gauges);
     if (made_tokens > 1 && !replica->counter_live) { /* a single token times the prefill */
         learn_pace(replica, made_tokens, now_ns - job->sent_ns);
         struct stretch stretch = served_since(replica, &job->served_before);
@@ -142,20 +144,6 @@ void replica_expect(struct replica *replica, struct job *job, double output_toke
     double load = (job->spec.prompt_tokens + output_tokens) * job->spec.width;
     replica->load_tokens += load - job->load_tokens;
     job->load_tokens = load;
-}
-
-static void learn_capacity(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
-{
-    double running_share = sample->running / MAX(replica->in_flight, 1);
-    if (!replica->in_flight || !(sample->kv_usage >= 0 && sample->kv_usage <= 1) ||
-        !(running_share >= TELLING_RUNNING_SHARE))
-        return;
-    double counted = replica_stored(replica, now_ns);
-    double capacity = counted * fmin(running_share, 1) / fmax(sample->kv_usage, LEAST_KV_USAGE);
-    /* A low usage is imprecise, but an estimate that keeps the usage low must not stand for ever. */
-    if (capacity <= 0 || (sample->kv_usage < TELLING_KV_USAGE && counted < replica_capacity(replica) / 2))
-        return;
-    replica->seen_capacity += (replica->seen_capacity > 0 ? CAPACITY_GAIN : 1) * (capacity - replica->seen_capacity);
 }
 
 /* How much of the context that we count is really there. We count too much of a job that the engine has made wait. */
@@ -219,15 +207,24 @@ static void count_steps(struct replica *replica, const struct replica_sample *sa
         cost_observe(&replica->fit, &stretch);
 }
 
+/* These are the steps since the last sample by the engine's gauges alone, or 0 where those make no sense. */
+static double gauged_steps(const struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
+{
+    const struct replica_sample *last = &replica->sample;
+    double steps = (sample->generated_total - last->generated_total) * 2 / (last->running + sample->running);
+    return steps > 0 && steps <= MOST_STEPS_PER_SECOND * ns_to_seconds(now_ns - replica->sampled_ns) ? steps : 0;
+}
+
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
 {
     advance(replica, now_ns);
-    const struct replica_sample *last = &replica->sample;
-    if (last->running > 0 && sample->running > 0)
-        learn_pace(replica, (sample->generated_total - last->generated_total) * 2 / (last->running + sample->running),
-                   now_ns - replica->sampled_ns);
-    count_steps(replica, sample);
-    learn_capacity(replica, sample, now_ns);
+    double steps = gauged_steps(replica, sample, now_ns);
+    if (!gauges_doubt_counter(&replica->gauges)) {
+        if (replica->sample.running > 0 && sample->running > 0)
+            learn_pace(replica, steps, now_ns - replica->sampled_ns);
+        count_steps(replica, sample);
+    }
+    gauges_take_sample(replica, sample, steps, now_ns);
     replica->quiet_samples++;
     replica->served_at_sample = replica->served;
     replica->in_flight_at_sample = replica->in_flight;
@@ -246,8 +243,8 @@ double replica_stored(const struct replica *replica, uint64_t now_ns)
 
 double replica_capacity(const struct replica *replica)
 {
-    if (replica->seen_capacity > 0)
-        return replica->seen_capacity;
+    if (replica->gauges.capacity > 0)
+        return replica->gauges.capacity;
     return replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : INFINITY;
 }
 

@@ -1,6 +1,7 @@
 /* A replica as the scheduler sees it: its capacity, and the batch that we have put on it. */
 #pragma once
 
+#include "scheduler/gauges.h"
 #include "scheduler/job.h"
 
 enum availability {
@@ -55,14 +56,14 @@ struct replica {
     struct replica_sample sample;
     uint64_t sampled_ns;
 
-    /* A step's cost is learned from the engine's token counter, and from finished calls until that proves live. */
+    /* A step's cost is learned from the engine's token counter, and from finished calls unless that proves live. */
     struct cost_fit fit;
     struct stretch served, served_at_sample; /* totals, without steps */
     double steps_at_sample;                  /* NaN if the batch has been empty since */
     uint32_t in_flight_at_sample;
     uint32_t quiet_samples; /* the samples since a call last ended */
     bool counter_live;      /* it counts tokens as they are made, not as requests end */
-    double seen_capacity;   /* the context that would fill its KV memory; 0 until that is seen */
+    struct gauges gauges;
 
     _Alignas(8) char policy_state[];
 };

@@ -69,6 +69,7 @@ void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, con
 {
     LIST_FOR_EACH (wave, &s->waves.lists[WAVE_ACTIVE], struct wave, link)
         wave_stats_sample(&wave->stats, replica, sample, now_ns);
+    gauges_decide_yield(replica, s->replicas, s->replica_count);
     replica_take_sample(replica, sample, now_ns);
     if (s->policy->replica_changed)
         s->policy->replica_changed(s, now_ns, replica);

@@ -247,7 +247,7 @@ static void pack_fleet(struct pack *parent, const struct record_context *context
         pack_real(&pack, STR("sequence_ns"), cost->sequence * SECOND);
         pack_real(&pack, STR("context_token_ns"), cost->context_token * SECOND);
         pack_real(&pack, STR("prefill_token_ns"), cost->prefill_token * SECOND);
-        double kv_tokens = replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : replica->seen_capacity;
+        double kv_tokens = replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : replica->gauges.capacity;
         pack_rounded(&pack, STR("kv_tokens"), kv_tokens > 0 ? kv_tokens : NAN);
         pack_count(&pack, STR("slots"), replica->spec.slots);
     }
