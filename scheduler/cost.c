@@ -6,6 +6,8 @@
  */
 #include "scheduler/cost.h"
 
+#include "predictors/median.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -160,20 +162,13 @@ static void learn_pool(struct cost_fit *fit, const struct pool *pool)
     step_cost_add(&fit->cost, &fit->fitted, exp(fit->surprise));
 }
 
-static int ascending(const void *left, const void *right)
-{
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 static struct pool without_outliers(const struct cost_fit *fit)
 {
     const struct step_cost *shape = fit->cost.step > 0 ? &fit->cost : &typical_proportions;
     double scales[POOL_SLICES];
     for (size_t i = 0; i < fit->full_slices; i++)
         scales[i] = fit->slices[i].seconds / decode_seconds(shape, &fit->slices[i]);
-    qsort(scales, fit->full_slices, sizeof *scales, ascending);
-    double median = scales[(fit->full_slices - 1) / 2];
+    double median = median_of(scales, fit->full_slices);
     double prefill_seconds = shape->prefill_token * fit->recent_prefill_tokens;
     struct pool pool = {0};
     for (const struct pool *slice = fit->slices; slice < fit->slices + fit->full_slices; slice++)

@@ -10,5 +10,6 @@ struct exact_step {
     float decode_requests, decode_context, prefill_tokens;
 };
 
-/* Sets the four times of `hardware`. Each step has taken more than no time. */
-void step_fit(const struct exact_step *steps, size_t count, struct hardware *hardware);
+/* Sets the four times of `hardware`. The steps are in order, each has taken more than no time, and they may be
+ * rescaled. */
+void step_fit(struct exact_step *steps, size_t count, struct hardware *hardware);
