@@ -154,8 +154,8 @@ static void end_call(struct sched *s, uint64_t now_ns, struct job *job, double m
     if (job->cut == CUT_WANTED)
         list_remove(&s->cuts, &job->cut_link);
     job->cut = CUT_NONE;
-    wave_stats_call_ended(&job->group->wave->stats, job, made_tokens, now_ns);
     replica_remove_job(job->replica, job, made_tokens, now_ns);
+    wave_stats_call_ended(&job->group->wave->stats, job, made_tokens, now_ns);
     list_remove(&job->group->running, &job->sibling_link);
     if (s->policy->replica_changed)
         s->policy->replica_changed(s, now_ns, job->replica);

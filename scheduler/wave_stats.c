@@ -1,6 +1,8 @@
 /* Counts what a wave's jobs do, and sums that up when the wave has ended. */
 #include "scheduler/wave_stats.h"
 
+#include "scheduler/wave.h"
+
 #include <math.h>
 
 #define KV_FULL 0.95
@@ -17,13 +19,21 @@ struct use {
     uint32_t running;
     uint64_t busy_since_ns, busy_ns, kv_full_ns;
     double tokens, seconds, preemptions;
-    double context_area; /* the sum, over all output tokens, of the context behind each */
+    double context_area;    /* the sum, over all output tokens, of the context behind each */
+    double stored_area;     /* This leaves out the prompts that siblings may share. */
+    struct stretch fastest; /* This is the call that took the least time for the load beside it. */
 };
 
 const char *wave_limit_name(enum wave_limit limit)
 {
     static const char *const names[] = {"long_request", "work", "kv", "slow_replica"};
     return names[limit];
+}
+
+const char *bound_basis_name(enum bound_basis basis)
+{
+    static const char *const names[] = {"costs", "pace", "wall"};
+    return names[basis];
 }
 
 void wave_stats_free(struct wave_stats *stats)
@@ -55,6 +65,31 @@ void wave_stats_call_began(struct wave_stats *stats, const struct job *job)
         use->busy_since_ns = job->sent_ns;
 }
 
+static const struct step_cost *proportions_of(const struct replica *replica)
+{
+    return replica->fit.cost.step > 0 ? &replica->fit.cost : &typical_proportions;
+}
+
+/* The time of a call over what the replica's proportions make of it; infinite for no call. */
+static double scale_of(const struct replica *replica, const struct stretch *call)
+{
+    return call->seconds > 0 ? call->seconds / stretch_seconds(proportions_of(replica), call) : INFINITY;
+}
+
+/* What the engine made wait did not slow the call, and prefills are left out because their size is a guess. */
+static void note_if_fastest(struct use *use, const struct job *job, double made_tokens)
+{
+    const struct replica *replica = job->replica;
+    struct stretch call = replica->served;
+    stretch_add(&call, &job->served_before, -1);
+    call.steps = made_tokens;
+    call.prefill_tokens = 0;
+    call.sequence_seconds = fmin(call.sequence_seconds, call.seconds * replica->spec.slots);
+    call.context_seconds = fmin(call.context_seconds, call.seconds * replica_capacity(replica));
+    if (scale_of(replica, &call) < scale_of(replica, &use->fastest))
+        use->fastest = call;
+}
+
 void wave_stats_call_ended(struct wave_stats *stats, const struct job *job, double made_tokens, uint64_t now_ns)
 {
     struct use *use = map_get(&stats->uses, job->replica->id);
@@ -67,8 +102,8 @@ void wave_stats_call_ended(struct wave_stats *stats, const struct job *job, doub
     use->tokens += width * made_tokens;
     use->seconds += width * seconds;
     use->context_area += area;
-    if (!stats->best_pace || seconds / made_tokens < stats->best_pace)
-        stats->best_pace = seconds / made_tokens;
+    use->stored_area += area - width * made_tokens * MIN(job->group->prompt_tokens, job->spec.prompt_tokens);
+    note_if_fastest(use, job, made_tokens);
 }
 
 void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const struct job_result *result,
@@ -133,24 +168,39 @@ static enum wave_limit find_limit(const struct wave_summary *summary)
     return summary->tail_seconds >= TAIL_SHARE * summary->seconds ? LIMIT_LONG_REQUEST : LIMIT_WORK;
 }
 
-/* The longest request alone, or all the work spread perfectly, at the learned costs. NaN until those are settled. */
-static double bound_by_costs(const struct wave_stats *stats, const struct use *all, struct replica *const *replicas,
-                             size_t count)
+/* A fit is lowered to the wave's fastest call on the replica. Without a fit, that call alone gives the scale. */
+static struct step_cost least_cost(const struct replica *replica, const struct use *use)
 {
-    double longest = (double)stats->longest_tokens, path = INFINITY, rate = 0;
+    double scale = use ? scale_of(replica, &use->fastest) : INFINITY;
+    struct step_cost cost = {0};
+    step_cost_add(&cost, proportions_of(replica), replica->fit.cost.step > 0 ? fmin(scale, 1) : scale);
+    return cost;
+}
+
+/* The longest request alone, or all the work spread perfectly. A replica of unknown cost counts as a mean one. */
+static void estimate_bound(const struct wave_stats *stats, const struct use *all, struct replica *const *replicas,
+                           size_t count, struct wave_summary *summary)
+{
+    double longest = (double)stats->longest_tokens, path = INFINITY, rate = 0, known = 0;
+    bool settled = true;
     for (size_t i = 0; i < count; i++) {
         const struct replica *replica = replicas[i];
-        const struct step_cost *cost = &replica->fit.cost;
-        if (!map_get(&stats->uses, replica->id) && replica->spec.availability == REPLICA_DOWN)
+        const struct use *use = map_get(&stats->uses, replica->id);
+        if (!use && replica->spec.availability == REPLICA_DOWN)
             continue;
-        if (replica->fit.pools < SETTLED_POOLS)
-            return NAN;
+        settled &= replica->fit.pools >= SETTLED_POOLS;
+        struct step_cost cost = least_cost(replica, use);
+        if (isinf(cost.step))
+            continue;
         double steps = fmax(all->tokens / replica->spec.slots,
-                            replica->spec.kv_tokens ? all->context_area / (double)replica->spec.kv_tokens : 0);
-        path = fmin(path, longest * step_seconds(cost, 1, longest / 2));
-        rate += 1 / (cost->step * steps + cost->sequence * all->tokens + cost->context_token * all->context_area);
+                            replica->spec.kv_tokens ? all->stored_area / (double)replica->spec.kv_tokens : 0);
+        path = fmin(path, longest * step_seconds(&cost, 1, longest / 2));
+        rate += 1 / (cost.step * steps + cost.sequence * all->tokens + cost.context_token * all->context_area);
+        known++;
     }
-    return fmax(path, 1 / rate);
+    double bound = known > 0 ? fmax(path, known / summary->replicas / rate) : INFINITY;
+    summary->basis = bound >= summary->seconds ? BASIS_WALL : settled ? BASIS_COSTS : BASIS_PACE;
+    summary->lower_bound_seconds = fmin(bound, summary->seconds);
 }
 
 struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct replica *const *replicas, size_t count)
@@ -166,18 +216,17 @@ struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct 
         .tail_seconds = ns_to_seconds(ended_ns - MAX(before_tail ? ends[before_tail - 1] : 0, began_ns)),
         .prediction_error = stats->predictions ? exp(stats->log_error_sum / stats->predictions) : NAN,
         .slowdown = NAN,
+        .basis = BASIS_PACE,
     };
 
     struct use all = {0};
-    double slots = 0, kv_tokens = 0, most_tokens = 0, used = 0;
+    double most_tokens = 0, used = 0;
     for (size_t i = 0; i < count; i++) {
         const struct replica_spec *spec = &replicas[i]->spec;
         const struct use *use = map_get(&stats->uses, replicas[i]->id);
         if (!use && spec->availability == REPLICA_DOWN)
             continue;
         summary.replicas++;
-        slots += spec->slots;
-        kv_tokens += spec->kv_tokens ? (double)spec->kv_tokens : INFINITY;
         summary.idle_replica_seconds += fmax(summary.seconds - ns_to_seconds(use ? use->busy_ns : 0), 0);
         if (!use)
             continue;
@@ -186,17 +235,15 @@ struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct 
         all.tokens += use->tokens;
         all.seconds += use->seconds;
         all.context_area += use->context_area;
+        all.stored_area += use->stored_area;
         summary.preemptions += use->preemptions;
         summary.kv_full_seconds = fmax(summary.kv_full_seconds, ns_to_seconds(use->kv_full_ns));
     }
     summary.imbalance = all.tokens > 0 ? most_tokens * summary.replicas / all.tokens : NAN;
     if (stats->last.replica)
         summary.slowdown = slowdown(map_get(&stats->uses, stats->last.replica->id), &all, used - 1);
-    if (all.tokens > 0) {
-        double steps = fmax((double)stats->longest_tokens, fmax(all.tokens / slots, all.context_area / kv_tokens));
-        double bound = bound_by_costs(stats, &all, replicas, count);
-        summary.lower_bound_seconds = fmin(isnan(bound) ? steps * stats->best_pace : bound, summary.seconds);
-    }
+    if (all.tokens > 0)
+        estimate_bound(stats, &all, replicas, count, &summary);
     summary.limit = find_limit(&summary);
     return summary;
 }

@@ -19,7 +19,6 @@ struct wave_stats {
     uint64_t began_ns;
     VEC(uint64_t) end_times; /* ascending */
     uint64_t prompt_tokens, output_tokens, longest_tokens;
-    double best_pace;     /* the fewest seconds per token of any request */
     double log_error_sum; /* how far off the predictions were */
     uint32_t predictions;
     uint32_t forecasts, within_quantile[CALIBRATION_POINTS];
@@ -30,6 +29,13 @@ struct wave_stats {
 
 enum wave_limit { LIMIT_LONG_REQUEST, LIMIT_WORK, LIMIT_KV, LIMIT_SLOW_REPLICA };
 
+/* What a wave's lower bound rests on. */
+enum bound_basis {
+    BASIS_COSTS, /* Every replica's fit has settled. */
+    BASIS_PACE,  /* Some fit has not, so the figure follows the wave's own fastest calls, and may be beaten. */
+    BASIS_WALL,  /* The estimate was no less than the time that the wave took, which stands in for it. */
+};
+
 struct wave_summary {
     uint64_t began_ns, ended_ns;
     uint32_t replicas;
@@ -38,9 +44,11 @@ struct wave_summary {
     double kv_full_seconds, preemptions;
     double slowdown; /* the straggler's replica against the others; NaN if there are none */
     enum wave_limit limit;
+    enum bound_basis basis;
 };
 
 const char *wave_limit_name(enum wave_limit limit);
+const char *bound_basis_name(enum bound_basis basis);
 
 void wave_stats_free(struct wave_stats *stats);
 void wave_stats_arrive(struct wave_stats *stats, uint64_t now_ns);
@@ -49,7 +57,7 @@ void wave_stats_arrive(struct wave_stats *stats, uint64_t now_ns);
 void wave_stats_release(struct wave_stats *stats, uint64_t now_ns);
 void wave_stats_call_began(struct wave_stats *stats, const struct job *job);
 
-/* `made_tokens` is what each of the job's sequences generated in this call. */
+/* `made_tokens` is what each of the job's sequences generated in this call. Call it once the replica has let it go. */
 void wave_stats_call_ended(struct wave_stats *stats, const struct job *job, double made_tokens, uint64_t now_ns);
 void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const struct job_result *result,
                           uint64_t now_ns);

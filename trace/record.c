@@ -275,6 +275,7 @@ void record_wave(struct buf *out, const struct record_context *context, const st
     pack_count(&pack, STR("unfinished"), stats->unfinished);
     pack_real(&pack, STR("wall_seconds"), summary->seconds);
     pack_real(&pack, STR("lower_bound_seconds"), summary->lower_bound_seconds);
+    pack_text(&pack, STR("lower_bound_basis"), bound_basis_name(summary->basis));
     pack_real(&pack, STR("idle_replica_seconds"), summary->idle_replica_seconds);
     pack_real(&pack, STR("tail_seconds"), summary->tail_seconds);
     pack_real(&pack, STR("imbalance"), summary->imbalance);

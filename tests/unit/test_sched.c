@@ -342,6 +342,21 @@ TEST(a_wave_is_measured_and_its_limit_named)
     assert_near(t.summary.slowdown, 2, 1e-9);
 }
 
+/* The engine runs ten calls at once though it states one slot, so the estimate comes out far above the wave's time. */
+TEST(a_bound_that_its_own_wave_has_beaten_is_marked)
+{
+    start("least_in_flight", 1, 1);
+    for (size_t i = 0; i < 10; i++)
+        submit("a", 100);
+    send_all();
+    t.now += 10 * SECOND;
+    for (size_t i = 0; i < 10; i++)
+        finish(&t.jobs[i]);
+    rest();
+    assert_int_equal(t.summary.basis, BASIS_WALL);
+    assert_near(t.summary.lower_bound_seconds, 10, 1e-9);
+}
+
 #define STORY(name) cmocka_unit_test_teardown(name, stop)
 
 RUN_TESTS(STORY(each_policy_has_its_order), STORY(lfs_takes_unprobed_groups_in_turn_and_heeds_only_the_probe),
@@ -355,4 +370,4 @@ RUN_TESTS(STORY(each_policy_has_its_order), STORY(lfs_takes_unprobed_groups_in_t
           STORY(waves_begin_after_a_rest_a_sync_or_their_bound_and_older_ones_go_first),
           STORY(a_later_turn_is_told_from_a_similar_prompt),
           STORY(requests_are_given_up_on_only_with_no_replica_and_no_sync),
-          STORY(a_wave_is_measured_and_its_limit_named))
+          STORY(a_wave_is_measured_and_its_limit_named), STORY(a_bound_that_its_own_wave_has_beaten_is_marked))

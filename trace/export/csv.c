@@ -52,6 +52,7 @@ static const struct {
     {SYNC, "previous_version method mode outcome error closed_seconds phases"},
     {DECISION, "action cut_because chunk_tokens next_because rank_tokens placed_by candidates"},
     {REQUEST, "unjoined"},
+    {WAVE, "lower_bound_basis"},
 };
 
 struct csv {

@@ -221,7 +221,8 @@ function drawTrend(report, selected, choose) {
     const x = (i + 0.5) * slot, top = Math.min(plot.y(wave.seconds || 0), plot.height - 1);
     if (wave === selected) plot.box(x - Math.max(slot, 5) / 2, 0, Math.max(slot, 5), plot.height, "soft", 0.16);
     plot.box(x - width / 2, top, width, plot.height - top, wave.cause, wave === selected ? 1 : 0.7);
-    plot.box(x - width / 2, plot.y(wave.summary?.lower_bound_seconds) - 1, width, 2, "ink");
+    if (wave.summary?.lower_bound_basis !== "wall")
+      plot.box(x - width / 2, plot.y(wave.summary?.lower_bound_seconds) - 1, width, 2, "ink");
     if (i % stride === 0) plot.text(wave.name, x, plot.height + 14, "center", wave === selected ? "ink" : "soft", 72);
     if (i && wave.instance !== waves[i - 1].instance)
       plot.lines([[[i * slot, 0], [i * slot, plot.height]]], "soft", {dashed: true});

@@ -27,7 +27,7 @@ void digest_write_summary(const msgpack_object *fields, struct buf *out)
     json_open_object(out, NULL);
     json_put_number(out, "began", field_time(fields, "began"));
     json_put_number(out, "ended", field_time(fields, "ended"));
-    put_texts(out, fields, KEYS("policy", "version", "bound_by"));
+    put_texts(out, fields, KEYS("policy", "version", "bound_by", "lower_bound_basis"));
     put_numbers(out, fields,
                 KEYS("requests", "groups", "replicas", "output_tokens", "longest_tokens", "truncations", "unfinished",
                      "wall_seconds", "lower_bound_seconds", "idle_replica_seconds", "tail_seconds", "imbalance",

@@ -57,6 +57,12 @@ function describeStraggler(last, request) {
     (request?.truncated ? " It stopped at its length limit." : "");
 }
 
+function describeBound(s) {
+  if (s.lower_bound_basis === "wall") return "no lower bound known";
+  const figure = duration(s.lower_bound_seconds).replaceAll(" ", "\u00a0");
+  return s.lower_bound_basis === "pace" ? `≈ ${figure} at its best pace` : `lower bound ≈ ${figure}`;
+}
+
 function judgeFinished(wave, detail) {
   const s = wave.summary, cause = CAUSES[wave.cause];
   return {
@@ -68,10 +74,7 @@ function judgeFinished(wave, detail) {
       cause && ["What to try", cause.advice(s)],
     ],
     figures: [
-      [
-        "Wall time", duration(wave.seconds),
-        `lower bound ≈ ${duration(s.lower_bound_seconds).replaceAll(" ", "\u00a0")}`
-      ],
+      ["Wall time", duration(wave.seconds), describeBound(s)],
       ["Requests", whole(s.requests), `${counted(s.groups, "group")}, ${whole(s.truncations)} truncated`],
       outputFigure(wave, s.output_tokens),
       ["Last 10%", duration(s.tail_seconds), `${share(s, s.tail_seconds)} of the wave`],
