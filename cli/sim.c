@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "net/files.h"
 #include "sim/offline/fleet.h"
+#include "sim/offline/fleet_check.h"
 #include "sim/offline/load.h"
 #include "sim/offline/table.h"
 #include "sim/offline/waves.h"
@@ -97,6 +98,7 @@ static bool simulate(struct config *config, struct input *input, struct error *e
     }
     config->sim.options.fleet = fleet->items;
     config->sim.options.replica_count = fleet->count;
+    check_fleet_against_trace(input, &config->sim.options);
     struct buf table = {0};
     bool written =
         compare(config, input, &table, error) &&

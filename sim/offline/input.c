@@ -6,6 +6,7 @@
 void input_free(struct input *input)
 {
     map_free_with_values(&input->labels);
+    map_free_with_values(&input->recorded_waves);
     VEC_FREE(&input->turns);
     VEC_FREE(&input->fleet);
 }

@@ -22,12 +22,19 @@ struct label {
     char text[];
 };
 
+/* What a trace says of one of its waves. */
+struct recorded_wave {
+    double seconds;
+    int policy; /* This is its row of the table, or -1 if this release has none for it. */
+};
+
 /* All zeros is an empty input. */
 struct input {
     VEC(struct turn) turns; /* once loaded, by wave, group, sample and number */
     hardware_vec fleet;     /* what the daemon that wrote a trace had learned of its replicas */
     struct map labels;
-    uint64_t skipped; /* requests without output */
+    struct map recorded_waves; /* It finds a wave by its label's `order`. */
+    uint64_t skipped;          /* requests without output */
     size_t wave_count;
     bool predicted; /* some request has a prediction */
 };

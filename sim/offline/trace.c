@@ -4,6 +4,7 @@
 #include "sim/offline/fleet.h"
 #include "sim/offline/load.h"
 #include "sim/offline/step_fit.h"
+#include "sim/offline/table.h"
 #include "trace/export/dump.h"
 
 #include <inttypes.h>
@@ -42,6 +43,12 @@ static const struct label *label_of(struct input *input, struct str value, uint6
     return label;
 }
 
+static const struct label *wave_of(struct input *input, struct str record)
+{
+    uint64_t scope = hash_str(json_get(record, "wave_serial"), hash_str(json_get(record, "instance"), 0));
+    return label_of(input, json_get(record, "wave"), scope);
+}
+
 /* A trace names no conversations. A later turn is taken to continue the last sibling that ended before it came. */
 static void find_forerunner(struct scan *scan, struct turn *turn, double queued)
 {
@@ -70,11 +77,10 @@ static void read_request(struct scan *scan, struct str record)
     struct input *input = scan->input;
     uint32_t width = json_count_or(json_get(record, "sequences"), 1);
     width = MAX(MIN(width, MAX_SEQUENCES), 1);
-    uint64_t scope = hash_str(json_get(record, "wave_serial"), hash_str(json_get(record, "instance"), 0));
     bool hinted = json_string_is(json_get(record, "predicted_by"), "hint");
     double ended = json_number_or(json_get(record, "ended"), NAN);
     struct turn turn = {
-        .wave = label_of(input, json_get(record, "wave"), scope),
+        .wave = wave_of(input, record),
         .group = label_of(input, json_get(record, "group"), 0),
         .prompt_tokens = tokens_of(record, "prompt_tokens"),
         .output_tokens = tokens_of(record, "output_tokens") / width,
@@ -132,6 +138,23 @@ static void read_fleet(struct scan *scan, struct str record)
     input->fleet = fleet;
     scan->members = members;
     scan->instance = hash_str(json_get(record, "instance"), 0);
+}
+
+/* A wave that a later turn reopened has several records, of which the last counts. */
+static void read_wave(struct scan *scan, struct str record)
+{
+    struct input *input = scan->input;
+    read_fleet(scan, record);
+    uint64_t order = wave_of(input, record)->order;
+    struct recorded_wave *wave = map_get(&input->recorded_waves, order);
+    if (!wave) {
+        wave = mem_zalloc(sizeof *wave);
+        map_put(&input->recorded_waves, order, wave);
+    }
+    *wave = (struct recorded_wave){json_number_or(json_get(record, "wall_seconds"), NAN), -1};
+    for (int row = 0; table_row_name(row); row++)
+        if (json_string_is(json_get(record, "policy"), table_row_name(row)))
+            wave->policy = row;
 }
 
 static float amount_of(struct str record, const char *key)
@@ -207,7 +230,7 @@ static bool read_record(struct scan *scan, struct str record, struct error *erro
     if (json_string_is(kind, "request"))
         read_request(scan, record);
     else if (json_string_is(kind, "wave"))
-        read_fleet(scan, record);
+        read_wave(scan, record);
     else if (json_string_is(kind, "step") && json_is_true(json_get(record, "exact")))
         read_exact_step(scan, record);
     return true;
