@@ -108,7 +108,8 @@ struct engine {
         struct call_sequence sequence;
         struct timer timer;
         uint64_t began_ns, due_ns;
-        uint64_t for_deadline_ns; /* The running probe serves this deadline. It is 0 for an extra probe. */
+        uint64_t resuming_until_ns; /* Until then, a resume that it has sent may yet arrive. */
+        uint64_t for_deadline_ns;   /* The running probe serves this deadline. It is 0 for an extra probe. */
         uint32_t missing_routes, misses, skipped, prompt_closes;
         bool described, evicted, staggered;
         bool answered;       /* The last probe went through. */

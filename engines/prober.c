@@ -73,12 +73,12 @@ static void missed(struct engine *engine, enum sequence_outcome outcome, const c
 
 bool prober_is_resuming(const struct engine *engine)
 {
-    const struct sync_calls *calls = engine->capabilities.kind ? engine->capabilities.kind->sync : NULL;
-    return calls && calls->resume && admin_call_is_out(engine, calls->resume->target);
+    return clock_now() < engine->prober.resuming_until_ns;
 }
 
 static void on_resumed(const struct admin_call *call)
 {
+    call->engine->prober.resuming_until_ns = 0;
     fleet_changed(call->engine->fleet);
 }
 
@@ -88,8 +88,9 @@ static void end_stray_pause(struct engine *engine)
     const struct weights *weights = engine->weights;
     const struct sync_calls *calls = engine->capabilities.kind->sync;
     if (engine->health != HEALTH_PAUSED || !(weights->paused_by_us || weights->stray_pause_ns) || weights->in_doubt ||
-        !calls || !calls->resume || prober_is_resuming(engine))
+        !calls || !calls->resume || admin_call_is_out(engine, calls->resume->target))
         return;
+    engine->prober.resuming_until_ns = clock_now() + engine->fleet->options.probe_timeout_ns;
     /* The next probe tries again. A second attempt of this call could land in the midst of an update. */
     admin_call_unawaited(engine, str_from(calls->resume->target), str_from(calls->resume->body), RESEND_NEVER,
                          on_resumed);

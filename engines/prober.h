@@ -9,7 +9,7 @@ void prober_stop(struct engine *engine);
 /* Another process may answer at the engine's URL from here on. `process_gone` says that this is certain. */
 void prober_start_over(struct engine *engine, bool process_gone);
 
-/* Whether a call is out that ends a pause of ours which has outlived its update. */
+/* Whether a call that ends a stray pause of ours is out, and has not taken so long that it seems to be lost. */
 bool prober_is_resuming(const struct engine *engine);
 
 /* A pause or a resume has passed through tailgate, so the engine's health is known before a probe shows it. */

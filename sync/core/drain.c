@@ -52,8 +52,10 @@ static bool has_earlier_work(const struct engine *engine, bool for_long)
 enum drain_state drain_state(const struct updater *updater)
 {
     enum drain_state state = DRAIN_OVER;
+    bool time_is_up = updater->drain_deadline_ns && clock_now() >= updater->drain_deadline_ns;
     FOR_EACH_ENGINE (engine, updater->fleet) {
-        bool resuming = prober_is_resuming(engine); /* That call could overtake the update's pause, and undo it. */
+        /* A resume of ours could overtake the update's pause, and undo it. */
+        bool resuming = prober_is_resuming(engine) && !time_is_up;
         if (!updater->closed_at_ns || !(resuming || has_earlier_work(engine, false)))
             continue;
         bool stopped = !resuming && (engine->health == HEALTH_PAUSED || engine->health == HEALTH_ASLEEP);
@@ -61,8 +63,7 @@ enum drain_state drain_state(const struct updater *updater)
         if (state == DRAIN_GOES_ON)
             break;
     }
-    bool late = state != DRAIN_OVER && updater->drain_deadline_ns && clock_now() >= updater->drain_deadline_ns;
-    return late ? DRAIN_LATE : state;
+    return state != DRAIN_OVER && time_is_up ? DRAIN_LATE : state;
 }
 
 enum escalation drain_escalate(struct updater *updater, struct drain_terms terms, struct buf *cause)

@@ -266,7 +266,7 @@ def test_an_engine_that_seems_dead_only_while_the_wake_goes_out_is_woken_too(lab
 
 def test_no_pause_goes_out_while_a_resume_of_ours_could_overtake_it(lab):
     engine = Vllm(lab)
-    daemon = lab.daemon([engine])
+    daemon = lab.daemon([engine], probe_timeout="1m")
     succeed(daemon, KEEP)
     engine.faults["/resume"], engine.pages["/resume"] = "fail", None
     assert daemon.post("/resume").status != 200
