@@ -155,7 +155,7 @@ static void follow_label(struct fleet *fleet, const char *version)
         return;
     mem_replace(&own_fleet(fleet)->version, version);
     /* A poll sees the change late. A wave that began since the last poll is already the new version's. */
-    const struct wave *current = fleet->sched->waves.current;
+    const struct wave *current = fleet->sched->waves.current[false];
     if (current && current->stats.began_ns + fleet->options.poll_interval_ns < clock_now())
         waves_boundary(&fleet->sched->waves);
 }

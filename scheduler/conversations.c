@@ -18,6 +18,15 @@ struct tails {
     size_t groups;
 };
 
+bool conversations_next_block(struct str *prompt, uint64_t *chain)
+{
+    if (prompt->len < BLOCK_BYTES)
+        return false;
+    *chain = hash_str(str_slice(*prompt, 0, BLOCK_BYTES), *chain);
+    *prompt = str_slice(*prompt, BLOCK_BYTES, prompt->len);
+    return true;
+}
+
 void conversations_free(struct conversations *index)
 {
     map_free_with_values(&index->by_blocks);
@@ -44,13 +53,10 @@ struct group *conversations_find(const struct conversations *index, struct str p
 {
     struct group *found = NULL;
     uint64_t chain = 0;
-    for (;; prompt = str_slice(prompt, BLOCK_BYTES, prompt.len)) {
+    do {
         struct group *longer = find_at(index, chain, prompt);
         found = longer ? longer : found;
-        if (prompt.len < BLOCK_BYTES)
-            break;
-        chain = hash_str(str_slice(prompt, 0, BLOCK_BYTES), chain);
-    }
+    } while (conversations_next_block(&prompt, &chain));
     *mark = (struct prompt_mark){chain, hash_str(prompt, chain), (uint32_t)prompt.len};
     return found;
 }
@@ -97,8 +103,7 @@ void conversations_hold(struct map *holders, const struct job *job, uint32_t tok
 const struct holder *conversations_holder(const struct map *holders, struct str prompt)
 {
     const struct holder *found = NULL;
-    for (uint64_t chain = 0; prompt.len >= BLOCK_BYTES; prompt = str_slice(prompt, BLOCK_BYTES, prompt.len)) {
-        chain = hash_str(str_slice(prompt, 0, BLOCK_BYTES), chain);
+    for (uint64_t chain = 0; conversations_next_block(&prompt, &chain);) {
         const struct holder *longer = map_get(holders, chain);
         found = longer ? longer : found;
     }

@@ -9,6 +9,9 @@ struct conversations {
     struct map by_prompt; /* the hash of a prompt -> its group */
 };
 
+/* Takes one whole block off the front of `prompt`, and adds it to the chain of hashes. False if none is left. */
+bool conversations_next_block(struct str *prompt, uint64_t *chain);
+
 void conversations_free(struct conversations *index);
 
 /* Fills in the prompt's mark, and returns the group that it continues, or NULL. */

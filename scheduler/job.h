@@ -22,6 +22,11 @@ extern const double calibration_shares[CALIBRATION_POINTS];
 struct job_spec {
     struct str prompt;        /* in a form where a later turn begins with the first turn's bytes */
     const char *wave, *group; /* the caller's names, or NULL to infer */
+    const char *session;      /* the caller's name for its episode, or NULL */
+    const void *owner;        /* Unless this is NULL, it runs only on the replicas that have the same `owner`. */
+    int64_t precedence;       /* The caller's priority. Lower goes first, whatever the policy and the wave. */
+    bool evaluation;          /* It is no part of a training wave, and teaches nothing about those. */
+    bool prompt_is_partial;   /* The engine has the earlier turns, and `prompt` is only what is added to them. */
     bool group_recurs;        /* its name means the same task in later waves, whatever the prompt is then */
     uint32_t lane;
     uint32_t width;         /* sequences that it runs at once, each taking a slot; at least 1 */
@@ -46,7 +51,13 @@ struct gauge_reading {
     uint64_t samples;
 };
 
-enum job_state { JOB_ENDED, JOB_HELD, JOB_QUEUED, JOB_RUNNING };
+enum job_state {
+    JOB_ENDED,
+    JOB_HELD,     /* It waits for the gate to open. */
+    JOB_WITHHELD, /* The policy keeps it out of the queue until there is memory for its episode. */
+    JOB_QUEUED,
+    JOB_RUNNING,
+};
 
 enum cut_state {
     CUT_NONE,
@@ -69,6 +80,11 @@ struct job {
 
     uint64_t arrived_ns, first_sent_ns;
     struct prediction prediction; /* as it stood when the job was first sent */
+    struct episode *episode;      /* NULL once it has ended, and for a job that only scores or has several sequences */
+    uint64_t episode_serial;      /* 0 if it has no episode */
+    uint64_t tool_ns;             /* from the end of its episode's last turn to its arrival */
+    uint64_t withheld_ns;         /* how long it was withheld */
+    uint32_t turn;                /* from 0 */
     bool later_turn;
     uint32_t held_tokens; /* what earlier calls generated, and it keeps */
     uint64_t run_ns;      /* the time that earlier calls took */
@@ -120,4 +136,5 @@ enum job_ending {
 struct job_result {
     enum job_ending ending;
     uint64_t output_tokens; /* over all its sequences and calls */
+    struct str answer;      /* the end of its output, as a later turn's `prompt` would have it; it may be empty */
 };

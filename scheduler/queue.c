@@ -14,6 +14,8 @@
 static bool goes_before(const struct heap_node *left, const struct heap_node *right)
 {
     const struct job *a = CONTAINER_OF(left, struct job, queue_node), *b = CONTAINER_OF(right, struct job, queue_node);
+    if (a->spec.precedence != b->spec.precedence)
+        return a->spec.precedence < b->spec.precedence;
     if (a->group->wave != b->group->wave)
         return a->group->wave->serial < b->group->wave->serial;
     if (a->priority.tier != b->priority.tier)

@@ -14,9 +14,11 @@ struct replica_spec {
     enum availability availability;
     uint32_t lanes; /* a bit for each lane that it serves */
     uint32_t slots;
-    uint64_t kv_tokens; /* 0 if unknown */
-    bool can_abort;     /* it answers an aborted call with the tokens so far */
-    bool can_recall;    /* an abort works, if only after several tries, which is enough for a sync or a drain */
+    const void *owner;     /* Replicas of one engine have the same. */
+    bool forgets_prefixes; /* It has no prefix cache. */
+    uint64_t kv_tokens;    /* 0 if unknown */
+    bool can_abort;        /* it answers an aborted call with the tokens so far */
+    bool can_recall;       /* an abort works, if only after several tries, which is enough for a sync or a drain */
 
     bool doubted;        /* Its last call has failed, so jobs that have failed once are kept from it. */
     bool wants_trial;    /* Its next call decides whether it comes back. */
@@ -117,6 +119,11 @@ static inline bool job_can_abort(const struct job *job)
  * room. */
 enum wariness { WARY_NOT, WARY_OF_DOUBTED, WARY_OF_FAILED };
 enum wariness job_wariness(const struct job *job, const struct replica *replica);
+
+static inline bool job_may_run_on(const struct job *job, const struct replica *replica)
+{
+    return !job->spec.owner || job->spec.owner == replica->spec.owner;
+}
 
 /* The estimated output of each of a running job's sequences so far. */
 double job_progress(const struct job *job, uint64_t now_ns);

@@ -96,7 +96,7 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
     *job = (struct job){.spec = *spec, .serial = ++s->last_serial, .arrived_ns = now_ns};
     job->cohort = s->gate.cohort + s->gate.closed;
     job->spec.prompt = STR_NONE;
-    job->spec.wave = job->spec.group = NULL;
+    job->spec.wave = job->spec.group = job->spec.session = NULL;
     if (s->policy->needs != HINT_EXACT_TOKENS)
         job->spec.exact_tokens = 0;
     waves_join(&s->waves, job, spec, now_ns);
@@ -111,7 +111,9 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
         group->probe = job;
     list_append(&group->waiting, &job->sibling_link);
     job->prediction = sched_predict(s, job);
-    const struct holder *holder = job->later_turn ? conversations_holder(&group->wave->holders, spec->prompt) : NULL;
+    /* A prompt that goes on with no idle episode may be one more branch of an earlier one. */
+    bool branches = job->later_turn && !job->turn;
+    const struct holder *holder = branches ? conversations_holder(&group->wave->holders, spec->prompt) : NULL;
     if (holder) {
         job->home = holder->replica;
         job->home_tokens = MIN(holder->tokens, spec->prompt_tokens);
@@ -219,9 +221,10 @@ static void learn(struct sched *s, struct job *job, const struct job_result *res
     if (counts) {
         bool lower_bound = result->ending != JOB_FINISHED;
         lengths_add(&group->evidence.siblings, tokens, lower_bound);
-        predict_note_recent(&s->recent, tokens, lower_bound);
+        if (!group->wave->evaluation)
+            predict_note_recent(&s->recent, tokens, lower_bound);
         /* A stub of an aborted sample must not make an unseen prompt look short in the next wave. */
-        if (ran_out || tokens > job->prediction.tokens)
+        if (!group->wave->evaluation && (ran_out || tokens > job->prediction.tokens))
             lengths_add(&group->unsaved, tokens, lower_bound);
         changed = tokens > group->longest_tokens;
         group->longest_tokens = MAX(group->longest_tokens, tokens);
@@ -264,7 +267,12 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
     if (s->policy->job_ended)
         s->policy->job_ended(s, now_ns, job, result);
     wave_stats_job_ended(&job->group->wave->stats, job, result, now_ns);
-    waves_leave(&s->waves, job, now_ns);
+    waves_leave(&s->waves, job, result, now_ns);
+}
+
+void sched_finish_session(struct sched *s, const char *session)
+{
+    waves_finish_session(&s->waves, session);
 }
 
 /* A job wider than a cap runs alone. */
@@ -284,7 +292,8 @@ static enum wariness least_wariness(const struct sched *s, const struct job *job
 {
     enum wariness least = WARY_OF_FAILED;
     for (size_t i = 0; i < s->replica_count && least != WARY_NOT; i++)
-        if (s->replicas[i] != except && s->replicas[i]->lanes >> sched_lane_index(s, job) & 1)
+        if (s->replicas[i] != except && job_may_run_on(job, s->replicas[i]) &&
+            s->replicas[i]->lanes >> sched_lane_index(s, job) & 1)
             least = MIN(least, job_wariness(job, s->replicas[i]));
     return least;
 }
@@ -313,6 +322,7 @@ static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserv
     for (size_t i = 0; i < s->replica_count; i++) {
         struct replica *replica = s->replicas[i];
         if (replica->spec.availability != REPLICA_OPEN || !(replica->lanes >> lane & 1) || replica->lanes & reserved ||
+            !job_may_run_on(job, replica) ||
             !(s->policy->uncapped || fits(replica->in_flight, job->spec.width, sched_cap(s, replica))))
             continue;
         if (job->failures && job_wariness(job, replica) > allowed && !(job->may_be_trial && replica->spec.wants_trial))
@@ -327,6 +337,17 @@ static size_t find_ready(struct sched *s, const struct job *job, uint32_t reserv
     return count && job->failures > 1 && job->avoid ? keep_best_proved(s->ready, count) : count;
 }
 
+/* The policy's priorities would let one lane starve another, so within a wave the lane that has waited longest goes. */
+static bool lane_goes_before(const struct sched *s, const struct job *a, const struct job *b)
+{
+    if (a->spec.precedence != b->spec.precedence)
+        return a->spec.precedence < b->spec.precedence;
+    if (a->group->wave != b->group->wave)
+        return a->group->wave->serial < b->group->wave->serial;
+    return queue_oldest(&s->lanes[sched_lane_index(s, a)].queue)->serial <
+           queue_oldest(&s->lanes[sched_lane_index(s, b)].queue)->serial;
+}
+
 /* The head, among lanes not `passed`, that goes first. */
 static struct job *first_head(const struct sched *s, uint32_t passed, bool *overdue)
 {
@@ -336,11 +357,7 @@ static struct job *first_head(const struct sched *s, uint32_t passed, bool *over
         struct job *head = queue_head(&s->lanes[i].queue, &late);
         if (!head || !s->lanes[i].usable || passed >> i & 1)
             continue;
-        /* Priorities would let one lane starve another, so within a wave the lane that has waited longest goes. */
-        if (!first || head->group->wave->serial < first->group->wave->serial ||
-            (head->group->wave == first->group->wave &&
-             queue_oldest(&s->lanes[i].queue)->serial <
-                 queue_oldest(&s->lanes[sched_lane_index(s, first)].queue)->serial)) {
+        if (!first || lane_goes_before(s, head, first)) {
             first = head;
             *overdue = late;
         }

@@ -56,6 +56,9 @@ bool sched_has_untried_replica(const struct sched *s, const struct job *job);
 /* Ends a job in any state. Its group and wave stay valid until the next sched_next(). */
 void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result);
 
+/* The session's episode will have no further turn. An unknown session is no error. */
+void sched_finish_session(struct sched *s, const char *session);
+
 /* While placing is held, queued jobs stay queued. */
 void sched_hold_placing(struct sched *s, bool held);
 

@@ -8,9 +8,23 @@
 
 #define SAVED_AT_ONCE 2048 /* Saving only so many groups at once keeps a large wave from holding up the caller. */
 
+#define LATER_TURN_ROOM 4 /* Later turns may fill their wave to so many times its limit. */
+#define IDLE_WAVES_COMPARED 16
+#define LEAST_LATE_GROUPS 4
+#define LATE_GROUP_SHARE 0.25
+
+/* A wave whose episodes are in tools still takes new ones if this share is open, or the last came so recently. */
+#define OPEN_SHARE 0.3
+#define RECENT_SHARE 0.5
+
 static uint64_t name_key(const char *name)
 {
     return hash_str(str_from(name), 1);
+}
+
+static uint64_t wave_key(const char *name, bool evaluation)
+{
+    return name_key(name) + evaluation;
 }
 
 static void set_state(struct waves *waves, struct wave *wave, enum wave_state state)
@@ -23,12 +37,16 @@ static void set_state(struct waves *waves, struct wave *wave, enum wave_state st
 static void wave_free(struct waves *waves, struct wave *wave)
 {
     LIST_FOR_EACH (group, &wave->groups, struct group, link) {
+        LIST_FOR_EACH (episode, &group->episodes, struct episode, group_link)
+            episodes_forget(&waves->episodes, episode);
         conversations_remove(&waves->conversations, group);
         free(group->name);
         free(group);
     }
-    if (map_get(&waves->by_name, name_key(wave->name)) == wave)
-        map_remove(&waves->by_name, name_key(wave->name));
+    if (map_get(&waves->by_name, wave_key(wave->name, wave->evaluation)) == wave)
+        map_remove(&waves->by_name, wave_key(wave->name, wave->evaluation));
+    if (waves->previous[wave->evaluation] == wave)
+        waves->previous[wave->evaluation] = NULL;
     list_remove(&waves->lists[wave->state], &wave->link);
     map_free(&wave->groups_by_key);
     map_free_with_values(&wave->holders);
@@ -44,6 +62,7 @@ void waves_free(struct waves *waves)
             wave_free(waves, wave);
     map_free(&waves->by_name);
     conversations_free(&waves->conversations);
+    episodes_free(&waves->episodes);
 }
 
 /* Adds the lengths of at most `most` of an idle wave's groups to the history. True once all are saved. */
@@ -68,7 +87,14 @@ void waves_hurry(struct waves *waves)
     }
 }
 
-static struct wave *wave_new(struct waves *waves, const char *name)
+static void close_current(struct waves *waves, bool evaluation)
+{
+    if (waves->current[evaluation])
+        waves->previous[evaluation] = waves->current[evaluation];
+    waves->current[evaluation] = NULL;
+}
+
+static struct wave *wave_new(struct waves *waves, const struct job_spec *spec)
 {
     /* The new wave should find its forerunner in the history, however soon it comes. */
     struct wave *forerunner = LIST_LAST_OF(&waves->lists[WAVE_IDLE], struct wave, link);
@@ -76,14 +102,25 @@ static struct wave *wave_new(struct waves *waves, const char *name)
         save_lengths(waves, forerunner, SIZE_MAX);
 
     struct wave *wave = mem_zalloc(sizeof *wave);
-    *wave = (struct wave){.serial = ++waves->last_serial, .epoch = waves->epoch, .named = name != NULL};
-    wave->name = name ? mem_strdup(name) : mem_printf("%" PRIu64, wave->serial);
+    *wave = (struct wave){.serial = ++waves->last_serial,
+                          .epoch = waves->epoch,
+                          .named = spec->wave != NULL,
+                          .evaluation = spec->evaluation};
+    wave->name = spec->wave ? mem_strdup(spec->wave)
+                            : mem_printf("%s%" PRIu64, spec->evaluation ? "evaluation-" : "", wave->serial);
     list_append(&waves->lists[WAVE_ACTIVE], &wave->link);
-    if (name)
-        map_put(&waves->by_name, name_key(name), wave);
-    else
-        waves->current = wave;
-    return wave;
+    if (spec->wave) {
+        map_put(&waves->by_name, wave_key(spec->wave, spec->evaluation), wave);
+        return wave;
+    }
+    close_current(waves, spec->evaluation);
+    const struct wave *previous = waves->previous[spec->evaluation];
+    if (previous && previous->state == WAVE_ACTIVE) {
+        wave->overlaps = true;
+        wave->streams = previous->streams;
+        wave->usual_group = previous->largest_group;
+    }
+    return waves->current[spec->evaluation] = wave;
 }
 
 static bool has_room(const struct waves *waves, const struct wave *wave)
@@ -91,21 +128,52 @@ static bool has_room(const struct waves *waves, const struct wave *wave)
     return wave && wave->stats.arrived < waves->max_jobs;
 }
 
-static struct wave *choose_wave(struct waves *waves, const char *name, const struct group *continued, uint64_t now_ns)
+/* Whether a wave that has had no job for the gap is a step whose episodes are in tools, or are still starting. */
+static bool is_between_turns(const struct waves *waves, const struct wave *wave, uint64_t now_ns)
 {
-    if (name) {
-        struct wave *wave = map_get(&waves->by_name, name_key(name));
-        return has_room(waves, wave) ? wave : wave_new(waves, name);
+    double open = 0;
+    if (now_ns >= wave->ends_ns)
+        return false;
+    LIST_FOR_EACH (group, &wave->groups, struct group, link)
+        LIST_FOR_EACH (episode, &group->episodes, struct episode, group_link)
+            open += episode_open_chance(&waves->episodes, episode, now_ns);
+    bool starting = (double)(now_ns - wave->first_turn_ns) <= RECENT_SHARE * (double)(now_ns - wave->stats.began_ns);
+    return open >= (starting ? 0.5 : OPEN_SHARE * wave->first_turns);
+}
+
+static uint64_t group_key(const struct job_spec *spec, const struct prompt_mark *mark)
+{
+    return spec->group ? name_key(spec->group) : mark->hash;
+}
+
+/* Whether the wave is running, and has a group for the job that is smaller than its others. */
+static bool awaits_sibling(const struct wave *wave, const struct job_spec *spec, const struct job *job)
+{
+    const struct group *group = wave ? map_get(&wave->groups_by_key, group_key(spec, &job->mark)) : NULL;
+    return group && wave->state == WAVE_ACTIVE && group->first_turns < MAX(wave->largest_group, wave->usual_group);
+}
+
+/* `continued` is the wave of the job's earlier turns, or NULL. */
+static struct wave *choose_wave(struct waves *waves, const struct job_spec *spec, const struct job *job,
+                                struct wave *continued, uint64_t now_ns)
+{
+    if (spec->wave) {
+        struct wave *wave = map_get(&waves->by_name, wave_key(spec->wave, spec->evaluation));
+        return has_room(waves, wave) ? wave : wave_new(waves, spec);
     }
-    struct wave *current = waves->current;
-    if (current && current->state == WAVE_IDLE && now_ns >= current->ends_ns)
-        waves->current = current = NULL;
-    if (continued && has_room(waves, continued->wave)) {
-        if (!current && !continued->wave->named && continued->wave->epoch == waves->epoch)
-            waves->current = continued->wave;
-        return continued->wave;
+    struct wave **current = &waves->current[spec->evaluation], *previous = waves->previous[spec->evaluation];
+    if (continued && continued->stats.arrived / LATER_TURN_ROOM < waves->max_jobs) {
+        if (!*current && !continued->named && continued->epoch == waves->epoch)
+            *current = continued;
+        return continued;
     }
-    return has_room(waves, current) ? current : wave_new(waves, NULL);
+    if (*current && (*current)->state == WAVE_IDLE &&
+        now_ns >= MIN((*current)->ends_ns, (*current)->idle_since_ns + waves->gap_ns) &&
+        !is_between_turns(waves, *current, now_ns))
+        close_current(waves, spec->evaluation);
+    if (awaits_sibling(previous, spec, job))
+        return previous;
+    return has_room(waves, *current) || awaits_sibling(*current, spec, job) ? *current : wave_new(waves, spec);
 }
 
 void waves_read_history(const struct waves *waves, struct group *group)
@@ -117,65 +185,120 @@ void waves_read_history(const struct waves *waves, struct group *group)
         group->evidence.history = *known;
 }
 
-static struct group *choose_group(struct waves *waves, struct wave *wave, const struct job_spec *spec,
-                                  const struct prompt_mark *mark)
+static struct group *choose_group(struct waves *waves, struct wave *wave, const struct job *job,
+                                  const struct job_spec *spec, const struct prompt_mark *mark)
 {
-    const char *name = spec->group;
-    uint64_t key = name ? name_key(name) : mark->hash;
+    uint64_t key = group_key(spec, mark);
     struct group *group = map_get(&wave->groups_by_key, key);
     if (group)
         return group;
     group = mem_zalloc(sizeof *group + waves->policy_bytes);
-    *group = (struct group){.wave = wave, .mark = *mark, .shortest_tokens = UINT32_MAX};
-    group->name = name ? mem_strdup(name) : mem_printf("%016" PRIx64, key);
+    *group = (struct group){.wave = wave,
+                            .serial = job->serial,
+                            .index = (uint32_t)wave->groups.count,
+                            .mark = *mark,
+                            .shortest_tokens = UINT32_MAX};
+    group->name = spec->group ? mem_strdup(spec->group) : mem_printf("%016" PRIx64, key);
     group->recurring_key = spec->group_recurs ? key : 0;
     waves_read_history(waves, group);
     map_put(&wave->groups_by_key, key, group);
     list_append(&wave->groups, &group->link);
+    wave->late_groups += wave->stats.ended && wave->stats.ended >= wave->largest_group;
+    wave->streams |= wave->overlaps && wave->late_groups >= LEAST_LATE_GROUPS &&
+                     wave->late_groups >= LATE_GROUP_SHARE * (double)wave->groups.count;
     return group;
 }
 
 void waves_join(struct waves *waves, struct job *job, const struct job_spec *spec, uint64_t now_ns)
 {
+    bool is_turn = spec->width == 1 && !job_is_scoring(job);
     struct group *continued = conversations_find(&waves->conversations, spec->prompt, &job->mark);
-    struct wave *wave = choose_wave(waves, spec->wave, continued, now_ns);
+    struct episode *episode = is_turn ? episodes_find(&waves->episodes, spec, continued, waves->epoch) : NULL;
+    continued = episode ? episode->group : continued;
+    if (continued && continued->wave->evaluation != spec->evaluation) {
+        continued = NULL;
+        episode = NULL;
+    }
+    struct wave *wave = choose_wave(waves, spec, job, continued ? continued->wave : NULL, now_ns);
     job->later_turn = continued != NULL;
     if (continued && continued->wave == wave && !spec->group)
         job->group = continued;
     else
-        job->group = choose_group(waves, wave, spec, continued ? &continued->mark : &job->mark);
+        job->group = choose_group(waves, wave, job, spec, continued ? &continued->mark : &job->mark);
     job->sibling_index = job->group->arrived++;
     if (!job->sibling_index)
         job->group->prompt_tokens = spec->prompt_tokens;
+    if (!continued) {
+        job->group->first_turns++;
+        wave->largest_group = MAX(wave->largest_group, job->group->first_turns);
+        wave->first_turns++;
+        wave->first_turn_ns = now_ns;
+    }
+    if (is_turn)
+        episodes_begin_turn(&waves->episodes, episode, job, spec, now_ns);
     wave->live++;
     if (wave->state != WAVE_ACTIVE)
         set_state(waves, wave, WAVE_ACTIVE);
     wave_stats_arrive(&wave->stats, now_ns);
 }
 
-void waves_leave(struct waves *waves, struct job *job, uint64_t now_ns)
+static void set_end(const struct waves *waves, struct wave *wave)
+{
+    uint64_t patience_ns = wave->open_episodes ? episodes_patience_ns(&waves->episodes, wave->has_sessions) : 0;
+    wave->ends_ns = wave->idle_since_ns + MAX(waves->gap_ns, patience_ns);
+}
+
+void waves_leave(struct waves *waves, struct job *job, const struct job_result *result, uint64_t now_ns)
 {
     struct wave *wave = job->group->wave;
+    if (job->episode) {
+        job->episode->epoch = waves->epoch;
+        episodes_end_turn(&waves->episodes, job, result, now_ns);
+        episodes_revise(&waves->episodes, now_ns);
+    }
     if (--wave->live == 0) {
-        wave->ends_ns = now_ns + waves->gap_ns;
+        wave->idle_since_ns = now_ns;
+        set_end(waves, wave);
         wave->first_unsaved = LIST_FIRST_OF(&wave->groups, struct group, link);
         set_state(waves, wave, WAVE_IDLE);
     }
 }
 
+void waves_finish_session(struct waves *waves, const char *session)
+{
+    const struct episode *episode = episodes_finish_session(&waves->episodes, session);
+    struct wave *wave = episode ? episode->group->wave : NULL;
+    if (wave && wave->state == WAVE_IDLE && !wave->open_episodes)
+        wave->ends_ns = MIN(wave->ends_ns, wave->idle_since_ns + waves->gap_ns);
+}
+
 void waves_boundary(struct waves *waves)
 {
-    waves->current = NULL;
+    close_current(waves, false);
+    close_current(waves, true);
     waves->epoch++;
+}
+
+static struct wave *next_to_end(const struct waves *waves)
+{
+    struct wave *next = NULL;
+    size_t seen = 0;
+    LIST_FOR_EACH (wave, &waves->lists[WAVE_IDLE], struct wave, link) {
+        next = next && next->ends_ns <= wave->ends_ns ? next : wave;
+        if (++seen == IDLE_WAVES_COMPARED)
+            break;
+    }
+    return next;
 }
 
 struct wave *waves_end_one(struct waves *waves, uint64_t now_ns)
 {
-    struct wave *wave = LIST_FIRST_OF(&waves->lists[WAVE_IDLE], struct wave, link);
+    struct wave *wave = next_to_end(waves);
     if (!wave || now_ns < wave->ends_ns || !save_lengths(waves, wave, SAVED_AT_ONCE))
         return NULL;
-    if (waves->current == wave)
-        waves->current = NULL;
+    if (waves->current[wave->evaluation] == wave)
+        close_current(waves, wave->evaluation);
+    waves->episodes.sessions_are_single |= wave->has_sessions && waves->episodes.counts.returns <= 0;
     wave->revision++;
     set_state(waves, wave, WAVE_ENDED);
     if (waves->lists[WAVE_ENDED].count > ENDED_WAVES_KEPT)
@@ -185,6 +308,6 @@ struct wave *waves_end_one(struct waves *waves, uint64_t now_ns)
 
 uint64_t waves_wake_ns(const struct waves *waves)
 {
-    const struct wave *wave = LIST_FIRST_OF(&waves->lists[WAVE_IDLE], struct wave, link);
+    const struct wave *wave = next_to_end(waves);
     return wave ? wave->ends_ns : 0;
 }

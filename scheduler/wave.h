@@ -1,13 +1,14 @@
 /*
  * Waves and groups: which of each a job belongs to, and when a wave is over.
  *
- * A wave is active while it has jobs, then idle for the gap, then ended. The last few ended waves are kept, because a
- * later turn of one of their conversations, or their name, makes them active again.
+ * A wave is active while it has jobs, then idle for the gap or while its episodes may be in tools, then ended. The last
+ * few ended waves are kept, because a later turn of one of their episodes, or their name, makes them active again.
  */
 #pragma once
 
 #include "predictors/history.h"
 #include "scheduler/conversations.h"
+#include "scheduler/episode.h"
 #include "scheduler/wave_stats.h"
 
 #define ENDED_WAVES_KEPT 8
@@ -16,6 +17,10 @@ struct group {
     struct wave *wave;
     struct link link;
     char *name;
+    uint64_t serial;      /* that of its first job */
+    uint32_t index;       /* in its wave, in order of arrival, from 0 */
+    uint32_t first_turns; /* so many of its jobs were no later turn */
+    struct list episodes;
     struct prompt_mark mark; /* the mark of its first prompt, which is the key of its history */
     uint64_t recurring_key;  /* a second key of its history, if its name recurs; otherwise 0 */
     struct evidence evidence;
@@ -41,10 +46,16 @@ struct wave {
     uint64_t serial; /* older waves go first */
     uint64_t epoch;
     char *name;
-    bool named;
-    uint32_t revision; /* times that it has ended */
-    uint32_t live;     /* jobs */
-    uint64_t ends_ns;  /* when it will end, while it is idle */
+    bool named, evaluation, has_sessions;
+    bool overlaps;                       /* It began while the wave before it was active. */
+    bool streams;                        /* Its groups come as others end, as an asynchronous trainer sends them. */
+    uint32_t late_groups;                /* So many came after a group's worth of jobs had ended. */
+    uint32_t largest_group, usual_group; /* These count first turns: here, and in the wave that it overlaps. */
+    uint32_t first_turns, open_episodes;
+    uint64_t first_turn_ns, idle_since_ns; /* This is when the latest first turn came, and when its last job left. */
+    uint32_t revision;                     /* times that it has ended */
+    uint32_t live;                         /* jobs */
+    uint64_t ends_ns;                      /* when it will end, while it is idle */
     struct map groups_by_key;
     struct list groups;
     struct group *first_unsaved; /* while idle: the lengths of those before it are in the history */
@@ -59,18 +70,23 @@ struct waves {
     size_t policy_bytes; /* the size of each group's `policy_state` */
     uint64_t last_serial;
 
-    uint64_t epoch;       /* the number of boundaries so far */
-    struct wave *current; /* It takes new prompts that name no wave. */
+    uint64_t epoch;           /* the number of boundaries so far */
+    struct wave *current[2];  /* These take new prompts that name no wave: for training, and for evaluation. */
+    struct wave *previous[2]; /* These did so before, and take the rest of a group that was torn from them. */
     struct map by_name;
     struct list lists[WAVE_ENDED + 1];
     struct conversations conversations;
+    struct episodes episodes;
 };
 
 void waves_free(struct waves *waves);
 
-/* Sets the job's group, and so its wave. */
+/* Sets the job's episode and group, and so its wave. */
 void waves_join(struct waves *waves, struct job *job, const struct job_spec *spec, uint64_t now_ns);
-void waves_leave(struct waves *waves, struct job *job, uint64_t now_ns);
+void waves_leave(struct waves *waves, struct job *job, const struct job_result *result, uint64_t now_ns);
+
+/* The session's episode will have no further turn. */
+void waves_finish_session(struct waves *waves, const char *session);
 
 /* From here on, new prompts begin a new wave. */
 void waves_boundary(struct waves *waves);

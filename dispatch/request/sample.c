@@ -121,7 +121,8 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
     if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
         staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
-    sched_end(daemon->sched, now, &sample->job, &(struct job_result){job_endings[finish], held + made});
+    sched_end(daemon->sched, now, &sample->job,
+              &(struct job_result){.ending = job_endings[finish], .output_tokens = held + made});
 
     judge_failures(sample, NULL);
 

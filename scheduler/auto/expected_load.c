@@ -116,7 +116,8 @@ static double chance_of_lasting(const struct job *job, double made, double more)
 /* A rolling sync keeps waves on different replicas, and weighs them itself. */
 static bool is_behind(const struct sched *s, const struct job *job)
 {
-    return !s->gate.rolling && &job->group->wave->link != s->waves.lists[WAVE_ACTIVE].first;
+    return !s->gate.rolling && job->spec.precedence >= 0 &&
+           &job->group->wave->link != s->waves.lists[WAVE_ACTIVE].first;
 }
 
 void auto_appraise(struct sched *s, uint64_t now_ns, struct job *job)
@@ -199,7 +200,8 @@ struct priority auto_priority(const struct job *job)
     double tokens = auto_urgent_tokens(job) / pow(slots, job->spec.resumable ? CONTEXT_POWER : CONTEXT_POWER_UNCUT);
     if (own->counted_on && job->state != JOB_RUNNING)
         return (struct priority){0, tokens, 0, "moving"};
-    return (struct priority){1, tokens, 0, "most urgent for its memory"};
+    return (struct priority){auto_tier(job->group), tokens, 0,
+                             job->group->wave->streams ? "oldest group" : "most urgent for its memory"};
 }
 
 void auto_job_queued(struct sched *s, uint64_t now_ns, struct job *job)
@@ -241,7 +243,8 @@ void auto_job_ended(struct sched *s, uint64_t now_ns, struct job *job, const str
 
     size_t left = group->waiting.count + group->running.count;
     if (!left) {
-        forecast_retire(own->forecast, &state->population, &group->evidence, &own->progress);
+        if (!group->wave->evaluation)
+            forecast_retire(own->forecast, &state->population, &group->evidence, &own->progress);
         list_remove(&state->groups, &own->link);
         free(own->forecast);
         own->forecast = NULL;

@@ -243,7 +243,9 @@ static struct job *stand_in(struct sched *s, uint64_t now_ns, struct job *head, 
     for (size_t i = 0; i < MIN(queue->count, STAND_INS) && best_match != MATCH_HOME; i++) {
         struct job *job = CONTAINER_OF(queue->nodes[i], struct job, queue_node);
         if (job->group->wave != head->group->wave || auto_job(job)->counted_on || job->spec.width > head->spec.width ||
-            job->avoid == replica || job_wariness(job, replica) != WARY_NOT || job->priority.tokens < least_priority)
+            job->avoid == replica || !job_may_run_on(job, replica) || job->spec.precedence != head->spec.precedence ||
+            job->priority.tier != head->priority.tier || job_wariness(job, replica) != WARY_NOT ||
+            job->priority.tokens < least_priority)
             continue;
         enum match match = match_of(auto_of(s), job, replica);
         double shared = match == MATCH_HOME ? MIN(job->group->prompt_tokens, job->spec.prompt_tokens) : 0;

@@ -36,8 +36,12 @@ static bool can_move(const struct sched *s, const struct job *job, uint64_t now_
 static int least_urgent_first(const void *left, const void *right)
 {
     const struct candidate *a = left, *b = right;
+    if (a->job->spec.precedence != b->job->spec.precedence)
+        return a->job->spec.precedence > b->job->spec.precedence ? -1 : 1;
     if (a->job->group->wave != b->job->group->wave)
         return a->job->group->wave->serial > b->job->group->wave->serial ? -1 : 1;
+    if (auto_tier(a->job->group) != auto_tier(b->job->group))
+        return auto_tier(a->job->group) > auto_tier(b->job->group) ? -1 : 1;
     if (a->priority_tokens != b->priority_tokens)
         return a->priority_tokens < b->priority_tokens ? -1 : 1;
     return a->job->serial > b->job->serial ? -1 : 1;
@@ -67,7 +71,7 @@ static bool has_slot(const struct sched *s, const struct replica *replica, const
 {
     double bound_here = fmax(auto_replica(replica)->sum.jobs - (double)replica->shortest.count, 0);
     return replica->spec.availability == REPLICA_OPEN && replica->lanes >> sched_lane_index(s, job) & 1 &&
-           !replica->spec.doubted && job_wariness(job, replica) == WARY_NOT &&
+           !replica->spec.doubted && job_may_run_on(job, replica) && job_wariness(job, replica) == WARY_NOT &&
            replica->in_flight + bound_here + job->spec.width <= sched_cap(s, replica);
 }
 

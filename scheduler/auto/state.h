@@ -66,6 +66,12 @@ static inline struct auto_state *auto_of(const struct sched *s)
     return s->policy_state;
 }
 
+/* An asynchronous trainer waits for no wave, and a group goes stale as it ages, so there the oldest go first. */
+static inline uint32_t auto_tier(const struct group *group)
+{
+    return 1 + (group->wave->streams ? group->index : 0);
+}
+
 static inline struct auto_job *auto_job(const struct job *job)
 {
     return (struct auto_job *)job->policy_state;

@@ -35,7 +35,7 @@ double wave_lower_bound(const struct input *input, size_t first, size_t end, con
             opening = &turns[i];
         if (!continues)
             path = (struct amount){0};
-        tool_seconds = continues ? tool_seconds + ns_to_seconds(options->tool_ns) : 0;
+        tool_seconds = continues ? tool_seconds + ns_to_seconds(turn_tool_ns(&turns[i], options->tool_ns)) : 0;
         double shared = options->shares_prompts ? opening->prompt_tokens : 0;
         double cached = continues ? (double)turns[i - 1].prompt_tokens + turns[i - 1].output_tokens : 0;
         add_turn(&path, &turns[i], cached, shared);

@@ -5,6 +5,7 @@
 #include "sim/model.h"
 
 #define INPUT_MAX_TOKENS 2000000
+#define INPUT_MAX_TOOL_SECONDS 86400
 
 /* One request. The turns of one sample are a conversation: each is sent when the one before it has ended. */
 struct turn {
@@ -15,7 +16,14 @@ struct turn {
     uint64_t group_order;                  /* when it arrived; once loaded, when the first of its group did */
     uint64_t request_key;                  /* the hash of a dump's request id and choice; 0 in a CSV file */
     uint64_t line;
+    uint64_t tool_ns; /* This is how long the tool before it took, if `has_tool_time`. */
+    bool has_tool_time;
 };
+
+static inline uint64_t turn_tool_ns(const struct turn *turn, uint64_t usual_ns)
+{
+    return turn->has_tool_time ? turn->tool_ns : usual_ns;
+}
 
 struct label {
     uint64_t order; /* labels are numbered as they first appear, from 1 */

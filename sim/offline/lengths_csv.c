@@ -10,10 +10,11 @@
 #define MAX_CELLS 1024
 #define SEPARATORS ",;\t|"
 
-enum column { WAVE, GROUP, SAMPLE, TURN, PROMPT, OUTPUT, PREDICTED, LIMIT, COLUMNS };
+enum column { WAVE, GROUP, SAMPLE, TURN, PROMPT, OUTPUT, PREDICTED, LIMIT, TOOL, COLUMNS };
 
 static const char *const column_names[] = {"wave",          "group",         "sample",           "turn",
-                                           "prompt_tokens", "output_tokens", "predicted_tokens", "max_tokens"};
+                                           "prompt_tokens", "output_tokens", "predicted_tokens", "max_tokens",
+                                           "tool_seconds"};
 
 struct table {
     struct str rest;
@@ -193,6 +194,18 @@ static const char *parse_number(struct str text, double *value)
     return parsed && *value <= INPUT_MAX_TOKENS ? NULL : "is not a number from 0 to 2000000";
 }
 
+static bool read_tool_time(const struct table *table, struct turn *turn, struct error *error)
+{
+    struct str cell = cell_of(table, TOOL);
+    double seconds = 0;
+    if (!is_missing(cell) && !(str_to_double(cell, &seconds) && seconds >= 0 && seconds <= INPUT_MAX_TOOL_SECONDS))
+        return FAIL(error, "line %" PRIu64 ": tool_seconds \"%.*s\" is not a number from 0 to 86400", table->line,
+                    STR_ARG(cell));
+    turn->has_tool_time = !is_missing(cell);
+    turn->tool_ns = (uint64_t)(seconds * SECOND);
+    return true;
+}
+
 static bool read_count(const struct table *table, enum column column, uint32_t *count, struct error *error)
 {
     struct str cell = cell_of(table, column);
@@ -248,7 +261,7 @@ static bool read_row(struct input *input, const struct table *table, struct erro
             return FAIL(error,
                         "line %" PRIu64 ": `%s` has no value; fill it in on every row, and remove rows of totals",
                         table->line, column_names[column]);
-    if (!read_wave(input, table, &turn, error))
+    if (!read_tool_time(table, &turn, error) || !read_wave(input, table, &turn, error))
         return false;
     struct buf own = {0};
     buf_add_u64(&own, table->line);

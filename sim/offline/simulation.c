@@ -7,6 +7,7 @@
 #include "sim/offline/simulation.h"
 
 #include <assert.h>
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +18,7 @@
 static struct replica *place_pinned(struct sched *s, struct offer *offer)
 {
     (void)s;
-    return offer->replicas[CONTAINER_OF(offer->job, struct episode, job)->group_index % offer->count];
+    return offer->replicas[CONTAINER_OF(offer->job, struct rollout, job)->group_index % offer->count];
 }
 
 const struct policy policy_pinned_groups = {"pinned_groups", .uncapped = true, .priority = priority_by_arrival,
@@ -53,14 +54,14 @@ static void travel(struct simulation *sim, struct simulation_event *event, enum 
 /* Puts down the call's tokens, as far as they are new, to the weights that the engine holds. */
 static void count_tokens(const struct modelled_engine *engine, struct sequence *sequence)
 {
-    struct episode *episode = CONTAINER_OF(sequence, struct episode, sequence);
-    struct sent_wave *wave = episode->wave;
-    uint32_t tokens = model_made(&engine->model, sequence) - episode->counted_tokens;
+    struct rollout *rollout = CONTAINER_OF(sequence, struct rollout, sequence);
+    struct sent_wave *wave = rollout->wave;
+    uint32_t tokens = model_made(&engine->model, sequence) - rollout->counted_tokens;
     if (!tokens)
         return;
-    episode->counted_tokens += tokens;
-    episode->first_version = MIN(episode->first_version, engine->version);
-    episode->last_version = MAX(episode->last_version, engine->version);
+    rollout->counted_tokens += tokens;
+    rollout->first_version = MIN(rollout->first_version, engine->version);
+    rollout->last_version = MAX(rollout->last_version, engine->version);
     wave->oldest_version = MIN(wave->oldest_version, engine->version);
     wave->tokens += tokens;
     wave->version_sum += (double)tokens * engine->version;
@@ -69,7 +70,7 @@ static void count_tokens(const struct modelled_engine *engine, struct sequence *
 static void send_answer(struct simulation *sim, const struct modelled_engine *engine, struct sequence *sequence)
 {
     count_tokens(engine, sequence);
-    travel(sim, &CONTAINER_OF(sequence, struct episode, sequence)->travel, EVENT_ANSWER);
+    travel(sim, &CONTAINER_OF(sequence, struct rollout, sequence)->travel, EVENT_ANSWER);
 }
 
 /* Brings the engine up to the present, and sends off the answers that it has. Call it after changing the batch, too. */
@@ -109,18 +110,22 @@ void simulation_load_weights(struct modelled_engine *engine, uint32_t version)
 }
 
 /* The prompt's text only has to begin as the turn before it did, and as its siblings do. */
-static void submit(struct simulation *sim, struct episode *episode)
+static void submit(struct simulation *sim, struct rollout *rollout)
 {
-    const struct turn *turn = episode->turn;
+    const struct turn *turn = rollout->turn;
     sim->prompt.len = 0;
-    for (const struct turn *part = episode->first; part <= turn; part++) {
-        uint64_t block[TURN_BYTES / sizeof(uint64_t)] = {turn->group->order, part == episode->first ? 0 : part->line,
-                                                         episode->wave->lap};
+    for (const struct turn *part = rollout->first; part <= turn; part++) {
+        uint64_t block[TURN_BYTES / sizeof(uint64_t)] = {turn->group->order, part == rollout->first ? 0 : part->line,
+                                                         rollout->wave->lap};
         buf_add(&sim->prompt, block, sizeof block);
     }
+    char session[24];
+    snprintf(session, sizeof session, "%" PRIu64, rollout->wave->key + (uint64_t)(rollout - rollout->wave->episodes));
+    bool has_turns = turn != rollout->first || (turn + 1 < sim->end && same_sample(turn, turn + 1));
     struct job_spec spec = {
+        .session = has_turns ? session : NULL,
         .prompt = buf_str(&sim->prompt),
-        .wave = episode->wave->name,
+        .wave = rollout->wave->name,
         .group = turn->group->text,
         .width = 1,
         .prompt_tokens = turn->prompt_tokens,
@@ -130,81 +135,83 @@ static void submit(struct simulation *sim, struct episode *episode)
         .resumable = sim->options->cutting != CUT_NEVER,
         .abortable = sim->options->cutting == CUT_BY_ABORT,
     };
-    sched_submit(sim->sched, sim->now_ns, &episode->job, &spec);
+    sched_submit(sim->sched, sim->now_ns, &rollout->job, &spec);
 }
 
-static void send_call(struct simulation *sim, struct episode *episode, uint32_t chunk_tokens)
+static void send_call(struct simulation *sim, struct rollout *rollout, uint32_t chunk_tokens)
 {
-    const struct turn *turn = episode->turn;
-    uint32_t left = turn->output_tokens - episode->job.held_tokens;
-    bool shares = sim->options->shares_prompts && episode->shared_tokens <= turn->prompt_tokens;
-    episode->sequence = (struct sequence){
-        .prompt_tokens = turn->prompt_tokens + episode->job.held_tokens,
+    const struct turn *turn = rollout->turn;
+    uint32_t left = turn->output_tokens - rollout->job.held_tokens;
+    bool shares = sim->options->shares_prompts && rollout->shared_tokens <= turn->prompt_tokens;
+    rollout->sequence = (struct sequence){
+        .prompt_tokens = turn->prompt_tokens + rollout->job.held_tokens,
         .wanted_tokens = chunk_tokens ? MIN(chunk_tokens, left) : left,
-        .own_key = 2 * (episode->wave->key + (uint64_t)(episode - episode->wave->episodes)),
-        .shared_key = shares ? 2 * (episode->wave->key + episode->group_index) + 1 : 0,
-        .shared_tokens = shares ? episode->shared_tokens : 0,
+        .own_key = 2 * (rollout->wave->key + (uint64_t)(rollout - rollout->wave->episodes)),
+        .shared_key = shares ? 2 * (rollout->wave->key + rollout->group_index) + 1 : 0,
+        .shared_tokens = shares ? rollout->shared_tokens : 0,
     };
-    episode->counted_tokens = 0;
+    rollout->counted_tokens = 0;
     sim->calls++;
-    travel(sim, &episode->travel, EVENT_DELIVER);
+    travel(sim, &rollout->travel, EVENT_DELIVER);
 }
 
-static void record_ending(struct simulation *sim, struct episode *episode, bool truncated)
+static void record_ending(struct simulation *sim, struct rollout *rollout, bool truncated)
 {
     struct request_record request = {
-        .job = &episode->job,
+        .job = &rollout->job,
         .route = "simulated",
-        .placements = episode->placements.items,
-        .placement_count = episode->placements.count,
+        .placements = rollout->placements.items,
+        .placement_count = rollout->placements.count,
         .status = 200,
         .finish_reason = truncated ? "length" : "stop",
-        .prompt_tokens = episode->turn->prompt_tokens,
-        .output_tokens = episode->turn->output_tokens,
+        .prompt_tokens = rollout->turn->prompt_tokens,
+        .output_tokens = rollout->turn->output_tokens,
     };
     record_request(sim->records, &sim->context, sim->now_ns, &request);
-    VEC_FREE(&episode->placements);
+    VEC_FREE(&rollout->placements);
 }
 
-static void take_answer(struct simulation *sim, struct episode *episode)
+static void take_answer(struct simulation *sim, struct rollout *rollout)
 {
-    struct job *job = &episode->job;
-    const struct turn *turn = episode->turn;
-    uint32_t made = episode->sequence.made_tokens;
+    struct job *job = &rollout->job;
+    const struct turn *turn = rollout->turn;
+    uint32_t made = rollout->sequence.made_tokens;
     bool finished = job->held_tokens + made == turn->output_tokens, truncated = turn->output_tokens == turn->max_tokens;
-    cancel(sim, &episode->abort);
+    cancel(sim, &rollout->abort);
     if (sim->records) {
         struct placement placement = {job->replica, NULL, finished ? "finished" : "cut", job->sent_ns, sim->now_ns,
                                       made,         false};
-        VEC_ADD(&episode->placements, placement);
+        VEC_ADD(&rollout->placements, placement);
     }
     if (!finished) {
         sched_requeue(sim->sched, sim->now_ns, job, made, REQUEUE_CUT);
         return;
     }
-    sched_end(sim->sched, sim->now_ns, job,
-              &(struct job_result){truncated ? JOB_TRUNCATED : JOB_FINISHED, turn->output_tokens});
+    sched_end(
+        sim->sched, sim->now_ns, job,
+        &(struct job_result){.ending = truncated ? JOB_TRUNCATED : JOB_FINISHED, .output_tokens = turn->output_tokens});
     if (sim->records)
-        record_ending(sim, episode, truncated);
+        record_ending(sim, rollout, truncated);
     if (turn + 1 < sim->end && same_sample(turn, turn + 1)) {
-        episode->turn++;
-        simulation_schedule(sim, &episode->travel, EVENT_ARRIVE,
-                            sim->now_ns + sim->options->round_trip_ns + sim->options->tool_ns);
+        rollout->turn++;
+        simulation_schedule(sim, &rollout->travel, EVENT_ARRIVE,
+                            sim->now_ns + sim->options->round_trip_ns +
+                                turn_tool_ns(rollout->turn, sim->options->tool_ns));
     } else {
-        episode->wave->mixed_episodes += episode->first_version != episode->last_version;
-        episode->wave->episodes_left--;
+        rollout->wave->mixed_episodes += rollout->first_version != rollout->last_version;
+        rollout->wave->episodes_left--;
     }
 }
 
-static void change_batch(struct simulation *sim, struct episode *episode, bool add)
+static void change_batch(struct simulation *sim, struct rollout *rollout, bool add)
 {
-    struct modelled_engine *engine = &sim->engines[episode->job.replica->id];
+    struct modelled_engine *engine = &sim->engines[rollout->job.replica->id];
     run_engine(sim, engine, 0);
     if (add) {
-        model_add(&engine->model, &episode->sequence);
-    } else if (episode->sequence.state != SEQUENCE_OUTSIDE) {
-        model_remove(&engine->model, &episode->sequence);
-        send_answer(sim, engine, &episode->sequence);
+        model_add(&engine->model, &rollout->sequence);
+    } else if (rollout->sequence.state != SEQUENCE_OUTSIDE) {
+        model_remove(&engine->model, &rollout->sequence);
+        send_answer(sim, engine, &rollout->sequence);
     }
     run_engine(sim, engine, 0);
 }
@@ -228,16 +235,16 @@ static void handle(struct simulation *sim, struct simulation_event *event)
 {
     switch (event->kind) {
     case EVENT_ARRIVE:
-        submit(sim, CONTAINER_OF(event, struct episode, travel));
+        submit(sim, CONTAINER_OF(event, struct rollout, travel));
         break;
     case EVENT_DELIVER:
-        change_batch(sim, CONTAINER_OF(event, struct episode, travel), true);
+        change_batch(sim, CONTAINER_OF(event, struct rollout, travel), true);
         break;
     case EVENT_ABORT:
-        change_batch(sim, CONTAINER_OF(event, struct episode, abort), false);
+        change_batch(sim, CONTAINER_OF(event, struct rollout, abort), false);
         break;
     case EVENT_ANSWER:
-        take_answer(sim, CONTAINER_OF(event, struct episode, travel));
+        take_answer(sim, CONTAINER_OF(event, struct rollout, travel));
         break;
     case EVENT_STEP: {
         struct modelled_engine *engine = CONTAINER_OF(event, struct modelled_engine, step);
@@ -257,9 +264,9 @@ void simulation_decide(struct simulation *sim)
     for (struct decision decision; sched_next(sim->sched, sim->now_ns, &decision);) {
         assert(decision.kind != DECIDE_GIVE_UP);
         if (decision.kind == DECIDE_SEND) {
-            send_call(sim, CONTAINER_OF(decision.job, struct episode, job), decision.chunk_tokens);
+            send_call(sim, CONTAINER_OF(decision.job, struct rollout, job), decision.chunk_tokens);
         } else if (decision.kind == DECIDE_CUT) {
-            travel(sim, &CONTAINER_OF(decision.job, struct episode, job)->abort, EVENT_ABORT);
+            travel(sim, &CONTAINER_OF(decision.job, struct rollout, job)->abort, EVENT_ABORT);
         } else if (sim->records) {
             struct wave_summary summary =
                 wave_stats_summarise(&decision.wave->stats, sim->sched->replicas, sim->sched->replica_count);

@@ -15,7 +15,7 @@ struct simulation_event {
 };
 
 /* One sample, and the request of its present turn. */
-struct episode {
+struct rollout {
     struct job job;
     struct sequence sequence;
     struct simulation_event travel, abort;
@@ -33,7 +33,7 @@ struct sent_wave {
     char *name;
     size_t lap;   /* times that the input had been used up before. No prompt recurs in another lap */
     uint64_t key; /* this and the next episode_count - 1 numbers are no other wave's */
-    struct episode *episodes;
+    struct rollout *episodes;
     size_t episode_count, episodes_left, mixed_episodes;
     double tokens, version_sum; /* the sum is over tokens */
     uint32_t oldest_version;

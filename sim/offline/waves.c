@@ -36,10 +36,10 @@ static void schedule_arrivals(struct simulation *sim, struct sent_wave *wave, co
             arrivals[count++] = next;
     }
     qsort(arrivals, count, sizeof *arrivals, compare_arrivals);
-    struct episode *episodes = mem_zalloc(count * sizeof *episodes);
+    struct rollout *episodes = mem_zalloc(count * sizeof *episodes);
     for (size_t i = 0, group_index = 0; i < count; i++) {
         group_index += i && arrivals[i].opening != arrivals[i - 1].opening;
-        episodes[i] = (struct episode){.wave = wave,
+        episodes[i] = (struct rollout){.wave = wave,
                                        .first_version = UINT32_MAX,
                                        .first = arrivals[i].turn,
                                        .turn = arrivals[i].turn,

@@ -153,7 +153,8 @@ static void end_call(struct run *run, struct call *call)
         char id[32];
         snprintf(id, sizeof id, "req-%llu", (unsigned long long)call->job.serial);
         sched_end(run->sched, run->now_ns, &call->job,
-                  &(struct job_result){truncated ? JOB_TRUNCATED : JOB_FINISHED, call->wanted_tokens});
+                  &(struct job_result){.ending = truncated ? JOB_TRUNCATED : JOB_FINISHED,
+                                       .output_tokens = call->wanted_tokens});
         struct request_record request = {
             .job = &call->job,
             .id = id,

@@ -164,7 +164,7 @@ TEST(a_wild_estimate_of_progress_neither_spins_nor_fills_memory)
         sched_submit(s, times_ns[i], &jobs[i], &spec);
         require(sched_next(s, times_ns[i], &decision) && decision.kind == DECIDE_SEND);
         if (i == 1)
-            sched_end(s, times_ns[i], &jobs[0], &(struct job_result){JOB_FINISHED, 1000});
+            sched_end(s, times_ns[i], &jobs[0], &(struct job_result){.ending = JOB_FINISHED, .output_tokens = 1000});
     }
     sched_free(s);
 }
@@ -235,8 +235,8 @@ static void disturb(struct storm *storm, struct subject *subject)
         running ? (uint32_t)((storm->now_ns - job->sent_ns) / (10 * MILLISECOND * (1 + job->replica->id))) : 0;
     bool finished = running && job->held_tokens + made >= subject->length;
     if (finished || one_in(storm, 3000)) {
-        struct job_result result = {finished ? JOB_FINISHED : JOB_ABORTED,
-                                    (uint64_t)(job->held_tokens + made) * job->spec.width};
+        struct job_result result = {.ending = finished ? JOB_FINISHED : JOB_ABORTED,
+                                    .output_tokens = (uint64_t)(job->held_tokens + made) * job->spec.width};
         sched_end(storm->sched, storm->now_ns, job, &result);
         storm->ended++;
     } else if (running && one_in(storm, 300)) {

@@ -99,7 +99,8 @@ static void requeue(struct world *w, struct entry *entry, enum requeue_cause cau
 static void finish(struct world *w, struct entry *entry)
 {
     entry->cut_asked = false;
-    sched_end(w->sched, w->now, &entry->job, &(struct job_result){JOB_FINISHED, entry->job.held_tokens + 100});
+    sched_end(w->sched, w->now, &entry->job,
+              &(struct job_result){.ending = JOB_FINISHED, .output_tokens = entry->job.held_tokens + 100});
 }
 
 /* Decides, and answers every abort, until nothing more happens. */

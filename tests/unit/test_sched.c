@@ -88,7 +88,7 @@ static void send_all(void)
 static void end(struct job *job, enum job_ending ending, uint32_t tokens)
 {
     require(job);
-    sched_end(t.sched, t.now, job, &(struct job_result){ending, tokens});
+    sched_end(t.sched, t.now, job, &(struct job_result){.ending = ending, .output_tokens = tokens});
 }
 
 static void finish(struct job *job)

@@ -46,7 +46,8 @@ static void end(struct run *run, struct entry *entry, enum job_ending ending)
     release(run, entry);
     entry->state = ENDED;
     run->ended++;
-    sched_end(run->sched, run->now, &entry->job, &(struct job_result){ending, tokens * entry->job.spec.width});
+    sched_end(run->sched, run->now, &entry->job,
+              &(struct job_result){.ending = ending, .output_tokens = tokens * entry->job.spec.width});
 }
 
 static void requeue(struct run *run, struct entry *entry, enum requeue_cause cause)
