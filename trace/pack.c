@@ -84,6 +84,12 @@ void pack_count(struct pack *pack, struct str key, uint64_t count)
     msgpack_pack_uint64(&packer, count);
 }
 
+void pack_integer(struct pack *pack, struct str key, int64_t integer)
+{
+    msgpack_packer packer = begin_member(pack, key);
+    msgpack_pack_int64(&packer, integer);
+}
+
 void pack_real(struct pack *pack, struct str key, double real)
 {
     msgpack_packer packer = begin_member(pack, key);

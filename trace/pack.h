@@ -33,6 +33,7 @@ struct pack pack_inner_array(struct pack *parent, struct str key);
 /* NULL text and NaN are written as nil. */
 void pack_text(struct pack *pack, struct str key, const char *text);
 void pack_count(struct pack *pack, struct str key, uint64_t count);
+void pack_integer(struct pack *pack, struct str key, int64_t integer);
 void pack_real(struct pack *pack, struct str key, double real);
 void pack_bool(struct pack *pack, struct str key, bool value);
 

@@ -41,6 +41,14 @@ static void pack_job(struct pack *pack, const struct job *job)
     pack_text(pack, STR("group"), job->group->name);
 }
 
+static void pack_episode(struct pack *pack, const struct job *job)
+{
+    pack_rounded(pack, STR("episode"), job->episode_serial ? (double)job->episode_serial : NAN);
+    pack_rounded(pack, STR("turn"), job->episode_serial ? (double)job->turn : NAN);
+    pack_real(pack, STR("tool_seconds"), job->turn ? ns_to_seconds(job->tool_ns) : NAN);
+    pack_real(pack, STR("withheld_seconds"), ns_to_seconds(job->withheld_ns));
+}
+
 static void pack_placements(struct pack *parent, const struct record_context *context,
                             const struct request_record *request)
 {
@@ -89,6 +97,9 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_text(&pack, STR("route"), request->route);
     pack_bool(&pack, STR("streamed"), request->streamed);
     pack_bool(&pack, STR("later_turn"), job->later_turn);
+    pack_episode(&pack, job);
+    pack_integer(&pack, STR("priority"), job->spec.precedence);
+    pack_bool(&pack, STR("evaluation"), job->group->wave->evaluation);
     pack_count(&pack, STR("sequences"), job->spec.width);
     pack_time(&pack, STR("queued"), context, job->arrived_ns);
     pack_time(&pack, STR("admitted"), context, job->first_sent_ns);
@@ -261,6 +272,7 @@ void record_wave(struct buf *out, const struct record_context *context, const st
     pack_text(&pack, STR("wave"), wave->name);
     pack_count(&pack, STR("wave_serial"), wave->serial);
     pack_count(&pack, STR("revision"), wave->revision);
+    pack_bool(&pack, STR("evaluation"), wave->evaluation);
     pack_text(&pack, STR("policy"), context->sched->policy->name);
     pack_text(&pack, STR("version"), version);
     pack_time(&pack, STR("began"), context, summary->began_ns);

@@ -53,6 +53,9 @@ static const struct {
     {DECISION, "action cut_because chunk_tokens next_because rank_tokens placed_by candidates"},
     {REQUEST, "unjoined"},
     {WAVE, "lower_bound_basis"},
+    {REQUEST | WAVE, "evaluation"},
+    {REQUEST, "priority episode turn"},
+    {REQUEST, "tool_seconds withheld_seconds"},
 };
 
 struct csv {
