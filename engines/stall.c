@@ -82,15 +82,18 @@ void stall_on_call_began(struct rank_state *rank)
         rank->stall.progress_ns = clock_now();
 }
 
-/* Whatever it answers, it no longer hangs. If its calls go on failing, the bench sees to that. */
+/*
+ * A refusal comes from its front end, and says nothing of its core, so that canary counts as unanswered. With any other
+ * answer it no longer hangs. If its calls go on failing, the bench sees to that.
+ */
 static void on_canary_done(void *arg, const struct http_result *result)
 {
     struct rank_state *rank = arg;
     rank->stall.canary->http = NULL;
-    if (result->outcome == HTTP_REPLIED)
-        clear(rank);
-    else
+    if (result->outcome != HTTP_REPLIED)
         drop_canary(&rank->stall);
+    else if (result->reply->status / 100 != 4)
+        clear(rank);
 }
 
 static void send_canary(struct rank_state *rank)
@@ -99,7 +102,7 @@ static void send_canary(struct rank_state *rank)
     struct engine *engine = rank->engine;
     struct buf plain = {0}, headers = {0};
     struct str listed = json_get(json_first(json_get(json_parse(buf_str(&engine->models), NULL), "data")), "id");
-    buf_add_text(&plain, "{\"prompt\":[0],\"max_tokens\":1");
+    buf_add_text(&plain, "{\"prompt\":[1,2],\"max_tokens\":1"); /* SGLang takes [0] for an empty prompt. */
     if (engine->model)
         json_put_text(&plain, "model", engine->model);
     else if (listed.ptr)
@@ -199,7 +202,8 @@ static void check(struct rank_state *rank, bool core_is_silent)
     timeout_ns = timeout_ns ? timeout_ns : USUAL_TIMEOUT_NS;
     bool would_show = !isnan(sample->generated_total) ||
                       (rank->engine->capabilities.kind->usage_shows_progress && !isnan(sample->kv_usage));
-    if (!stall->found && !core_is_silent && !(rank->replica->in_flight && would_show)) {
+    bool refuses_canaries = stall->canary && !stall->canary->http; /* Only requests can show that it has recovered. */
+    if ((!stall->found || refuses_canaries) && !core_is_silent && !(rank->replica->in_flight && would_show)) {
         clear(rank);
         return;
     }

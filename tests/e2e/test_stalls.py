@@ -150,10 +150,23 @@ def test_a_counter_that_is_stuck_is_no_stall_if_the_engine_makes_a_token_when_as
     call = engine.next_call()
     for _ in range(5):
         canary = engine.next_call()
-        assert canary.json == {"prompt": [0], "max_tokens": 1, "model": "m"}
+        assert canary.json == {"prompt": [1, 2], "max_tokens": 1, "model": "m"}
         canary.reply(SAMPLE)
     call.reply(SAMPLE)
     assert receive(client).status == 200 and "is stalled" not in daemon.process.log
+
+
+def test_a_refusal_by_its_front_end_does_not_clear_a_replica(lab):
+    engine, other = Counting(lab), lab.engine()
+    daemon = lab.daemon([engine], **QUICK)
+    engine.warm_up(daemon)
+    client = daemon.send("POST", COMPLETIONS, body_for(COMPLETIONS))
+    engine.next_call()
+    engine.next_call().reply({"message": "Prompt cannot be empty"}, 400)
+    daemon.await_states("stalled")
+    succeed(daemon, ("/tailgate/v1/replicas", {"action": "add", "url": other.url}))
+    assert receive(client).headers["X-Tailgate-Replica"] == other.url
+    daemon.await_states("ready", "ready")
 
 
 def test_an_engine_that_shows_no_progress_at_all_is_never_taken_for_stalled(lab):
