@@ -86,8 +86,16 @@ struct prediction sched_predict(const struct sched *s, const struct job *job)
 
 static void reprioritise_group(struct sched *s, struct group *group)
 {
+    group->unranked_changes = 0;
     LIST_FOR_EACH (job, &group->waiting, struct job, sibling_link)
         sched_reprioritise(s, job);
+}
+
+/* Each sample may be the longest so far, so a very large group is ranked again only after several such changes. */
+static void note_longer(struct sched *s, struct group *group)
+{
+    if ((size_t)++group->unranked_changes * SIBLINGS_COUNTED >= group->waiting.count)
+        reprioritise_group(s, group);
 }
 
 void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec)
@@ -105,7 +113,7 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
     if (spec->predicted_tokens > group->evidence.hint_tokens || job->spec.exact_tokens > group->longest_exact_tokens) {
         group->evidence.hint_tokens = MAX(group->evidence.hint_tokens, spec->predicted_tokens);
         group->longest_exact_tokens = MAX(group->longest_exact_tokens, job->spec.exact_tokens);
-        reprioritise_group(s, group);
+        note_longer(s, group);
     }
     if (!group->probed && !group->probe && !job_is_scoring(job))
         group->probe = job;
@@ -239,12 +247,14 @@ static void learn(struct sched *s, struct job *job, const struct job_result *res
                            (uint32_t)MIN((uint64_t)job->spec.prompt_tokens + tokens, UINT32_MAX));
     if (group->probe == job && ran_out) {
         group->probe = NULL;
-        group->probed = changed = true;
-    } else if (group->probe == job) {
-        replace_probe(s, group);
-    }
-    if (changed)
+        group->probed = true;
         reprioritise_group(s, group);
+        return;
+    }
+    if (group->probe == job)
+        replace_probe(s, group);
+    if (changed)
+        note_longer(s, group);
 }
 
 void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result)

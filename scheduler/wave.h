@@ -33,6 +33,7 @@ struct group {
     bool probed;
     uint32_t shortest_tokens, longest_tokens; /* among its finished samples */
     uint32_t longest_exact_tokens;            /* the longest exact length that a caller has given */
+    uint32_t unranked_changes;                /* changes to its lengths that its waiting jobs' priorities lack */
     double expected_tokens;                   /* what the loads of its running jobs were last based on */
     uint32_t prompt_tokens;                   /* its first job's prompt */
     _Alignas(8) char policy_state[];

@@ -167,7 +167,7 @@ void auto_revise_group(struct sched *s, uint64_t now_ns, struct group *group)
     forecast_update(own->forecast, &auto_of(s)->population, &group->evidence, &own->progress);
     list_remove(&auto_of(s)->groups, &own->link);
     list_append(&auto_of(s)->groups, &own->link);
-    own->unrevised_endings = 0;
+    own->unrevised_endings = own->unrevised_reviews = 0;
     const struct job *last = NULL;
     LIST_FOR_EACH (job, &group->waiting, struct job, sibling_link) {
         if (job->state != JOB_QUEUED)

@@ -118,10 +118,17 @@ static void relieve(struct sched *s, uint64_t now_ns, struct replica *replica)
 /* Each replica revises its share of the groups, so that all are revised about once between two of its reviews. */
 static void revise_groups(struct sched *s, uint64_t now_ns, const struct replica *replica)
 {
-    const struct list *groups = &auto_of(s)->groups;
+    struct list *groups = &auto_of(s)->groups;
     double share = (double)replica->shortest.count / s->running;
-    for (size_t left = (size_t)fmin(ceil(share * (double)groups->count), GROUPS_PER_REVIEW); left; left--)
-        auto_revise_group(s, now_ns, LIST_FIRST_OF(groups, struct auto_group, link)->group);
+    for (size_t left = (size_t)fmin(ceil(share * (double)groups->count), GROUPS_PER_REVIEW); left; left--) {
+        struct auto_group *own = LIST_FIRST_OF(groups, struct auto_group, link);
+        if ((size_t)++own->unrevised_reviews * SIBLINGS_COUNTED >= own->group->waiting.count) {
+            auto_revise_group(s, now_ns, own->group);
+        } else { /* A very large group sits out some of its turns, which keeps the cost of a review flat. */
+            list_remove(groups, &own->link);
+            list_append(groups, &own->link);
+        }
+    }
 }
 
 static uint64_t after_steps(const struct replica *replica, uint64_t now_ns, double steps)

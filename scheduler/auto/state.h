@@ -37,7 +37,7 @@ struct auto_group {
     struct forecast *forecast; /* owned; it and the next two are set while the group has jobs */
     struct group *group;
     struct link link;
-    uint32_t unrevised_endings;
+    uint32_t unrevised_endings, unrevised_reviews;
 };
 
 /* A running job that a review may cut. */
