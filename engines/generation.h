@@ -81,8 +81,12 @@ struct generation_api {
     const char *abort_path; /* A trainer aborts requests by this route of the engine's. */
     /* Reads the body of a call to that route. Returns its ids, for json_next(). */
     struct str (*read_abort)(struct str json, bool *aborts_all);
-    /* Whether one of those ids means the request with this body and this X-Request-Id. */
-    bool (*abort_names)(const char *id, const struct body *body, struct str header_id);
+    /* The id that a client gave the request with this body and this X-Request-Id, for free(); or NULL. */
+    char *(*client_id)(const struct body *body, struct str header_id);
+    /* The client's id of any request that an abort's `id` means begins with this. If NULL, it begins with `id`. */
+    struct str (*abort_stem)(struct str id);
+    /* Whether `id` does mean the request with such a client's id. If NULL, it means them all. */
+    bool (*abort_names)(struct str id, struct str client_id);
 };
 
 /* Whether tailgate sets this header of a call itself, so that the client's is not passed on. */

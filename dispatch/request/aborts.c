@@ -42,19 +42,60 @@ void aborts_mark_all(void *arg)
         mark_request(request);
 }
 
+struct named_request {
+    char *id;
+    struct request *request;
+};
+
+typedef VEC(struct named_request) named_requests;
+
+static int by_id(const void *left, const void *right)
+{
+    return strcmp(((const struct named_request *)left)->id, ((const struct named_request *)right)->id);
+}
+
+/* `named` is in order of id, so those that begin with the stem are together. */
+static void mark_by_id(const named_requests *named, const struct generation_api *api, struct str id)
+{
+    char *stem = str_dup(api->abort_stem ? api->abort_stem(id) : id);
+    size_t at = 0;
+    for (size_t end = named->count; at < end;) {
+        size_t middle = at + (end - at) / 2;
+        if (strcmp(named->items[middle].id, stem) < 0)
+            at = middle + 1;
+        else
+            end = middle;
+    }
+    for (; *stem && at < named->count && str_starts(str_from(named->items[at].id), stem); at++)
+        if (!api->abort_names || api->abort_names(id, str_from(named->items[at].id)))
+            mark_request(named->items[at].request);
+    free(stem);
+}
+
 static void mark_named(struct daemon *daemon, const struct generation_api *api, struct str json)
 {
     bool all;
     struct str rest = api->read_abort(json, &all), value;
-    if (all)
+    if (all) {
         aborts_mark_all(daemon);
-    while (!all && json_next(&rest, NULL, &value)) {
+        return;
+    }
+    named_requests named = {0};
+    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
+        char *id = api->client_id(&request->body, http_header(request->message, "x-request-id"));
+        if (id)
+            VEC_ADD(&named, (struct named_request){id, request});
+    }
+    if (named.count)
+        qsort(named.items, named.count, sizeof *named.items, by_id);
+    while (named.count && json_next(&rest, NULL, &value)) {
         char *id = json_string_dup(value);
-        LIST_FOR_EACH (request, &daemon->requests, struct request, link)
-            if (id && api->abort_names(id, &request->body, http_header(request->message, "x-request-id")))
-                mark_request(request);
+        mark_by_id(&named, api, str_from(id));
         free(id);
     }
+    VEC_FOR_EACH (entry, &named)
+        free(entry->id);
+    VEC_FREE(&named);
 }
 
 void aborts_mark_named(void *arg, struct str path, struct str json)

@@ -24,13 +24,10 @@ static struct str read_abort(struct str json, bool *aborts_all)
 }
 
 /* SGLang aborts every request whose id begins with the one given. */
-static bool abort_names(const char *id, const struct body *body, struct str header_id)
+static char *client_id(const struct body *body, struct str header_id)
 {
     (void)header_id;
-    char *own = json_string_dup(body_get(body, BODY_RID));
-    bool named = own && *id && str_starts(str_from(own), id);
-    free(own);
-    return named;
+    return json_string_dup(body_get(body, BODY_RID));
 }
 
 const struct generation_api generation_sglang = {
@@ -43,5 +40,5 @@ const struct generation_api generation_sglang = {
     .queued_abort_text = "in waiting queue",
     .abort_path = "/abort_request",
     .read_abort = read_abort,
-    .abort_names = abort_names,
+    .client_id = client_id,
 };

@@ -3,8 +3,6 @@
 
 #include "net/http_message.h"
 
-#include <stdlib.h>
-
 static void address(struct generation_call *call, struct splice *body, struct buf *headers)
 {
     (void)body;
@@ -24,17 +22,23 @@ static struct str read_abort(struct str json, bool *aborts_all)
     return json_elements(ids);
 }
 
-/* vLLM puts its route's prefix before the client's id, and an index after that of a completion. */
-static bool abort_names(const char *id, const struct body *body, struct str header_id)
+static char *client_id(const struct body *body, struct str header_id)
 {
-    char *body_id = json_string_dup(body_get(body, BODY_REQUEST_ID));
-    struct str own = header_id.ptr ? header_id : str_from(body_id), rest = str_from(id);
-    if (!str_skip(&rest, "generate-tokens-") && !str_skip(&rest, "chatcmpl-") && str_skip(&rest, "cmpl-") &&
-        rest.len == own.len + strlen("-0") && rest.ptr[own.len] == '-')
-        rest.len = own.len;
-    bool named = own.len && str_equal(own, rest);
-    free(body_id);
-    return named;
+    return header_id.ptr ? str_dup(header_id) : json_string_dup(body_get(body, BODY_REQUEST_ID));
+}
+
+/* vLLM puts its route's prefix before the client's id, and an index after that of a completion. */
+static struct str abort_stem(struct str id)
+{
+    if (!str_skip(&id, "generate-tokens-") && !str_skip(&id, "chatcmpl-") && str_skip(&id, "cmpl-") &&
+        id.len > strlen("-0") && id.ptr[id.len - strlen("-0")] == '-')
+        id.len -= strlen("-0");
+    return id;
+}
+
+static bool abort_names(struct str id, struct str own)
+{
+    return str_equal(own, abort_stem(id)) || (str_skip(&id, "cmpl-") && str_equal(own, id));
 }
 
 const struct generation_api generation_vllm = {
@@ -46,5 +50,7 @@ const struct generation_api generation_vllm = {
     .address = address,
     .abort_path = "/abort_requests",
     .read_abort = read_abort,
+    .client_id = client_id,
+    .abort_stem = abort_stem,
     .abort_names = abort_names,
 };
