@@ -38,6 +38,15 @@ char *mem_printf(const char *format, ...)
     return checked(length < 0 ? NULL : text);
 }
 
+/* This is jemalloc's, and is NULL in a program without it. */
+__attribute__((weak)) int mallctl(const char *name, void *old, size_t *old_bytes, void *fresh, size_t fresh_bytes);
+
+void mem_trim(void)
+{
+    if (mallctl)
+        mallctl("arena.4096.purge", NULL, NULL, NULL, 0); /* The number stands for all arenas. */
+}
+
 void mem_replace(char **owned, const char *text)
 {
     char *copy = text ? mem_strdup(text) : NULL;

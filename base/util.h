@@ -28,6 +28,9 @@ __attribute__((returns_nonnull)) void *mem_resize(void *memory, size_t size);
 __attribute__((returns_nonnull)) char *mem_strdup(const char *text);
 __attribute__((returns_nonnull)) char *mem_printf(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/* Has the allocator give freed memory back to the system now. */
+void mem_trim(void);
+
 /* Frees *owned and puts a copy of `text` there, or NULL for NULL. */
 void mem_replace(char **owned, const char *text);
 

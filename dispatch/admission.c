@@ -52,6 +52,7 @@ void admission_let_in(struct admission *admission)
 
 void admission_give_back(struct admission *admission, struct entrant *entrant, uint64_t bytes)
 {
+    bytes = MIN(bytes, entrant->bytes);
     entrant->bytes -= bytes;
     admission->bytes -= bytes;
     usage.request_bytes -= bytes;

@@ -11,8 +11,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#define BLOCK_BYTES (16 * KIB)
-#define SMALL_BYTES 512 /* A stash that is no longer than this is not worth a slot. */
+#define BLOCK_BYTES (12 * KIB) /* This is a whole number of pages, and jemalloc would add a page to a larger block. */
+#define SMALL_BYTES 512        /* A stash that is no longer than this is not worth a slot. */
 
 struct stash_block {
     char *memory; /* This is NULL if the block is in the file. */
@@ -129,13 +129,25 @@ void stash_add(struct stash *stash, struct str data)
         in_file &= add_some(stash, in_file, &data);
 }
 
-void stash_move(struct stash *stash, struct stash *from)
+static void move_blocks(struct stash *stash, struct stash *from)
 {
     for (size_t i = from->first; i < from->blocks.count; i++)
         VEC_ADD(&stash->blocks, from->blocks.items[i]);
     stash->len += from->len;
     VEC_FREE(&from->blocks);
     *from = (struct stash){0};
+}
+
+/* Short ones are copied, or many of them would add up to much that is never spilled. */
+void stash_move(struct stash *stash, struct stash *from)
+{
+    char text[4 * KIB];
+    if (from->len > sizeof text) {
+        move_blocks(stash, from);
+        return;
+    }
+    stash_add(stash, (struct str){text, stash_peek(from, text, sizeof text)});
+    stash_free(from);
 }
 
 /* The file stands in for memory, so losing it is as fatal as a page of swap that cannot be read. */
@@ -181,7 +193,7 @@ void stash_drop(struct stash *stash, uint64_t count)
     }
     if (2 * stash->first > stash->blocks.count) {
         struct stash rest = {0};
-        stash_move(&rest, stash);
+        move_blocks(&rest, stash);
         *stash = rest;
     }
 }

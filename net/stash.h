@@ -17,7 +17,7 @@ struct stash {
 
 void stash_add(struct stash *stash, struct str data);
 
-/* Appends all of `from`, without copying its bytes, and leaves it empty. */
+/* Appends all of `from`, and leaves it empty. Only a short one is copied. */
 void stash_move(struct stash *stash, struct stash *from);
 
 /* Copies up to `most` bytes from the front, and returns their number. */

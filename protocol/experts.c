@@ -6,11 +6,11 @@
 #define NPY_MAGIC "\x93NUMPY\x01"
 #define NPY_PREAMBLE_BYTES 10 /* It holds the magic, the version and the header's length. */
 #define NPY_ALIGNMENT 64
+#define ENCODED_AT_ONCE (768 * KIB) /* This is a multiple of 3. */
 
 struct piece {
     enum experts_form form;
-    struct buf bytes;
-    struct str rows;
+    struct str rows; /* These lie beyond the end of the rows that are kept, in the same buffer. */
     struct buf before_count, after_count;
     uint64_t row_count; /* Raw rows do not say how many they are. */
 };
@@ -64,16 +64,18 @@ static bool read_object(struct str object, uint32_t until, struct piece *piece)
     return true;
 }
 
-static bool read_piece(struct str value, uint32_t until, struct piece *piece)
+static bool read_piece(struct str value, uint32_t until, struct buf *kept, struct piece *piece)
 {
+    size_t start = kept->len;
     struct buf text = {0};
     bool is_object = json_type_of(value) == JSON_OBJECT;
     struct str data = is_object ? json_get(value, "data") : value;
     bool plain = json_type_of(data) == JSON_STRING && !memchr(data.ptr, '\\', data.len);
     bool read = (plain || json_decode(data, &text)) &&
-                base64_decode(plain ? str_slice(data, 1, data.len - 1) : buf_str(&text), &piece->bytes);
+                base64_decode(plain ? str_slice(data, 1, data.len - 1) : buf_str(&text), kept);
     buf_free(&text);
-    piece->rows = buf_str(&piece->bytes);
+    piece->rows = str_slice(buf_str(kept), start, kept->len);
+    kept->len = start;
     if (!read || is_object)
         return read && read_object(value, until, piece);
     return piece->rows.len < NPY_PREAMBLE_BYTES || !str_starts(piece->rows, NPY_MAGIC) || read_npy(piece);
@@ -115,8 +117,9 @@ static bool add_new_rows(struct experts *experts, const struct piece *piece, str
     if (piece->form != experts->form || piece->rows.len % experts->row_bytes || !as_expected || fresh < range.surplus ||
         (piece->form != EXPERTS_RAW && piece->row_count != count))
         return false;
-    buf_add_str(&experts->rows, str_slice(piece->rows, (count - fresh) * experts->row_bytes,
-                                          (count - range.surplus) * experts->row_bytes));
+    size_t bytes = (fresh - range.surplus) * experts->row_bytes;
+    memmove(experts->rows.ptr + experts->rows.len, piece->rows.ptr + (count - fresh) * experts->row_bytes, bytes);
+    experts->rows.len += bytes;
     experts->until = range.until - range.surplus;
     return true;
 }
@@ -124,9 +127,8 @@ static bool add_new_rows(struct experts *experts, const struct piece *piece, str
 bool experts_keep(struct experts *experts, struct str value, struct experts_range range)
 {
     struct piece piece = {0};
-    bool kept = read_piece(value, range.until, &piece) && (experts->until || adopt(experts, &piece, range)) &&
-                add_new_rows(experts, &piece, range);
-    buf_free(&piece.bytes);
+    bool kept = read_piece(value, range.until, &experts->rows, &piece) &&
+                (experts->until || adopt(experts, &piece, range)) && add_new_rows(experts, &piece, range);
     buf_free(&piece.before_count);
     buf_free(&piece.after_count);
     return kept;
@@ -151,7 +153,22 @@ static void add_npy_header(const struct experts *experts, struct buf *file)
     file->ptr[NPY_PREAMBLE_BYTES - 1] = (char)(length >> 8);
 }
 
-void experts_write(const struct experts *experts, struct buf *out)
+/* Goes from the end to the front, so that the rows can shrink as their text grows. */
+static void encode_and_free(struct buf *rows, size_t from, struct buf *out)
+{
+    size_t length = (rows->len - from + 2) / 3 * 4;
+    char *text = buf_reserve(out, length);
+    while (rows->len > from) {
+        size_t before = (rows->len - from - 1) / ENCODED_AT_ONCE * ENCODED_AT_ONCE;
+        struct buf place = {text, before / 3 * 4, length};
+        base64_encode(str_slice(buf_str(rows), from + before, rows->len), &place);
+        rows->cap = rows->len = from + before;
+        rows->ptr = mem_resize(rows->ptr, rows->cap);
+    }
+    out->len += length;
+}
+
+void experts_write(struct experts *experts, bool for_the_last_time, struct buf *out)
 {
     struct buf file = {0};
     if (experts->form == EXPERTS_NPY)
@@ -161,7 +178,10 @@ void experts_write(const struct experts *experts, struct buf *out)
     buf_add(&file, rows.ptr, with_header);
     buf_add_text(out, experts->form == EXPERTS_OBJECT ? "{\"data\":\"" : "\"");
     base64_encode(buf_str(&file), out);
-    base64_encode(str_slice(rows, with_header, rows.len), out);
+    if (for_the_last_time)
+        encode_and_free(&experts->rows, with_header, out);
+    else
+        base64_encode(str_slice(rows, with_header, rows.len), out);
     buf_add_char(out, '"');
     if (experts->form == EXPERTS_OBJECT) {
         add_header(experts, out);

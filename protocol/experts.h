@@ -30,5 +30,5 @@ bool experts_given(struct str value);
 /* Adds the rows that are not kept yet. Returns false, and changes nothing, if their form or count is wrong. */
 bool experts_keep(struct experts *experts, struct str value, struct experts_range range);
 
-/* Writes all that is kept as one JSON value, in the form that it came in. */
-void experts_write(const struct experts *experts, struct buf *out);
+/* Writes all that is kept as one JSON value, in the form that it came in. The last time uses the rows up. */
+void experts_write(struct experts *experts, bool for_the_last_time, struct buf *out);

@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#define LARGE_REPLY_BYTES (4 * MIB)
+
 enum part { MIDDLE, CUT, LAST };
 
 /* Arrays with an element for each token, and where one goes if a call that made no token has left it out. */
@@ -250,7 +252,7 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
 }
 
 struct gaps {
-    const struct joiner *joiner;
+    struct joiner *joiner;
     const struct reply *message;
     struct str text;
     bool and_own_text;
@@ -271,7 +273,7 @@ static void add_logprobs(const struct joiner *j, const struct reply *message, st
 static void fill_gap(void *arg, int field, struct buf *out)
 {
     const struct gaps *gaps = arg;
-    const struct joiner *j = gaps->joiner;
+    struct joiner *j = gaps->joiner;
     bool is_list = false;
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         is_list |= (int)lists[i].field == field;
@@ -280,7 +282,7 @@ static void fill_gap(void *arg, int field, struct buf *out)
     } else if (field == REPLY_LOGPROBS) {
         add_logprobs(j, gaps->message, out);
     } else if (field == REPLY_EXPERTS) {
-        experts_write(&j->experts, out);
+        experts_write(&j->experts, !gaps->message->is_frame, out);
     } else if (field == REPLY_TEXT) {
         struct str own = reply_get(gaps->message, REPLY_TEXT);
         json_quote(out, gaps->text);
@@ -300,6 +302,8 @@ static void reserve_joined(struct joiner *j, const struct reply *message, struct
     size_t bytes = message->text.len;
     for (size_t i = 0; i < JOINER_BUFFERS; i++)
         bytes += joiner_buffer(j, i)->len;
+    if (bytes > LARGE_REPLY_BYTES) /* The pieces and the growing lists have left as much again behind. */
+        mem_trim();
     buf_reserve(out, bytes + bytes / 2);
 }
 

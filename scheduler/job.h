@@ -19,6 +19,12 @@
 #define CALIBRATION_POINTS 3
 extern const double calibration_shares[CALIBRATION_POINTS];
 
+/* A place in the order of arrival, and on one side of any sync. */
+struct ticket {
+    uint64_t serial;
+    uint32_t cohort;
+};
+
 struct job_spec {
     struct str prompt;        /* in a form where a later turn begins with the first turn's bytes */
     const char *wave, *group; /* the caller's names, or NULL to infer */

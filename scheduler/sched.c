@@ -98,11 +98,23 @@ static void note_longer(struct sched *s, struct group *group)
         reprioritise_group(s, group);
 }
 
+struct ticket sched_take_tickets(struct sched *s, uint32_t count)
+{
+    struct ticket first = {s->last_serial + 1, s->gate.cohort + s->gate.closed};
+    s->last_serial += count;
+    return first;
+}
+
 void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec)
 {
+    sched_submit_with(s, now_ns, job, spec, sched_take_tickets(s, 1));
+}
+
+void sched_submit_with(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec,
+                       struct ticket ticket)
+{
     assert(spec->lane < LANE_COUNT && spec->width > 0);
-    *job = (struct job){.spec = *spec, .serial = ++s->last_serial, .arrived_ns = now_ns};
-    job->cohort = s->gate.cohort + s->gate.closed;
+    *job = (struct job){.spec = *spec, .serial = ticket.serial, .cohort = ticket.cohort, .arrived_ns = now_ns};
     job->spec.prompt = STR_NONE;
     job->spec.wave = job->spec.group = job->spec.session = NULL;
     if (s->policy->needs != HINT_EXACT_TOKENS)
@@ -126,10 +138,11 @@ void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struc
         job->home = holder->replica;
         job->home_tokens = MIN(holder->tokens, spec->prompt_tokens);
     }
-    if (s->gate.closed && !s->gate.released) {
+    if (gate_is_later(&s->gate, job) && !s->gate.released) {
         job->state = JOB_HELD;
         list_append(&s->held, &job->queue_link);
     } else {
+        gate_defer_if_due(&s->gate, job);
         sched_enqueue(s, now_ns, job);
     }
 }

@@ -47,6 +47,14 @@ void sched_sample(struct sched *s, uint64_t now_ns, struct replica *replica, con
 /* `spec` is borrowed for the call. */
 void sched_submit(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec);
 
+/* Counts so many jobs as arriving now. Returns the first one's ticket, and each of the others has the next serial. */
+struct ticket sched_take_tickets(struct sched *s, uint32_t count);
+
+/* Submits a job that has a ticket. So that no sync passes it by, one with the same cohort has been kept in meanwhile.
+ */
+void sched_submit_with(struct sched *s, uint64_t now_ns, struct job *job, const struct job_spec *spec,
+                       struct ticket ticket);
+
 /* A running job's call is over and the job is not. It keeps `made_tokens` more, and waits to be placed again. */
 void sched_requeue(struct sched *s, uint64_t now_ns, struct job *job, uint32_t made_tokens, enum requeue_cause cause);
 

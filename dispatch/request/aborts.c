@@ -25,15 +25,18 @@ static void mark_request(struct request *request)
 {
     for (uint32_t i = 0; i < request->sample_count; i++)
         mark(&request->samples[i]);
+    request_abort_unfed(request, false);
 }
 
 void aborts_mark_holdouts(void *arg)
 {
     struct daemon *daemon = arg;
-    LIST_FOR_EACH (request, &daemon->requests, struct request, link)
+    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
         for (uint32_t i = 0; i < request->sample_count; i++)
             if (gate_is_holdout(&daemon->sched->gate, &request->samples[i].job))
                 mark(&request->samples[i]);
+        request_abort_unfed(request, true);
+    }
 }
 
 void aborts_mark_all(void *arg)

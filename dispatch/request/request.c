@@ -1,6 +1,8 @@
 #include "dispatch/request/request.h"
 
+#include "dispatch/request/spans.h"
 #include "engines/generation.h"
+#include "net/limits.h"
 #include "protocol/cut_rules.h"
 
 #include <stdlib.h>
@@ -61,13 +63,21 @@ static bool can_split(const struct request *request, struct buf *why_not)
     return false;
 }
 
+uint32_t request_slots(uint32_t samples, uint64_t all_samples)
+{
+    uint64_t most = usage.limits.max_memory / 2 / SAMPLE_BYTES;
+    if (!most || all_samples <= most)
+        return samples;
+    return (uint32_t)MIN(MAX(samples * most / all_samples, LEAST_SLOTS), samples);
+}
+
 uint64_t request_split_bytes(const struct request *request)
 {
     struct buf why_not = {0};
-    uint64_t prompts = request->body.prompts, samples = prompts * request->body.n;
+    uint32_t prompts = request->body.prompts, samples = prompts * request->body.n;
     bool splits = can_split(request, &why_not);
     buf_free(&why_not);
-    return splits ? (samples - 1) * SAMPLE_BYTES + (prompts - 1) * GROUP_BYTES : 0;
+    return splits ? (request_slots(samples, samples) - 1) * SAMPLE_BYTES + (prompts - 1) * GROUP_BYTES : 0;
 }
 
 static bool can_cut(const struct request *request, const struct prompt *prompt, struct buf *why_not)
@@ -96,54 +106,111 @@ static bool can_abort(const struct request *request)
            !request->has_client_id;
 }
 
-void request_submit(struct request *request, const struct hints *hints, uint32_t copies)
+/* This is where request_submit() has got to in making the samples. */
+struct feed {
+    uint32_t next, count;
+    struct job_spec spec;
+    struct str value, batch, exact_list; /* The first is the JSON of the present prompt. */
+    struct prompt prompt;
+    struct buf why_not;
+};
+
+static void take_next_prompt(struct request *request, struct feed *feed)
+{
+    const struct body *body = &request->body;
+    struct job_spec *spec = &feed->spec;
+    if (body->batched)
+        json_next(&feed->batch, NULL, &feed->value);
+    feed->prompt = prompt_read(feed->value, &request->daemon->scratch);
+    feed->why_not.len = spec->width > 1 || (body->batched && !request->split) ? feed->why_not.len : 0;
+    spec->resumable = !feed->why_not.len && can_cut(request, &feed->prompt, &feed->why_not);
+    spec->abortable = spec->resumable && can_abort(request);
+}
+
+static void submit_next(struct request *request, struct feed *feed, struct sample *sample, uint64_t now)
+{
+    struct job_spec *spec = &feed->spec;
+    struct str exact;
+    if (feed->next % request->choices_per_prompt == 0)
+        take_next_prompt(request, feed);
+    spec->prompt = feed->prompt.canonical;
+    spec->prompt_tokens = feed->prompt.tokens;
+    if (json_next(&feed->exact_list, NULL, &exact))
+        spec->exact_tokens = json_count_or(exact, 0);
+    *sample = (struct sample){
+        .request = request, .index = feed->next++, .prompt = feed->value, .prompt_is_ids = feed->prompt.is_ids};
+    sample->whole_because = spec->resumable ? NULL : str_dup(buf_str(&feed->why_not));
+    sched_submit_with(request->daemon->sched, now, &sample->job, spec, request->ticket);
+    request->ticket.serial++;
+    sample->aborted = request->aborts_unfed;
+    if (sample->aborted)
+        sample_abort_is_due(sample);
+}
+
+static void free_feed(struct request *request)
+{
+    if (request->feed)
+        buf_free(&request->feed->why_not);
+    free(request->feed);
+    request->feed = NULL;
+}
+
+void request_submit(struct request *request, const struct hints *hints, uint32_t copies, uint32_t slots)
 {
     struct daemon *daemon = request->daemon;
     const struct body *body = &request->body;
-    struct buf why_not = {0};
+    struct feed *feed = request->feed = mem_zalloc(sizeof *feed);
     request->length_is_forced = hints->apparent_limit;
     request->has_client_id =
         json_given(body_get(body, BODY_REQUEST_ID)) || http_header(request->message, "x-request-id").ptr;
-    request->split = copies ? false : can_split(request, &why_not);
+    request->split = copies ? false : can_split(request, &feed->why_not);
     request->choices_per_prompt = copies ? copies : request->split ? body->n : 1;
-    request->sample_count = request->live = request->choices_per_prompt * (request->split ? body->prompts : 1);
+    feed->count = request->live = request->choices_per_prompt * (request->split ? body->prompts : 1);
+    request->sample_count = copies ? slots : request_slots(feed->count, feed->count);
     request->samples = mem_zalloc(request->sample_count * sizeof *request->samples);
+    request->arrived_ns = clock_now();
     daemon_new_id(daemon, request->id);
     list_append(&daemon->requests, &request->link);
 
-    struct str value = body_get(body, body_prompt_field(body)), batch = json_elements(value);
-    struct str exact_list = json_elements(hints->exact_list), exact;
-    struct job_spec spec = {.wave = hints->wave,
-                            .group = hints->group,
-                            .group_recurs = hints->group_recurs,
-                            .lane = body->route,
-                            .width = request->split ? 1 : body->prompts * body->n,
-                            .max_tokens = hints->apparent_limit ? hints->apparent_limit : body->max_tokens,
-                            .predicted_tokens = hints->predicted_tokens,
-                            .exact_tokens = hints->exact_tokens};
-    struct prompt prompt = {0};
-    uint64_t now = clock_now();
-    for (uint32_t i = 0; i < request->sample_count; i++) {
-        if (i % request->choices_per_prompt == 0) {
-            if (body->batched)
-                json_next(&batch, NULL, &value);
-            prompt = prompt_read(value, &daemon->scratch);
-            why_not.len = spec.width > 1 || (body->batched && !request->split) ? why_not.len : 0;
-            spec.resumable = !why_not.len && can_cut(request, &prompt, &why_not);
-            spec.abortable = spec.resumable && can_abort(request);
-            spec.prompt = prompt.canonical;
-            spec.prompt_tokens = prompt.tokens;
-        }
-        if (json_next(&exact_list, NULL, &exact))
-            spec.exact_tokens = json_count_or(exact, 0);
-        struct sample *sample = &request->samples[i];
-        *sample = (struct sample){.request = request, .index = i, .prompt = value, .prompt_is_ids = prompt.is_ids};
-        sample->whole_because = spec.resumable ? NULL : str_dup(buf_str(&why_not));
-
-        sched_submit(daemon->sched, now, &sample->job, &spec);
-    }
-    buf_free(&why_not);
+    if (!request->ticket.serial)
+        request->ticket = sched_take_tickets(daemon->sched, feed->count);
+    feed->value = body_get(body, body_prompt_field(body));
+    feed->batch = json_elements(feed->value);
+    feed->exact_list = json_elements(hints->exact_list);
+    feed->spec = (struct job_spec){.wave = hints->wave,
+                                   .group = hints->group,
+                                   .group_recurs = hints->group_recurs,
+                                   .lane = body->route,
+                                   .width = request->split ? 1 : body->prompts * body->n,
+                                   .max_tokens = hints->apparent_limit ? hints->apparent_limit : body->max_tokens,
+                                   .predicted_tokens = hints->predicted_tokens,
+                                   .exact_tokens = hints->exact_tokens};
+    for (uint32_t i = 0; i < request->sample_count; i++)
+        submit_next(request, feed, &request->samples[i], request->arrived_ns);
+    if (feed->next == feed->count)
+        free_feed(request);
     daemon_poke(daemon);
+}
+
+void request_reuse_slot(struct sample *slot, struct sample *ended)
+{
+    struct request *request = slot->request;
+    struct feed *feed = request->feed;
+    if (request->split)
+        spans_retire(slot);
+    *ended = *slot;
+    feed->prompt = prompt_read(feed->value, &request->daemon->scratch); /* Others have used the scratch since. */
+    submit_next(request, feed, slot, clock_now());
+    if (feed->next == feed->count)
+        free_feed(request);
+}
+
+void request_abort_unfed(struct request *request, bool only_holdouts)
+{
+    struct gate *gate = &request->daemon->sched->gate;
+    struct job unfed = {.state = JOB_QUEUED, .cohort = request->ticket.cohort};
+    gate_defer_if_due(gate, &unfed);
+    request->aborts_unfed |= !only_holdouts || gate_is_holdout(gate, &unfed);
 }
 
 struct sample *request_first_live(struct request *request)
@@ -159,12 +226,15 @@ void request_release(struct request *request)
         struct sample *sample = &request->samples[i];
         if (sample->job.state != JOB_ENDED)
             sample_cancel(sample);
-        VEC_FOR_EACH (placement, &sample->placements)
-            free((char *)placement->version);
-        VEC_FREE(&sample->placements);
-        free(sample->whole_because);
-        free(sample->unjoined);
+        sample_free(sample);
     }
+    if (request->live) /* Some never had a slot. */
+        list_remove(&request->daemon->requests, &request->link);
+    request->live = 0;
+    free_feed(request);
+    VEC_FOR_EACH (span, &request->retired_spans)
+        free((char *)span->version);
+    VEC_FREE(&request->retired_spans);
     free(request->version);
     free(request->samples);
     request->samples = NULL;

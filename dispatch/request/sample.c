@@ -170,7 +170,24 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
 void sample_end(struct sample *sample, enum finish finish, struct tally tally, struct delivery delivery)
 {
     settle(sample, finish, &tally, delivery.status);
-    sample->request->deliver(sample, &delivery);
+    struct request *request = sample->request;
+    if (!request->feed) {
+        request->deliver(sample, &delivery);
+        return;
+    }
+    struct sample ended; /* The delivery may free the request, so the slot is handed on first. */
+    request_reuse_slot(sample, &ended);
+    request->deliver(&ended, &delivery);
+    sample_free(&ended);
+}
+
+void sample_free(struct sample *sample)
+{
+    VEC_FOR_EACH (placement, &sample->placements)
+        free((char *)placement->version);
+    VEC_FREE(&sample->placements);
+    free(sample->whole_because);
+    free(sample->unjoined);
 }
 
 void sample_fail(struct sample *sample, int status, const char *code, const char *message)

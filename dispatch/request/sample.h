@@ -95,3 +95,6 @@ void sample_give_up(struct sample *sample);
 
 /* Ends it with no delivery, because nobody is waiting for it any more. */
 void sample_cancel(struct sample *sample);
+
+/* Frees what a sample that has ended still holds. */
+void sample_free(struct sample *sample);

@@ -27,6 +27,8 @@ void spans_describe(const struct sample *samples, size_t count, struct buf *json
     if (count == 1 && samples->placements.count <= 1)
         return;
     version_spans spans = {0};
+    VEC_FOR_EACH (span, &samples->request->retired_spans)
+        VEC_ADD(&spans, *span);
     for (size_t i = 0; i < count; i++)
         spans_of(&samples[i], true, &spans);
     if (spans.count > 1) {
@@ -41,6 +43,15 @@ void spans_describe(const struct sample *samples, size_t count, struct buf *json
         json_close_array(json);
     }
     VEC_FREE(&spans);
+}
+
+void spans_retire(const struct sample *sample)
+{
+    version_spans *spans = &sample->request->retired_spans;
+    size_t owned = spans->count;
+    spans_of(sample, true, spans);
+    for (; owned < spans->count; owned++)
+        spans->items[owned].version = mem_strdup(spans->items[owned].version);
 }
 
 const char *spans_last_version(const struct sample *samples, size_t count)

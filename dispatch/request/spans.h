@@ -3,13 +3,14 @@
 
 #include "dispatch/request/request.h"
 
-typedef VEC(struct version_span) version_spans;
-
 /* Adds the sample's spans, in order or `summed` by version. They borrow their versions from the sample. */
 void spans_of(const struct sample *sample, bool summed, version_spans *spans);
 
 /* Adds the samples' spans, summed by version, as a JSON array. Adds nothing if there is only one version. */
 void spans_describe(const struct sample *samples, size_t count, struct buf *json);
+
+/* A split request's sample is giving up its slot, so its spans are kept for spans_describe() of the whole request. */
+void spans_retire(const struct sample *sample);
 
 /* The version that made the newest token of these samples. With no token, that of the last call; with none, NULL. */
 const char *spans_last_version(const struct sample *samples, size_t count);

@@ -18,7 +18,7 @@ void timeouts_arm(struct request *request)
 void timeouts_note_departure(const struct request *request)
 {
     struct departures *seen = &request->daemon->departures;
-    uint64_t now = clock_now(), age = now - request->samples->job.arrived_ns;
+    uint64_t now = clock_now(), age = now - request->arrived_ns;
     uint64_t tolerance = MAX(age / 50, LEAST_TOLERANCE_NS);
     if (age < 4 * tolerance)
         return;
@@ -44,7 +44,7 @@ void timeouts_note_departure(const struct request *request)
 static bool has_begun(const struct request *request)
 {
     for (uint32_t i = 0; i < request->sample_count; i++)
-        if (request->samples[i].job.first_sent_ns)
+        if (request->samples[i].job.first_sent_ns || request->samples[i].index != i)
             return true;
     return false;
 }
@@ -62,7 +62,7 @@ void timeouts_turn_away(void *arg)
         STR("tailgate did not start this request within TAILGATE_QUEUE_TIMEOUT. Nothing was drawn: send it again.\n"),
         NULL};
     LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
-        uint64_t due_ns = request->samples->job.arrived_ns + timeout_ns;
+        uint64_t due_ns = request->arrived_ns + timeout_ns;
         if (due_ns > now) {
             timer_at(&daemon->queue_timer, MAX(due_ns, now + timeout_ns / QUEUE_CHECKS));
             return;

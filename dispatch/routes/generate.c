@@ -19,7 +19,9 @@ struct client {
     struct buf frames; /* These have yet to be written. */
     bool stream_begun;
     struct merger merger;
-    struct stash *parts; /* A split request has one for each sample. */
+    struct stash parts; /* These are a split request's first parts, in order. */
+    uint32_t next_part;
+    struct map early_parts; /* Each is a stash, by the index of its sample. */
     struct hints hints;
     struct entrant entrant;
 };
@@ -32,9 +34,11 @@ static struct client *client_of(const struct sample *sample)
 static void client_free(void *arg)
 {
     struct client *client = arg;
-    for (uint32_t i = 0; client->parts && i < client->request.sample_count; i++)
-        stash_free(&client->parts[i]);
-    free(client->parts);
+    size_t cursor = 0;
+    for (struct stash *part; (part = map_next(&client->early_parts, &cursor));)
+        stash_free(part);
+    map_free_with_values(&client->early_parts);
+    stash_free(&client->parts);
     request_release(&client->request);
     admission_leave(&client->request.daemon->admission, &client->entrant);
     if (client->request.daemon->admission.waiting.count)
@@ -133,12 +137,17 @@ static void break_stream(struct sample *sample, const struct delivery *delivery)
 static void keep_part(struct client *client, uint32_t index, const struct delivery *delivery)
 {
     struct buf part = {0};
-    if (!client->parts)
-        client->parts = mem_zalloc(client->request.sample_count * sizeof *client->parts);
     merge_part(&client->merger, index, client->request.choices_per_prompt, delivery->body, &part);
     delivery_free_body(delivery);
-    stash_add(&client->parts[index], buf_str(&part));
+    struct stash *early = mem_zalloc(sizeof *early);
+    stash_add(early, buf_str(&part));
     buf_free(&part);
+    map_put(&client->early_parts, index, early);
+    while ((early = map_get(&client->early_parts, client->next_part))) {
+        map_remove(&client->early_parts, client->next_part++);
+        stash_move(&client->parts, early);
+        free(early);
+    }
 }
 
 static void reply_merged(struct client *client, const struct sample *last, struct str headers)
@@ -155,8 +164,7 @@ static void reply_merged(struct client *client, const struct sample *last, struc
     }
     struct stash body = {0};
     stash_add(&body, str_slice(buf_str(&envelope), 0, parts_at));
-    for (uint32_t i = 0; i < request->sample_count; i++)
-        stash_move(&body, &client->parts[i]);
+    stash_move(&body, &client->parts);
     stash_add(&body, str_slice(buf_str(&envelope), parts_at, envelope.len));
     http_reply_stash(client->exchange, 200, stamped(sample_placement(first) ? first : last, headers), &body);
     buf_free(&envelope);
@@ -232,7 +240,7 @@ static void submit(struct entrant *entrant)
         return;
     }
     group_by_session(request->message, &client->hints);
-    request_submit(request, &client->hints, 0);
+    request_submit(request, &client->hints, 0, 0);
     timeouts_arm(request);
     if (!daemon->sched->gate.closed)
         cache_watch_request(&daemon->cache_watch, &request->body);

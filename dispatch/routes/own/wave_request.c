@@ -84,12 +84,14 @@ static bool read_body(struct str value, int route, struct wave_item *item, struc
     return true;
 }
 
-static bool read_item(struct wave_request *wave, struct str json, int route, struct wave_item *item,
+static bool read_item(const struct wave_request *wave, struct str json, size_t index, struct wave_item *item,
                       struct error *error)
 {
     static const char *const keys[] = {"body", "samples", "group", "predicted_tokens", "exact_tokens", "route", NULL};
     struct str values[COUNT_OF(keys)] = {0};
-    *item = (struct wave_item){.samples = 1};
+    int route = wave->route;
+    free(item->hints.group);
+    *item = (struct wave_item){.index = (uint32_t)index, .samples = 1};
     if (!read_members(json, keys, values, error) ||
         !read_count(values[1], "samples", MAX_SAMPLES, &item->samples, error) ||
         !read_name(values[2], "group", &item->hints.group, error) ||
@@ -102,8 +104,36 @@ static bool read_item(struct wave_request *wave, struct str json, int route, str
     if (!request_check_hints(wave->policy, &item->hints, error))
         return FAIL(error, "%s, which here is the field %s", error->text,
                     wave->policy->needs == HINT_EXACT_TOKENS ? "exact_tokens" : "predicted_tokens");
-    return (wave->samples += item->samples) <= MAX_SAMPLES ||
-           FAIL(error, "a wave holds at most %u samples", MAX_SAMPLES);
+    return true;
+}
+
+static void free_items(struct wave_request *wave)
+{
+    for (size_t i = 0; i < wave->decoded && i < wave->slots; i++)
+        free(wave->items[i].hints.group);
+    free(wave->items);
+    wave->samples = wave->decoded = 0;
+}
+
+/* Checks every item, and keeps those that have a slot. */
+static bool read_items(struct wave_request *wave, struct str rest, size_t slots, bool *has_ids, struct error *error)
+{
+    struct wave_item spare = {0};
+    struct str json;
+    bool sound = true;
+    wave->slots = slots;
+    wave->items = mem_zalloc(slots * sizeof *wave->items);
+    for (size_t i = 0; sound && json_next(&rest, NULL, &json); i++) {
+        struct wave_item *item = i < slots ? &wave->items[wave->decoded++] : &spare;
+        wave->later = i < slots ? rest : wave->later;
+        sound = read_item(wave, json, i, item, error) && ((wave->samples += item->samples) <= MAX_SAMPLES ||
+                                                          FAIL(error, "a wave holds at most %u samples", MAX_SAMPLES));
+        if (!sound)
+            error_set(error, "requests[%zu]: %s", i, error->text);
+        *has_ids |= item->request.body.at[BODY_RID].end || item->request.body.at[BODY_REQUEST_ID].end;
+    }
+    free(spare.hints.group);
+    return sound;
 }
 
 static bool read_wave(struct wave_request *wave, struct error *error)
@@ -118,9 +148,9 @@ static bool read_wave(struct wave_request *wave, struct error *error)
     bool named = request_read_hints(&wave->message, &headers, error);
     wave->name = headers.wave;
     free(headers.group);
-    int route = -1;
+    wave->route = -1;
     if (!named || !read_name(values[1], "wave", &wave->name, error) ||
-        (values[2].ptr && !read_route(values[2], &route, error)))
+        (values[2].ptr && !read_route(values[2], &wave->route, error)))
         return false;
 
     size_t count = 0;
@@ -129,11 +159,14 @@ static bool read_wave(struct wave_request *wave, struct error *error)
         count++;
     if (!count || count > MAX_SAMPLES)
         return FAIL(error, "the field requests must be an array of 1 to %u items", MAX_SAMPLES);
-    wave->items = mem_zalloc(count * sizeof *wave->items);
-    for (struct str rest = json_elements(values[0]); json_next(&rest, NULL, &json);)
-        if (!read_item(wave, json, route, &wave->items[wave->item_count++], error))
-            return FAIL(error, "requests[%zu]: %s", wave->item_count - 1, error->text);
-    return true;
+    wave->item_count = count;
+    bool has_ids = false;
+    if (!read_items(wave, json_elements(values[0]), MIN(count, wave->most_slots), &has_ids, error))
+        return false;
+    if (!has_ids || wave->slots == count)
+        return true;
+    free_items(wave);
+    return read_items(wave, json_elements(values[0]), count, &has_ids, error);
 }
 
 void wave_request_read(void *arg)
@@ -149,10 +182,14 @@ void wave_request_read(void *arg)
 void wave_request_free(void *arg)
 {
     struct wave_request *wave = arg;
-    for (size_t i = 0; i < wave->item_count; i++)
-        free(wave->items[i].hints.group);
+    free_items(wave);
     http_message_free(&wave->message);
-    free(wave->items);
     free(wave->name);
     free(wave);
+}
+
+bool wave_request_reuse_slot(struct wave_request *wave, struct wave_item *slot)
+{
+    struct str json;
+    return json_next(&wave->later, NULL, &json) && read_item(wave, json, wave->decoded++, slot, ERROR_IGNORED);
 }

@@ -1,11 +1,13 @@
 /*
  * POST /tailgate/v1/waves: a whole wave in one call. Every item is checked before any is submitted, and all are
  * submitted before any is placed. A large wave enters the scheduler in slices, and leaves it so if its client does.
+ * Only a wave that the memory budget cannot hold is submitted bit by bit, each item as an earlier one ends.
  */
 #include "base/json/write.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/routes/own/wave_request.h"
 #include "dispatch/routes/route.h"
+#include "net/limits.h"
 #include "trace/transcode.h"
 
 #include <stdlib.h>
@@ -21,7 +23,9 @@ struct wave_call {
     struct entrant entrant;
 
     struct timer slice;
-    size_t submitted, released; /* These count items. */
+    size_t submitted, released; /* These count slots. */
+    struct ticket ticket;       /* If some items have no slot yet, all count as having arrived together. */
+    bool aborted;               /* A trainer has aborted those items. */
     bool holds_placing;
     uint64_t delivered, failed;
     struct buf line, packed;
@@ -90,6 +94,51 @@ static void put_body(struct buf *line, struct str body)
         line->ptr[i] = line->ptr[i] == '\n' || line->ptr[i] == '\r' ? ' ' : line->ptr[i];
 }
 
+static uint32_t slots_of(const struct wave_request *wave, const struct wave_item *item)
+{
+    return request_slots(item->samples, wave->samples);
+}
+
+static void deliver(struct sample *sample, const struct delivery *delivery);
+
+static void ignore_frame(struct sample *sample, struct str frame)
+{
+    (void)sample, (void)frame;
+}
+
+static bool ignore_flush(struct sample *sample, struct str headers)
+{
+    (void)sample, (void)headers;
+    return true;
+}
+
+static void submit(struct wave_call *call, struct wave_item *item)
+{
+    struct request *request = &item->request;
+    request->daemon = call->daemon;
+    request->message = &call->wave->message;
+    request->target = str_from(route_path((int)request->body.route));
+    request->deliver = deliver;
+    request->frame = ignore_frame;
+    request->flush = ignore_flush;
+    request->ticket = call->ticket;
+    request->aborts_unfed = call->aborted;
+    call->ticket.serial += call->ticket.serial ? item->samples : 0;
+    item->call = call;
+    item->hints.wave = call->wave->name;
+    request_submit(request, &item->hints, item->samples, slots_of(call->wave, item));
+}
+
+static void end_item(struct wave_call *call, struct wave_item *item)
+{
+    call->aborted |= call->ticket.serial && item->request.aborts_unfed;
+    request_release(&item->request);
+    if (wave_request_reuse_slot(call->wave, item))
+        submit(call, item);
+    else
+        admission_give_back(&call->daemon->admission, &call->entrant, slots_of(call->wave, item) * SAMPLE_BYTES);
+}
+
 static void deliver(struct sample *sample, const struct delivery *delivery)
 {
     struct wave_item *item = CONTAINER_OF(sample->request, struct wave_item, request);
@@ -100,7 +149,7 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     int status = delivery->body.ptr ? delivery->status : 502; /* Nobody asked for a stream. */
     struct buf *line = &call->line;
     json_open_object(line, NULL);
-    json_put_int(line, "index", item - call->wave->items);
+    json_put_int(line, "index", item->index);
     json_put_int(line, "sample", sample->index);
     json_put_int(line, "status", status);
     json_put_text(line, "replica", placement ? fleet_rank(call->daemon->fleet, placement->replica)->name : NULL);
@@ -115,10 +164,8 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     json_close_object(line);
     send_line(call, false);
     call->failed += status != 200;
-    if (!item->request.live) {
-        request_release(&item->request);
-        admission_give_back(&call->daemon->admission, &call->entrant, item->samples * SAMPLE_BYTES);
-    }
+    if (!item->request.live)
+        end_item(call, item);
     if (++call->delivered < call->wave->samples)
         return;
     json_open_object(line, NULL);
@@ -131,35 +178,10 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     wave_call_free(call);
 }
 
-static void ignore_frame(struct sample *sample, struct str frame)
-{
-    (void)sample, (void)frame;
-}
-
-static bool ignore_flush(struct sample *sample, struct str headers)
-{
-    (void)sample, (void)headers;
-    return true;
-}
-
 /* A daemon that is stopping may have no further turn of its loop. */
 static bool has_time(const struct wave_call *call, uint64_t began_ns)
 {
     return call->daemon->stage != SERVING || clock_now() < began_ns + SLICE_NS;
-}
-
-static void submit(struct wave_call *call, struct wave_item *item)
-{
-    struct request *request = &item->request;
-    request->daemon = call->daemon;
-    request->message = &call->wave->message;
-    request->target = str_from(route_path((int)request->body.route));
-    request->deliver = deliver;
-    request->frame = ignore_frame;
-    request->flush = ignore_flush;
-    item->call = call;
-    item->hints.wave = call->wave->name;
-    request_submit(request, &item->hints, item->samples);
 }
 
 static void take_slice(void *arg)
@@ -167,11 +189,11 @@ static void take_slice(void *arg)
     struct wave_call *call = arg;
     struct wave_request *wave = call->wave;
     uint64_t began_ns = clock_now();
-    while (call->exchange && call->submitted < wave->item_count && has_time(call, began_ns))
+    while (call->exchange && call->submitted < wave->slots && (!call->submitted || has_time(call, began_ns)))
         submit(call, &wave->items[call->submitted++]);
     while (!call->exchange && call->released < call->submitted && has_time(call, began_ns))
         request_release(&wave->items[call->released++].request);
-    bool more = call->exchange ? call->submitted < wave->item_count : call->released < call->submitted;
+    bool more = call->exchange ? call->submitted < wave->slots : call->released < call->submitted;
     hold_placing(call, more);
     if (more)
         timer_after(&call->slice, 0);
@@ -201,6 +223,8 @@ static void begin(struct entrant *entrant)
     }
     if (!wave->name) /* One call is one wave, whatever else is running. */
         wave->name = mem_printf("%llu", (unsigned long long)call->daemon->sched->waves.last_serial + 1);
+    if (wave->slots < wave->item_count)
+        call->ticket = sched_take_tickets(call->daemon->sched, (uint32_t)wave->samples);
     http_stream_begin(call->exchange, 200,
                       wave->msgpack ? STR("Content-Type: application/vnd.msgpack\r\n")
                                     : STR("Content-Type: application/x-ndjson\r\n"));
@@ -211,8 +235,10 @@ static void begin(struct entrant *entrant)
 static uint64_t unfolded_bytes(const struct wave_request *wave)
 {
     const struct http_message *message = &wave->message;
-    return message->body.len - MIN(message->body.len, message->charge) +
-           wave->item_count * (sizeof *wave->items + GROUP_BYTES) + wave->samples * SAMPLE_BYTES;
+    uint64_t samples =
+        MIN(wave->samples, request_slots((uint32_t)wave->samples, wave->samples) + LEAST_SLOTS * wave->slots);
+    return message->body.len - MIN(message->body.len, message->charge) + wave->slots * ITEM_BYTES +
+           (wave->item_count - wave->slots) * sizeof(struct group) + samples * SAMPLE_BYTES;
 }
 
 static void on_read(void *owner, void *arg)
@@ -246,6 +272,8 @@ static void waves_route(struct daemon *daemon, struct http_exchange *exchange)
     static const struct http_handler handler = {.gone = on_gone};
     struct wave_request *wave = mem_zalloc(sizeof *wave);
     *wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
+    wave->most_slots =
+        usage.limits.max_memory ? usage.limits.max_memory / 2 / (ITEM_BYTES + LEAST_SLOTS * SAMPLE_BYTES) : SIZE_MAX;
     for (int route = 0; route < LANE_COUNT; route++)
         wave->served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
     struct wave_call *call = mem_zalloc(sizeof *call);
