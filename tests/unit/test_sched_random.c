@@ -200,7 +200,8 @@ static void drain(struct run *run)
                 end(run, &run->entries[i], JOB_FINISHED);
         run->now += MILLISECOND;
     }
-    run->now += SECOND;
+    /* A wave waits for episodes that may be in tools, by a margin over the longest time that any has been away. */
+    run->now += SECOND + 2 * run->now;
     decide(run);
 }
 
