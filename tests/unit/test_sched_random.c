@@ -87,8 +87,9 @@ static void take_decisions(struct run *run)
             const struct wave_stats *stats = &decision.wave->stats;
             struct wave_summary summary = wave_stats_summarise(stats, run->sched->replicas, run->sched->replica_count);
             assert_int_equal(stats->arrived, stats->ended);
-            assert_true(stats->arrived <= run->sched->options.wave_max_requests &&
-                        summary.lower_bound_seconds <= summary.seconds);
+            /* A full wave takes no new group, but still takes its own groups' siblings and later turns. */
+            assert_true(decision.wave->groups.count <= run->sched->options.wave_max_requests);
+            assert_true(summary.lower_bound_seconds <= summary.seconds);
         } else if (decision.kind == DECIDE_GIVE_UP) {
             require(entry && entry->state == WAITING && !run->sched->gate.closed);
             end(run, entry, JOB_FAILED);
