@@ -82,6 +82,16 @@ bool str_to_u64(struct str s, uint64_t *value)
     return s.len > 0;
 }
 
+bool str_to_i64(struct str s, int64_t *value)
+{
+    bool negative = str_skip(&s, "-");
+    uint64_t size;
+    if (!str_to_u64(s, &size) || size > (uint64_t)INT64_MAX + negative)
+        return false;
+    *value = (int64_t)(negative ? 0 - size : size);
+    return true;
+}
+
 bool str_to_double(struct str s, double *value)
 {
     char text[64], *end;

@@ -59,6 +59,7 @@ bool str_next(struct str *rest, char separator, struct str *part);
 
 /* The whole of `s` must be the number. */
 bool str_to_u64(struct str s, uint64_t *value);
+bool str_to_i64(struct str s, int64_t *value);
 bool str_to_double(struct str s, double *value);
 
 /* A terminated copy, for free(). */

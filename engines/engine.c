@@ -125,6 +125,7 @@ static void publish_rank(struct rank_state *rank)
                                 .lanes = routes_of(rank),
                                 .slots = capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,
                                 .kv_tokens = capabilities->kv_tokens,
+                                .forgets_prefixes = capabilities->forgets_prefixes,
                                 .can_abort = cuts_by_abort && !engine_aborts_may_miss(engine),
                                 .can_recall = cuts_by_abort,
                                 .doubted = rank->bench.streak || rank->bench.place != BENCH_IN,

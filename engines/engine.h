@@ -14,6 +14,13 @@
 #define DEFAULT_SLOTS 256
 #define ENGINE_FIRST_LABEL "default" /* vLLM and SGLang report this until they are given a version. */
 
+/* How an engine reads the field `priority` of a request. */
+struct priority_sense {
+    enum { PRIORITY_UNKNOWN, PRIORITY_LOWER_FIRST, PRIORITY_HIGHER_FIRST } order;
+    bool unset_goes_last; /* Otherwise a request without the field has `unset_value`. */
+    int64_t unset_value;
+};
+
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
 struct capabilities {
     const struct engine_kind *kind;
@@ -31,6 +38,8 @@ struct capabilities {
     bool config_withheld;    /* The page that gives its flags exists, and was refused. */
     bool has_lora;           /* vLLM was started with --enable-lora. */
     bool has_own_draft;      /* SGLang speculates with another model than the one that it serves. */
+    bool forgets_prefixes;   /* It says that its prefix cache is off. */
+    struct priority_sense priorities;
     enum { KEY_UNTOLD, KEY_UNSET, KEY_SET } admin_key; /* This is what it says of its admin key. */
 
     /* This is what came of a harmless admin call. A locked engine has no key, and takes no such call from anyone. */

@@ -94,6 +94,14 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
         buf_printf(out, "no engine in TAILGATE_ENGINES serves %s", route_path(route));
 }
 
+static struct priority_sense common_sense(struct priority_sense a, struct priority_sense b)
+{
+    if (a.order != b.order)
+        return (struct priority_sense){0};
+    bool alike = a.unset_goes_last == b.unset_goes_last && a.unset_value == b.unset_value;
+    return alike ? a : (struct priority_sense){.order = a.order};
+}
+
 void fleet_survey(struct fleet *fleet)
 {
     for (int route = 0; route < LANE_COUNT; route++) {
@@ -109,10 +117,13 @@ void fleet_survey(struct fleet *fleet)
             if (!support.uncuttable && route == ROUTE_COMPLETIONS && !(capabilities->can & CAN_RETURN_COMPLETION_IDS))
                 support.uncuttable = "the engine's release is not known to give token ids on this route";
             support.default_limit_unknown |= capabilities->default_limit_unknown;
+            support.priorities =
+                first ? capabilities->priorities : common_sense(support.priorities, capabilities->priorities);
             first = false;
         }
         if (!support.kind || support.kind->is_unknown)
-            support = (struct route_support){.uncuttable = "the engines are unknown, or of different kinds"};
+            support = (struct route_support){.uncuttable = "the engines are unknown, or of different kinds",
+                                             .priorities = support.priorities};
         fleet->support[route] = support;
     }
 }

@@ -44,6 +44,7 @@ struct fleet {
         const struct engine_kind *kind; /* It is NULL if they differ, or are of no known kind. */
         const char *uncuttable;
         bool default_limit_unknown;
+        struct priority_sense priorities; /* Its order is unknown if they differ. */
     } support[LANE_COUNT];
     uint32_t sound_ranks[LANE_COUNT]; /* So many serve each route, and have nothing held against them. */
 

@@ -14,7 +14,7 @@ static const struct json_path vllm_params[] = {
 static const struct json_path vllm_generate[] = {
     {"token_ids", BODY_PROMPT, NULL}, {"sampling_params", BODY_PARAMS, vllm_params}, {"model", BODY_MODEL, NULL},
     {"content_parts", BODY_OTHER_INPUT, NULL}, {"stream", BODY_STREAM, NULL}, {"request_id", BODY_REQUEST_ID, NULL},
-    {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"priority", BODY_PRIORITY, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 static const struct json_path sglang_params[] = {
     {"max_new_tokens", BODY_MAX_TOKENS, NULL}, {"min_new_tokens", BODY_MIN_TOKENS, NULL}, {"n", BODY_N, NULL},
@@ -24,7 +24,8 @@ static const struct json_path sglang_generate[] = {
     {"input_ids", BODY_PROMPT, NULL}, {"text", BODY_TEXT, NULL}, {"input_embeds", BODY_OTHER_INPUT, NULL},
     {"sampling_params", BODY_PARAMS, sglang_params}, {"stream", BODY_STREAM, NULL}, {"rid", BODY_RID, NULL},
     {"routed_dp_rank", BODY_RANK, NULL}, {"return_routed_experts", BODY_RETURN_EXPERTS, NULL},
-    {"routed_experts_start_len", BODY_EXPERTS_START, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"routed_experts_start_len", BODY_EXPERTS_START, NULL}, {"priority", BODY_PRIORITY, NULL},
+    {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 static const struct json_path completions[] = {
     {"prompt", BODY_PROMPT, NULL}, {"model", BODY_MODEL, NULL}, {"max_tokens", BODY_MAX_TOKENS, NULL},
@@ -35,13 +36,14 @@ static const struct json_path completions[] = {
     {"no_stop_trim", BODY_KEEP_STOP, NULL}, {"include_stop_str_in_output", BODY_KEEP_STOP, NULL},
     {"return_routed_experts", BODY_RETURN_EXPERTS, NULL}, {"routed_experts_start_len", BODY_EXPERTS_START, NULL},
     {"routed_experts_prompt_start", BODY_EXPERTS_PROMPT_START, NULL}, {"nvext", BODY_NVEXT, NULL},
-    {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"priority", BODY_PRIORITY, NULL}, {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 static const struct json_path chat[] = {
     {"messages", BODY_PROMPT, NULL}, {"model", BODY_MODEL, NULL}, {"max_completion_tokens", BODY_MAX_TOKENS, NULL},
     {"max_tokens", BODY_MAX_TOKENS_ALIAS, NULL}, {"n", BODY_N, NULL}, {"stream", BODY_STREAM, NULL},
     {"seed", BODY_SEED, NULL}, {"rid", BODY_RID, NULL}, {"request_id", BODY_REQUEST_ID, NULL},
-    {"routed_dp_rank", BODY_RANK, NULL}, {"nvext", BODY_NVEXT, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"routed_dp_rank", BODY_RANK, NULL}, {"nvext", BODY_NVEXT, NULL}, {"priority", BODY_PRIORITY, NULL},
+    {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 /* clang-format on */
 
 #define ACCEPT(type) (1U << (type))
@@ -150,6 +152,16 @@ static bool read_counts(struct body *body, struct error *error)
     return true;
 }
 
+/* The engines also take a number in quotes. */
+static bool read_priority(struct body *body, struct error *error)
+{
+    struct str value = body_get(body, BODY_PRIORITY);
+    body->has_priority = json_given(value);
+    return !body->has_priority ||
+           str_to_i64(json_type_of(value) == JSON_STRING ? json_unquoted(value) : value, &body->priority) ||
+           json_to_i64(value, &body->priority) || must_be(body, BODY_PRIORITY, "a whole number", error);
+}
+
 bool body_finish(struct body *body, struct str text, struct error *error)
 {
     body->text = text;
@@ -166,7 +178,7 @@ bool body_finish(struct body *body, struct str text, struct error *error)
     body->streamed = json_is_true(body_get(body, BODY_STREAM));
     return check_type(body, BODY_PARAMS, params_types, "an object", error) &&
            check_type(body, BODY_STREAM, ACCEPT(JSON_BOOL), "true or false", error) && read_prompt(body, error) &&
-           read_counts(body, error);
+           read_counts(body, error) && read_priority(body, error);
 }
 
 struct prompt prompt_read(struct str value, struct buf *scratch)

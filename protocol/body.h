@@ -22,6 +22,8 @@ enum body_field {
     BODY_RID,
     BODY_REQUEST_ID,
     BODY_RANK,
+    BODY_PRIORITY,
+    BODY_SESSION,
     BODY_RETURN_IDS,
     BODY_RETURN_EXPERTS,
     BODY_EXPERTS_START, /* Only SGLang has this. */
@@ -51,8 +53,9 @@ struct body {
     struct cut_rules cut_rules;
 
     /* body_finish() sets these. */
-    struct str text; /* It is borrowed. */
-    bool streamed;
+    struct str text;  /* It is borrowed. */
+    int64_t priority; /* Its sense is the engine's. */
+    bool has_priority, streamed;
     bool batched;        /* The prompt is a list of prompts. */
     uint32_t prompts, n; /* Both are at least 1. */
     uint32_t max_tokens; /* It is NO_TOKEN_LIMIT if the body sets none. */

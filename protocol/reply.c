@@ -8,7 +8,8 @@ static const struct json_path logprobs[] = {
     {"token_logprobs", REPLY_TOKEN_LOGPROBS, NULL}, {"top_logprobs", REPLY_TOP_LOGPROBS, NULL},
     {"text_offset", REPLY_TEXT_OFFSETS, NULL}, {0}};
 static const struct json_path delta[] = {
-    {"content", REPLY_DELTA, NULL}, {"reasoning", REPLY_DELTA, NULL}, {"reasoning_content", REPLY_DELTA, NULL}, {0}};
+    {"content", REPLY_DELTA, NULL}, {"reasoning", REPLY_REASONING, NULL}, {"reasoning_content", REPLY_REASONING, NULL},
+    {"tool_calls", REPLY_TOOL_CALLS, NULL}, {0}};
 static const struct json_path choice[] = {
     {"index", REPLY_INDEX, NULL}, {"text", REPLY_TEXT, NULL}, {"finish_reason", REPLY_FINISH, NULL},
     {"token_ids", REPLY_TOKEN_IDS, NULL}, {"logprobs", REPLY_LOGPROBS, logprobs}, {"delta", 0, delta},
@@ -96,7 +97,8 @@ static void count(struct reply *reply, enum reply_field field, struct str text, 
     } else if ((field == REPLY_TOKEN_IDS || field == REPLY_NVEXT_IDS) && json_type_of(value) == JSON_ARRAY) {
         tally->has_ids = true;
         tally->by_ids += span.count;
-    } else if ((field == REPLY_TEXT || field == REPLY_DELTA) && json_type_of(value) == JSON_STRING && value.len > 2) {
+    } else if ((field == REPLY_TEXT || field == REPLY_DELTA || field == REPLY_REASONING) &&
+               json_type_of(value) == JSON_STRING && value.len > 2) {
         tally->by_text += reply->is_frame ? 1 : (value.len - 2 + BYTES_PER_TOKEN - 1) / BYTES_PER_TOKEN;
     }
 }

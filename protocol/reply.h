@@ -22,6 +22,8 @@ enum reply_field {
     REPLY_INDEX,
     REPLY_TEXT,
     REPLY_DELTA, /* This is a chat's message, or a part of it. */
+    REPLY_REASONING,
+    REPLY_TOOL_CALLS,
     REPLY_FINISH,
     REPLY_FINISH_LENGTH,
     REPLY_IGNORED_STOP, /* It says where SGLang first ran over an end token, under ignore_eos. */

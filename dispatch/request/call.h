@@ -7,6 +7,7 @@
 #include "dispatch/request/request.h"
 #include "engines/generation.h"
 #include "engines/prober.h"
+#include "protocol/answer.h"
 
 struct call {
     struct link link, unread_link;
@@ -41,9 +42,10 @@ struct call {
     uint64_t relayed_bytes; /* The stream's whole frames have had so many bytes. */
     struct spool arriving;  /* It keeps the reply within the memory budget, until that is whole. */
     struct tally tally;
-    struct reply reply; /* It describes the whole reply, or the latest frame. */
-    struct buf last;    /* It holds the whole reply; or the frame that finishes or fails, and those after it. */
-    struct buf trimmed; /* It holds the last message without its last step, if that step is drawn again. */
+    struct answer answer; /* It is kept only for an episode that no session names. */
+    struct reply reply;   /* It describes the whole reply, or the latest frame. */
+    struct buf last;      /* It holds the whole reply; or the frame that finishes or fails, and those after it. */
+    struct buf trimmed;   /* It holds the last message without its last step, if that step is drawn again. */
     struct spool last_spool, trimmed_spool;
     size_t reply_offset; /* While those two are set aside, this says where `reply` lies in them. */
 };

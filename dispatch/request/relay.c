@@ -10,15 +10,20 @@ static bool is_stamped_by_us(struct str name)
     return str_starts_nocase(name, "x-tailgate-");
 }
 
+static bool is_cumulative(const struct call *call)
+{
+    return call->sample->request->body.route == ROUTE_SGLANG_GENERATE &&
+           !call->rank->engine->capabilities.streams_deltas;
+}
+
 /* A cumulative stream repeats itself, so only each of its frames is limited. Any other has a limit for each sequence.
  */
 static bool is_too_large(const struct call *call, uint64_t held_bytes)
 {
     const struct sample *sample = call->sample;
     uint64_t most = sample->request->daemon->options.max_reply;
-    bool cumulative =
-        sample->request->body.route == ROUTE_SGLANG_GENERATE && !call->rank->engine->capabilities.streams_deltas;
-    return held_bytes > most || (!cumulative && (call->relayed_bytes + held_bytes) / sample->job.spec.width > most);
+    return held_bytes > most ||
+           (!is_cumulative(call) && (call->relayed_bytes + held_bytes) / sample->job.spec.width > most);
 }
 
 /* Returns true if it has ended the call, for a reply of which so much is held or announced. */
@@ -67,6 +72,16 @@ static bool has_strayed(struct call *call)
     return call->strayed;
 }
 
+static void note_answer(struct call *call)
+{
+    const struct sample *sample = call->sample;
+    if (!sample->job.episode || sample->job.episode->session_key)
+        return;
+    if (is_cumulative(call))
+        call->answer = (struct answer){0};
+    answer_add(&call->answer, &call->reply, sample->prompt_is_ids);
+}
+
 static void relay_frame(struct call *call, struct str frame)
 {
     struct sample *sample = call->sample;
@@ -77,6 +92,8 @@ static void relay_frame(struct call *call, struct str frame)
         return;
     int status = json ? reply_error_status(&call->reply) : 0;
     call->saw_done |= done;
+    if (json && !status)
+        note_answer(call);
     if (json && !status && !call->cut_asked)
         stall_on_progress(call->rank);
     if (json && (!call->relayed || call->reply.finish || call->reply.at[REPLY_VERSION_SPANS].count))
@@ -234,6 +251,8 @@ static void end_with_reply(struct call *call)
     }
     if (call->status == 200 && call->tally.finish <= FINISH_LENGTH)
         sample_call_succeeded(sample);
+    if (readable && !call->streaming)
+        note_answer(call);
     if (readable)
         spans_read_labels(sample, &call->reply);
     if (readable && call->reply.finish != FINISH_ERROR && (sample->joiner || piece_is_cut(call)))

@@ -7,50 +7,6 @@
 
 #include <stdlib.h>
 
-#define MAX_NAME_BYTES 256
-
-bool request_check_name(struct str name)
-{
-    return name.len && name.len <= MAX_NAME_BYTES && utf8_valid(name) && !memchr(name.ptr, 0, name.len);
-}
-
-static bool read_name(const struct http_message *message, const char *header, char **name, struct error *error)
-{
-    struct str value = http_header(message, header);
-    if (value.ptr && !request_check_name(value))
-        return FAIL(error, "the header %s must be 1 to 256 bytes of UTF-8", header);
-    *name = value.ptr ? str_dup(value) : NULL;
-    return true;
-}
-
-static bool read_tokens(const struct http_message *message, const char *header, uint32_t *tokens, struct error *error)
-{
-    struct str value = http_header(message, header);
-    double number = 0;
-    if (value.ptr && !(str_to_double(value, &number) && number > 0 && number <= INT32_MAX))
-        return FAIL(error, "the header %s must be a positive number of tokens", header);
-    *tokens = value.ptr ? (uint32_t)MAX(number + 0.5, 1) : 0;
-    return true;
-}
-
-bool request_read_hints(const struct http_message *message, struct hints *hints, struct error *error)
-{
-    return read_name(message, "X-Tailgate-Wave", &hints->wave, error) &&
-           read_name(message, "X-Tailgate-Group", &hints->group, error) &&
-           read_tokens(message, "X-Tailgate-Predicted-Tokens", &hints->predicted_tokens, error) &&
-           read_tokens(message, "X-Tailgate-Exact-Tokens", &hints->exact_tokens, error) &&
-           read_tokens(message, "X-Tailgate-Apparent-Limit", &hints->apparent_limit, error);
-}
-
-bool request_check_hints(const struct policy *policy, const struct hints *hints, struct error *error)
-{
-    if (policy->needs == HINT_PREDICTED_TOKENS && !hints->predicted_tokens)
-        return FAIL(error, "the policy %s needs the header X-Tailgate-Predicted-Tokens", policy->name);
-    if (policy->needs == HINT_EXACT_TOKENS && !hints->exact_tokens && !hints->exact_list.ptr)
-        return FAIL(error, "the policy %s needs the header X-Tailgate-Exact-Tokens", policy->name);
-    return true;
-}
-
 static bool can_split(const struct request *request, struct buf *why_not)
 {
     const struct body *body = &request->body;
@@ -179,6 +135,9 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
     feed->exact_list = json_elements(hints->exact_list);
     feed->spec = (struct job_spec){.wave = hints->wave,
                                    .group = hints->group,
+                                   .session = feed->count == 1 ? hints->episode : NULL, /* Choices go separate ways. */
+                                   .precedence = hints_precedence(hints, body, daemon->fleet),
+                                   .evaluation = hints->evaluation,
                                    .group_recurs = hints->group_recurs,
                                    .lane = body->route,
                                    .width = request->split ? 1 : body->prompts * body->n,
@@ -189,6 +148,8 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
         submit_next(request, feed, &request->samples[i], request->arrived_ns);
     if (feed->next == feed->count)
         free_feed(request);
+    if (hints->is_last_turn && hints->episode)
+        sched_finish_session(daemon->sched, hints->episode);
     daemon_poke(daemon);
 }
 

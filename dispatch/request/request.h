@@ -4,17 +4,9 @@
  */
 #pragma once
 
+#include "dispatch/request/hints.h"
 #include "dispatch/request/sample.h"
 #include "dispatch/state.h"
-
-/* What a client tells the scheduler about a request. */
-struct hints {
-    char *wave, *group;
-    bool group_recurs; /* The group comes again in later epochs, under the same name. */
-    uint32_t predicted_tokens, exact_tokens;
-    uint32_t apparent_limit; /* The scheduler takes this for the limit, where the body's own gives the length away. */
-    struct str exact_list;   /* This JSON array, with an entry for each sample, overrides `exact_tokens`. */
-};
 
 typedef VEC(struct version_span) version_spans;
 
@@ -44,15 +36,6 @@ struct request {
     bool aborts_unfed; /* A trainer has aborted whatever came with it and has no slot yet. */
     char *version;     /* This version made the first tokens that any sample of a split request gave. */
 };
-
-/* Reads the X-Tailgate headers. The names in `hints` are for free(), even on failure. */
-bool request_read_hints(const struct http_message *message, struct hints *hints, struct error *error);
-
-/* The error names the header that the policy needs and the request lacks. */
-bool request_check_hints(const struct policy *policy, const struct hints *hints, struct error *error);
-
-/* Whether this can be the name of a wave or a group. */
-bool request_check_name(struct str name);
 
 /* About how much memory a sample takes while it has no output, and a group of them besides. */
 #define SAMPLE_BYTES (sizeof(struct sample) + 4 * sizeof(struct placement) + 96)

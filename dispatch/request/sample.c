@@ -116,13 +116,16 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     uint64_t now = clock_now(), made = tally_output_tokens(tally), held = sample_held_tokens(sample);
     if (finish == FINISH_LENGTH && request->length_is_forced && held + made < sample->job.spec.max_tokens)
         finish = FINISH_STOP;
+    struct answer answer = sample->call ? sample->call->answer : (struct answer){0};
     if (sample->call)
         close_call(sample, finish_name(finish), made, now);
     uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
     if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
         staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
     sched_end(daemon->sched, now, &sample->job,
-              &(struct job_result){.ending = job_endings[finish], .output_tokens = held + made});
+              &(struct job_result){.ending = job_endings[finish],
+                                   .output_tokens = held + made,
+                                   .answer = answer_text(&answer, sample->prompt_is_ids)});
 
     judge_failures(sample, NULL);
 

@@ -10,7 +10,6 @@
 #include <stdlib.h>
 
 #define KEPT_FRAME_BYTES (16 * KIB)
-#define MAX_REPETITIONS 1024 /* A larger number is some other kind of id. */
 
 struct client {
     struct request request;
@@ -43,8 +42,7 @@ static void client_free(void *arg)
     admission_leave(&client->request.daemon->admission, &client->entrant);
     if (client->request.daemon->admission.waiting.count)
         daemon_poke(client->request.daemon);
-    free(client->hints.wave);
-    free(client->hints.group);
+    hints_free(&client->hints);
     http_message_free(&client->message);
     buf_free(&client->frames);
     merger_free(&client->merger);
@@ -197,20 +195,6 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
     client_free(client);
 }
 
-/* SkyRL calls a trajectory ROW_REPETITION, where the row of the data set is the same in every epoch. */
-static void group_by_session(const struct http_message *message, struct hints *hints)
-{
-    struct str id = http_header(message, "x-session-id");
-    const char *last = id.len ? memrchr(id.ptr, '_', id.len) : NULL;
-    if (hints->group || !last)
-        return;
-    struct str row = str_slice(id, 0, (size_t)(last - id.ptr));
-    uint64_t repetition;
-    hints->group_recurs = str_to_u64(str_slice(id, row.len + 1, id.len), &repetition) && repetition < MAX_REPETITIONS &&
-                          request_check_name(row);
-    hints->group = hints->group_recurs ? str_dup(row) : NULL;
-}
-
 static void on_body(void *arg, struct str so_far)
 {
     body_scan(&((struct client *)arg)->request.body, so_far);
@@ -239,7 +223,7 @@ static void submit(struct entrant *entrant)
         reject(client);
         return;
     }
-    group_by_session(request->message, &client->hints);
+    hints_read_body(&client->hints, &request->body);
     request_submit(request, &client->hints, 0, 0);
     timeouts_arm(request);
     if (!daemon->sched->gate.closed)
@@ -266,8 +250,8 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     if (!body_finish(&request->body, buf_str(&client->message.body), &error)) {
         http_reply_error(exchange, 400, request->body.scanner.problem ? "invalid_json" : "invalid_field", "%s",
                          error.text);
-    } else if (!request_read_hints(&client->message, &client->hints, &error) ||
-               !request_check_hints(daemon->sched->policy, &client->hints, &error)) {
+    } else if (!hints_read(&client->hints, &client->message, &error) ||
+               !hints_check(&client->hints, daemon->sched->policy, &error)) {
         http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
     } else if (!fleet_may_serve(daemon->fleet, request->body.route)) {
         refuse_route(daemon->fleet, request->body.route, exchange);

@@ -34,8 +34,8 @@ static const char *check_maker(struct generation_call *call, const struct reply 
 {
     enum maker maker = nvext_maker(reply, call->maker);
     bool has_output = !reply->is_frame || reply_get(reply, REPLY_TEXT).len > 2 ||
-                      reply_get(reply, REPLY_DELTA).len > 2 || reply->at[REPLY_NVEXT_IDS].count ||
-                      (reply->finish && reply->finish != FINISH_ERROR);
+                      reply_get(reply, REPLY_DELTA).len > 2 || reply_get(reply, REPLY_REASONING).len > 2 ||
+                      reply->at[REPLY_NVEXT_IDS].count || (reply->finish && reply->finish != FINISH_ERROR);
     call->maker_confirmed |= maker == MAKER_PINNED;
     if (maker == MAKER_OTHER)
         return "Dynamo's frontend gave it to another worker than the one that it was pinned to";

@@ -38,10 +38,20 @@ static void read_parallelism(struct engine *engine, struct str info)
                                   !str_equal(draft, json_get(info, "model_path"));
 }
 
+/* An engine that withholds its flags is taken to have the default ones. */
+static void read_priorities(struct priority_sense *sense, struct str info)
+{
+    bool low_first = json_is_true(json_get(info, "schedule_low_priority_values_first"));
+    *sense = (struct priority_sense){.order = low_first ? PRIORITY_LOWER_FIRST : PRIORITY_HIGHER_FIRST};
+    if (json_is_true(json_get(info, "enable_priority_scheduling")))
+        sense->unset_goes_last = !json_to_i64(json_get(info, "default_priority_value"), &sense->unset_value);
+}
+
 static enum step_verdict read_server_info(const struct step_context *context)
 {
     struct capabilities *capabilities = &context->engine->found;
     capabilities->config_withheld = context->status != 200;
+    read_priorities(&capabilities->priorities, capabilities->config_withheld ? STR_NONE : context->json);
     if (capabilities->config_withheld)
         return STEP_NEXT;
     stamp_copy(json_get(context->json, "version"), context->engine->found.release, RELEASE_BYTES);
@@ -52,6 +62,7 @@ static enum step_verdict read_server_info(const struct step_context *context)
     capabilities->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
     read_length_cap(capabilities, context->json);
     read_parallelism(context->engine, context->json);
+    capabilities->forgets_prefixes = json_is_true(json_get(context->json, "disable_radix_cache"));
     capabilities->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
     if (json_given(json_get(context->json, "preferred_sampling_params")))
         capabilities->uncuttable = "the engine has preferred sampling parameters";

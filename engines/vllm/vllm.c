@@ -42,6 +42,7 @@ static enum step_verdict read_capacity(const struct step_context *context)
     }
     struct str rest = context->body;
     if (prometheus_next(&rest, "vllm:cache_config_info", &series)) {
+        capabilities->forgets_prefixes = str_is_nocase(series_label(&series, "enable_prefix_caching"), "false");
         capabilities->kv_tokens = label_count(&series, "kv_cache_size_tokens");
         if (!capabilities->kv_tokens) /* Older releases give only the blocks, summed over the ranks. */
             capabilities->kv_tokens =
@@ -101,6 +102,8 @@ static enum step_verdict read_config(const struct step_context *context)
     if (json_given(
             json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
         capabilities->uncuttable = "the engine caps each call's tokens";
+    capabilities->forgets_prefixes |=
+        str_is(json_get(json_get(config, "cache_config"), "enable_prefix_caching"), "false");
     capabilities->has_lora = json_given(json_get(config, "lora_config"));
     capabilities->speculates = json_given(json_get(config, "speculative_config"));
     capabilities->api_processes =
@@ -116,6 +119,7 @@ static bool note_front_end(const struct step_context *context)
 {
     struct str first = json_first(json_get(json_parse(buf_str(&context->engine->models), NULL), "data"));
     context->engine->found.takes_global_ranks = json_string_is(json_get(first, "owned_by"), RUST_FRONT_END);
+    context->engine->found.priorities.order = PRIORITY_LOWER_FIRST;
     return true;
 }
 

@@ -50,14 +50,33 @@ class Client:
                 raise TailgateError(f"not ready after {timeout:g} s: {'; '.join(reasons) or 'there is no engine'}")
             time.sleep(0.05)
 
-    def wave(self, route: str, requests: Iterable[Mapping[str, Any]], *, name: str | int | None = None) -> Wave:
-        """Submits a wave. Each request is `{"body": ..., "samples": 8}`, with any other field of the waves route."""
-        return Wave._submit(Call(self._endpoint), _wave(route, requests, name))
+    def wave(
+        self,
+        route: str,
+        requests: Iterable[Mapping[str, Any]],
+        *,
+        name: str | int | None = None,
+        priority: int | None = None,
+        evaluation: bool | None = None,
+    ) -> Wave:
+        """Submits a wave. Each request is `{"body": ..., "samples": 8}`, with any other field of the waves route.
+
+        A lower `priority` goes first. A wave of `evaluation` stays out of the training waves' figures and history.
+        """
+        wave = _wave(route, requests, name, priority=priority, evaluation=evaluation)
+        return Wave._submit(Call(self._endpoint), wave)
 
     async def wave_async(
-        self, route: str, requests: Iterable[Mapping[str, Any]], *, name: str | int | None = None
+        self,
+        route: str,
+        requests: Iterable[Mapping[str, Any]],
+        *,
+        name: str | int | None = None,
+        priority: int | None = None,
+        evaluation: bool | None = None,
     ) -> AsyncWave:
-        return await AsyncWave._submit(Call(self._endpoint), _wave(route, requests, name))
+        wave = _wave(route, requests, name, priority=priority, evaluation=evaluation)
+        return await AsyncWave._submit(Call(self._endpoint), wave)
 
     def sync(self, version: str | int, path: str | os.PathLike[str], **order: Any) -> dict[str, Any]:
         """Has the engines reload `path`, and returns the daemon's reply. Raises SyncFailed unless all committed.
@@ -99,5 +118,6 @@ class Client:
             return call.read()
 
 
-def _wave(route: str, requests: Iterable[Mapping[str, Any]], name: str | int | None) -> dict[str, Any]:
-    return {"wave": name, "route": route, "requests": [dict(request) for request in requests]}
+def _wave(route: str, requests: Iterable[Mapping[str, Any]], name: str | int | None, **more: object) -> dict[str, Any]:
+    given = {field: value for field, value in more.items() if value is not None}  # An older daemon refuses them.
+    return {"wave": name, "route": route, "requests": [dict(request) for request in requests]} | given

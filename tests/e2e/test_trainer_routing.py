@@ -177,6 +177,7 @@ def test_skyrls_ids_name_groups_whose_history_outlasts_a_change_of_prompt(lab):
 
     def sample(session, prompt, tokens):
         daemon.post(VLLM_GENERATE, body_for(VLLM_GENERATE, prompt), {"X-Session-ID": session} | lasting(tokens))
+        daemon.post(f"/finish_session?session_id={session}", None)
 
     sample("row_7_0", [1, 2], 1500)
     sample("row_7_1", [1, 3], 1500)

@@ -36,14 +36,18 @@ static void weight_info_route(struct daemon *daemon, struct http_exchange *excha
     http_reply_json(exchange, 200, &json);
 }
 
-/* A router that pins sessions lets one go here. Ours are found by their prompts, and end with their wave. */
 static void finish_session_route(struct daemon *daemon, struct http_exchange *exchange)
 {
-    (void)daemon;
-    if (query_get(http_request_of(exchange), "session_id").len)
+    struct buf session = {0};
+    url_decode(query_get(http_request_of(exchange), "session_id"), true, &session);
+    if (session.len) {
+        sched_finish_session(daemon->sched, buf_text(&session));
+        daemon_poke(daemon);
         http_reply(exchange, 200, HTTP_JSON, STR("{\"status\":\"ok\"}"));
-    else
+    } else {
         http_reply_error(exchange, 400, "invalid_field", "the parameter session_id is missing");
+    }
+    buf_free(&session);
 }
 
 const struct route_entry engine_state_routes[] = {{"GET", "/v1/loads", .serve = loads_route},

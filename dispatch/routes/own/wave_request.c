@@ -30,7 +30,7 @@ static bool read_name(struct str value, const char *field, char **name, struct e
         return true;
     free(*name);
     *name = json_type_of(value) == JSON_NUMBER ? str_dup(value) : json_string_dup(value);
-    return request_check_name(str_from(*name)) ||
+    return hints_check_name(str_from(*name)) ||
            FAIL(error, "the field %s must be a number, or a string of 1 to 256 bytes", field);
 }
 
@@ -70,6 +70,23 @@ static bool read_exact(struct str value, struct wave_item *item, struct error *e
            FAIL(error, "the field exact_tokens has %u entries for %u samples", count, item->samples);
 }
 
+static bool read_standing(struct str priority, struct str evaluation, struct hints *hints, struct error *error)
+{
+    if (priority.ptr && !json_to_i64(priority, &hints->priority))
+        return FAIL(error, "the field priority must be a whole number; lower goes first");
+    if (evaluation.ptr && json_type_of(evaluation) != JSON_BOOL)
+        return FAIL(error, "the field evaluation must be true or false");
+    hints->has_priority |= priority.ptr != NULL;
+    hints->evaluation = evaluation.ptr ? json_is_true(evaluation) : hints->evaluation;
+    return true;
+}
+
+static void free_names(struct wave_item *item)
+{
+    free(item->hints.group);
+    free(item->hints.episode);
+}
+
 static bool read_body(struct str value, int route, struct wave_item *item, struct error *error)
 {
     struct body *body = &item->request.body;
@@ -87,21 +104,26 @@ static bool read_body(struct str value, int route, struct wave_item *item, struc
 static bool read_item(const struct wave_request *wave, struct str json, size_t index, struct wave_item *item,
                       struct error *error)
 {
-    static const char *const keys[] = {"body", "samples", "group", "predicted_tokens", "exact_tokens", "route", NULL};
+    static const char *const keys[] = {"body",  "samples", "group",    "predicted_tokens", "exact_tokens",
+                                       "route", "episode", "priority", "evaluation",       NULL};
     struct str values[COUNT_OF(keys)] = {0};
     int route = wave->route;
-    free(item->hints.group);
-    *item = (struct wave_item){.index = (uint32_t)index, .samples = 1};
+    free_names(item);
+    *item = (struct wave_item){.hints = wave->defaults, .index = (uint32_t)index, .samples = 1};
     if (!read_members(json, keys, values, error) ||
         !read_count(values[1], "samples", MAX_SAMPLES, &item->samples, error) ||
         !read_name(values[2], "group", &item->hints.group, error) ||
         !read_count(values[3], "predicted_tokens", INT32_MAX, &item->hints.predicted_tokens, error) ||
         !read_exact(values[4], item, error) || !read_route(values[5], &route, error) ||
-        !read_body(values[0], route, item, error))
+        !read_name(values[6], "episode", &item->hints.episode, error) ||
+        !read_standing(values[7], values[8], &item->hints, error) || !read_body(values[0], route, item, error))
         return false;
+    if (item->hints.episode && item->samples > 1)
+        return FAIL(error, "the field episode names one sample, so the field samples must be 1");
+    hints_read_body(&item->hints, &item->request.body);
     if (!(wave->served_routes >> route & 1))
         return FAIL(error, "no engine serves %s", route_path(route));
-    if (!request_check_hints(wave->policy, &item->hints, error))
+    if (!hints_check(&item->hints, wave->policy, error))
         return FAIL(error, "%s, which here is the field %s", error->text,
                     wave->policy->needs == HINT_EXACT_TOKENS ? "exact_tokens" : "predicted_tokens");
     return true;
@@ -110,7 +132,7 @@ static bool read_item(const struct wave_request *wave, struct str json, size_t i
 static void free_items(struct wave_request *wave)
 {
     for (size_t i = 0; i < wave->decoded && i < wave->slots; i++)
-        free(wave->items[i].hints.group);
+        free_names(&wave->items[i]);
     free(wave->items);
     wave->samples = wave->decoded = 0;
 }
@@ -132,24 +154,28 @@ static bool read_items(struct wave_request *wave, struct str rest, size_t slots,
             error_set(error, "requests[%zu]: %s", i, error->text);
         *has_ids |= item->request.body.at[BODY_RID].end || item->request.body.at[BODY_REQUEST_ID].end;
     }
-    free(spare.hints.group);
+    free_names(&spare);
     return sound;
 }
 
 static bool read_wave(struct wave_request *wave, struct error *error)
 {
-    static const char *const keys[] = {"requests", "wave", "route", NULL};
+    static const char *const keys[] = {"requests", "wave", "route", "priority", "evaluation", NULL};
     struct str values[COUNT_OF(keys)] = {0}, root = json_parse(buf_str(&wave->message.body), error);
     if (!root.ptr)
         return false;
     if (!read_members(root, keys, values, error))
         return FAIL(error, "the body: %s", error->text);
     struct hints headers = {0};
-    bool named = request_read_hints(&wave->message, &headers, error);
+    bool named = hints_read(&headers, &wave->message, error);
     wave->name = headers.wave;
-    free(headers.group);
+    headers.wave = NULL;
+    wave->defaults = (struct hints){
+        .evaluation = headers.evaluation, .has_priority = headers.has_priority, .priority = headers.priority};
+    hints_free(&headers);
     wave->route = -1;
     if (!named || !read_name(values[1], "wave", &wave->name, error) ||
+        !read_standing(values[3], values[4], &wave->defaults, error) ||
         (values[2].ptr && !read_route(values[2], &wave->route, error)))
         return false;
 

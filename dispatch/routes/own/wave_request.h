@@ -22,6 +22,7 @@ struct wave_request {
     bool sound, msgpack;
     struct error error; /* If it is not sound, this says why, and names the item by its index. */
     char *name;
+    struct hints defaults; /* Each item begins with these, which hold no names. */
     struct wave_item *items;
     size_t slots, item_count;
     size_t decoded;   /* So many items have had a slot. */
