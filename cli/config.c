@@ -57,7 +57,7 @@ static const struct setting rows[] = {
     {"wave-gap", "250ms", &setting_duration, AT(serve.sched.wave_gap_ns), FOR_SERVE, .min = MILLISECOND,
      .help = "A wave ends when it has had nothing queued or running for this long."},
     {"wave-max-requests", "131072", &setting_count, AT(serve.sched.wave_max_requests), FOR_SERVE, .min = 1,
-     .help = "A wave takes no more samples than this, so that a trainer that never pauses still has waves."},
+     .help = "A wave with so many samples takes no new group, so that a trainer that never pauses still has waves."},
     {"history-prompts", "200000", &setting_count, AT(serve.history_prompts), FOR_SERVE, .zero_word = "none", .min = 1,
      .help = "Prompts whose lengths are remembered."},
     {"history-decay", "0.5", &setting_fraction, AT(serve.history_decay), FOR_SERVE,

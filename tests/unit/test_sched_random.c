@@ -202,7 +202,7 @@ static void drain(struct run *run)
         run->now += MILLISECOND;
     }
     /* A wave waits for episodes that may be in tools, by a margin over the longest time that any has been away. */
-    run->now += SECOND + 2 * run->now;
+    run->now += SECOND + 3 * run->now;
     decide(run);
 }
 
