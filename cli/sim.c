@@ -1,6 +1,7 @@
-/* `tailgate sim`: loads the input, prints a table of policies or of sync modes, and writes the report. */
+/* `tailgate sim`: loads the input, prints one of its tables, and writes the report. */
 #include "cli/commands.h"
 #include "net/files.h"
+#include "sim/offline/async_trainer.h"
 #include "sim/offline/fleet.h"
 #include "sim/offline/fleet_check.h"
 #include "sim/offline/load.h"
@@ -62,26 +63,37 @@ static bool write_report(const struct config *config, const struct input *input,
         return false;
     struct buf records = {0};
     struct wave_outcome *outcomes = mem_zalloc(input->wave_count * sizeof *outcomes);
-    simulate_waves(input, &config->sim.options, &policy, 0, outcomes, &records);
+    if (config->sim.trainer.groups_in_flight)
+        simulate_async_training(input, &config->sim.options, &config->sim.trainer, &policy, 0,
+                                &(struct async_training){0}, &records);
+    else
+        simulate_waves(input, &config->sim.options, &policy, 0, outcomes, &records);
     bool written = write_records(buf_str(&records), config->sim.report, error);
     free(outcomes);
     buf_free(&records);
     return written;
 }
 
-static bool compare(const struct config *config, const struct input *input, struct buf *table, struct error *error)
+static bool compare(struct config *config, const struct input *input, struct buf *table, struct error *error)
 {
     const struct simulation_options *options = &config->sim.options;
-    if (!modes_wanted(&config->sim.trainer)) {
+    struct trainer *trainer = &config->sim.trainer;
+    struct policy policy;
+    if (trainer->groups_in_flight || trainer->batch_groups || trainer->staleness_limit) {
+        if (!async_complete(trainer, input, error) || !first_policy(config, input, "train on", &policy, error))
+            return false;
+        async_write(input, options, trainer, config->sim.rows, config->sim.orders, config->sim.as_json, table);
+        return true;
+    }
+    if (!modes_wanted(trainer)) {
         table_write(input, options, config->sim.rows, config->sim.orders, config->sim.as_json, table);
         return true;
     }
     if (config->sim.report)
-        return FAIL(error, "--report shows waves without a trainer; it cannot go with the table of sync modes");
-    struct policy policy;
+        return FAIL(error, "--report shows one policy's run; it cannot go with the table of sync modes");
     if (!first_policy(config, input, "train on", &policy, error))
         return false;
-    modes_write(input, options, &config->sim.trainer, &policy, config->sim.orders, config->sim.as_json, table);
+    modes_write(input, options, trainer, &policy, config->sim.orders, config->sim.as_json, table);
     return true;
 }
 

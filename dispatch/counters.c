@@ -19,6 +19,20 @@ void counters_add_sample(struct counters *counters, const struct request_record 
     counters->output_tokens += record->output_tokens;
     counters->redraws += record->redraws;
     counters->cuts += record->cuts;
+    if (job->spec.evaluation) {
+        counters->evaluation.samples++;
+        counters->evaluation.output_tokens += record->output_tokens;
+    }
     histogram_add(&counters->queue_seconds, ns_to_seconds(now - job->arrived_ns - job->run_ns));
     histogram_add(&counters->request_seconds, ns_to_seconds(now - job->arrived_ns));
+}
+
+void counters_add_wave(struct counters *counters, const struct wave *wave, const struct wave_summary *summary)
+{
+    if (wave->evaluation) {
+        counters->evaluation.waves += wave->revision == 1;
+        return;
+    }
+    counters->waves += wave->revision == 1;
+    counters->last_wave = *summary;
 }

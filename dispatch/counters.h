@@ -13,6 +13,9 @@ struct counters {
     uint64_t samples[FINISH_KINDS], rejected, queue_timeouts;
     uint64_t prompt_tokens, output_tokens, redraws, refusals, cuts;
     uint64_t waves, syncs[SYNC_OUTCOMES];
+    struct {
+        uint64_t waves, samples, output_tokens;
+    } evaluation;
     struct histogram {
         uint64_t up_to_bound[HISTOGRAM_BUCKETS], count;
         double sum;
@@ -22,3 +25,4 @@ struct counters {
 
 void counters_add_sample(struct counters *counters, const struct request_record *record, enum finish finish,
                          uint64_t now);
+void counters_add_wave(struct counters *counters, const struct wave *wave, const struct wave_summary *summary);

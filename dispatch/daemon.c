@@ -30,8 +30,7 @@ static void on_wave_ended(struct daemon *daemon, const struct wave *wave)
     struct wave_summary summary =
         wave_stats_summarise(&wave->stats, daemon->sched->replicas, daemon->sched->replica_count);
     tracer_wave(&daemon->tracer, wave, &summary);
-    daemon->counters.waves += wave->revision == 1;
-    daemon->counters.last_wave = summary;
+    counters_add_wave(&daemon->counters, wave, &summary);
     fleet_save(daemon->fleet);
     log_info("wave %s: %u requests and %llu tokens in %.3f s, bound by %s", wave->name, wave->stats.ended,
              (unsigned long long)wave->stats.output_tokens, summary.seconds, wave_limit_name(summary.limit));

@@ -89,6 +89,9 @@ static void count(struct reply *reply, enum reply_field field, struct str text, 
     struct str value = json_at(text, span);
     if (field == REPLY_PROMPT_TOKENS) {
         tally->prompt_tokens = json_count_or(value, 0);
+    } else if (field == REPLY_CACHED_TOKENS && json_given(value)) {
+        tally->has_cached = true;
+        tally->cached_tokens = json_count_or(value, 0);
     } else if (field == REPLY_USAGE && reply->at[REPLY_COMPLETION_TOKENS].start > span.start) {
         tally->has_usage = true;
         tally->by_usage = json_count_or(json_at(text, reply->at[REPLY_COMPLETION_TOKENS]), 0);

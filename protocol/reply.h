@@ -70,9 +70,9 @@ const char *finish_name(enum finish finish);
 /* Adds up the messages of one engine call. It begins as zeros. */
 struct tally {
     enum finish finish;
-    uint64_t prompt_tokens;
+    uint64_t prompt_tokens, cached_tokens;
     uint64_t by_usage, by_finished_meta, by_unfinished_meta, by_ids, by_text;
-    bool has_usage, has_meta, has_ids;
+    bool has_usage, has_meta, has_ids, has_cached;
 };
 
 /* Counts the output tokens by the best evidence that the messages held. */

@@ -29,7 +29,7 @@ static bool longer(const struct heap_node *a, const struct heap_node *b)
 void replica_init(struct replica *replica, uint32_t id)
 {
     *replica = (struct replica){.id = id, .shortest.before = shorter, .longest.before = longer};
-    replica->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN};
+    replica->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN, NAN, NAN};
 }
 
 void replica_free(struct replica *replica)

@@ -29,6 +29,7 @@ struct replica_spec {
 struct replica_sample {
     double running, waiting, kv_usage;
     double generated_total, preemptions_total;
+    double prompt_total, cached_total; /* These count prompt tokens, and those of them that were found in the cache. */
 };
 
 struct replica {

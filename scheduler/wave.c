@@ -10,6 +10,10 @@
 
 #define LATER_TURN_ROOM 4 /* Later turns may fill their wave to so many times its limit. */
 #define IDLE_WAVES_COMPARED 16
+#define ACTIVE_WAVES_SEARCHED 16
+
+/* A group is late if the fleet has ended this share as many first turns as its wave has taken, since that began. */
+#define LATE_PACE 0.5
 #define LEAST_LATE_GROUPS 4
 #define LATE_GROUP_SHARE 0.25
 
@@ -104,6 +108,7 @@ static struct wave *wave_new(struct waves *waves, const struct job_spec *spec)
     struct wave *wave = mem_zalloc(sizeof *wave);
     *wave = (struct wave){.serial = ++waves->last_serial,
                           .epoch = waves->epoch,
+                          .ended_before = waves->first_turns_ended,
                           .named = spec->wave != NULL,
                           .evaluation = spec->evaluation};
     wave->name = spec->wave ? mem_strdup(spec->wave)
@@ -115,11 +120,12 @@ static struct wave *wave_new(struct waves *waves, const struct job_spec *spec)
     }
     close_current(waves, spec->evaluation);
     const struct wave *previous = waves->previous[spec->evaluation];
-    if (previous && previous->state == WAVE_ACTIVE) {
+    if (previous && (previous->state == WAVE_ACTIVE || (previous->overlaps && waves->lists[WAVE_ACTIVE].count > 1))) {
         wave->overlaps = true;
         wave->streams = previous->streams;
-        wave->usual_group = previous->largest_group;
     }
+    if (previous && (wave->overlaps || previous->usual_group)) /* A boundary may have cut all of its groups short. */
+        wave->usual_group = MAX(previous->largest_group, previous->usual_group);
     return waves->current[spec->evaluation] = wave;
 }
 
@@ -153,6 +159,19 @@ static bool awaits_sibling(const struct wave *wave, const struct job_spec *spec,
     return group && wave->state == WAVE_ACTIVE && group->first_turns < MAX(wave->largest_group, wave->usual_group);
 }
 
+/* A group's samples may come so far apart that several waves have begun meanwhile. */
+static struct wave *find_awaiting(const struct waves *waves, const struct job_spec *spec, const struct job *job)
+{
+    const struct link *link = waves->lists[WAVE_ACTIVE].last;
+    for (int seen = 0; link && seen < ACTIVE_WAVES_SEARCHED; seen++, link = link->prev) {
+        struct wave *wave = CONTAINER_OF(link, struct wave, link);
+        if (wave != waves->current[spec->evaluation] && !wave->named && wave->evaluation == spec->evaluation &&
+            awaits_sibling(wave, spec, job))
+            return wave;
+    }
+    return NULL;
+}
+
 /* `continued` is the wave of the job's earlier turns, or NULL. */
 static struct wave *choose_wave(struct waves *waves, const struct job_spec *spec, const struct job *job,
                                 struct wave *continued, uint64_t now_ns)
@@ -161,7 +180,7 @@ static struct wave *choose_wave(struct waves *waves, const struct job_spec *spec
         struct wave *wave = map_get(&waves->by_name, wave_key(spec->wave, spec->evaluation));
         return has_room(waves, wave) ? wave : wave_new(waves, spec);
     }
-    struct wave **current = &waves->current[spec->evaluation], *previous = waves->previous[spec->evaluation];
+    struct wave **current = &waves->current[spec->evaluation];
     if (continued && continued->stats.arrived / LATER_TURN_ROOM < waves->max_jobs) {
         if (!*current && !continued->named && continued->epoch == waves->epoch)
             *current = continued;
@@ -171,8 +190,9 @@ static struct wave *choose_wave(struct waves *waves, const struct job_spec *spec
         now_ns >= MIN((*current)->ends_ns, (*current)->idle_since_ns + waves->gap_ns) &&
         !is_between_turns(waves, *current, now_ns))
         close_current(waves, spec->evaluation);
-    if (awaits_sibling(previous, spec, job))
-        return previous;
+    struct wave *awaiting = find_awaiting(waves, spec, job);
+    if (awaiting)
+        return awaiting;
     return has_room(waves, *current) || awaits_sibling(*current, spec, job) ? *current : wave_new(waves, spec);
 }
 
@@ -203,9 +223,12 @@ static struct group *choose_group(struct waves *waves, struct wave *wave, const 
     waves_read_history(waves, group);
     map_put(&wave->groups_by_key, key, group);
     list_append(&wave->groups, &group->link);
-    wave->late_groups += wave->stats.ended && wave->stats.ended >= wave->largest_group;
-    wave->streams |= wave->overlaps && wave->late_groups >= LEAST_LATE_GROUPS &&
-                     wave->late_groups >= LATE_GROUP_SHARE * (double)wave->groups.count;
+    uint64_t ended = waves->first_turns_ended - wave->ended_before;
+    wave->late_groups += ended && (double)ended >= LATE_PACE * wave->first_turns;
+    if (wave->late_groups < LATE_GROUP_SHARE * (double)(wave->groups.count - 1))
+        wave->streams &= wave->groups.count <= LEAST_LATE_GROUPS;
+    else
+        wave->streams |= wave->overlaps && wave->late_groups >= LEAST_LATE_GROUPS;
     return group;
 }
 
@@ -251,6 +274,7 @@ static void set_end(const struct waves *waves, struct wave *wave)
 void waves_leave(struct waves *waves, struct job *job, const struct job_result *result, uint64_t now_ns)
 {
     struct wave *wave = job->group->wave;
+    waves->first_turns_ended += !job->later_turn;
     if (job->episode) {
         job->episode->epoch = waves->epoch;
         episodes_end_turn(&waves->episodes, job, result, now_ns);

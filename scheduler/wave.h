@@ -48,10 +48,11 @@ struct wave {
     uint64_t epoch;
     char *name;
     bool named, evaluation, has_sessions;
-    bool overlaps;                       /* It began while the wave before it was active. */
+    bool overlaps;                       /* It began while an earlier wave was active. */
     bool streams;                        /* Its groups come as others end, as an asynchronous trainer sends them. */
-    uint32_t late_groups;                /* So many came after a group's worth of jobs had ended. */
-    uint32_t largest_group, usual_group; /* These count first turns: here, and in the wave that it overlaps. */
+    uint32_t late_groups;                /* So many came at about the pace at which jobs were ending. */
+    uint64_t ended_before;               /* This was `first_turns_ended` when it began. */
+    uint32_t largest_group, usual_group; /* These count first turns: here, and in all waves since two overlapped. */
     uint32_t first_turns, open_episodes;
     uint64_t first_turn_ns, idle_since_ns; /* This is when the latest first turn came, and when its last job left. */
     uint32_t revision;                     /* times that it has ended */
@@ -69,11 +70,11 @@ struct waves {
     uint64_t gap_ns;
     uint32_t max_jobs;
     size_t policy_bytes; /* the size of each group's `policy_state` */
-    uint64_t last_serial;
+    uint64_t last_serial, first_turns_ended;
 
     uint64_t epoch;           /* the number of boundaries so far */
     struct wave *current[2];  /* These take new prompts that name no wave: for training, and for evaluation. */
-    struct wave *previous[2]; /* These did so before, and take the rest of a group that was torn from them. */
+    struct wave *previous[2]; /* These did so before. */
     struct map by_name;
     struct list lists[WAVE_ENDED + 1];
     struct conversations conversations;

@@ -12,6 +12,10 @@
 #define KV_FULL_SHARE 0.25
 #define TAIL_SHARE 0.3
 
+/* Prefix hits are believed if they cover this share of the prompts. Some engines' replies leave out a miss. */
+#define REPLIES_COVER 0.9
+#define COUNTERS_COVER 0.5
+
 const double calibration_shares[CALIBRATION_POINTS] = {0.5, 0.9, 0.99};
 
 /* How one wave used one replica. */
@@ -36,6 +40,12 @@ const char *bound_basis_name(enum bound_basis basis)
     return names[basis];
 }
 
+const char *hits_basis_name(enum hits_basis basis)
+{
+    static const char *const names[] = {"replies", "counters", NULL};
+    return names[basis];
+}
+
 void wave_stats_free(struct wave_stats *stats)
 {
     map_free_with_values(&stats->uses);
@@ -52,6 +62,18 @@ void wave_stats_release(struct wave_stats *stats, uint64_t now_ns)
 {
     if (!stats->uses.count)
         stats->began_ns = now_ns;
+}
+
+static void add_hits(struct prefix_hits *sum, uint64_t prompt_tokens, uint64_t cached_tokens)
+{
+    sum->prompt_tokens += prompt_tokens;
+    sum->cached_tokens += MIN(cached_tokens, prompt_tokens);
+}
+
+void wave_stats_hits_reported(struct wave_stats *stats, struct prefix_hits hits)
+{
+    add_hits(&stats->hits[HITS_BY_REPLIES], hits.prompt_tokens, hits.cached_tokens);
+    stats->replies_with_hits += hits.prompt_tokens > 0;
 }
 
 void wave_stats_call_began(struct wave_stats *stats, const struct job *job)
@@ -106,6 +128,17 @@ void wave_stats_call_ended(struct wave_stats *stats, const struct job *job, doub
     note_if_fastest(use, job, made_tokens);
 }
 
+static void count_turn(struct wave_stats *stats, const struct job *job)
+{
+    stats->episodes += !job->turn;
+    stats->turns++;
+    stats->longest_turns = MAX(stats->longest_turns, job->turn + 1);
+    stats->tool_seconds += ns_to_seconds(job->tool_ns);
+    stats->withheld_seconds += ns_to_seconds(job->withheld_ns);
+    if (job->episode->context_tokens <= job->spec.prompt_tokens) /* A shorter prompt has been rewritten. */
+        stats->repeated_tokens += job->episode->context_tokens;
+}
+
 void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const struct job_result *result,
                           uint64_t now_ns)
 {
@@ -117,6 +150,8 @@ void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const
     stats->output_tokens += result->output_tokens;
     stats->longest_tokens = MAX(stats->longest_tokens, each);
     VEC_ADD(&stats->end_times, now_ns);
+    if (job->episode)
+        count_turn(stats, job);
     if (result->ending <= JOB_TRUNCATED && each && !job_is_scoring(job)) {
         stats->log_error_sum += fabs(log(fmax(job->prediction.tokens, 1) / (double)each));
         stats->predictions++;
@@ -141,6 +176,10 @@ void wave_stats_sample(struct wave_stats *stats, const struct replica *replica, 
                        uint64_t now_ns)
 {
     struct use *use = map_get(&stats->uses, replica->id);
+    double prompt = sample->prompt_total - replica->sample.prompt_total,
+           cached = sample->cached_total - replica->sample.cached_total;
+    if (use && cached >= 0 && cached <= prompt && prompt <= UINT32_MAX)
+        add_hits(&stats->hits[HITS_BY_COUNTERS], (uint64_t)prompt, (uint64_t)cached);
     if (!use || !use->running)
         return;
     if (sample->kv_usage >= KV_FULL)
@@ -203,6 +242,14 @@ static void estimate_bound(const struct wave_stats *stats, const struct use *all
     summary->lower_bound_seconds = fmin(bound, summary->seconds);
 }
 
+static enum hits_basis choose_hits(const struct wave_stats *stats)
+{
+    double counted = (double)stats->hits[HITS_BY_COUNTERS].prompt_tokens;
+    if (stats->replies_with_hits && stats->replies_with_hits >= REPLIES_COVER * (stats->ended - stats->unfinished))
+        return HITS_BY_REPLIES;
+    return counted > 0 && counted >= COUNTERS_COVER * (double)stats->prompt_tokens ? HITS_BY_COUNTERS : HITS_UNKNOWN;
+}
+
 struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct replica *const *replicas, size_t count)
 {
     const uint64_t *ends = stats->end_times.items;
@@ -217,7 +264,10 @@ struct wave_summary wave_stats_summarise(const struct wave_stats *stats, struct 
         .prediction_error = stats->predictions ? exp(stats->log_error_sum / stats->predictions) : NAN,
         .slowdown = NAN,
         .basis = BASIS_PACE,
+        .hits_basis = choose_hits(stats),
     };
+    const struct prefix_hits *hits = summary.hits_basis == HITS_UNKNOWN ? NULL : &stats->hits[summary.hits_basis];
+    summary.prefix_hit_share = hits ? (double)hits->cached_tokens / (double)hits->prompt_tokens : NAN;
 
     struct use all = {0};
     double most_tokens = 0, used = 0;

@@ -13,6 +13,18 @@ struct straggler {
     double predicted_tokens, queued_seconds, run_seconds;
 };
 
+/* Of so many prompt tokens, so many were found in an engine's cache. All zeros means that nothing is known. */
+struct prefix_hits {
+    uint64_t prompt_tokens, cached_tokens;
+};
+
+/* Where a wave's share of prefix hits comes from, the best source first. */
+enum hits_basis {
+    HITS_BY_REPLIES,
+    HITS_BY_COUNTERS, /* The engines' totals include whatever else they ran meanwhile. */
+    HITS_UNKNOWN,
+};
+
 /* All zeros is a wave that has not begun. */
 struct wave_stats {
     uint32_t arrived, ended, truncated, unfinished;
@@ -23,6 +35,11 @@ struct wave_stats {
     uint32_t predictions;
     uint32_t forecasts, within_quantile[CALIBRATION_POINTS];
     uint32_t cuts;
+    uint32_t episodes, turns, longest_turns; /* These count first turns, all turns, and those of the longest episode. */
+    double tool_seconds, withheld_seconds;
+    uint64_t repeated_tokens; /* So many prompt tokens were the context of an episode's previous turn. */
+    struct prefix_hits hits[HITS_UNKNOWN];
+    uint32_t replies_with_hits;
     struct map uses;       /* replica id -> how this wave used it */
     struct straggler last; /* the job that ended last */
 };
@@ -45,10 +62,13 @@ struct wave_summary {
     double slowdown; /* the straggler's replica against the others; NaN if there are none */
     enum wave_limit limit;
     enum bound_basis basis;
+    double prefix_hit_share; /* It is NaN if the basis is HITS_UNKNOWN, whose name is NULL. */
+    enum hits_basis hits_basis;
 };
 
 const char *wave_limit_name(enum wave_limit limit);
 const char *bound_basis_name(enum bound_basis basis);
+const char *hits_basis_name(enum hits_basis basis);
 
 void wave_stats_free(struct wave_stats *stats);
 void wave_stats_arrive(struct wave_stats *stats, uint64_t now_ns);
@@ -61,6 +81,9 @@ void wave_stats_call_began(struct wave_stats *stats, const struct job *job);
 void wave_stats_call_ended(struct wave_stats *stats, const struct job *job, double made_tokens, uint64_t now_ns);
 void wave_stats_job_ended(struct wave_stats *stats, const struct job *job, const struct job_result *result,
                           uint64_t now_ns);
+
+/* Takes what an engine's reply said of one job's prompt. */
+void wave_stats_hits_reported(struct wave_stats *stats, struct prefix_hits hits);
 
 /* Call before the replica takes the sample. */
 void wave_stats_sample(struct wave_stats *stats, const struct replica *replica, const struct replica_sample *sample,

@@ -155,6 +155,8 @@ static void admit(struct model *model)
         uint64_t shared = hold_prefix(model, sequence->shared_key, sequence->shared_tokens);
         uint64_t own = hold_prefix(model, sequence->own_key, context - sequence->shared_tokens);
         uint64_t missing = context - shared - (shared == sequence->shared_tokens ? own : 0);
+        if (!sequence->made_tokens)
+            sequence->cached_tokens = (uint32_t)(context - missing);
         trim_cache(model);
         model->context_tokens += context;
         model->prefilled_tokens += missing;

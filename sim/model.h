@@ -34,7 +34,8 @@ struct sequence {
     uint32_t shared_tokens; /* these are computed and stored once */
 
     enum sequence_state state;
-    uint32_t made_tokens; /* While it runs, this is the count as of `joined_step`. */
+    uint32_t made_tokens;   /* While it runs, this is the count as of `joined_step`. */
+    uint32_t cached_tokens; /* So much of its prompt was found in the cache. */
     uint64_t joined_step;
     struct link link;
     struct heap_node by_end;

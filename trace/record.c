@@ -98,6 +98,7 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_bool(&pack, STR("streamed"), request->streamed);
     pack_bool(&pack, STR("later_turn"), job->later_turn);
     pack_episode(&pack, job);
+    pack_text(&pack, STR("session"), request->session);
     pack_integer(&pack, STR("priority"), job->spec.precedence);
     pack_bool(&pack, STR("evaluation"), job->group->wave->evaluation);
     pack_count(&pack, STR("sequences"), job->spec.width);
@@ -105,6 +106,7 @@ void record_request(struct buf *out, const struct record_context *context, uint6
     pack_time(&pack, STR("admitted"), context, job->first_sent_ns);
     pack_time(&pack, STR("ended"), context, now_ns);
     pack_count(&pack, STR("prompt_tokens"), request->prompt_tokens);
+    pack_rounded(&pack, STR("cached_tokens"), request->hits.prompt_tokens ? (double)request->hits.cached_tokens : NAN);
     pack_count(&pack, STR("output_tokens"), request->output_tokens);
     pack_bool(&pack, STR("tokens_estimated"), request->tokens_estimated);
     pack_rounded(&pack, STR("max_tokens"), job->spec.max_tokens == NO_TOKEN_LIMIT ? NAN : (double)job->spec.max_tokens);
@@ -129,12 +131,29 @@ struct reading {
     double measured, estimated;
 };
 
+/* An evaluation wave may have the name of a training wave, so a step lists the former a second time. */
+static void pack_step_waves(struct pack *parent, const struct wave *const *waves, size_t count)
+{
+    bool any_evaluation = false;
+    struct pack list = pack_inner_array(parent, STR("waves"));
+    for (size_t i = 0; i < count; i++) {
+        pack_text(&list, STR_NONE, waves[i]->name);
+        any_evaluation |= waves[i]->evaluation;
+    }
+    if (!any_evaluation)
+        return;
+    list = pack_inner_array(parent, STR("evaluation_waves"));
+    for (size_t i = 0; i < count; i++)
+        if (waves[i]->evaluation)
+            pack_text(&list, STR_NONE, waves[i]->name);
+}
+
 void record_step(struct buf *out, const struct record_context *context, uint64_t now_ns, const struct step_record *step)
 {
     const struct replica *replica = step->replica;
     const struct batch batch = replica_batch(replica, now_ns);
     const struct replica_sample *sample =
-        step->polled ? &replica->sample : &(struct replica_sample){NAN, NAN, NAN, NAN, NAN};
+        step->polled ? &replica->sample : &(struct replica_sample){NAN, NAN, NAN, NAN, NAN, NAN, NAN};
     double running = MIN(batch.running, replica->spec.slots);
     const struct reading readings[] = {
         {STR("running"), sample->running, running},
@@ -171,14 +190,16 @@ void record_step(struct buf *out, const struct record_context *context, uint64_t
         pack_text(&measured, STR_NONE, "kv_usage");
 
     /* A wave that has just lost its last job is among them, so that its steps end with an empty batch. */
-    struct pack waves = pack_inner_array(&pack, STR("waves"));
+    const struct wave *waves[STEP_WAVES_KEPT];
+    size_t count = 0;
     for (int state = WAVE_ACTIVE; state <= WAVE_IDLE; state++) {
         LIST_FOR_EACH (wave, &context->sched->waves.lists[state], struct wave, link) {
-            if (waves.count == STEP_WAVES_KEPT)
+            if (count == STEP_WAVES_KEPT)
                 break;
-            pack_text(&waves, STR_NONE, wave->name);
+            waves[count++] = wave;
         }
     }
+    pack_step_waves(&pack, waves, count);
 }
 
 const char *model_step_field_name(int field)
@@ -202,15 +223,17 @@ const char *model_step_field_name(int field)
 /* Model steps arrive late, so their waves are found by the time, among the ended ones too. */
 static void pack_waves_during(struct pack *parent, const struct waves *waves, uint64_t began_ns, uint64_t ended_ns)
 {
-    struct pack list = pack_inner_array(parent, STR("waves"));
+    const struct wave *during[STEP_WAVES_KEPT];
+    size_t count = 0;
     for (int state = WAVE_ACTIVE; state <= WAVE_ENDED; state++) {
         LIST_FOR_EACH (wave, &waves->lists[state], struct wave, link) {
             size_t ended = wave->stats.end_times.count;
             bool over = !wave->live && ended && wave->stats.end_times.items[ended - 1] < began_ns;
-            if (wave->stats.began_ns <= ended_ns && !over && list.count < STEP_WAVES_KEPT)
-                pack_text(&list, STR_NONE, wave->name);
+            if (wave->stats.began_ns <= ended_ns && !over && count < STEP_WAVES_KEPT)
+                during[count++] = wave;
         }
     }
+    pack_step_waves(parent, during, count);
 }
 
 void record_model_step(struct buf *out, const struct record_context *context, const struct model_step_record *step)
@@ -296,6 +319,14 @@ void record_wave(struct buf *out, const struct record_context *context, const st
     pack_rounded(&pack, STR("preemptions"), summary->preemptions);
     pack_text(&pack, STR("bound_by"), wave_limit_name(summary->limit));
     pack_count(&pack, STR("cuts"), stats->cuts);
+    pack_count(&pack, STR("episodes"), stats->episodes);
+    pack_count(&pack, STR("turns"), stats->turns);
+    pack_count(&pack, STR("longest_turns"), stats->longest_turns);
+    pack_real(&pack, STR("tool_seconds"), stats->tool_seconds);
+    pack_real(&pack, STR("withheld_seconds"), stats->withheld_seconds);
+    pack_count(&pack, STR("repeated_tokens"), stats->repeated_tokens);
+    pack_real(&pack, STR("prefix_hit_share"), summary->prefix_hit_share);
+    pack_text(&pack, STR("prefix_hit_basis"), hits_basis_name(summary->hits_basis));
     pack_calibration(&pack, stats);
     pack_fleet(&pack, context, stats);
 

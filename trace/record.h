@@ -41,6 +41,8 @@ struct version_span {
 struct request_record {
     const struct job *job; /* It has ended. */
     const char *id, *route;
+    const char *session; /* It is NULL if the client named none. */
+    struct prefix_hits hits;
     const struct placement *placements;
     size_t placement_count;
     const char *version; /* the version that made its last token; NULL for that of its last placement */

@@ -125,6 +125,7 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
     request->sample_count = copies ? slots : request_slots(feed->count, feed->count);
     request->samples = mem_zalloc(request->sample_count * sizeof *request->samples);
     request->arrived_ns = clock_now();
+    request->session = hints->episode ? mem_strdup(hints->episode) : NULL;
     daemon_new_id(daemon, request->id);
     list_append(&daemon->requests, &request->link);
 
@@ -197,6 +198,7 @@ void request_release(struct request *request)
         free((char *)span->version);
     VEC_FREE(&request->retired_spans);
     free(request->version);
+    free(request->session);
     free(request->samples);
     request->samples = NULL;
     request->sample_count = 0;

@@ -35,6 +35,7 @@ struct request {
     bool split, length_is_forced, has_client_id, has_queue_timeout;
     bool aborts_unfed; /* A trainer has aborted whatever came with it and has no slot yet. */
     char *version;     /* This version made the first tokens that any sample of a split request gave. */
+    char *session;     /* This is the client's name for its episode, or NULL. */
 };
 
 /* About how much memory a sample takes while it has no output, and a group of them besides. */

@@ -60,6 +60,9 @@ void sample_call_succeeded(struct sample *sample)
 static void close_call(struct sample *sample, const char *outcome, uint64_t made_tokens, uint64_t now)
 {
     struct daemon *daemon = sample->request->daemon;
+    const struct tally *tally = &sample->call->tally;
+    if (made_tokens && !sample->job.held_tokens && tally->has_cached && sample->job.spec.width == 1)
+        sample->hits = (struct prefix_hits){tally->prompt_tokens, MIN(tally->cached_tokens, tally->prompt_tokens)};
     spans_share_out(sample, made_tokens);
     struct placement *placement = sample_placement(sample);
     placement->outcome = outcome;
@@ -122,6 +125,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     uint32_t staleness = gate_staleness(&daemon->sched->gate, &sample->job);
     if (sample->thawed_weights > sample->job.first_weights) /* It may end between its engine's resume and the commit. */
         staleness = MAX(staleness, sample->thawed_weights - sample->job.first_weights);
+    wave_stats_hits_reported(&sample->job.group->wave->stats, sample->hits);
     sched_end(daemon->sched, now, &sample->job,
               &(struct job_result){.ending = job_endings[finish],
                                    .output_tokens = held + made,
@@ -136,12 +140,14 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
     struct request_record record = {
         .job = &sample->job,
         .id = request->id,
+        .session = request->session,
         .route = route_path((int)request->body.route),
         .placements = sample->placements.items,
         .placement_count = sample->placements.count,
         .version = spans_last_version(sample, 1),
         .spans = spans.items,
         .span_count = spans.count > 1 ? spans.count : 0,
+        .hits = sample->hits,
         .staleness = staleness,
         .redraws = sample->redraws,
         .cuts = sample->cuts,

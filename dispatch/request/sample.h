@@ -29,6 +29,7 @@ struct sample {
     VEC(struct placement) placements; /* Each owns its version. */
     uint32_t first_kept_placement;    /* The tokens of the placements before this one were given up. */
     VEC(struct failure) failures;     /* These have yet to be held against their replicas, or withdrawn. */
+    struct prefix_hits hits;          /* The call that made its first tokens reported these. */
     uint32_t faults, redraws, cuts;
     uint32_t thawed_weights;   /* The gate will count this many weights once the last sync that froze it commits. */
     uint32_t fruitless_cuts;   /* So many cuts in a row have kept no token. */

@@ -192,6 +192,8 @@ static enum step_verdict read_metrics(const struct step_context *context)
         {"vllm:kv_cache_usage_perc", offsetof(struct replica_sample, kv_usage)},
         {"vllm:generation_tokens_total", offsetof(struct replica_sample, generated_total)},
         {"vllm:num_preemptions_total", offsetof(struct replica_sample, preemptions_total)},
+        {"vllm:prompt_tokens_total", offsetof(struct replica_sample, prompt_total)},
+        {"vllm:prompt_tokens_cached_total", offsetof(struct replica_sample, cached_total)},
     };
     struct engine *engine = context->engine;
     struct series series;

@@ -25,8 +25,12 @@ const struct label *input_label(struct input *input, struct str text, uint64_t s
     return label;
 }
 
-void input_add(struct input *input, struct turn turn)
+bool input_add(struct input *input, struct turn turn)
 {
+    if (turn.evaluation) {
+        input->evaluations++;
+        return false;
+    }
     if (!turn.prompt_tokens)
         turn.prompt_tokens = UNRECORDED_PROMPT_TOKENS;
     input->predicted |= turn.predicted_tokens > 0;
@@ -34,6 +38,7 @@ void input_add(struct input *input, struct turn turn)
         VEC_ADD(&input->turns, turn);
     else
         input->skipped++;
+    return turn.output_tokens > 0;
 }
 
 size_t input_wave_end(const struct input *input, size_t first)
@@ -41,6 +46,15 @@ size_t input_wave_end(const struct input *input, size_t first)
     const struct turn *turns = input->turns.items;
     size_t end = first;
     while (end < input->turns.count && turns[end].wave == turns[first].wave)
+        end++;
+    return end;
+}
+
+size_t input_group_end(const struct input *input, size_t first)
+{
+    const struct turn *turns = input->turns.items;
+    size_t end = first;
+    while (end < input->turns.count && group_key(&turns[end]) == group_key(&turns[first]))
         end++;
     return end;
 }

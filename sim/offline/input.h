@@ -16,8 +16,9 @@ struct turn {
     uint64_t group_order;                  /* when it arrived; once loaded, when the first of its group did */
     uint64_t request_key;                  /* the hash of a dump's request id and choice; 0 in a CSV file */
     uint64_t line;
-    uint64_t tool_ns; /* This is how long the tool before it took, if `has_tool_time`. */
+    uint64_t tool_ns; /* If `has_tool_time`, it came so long after the turn before it had ended. */
     bool has_tool_time;
+    bool evaluation; /* input_add() leaves such a request out. */
 };
 
 static inline uint64_t turn_tool_ns(const struct turn *turn, uint64_t usual_ns)
@@ -43,14 +44,19 @@ struct input {
     struct map labels;
     struct map recorded_waves; /* It finds a wave by its label's `order`. */
     uint64_t skipped;          /* requests without output */
-    size_t wave_count;
-    bool predicted; /* some request has a prediction */
+    uint64_t evaluations;      /* So many requests were evaluation. */
+    size_t wave_count, group_count;
+    bool has_episodes; /* Some sample has more than one turn. */
+    bool predicted;    /* some request has a prediction */
 };
 
 void input_free(struct input *input);
 
 /* The index after the last turn of the wave that holds turn `first`. */
 size_t input_wave_end(const struct input *input, size_t first);
+
+/* The index after the last turn of the group that holds turn `first`. */
+size_t input_group_end(const struct input *input, size_t first);
 
 /* Tells a group from all others, and from its prompt's group in another wave. */
 static inline uint64_t group_key(const struct turn *turn)
@@ -71,4 +77,6 @@ static inline bool same_sample(const struct turn *a, const struct turn *b)
 
 /* These two are for the readers. Labels of different `scope` differ, whatever their text. */
 const struct label *input_label(struct input *input, struct str text, uint64_t scope);
-void input_add(struct input *input, struct turn turn);
+
+/* False if the request is left out. */
+bool input_add(struct input *input, struct turn turn);

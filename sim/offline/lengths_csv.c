@@ -10,11 +10,11 @@
 #define MAX_CELLS 1024
 #define SEPARATORS ",;\t|"
 
-enum column { WAVE, GROUP, SAMPLE, TURN, PROMPT, OUTPUT, PREDICTED, LIMIT, TOOL, COLUMNS };
+enum column { WAVE, GROUP, SAMPLE, TURN, PROMPT, OUTPUT, PREDICTED, LIMIT, TOOL, EVALUATION, EPISODE, COLUMNS };
 
 static const char *const column_names[] = {"wave",          "group",         "sample",           "turn",
                                            "prompt_tokens", "output_tokens", "predicted_tokens", "max_tokens",
-                                           "tool_seconds"};
+                                           "tool_seconds",  "evaluation",    "episode"};
 
 struct table {
     struct str rest;
@@ -134,8 +134,10 @@ static bool find_header(struct table *table, struct str text, struct error *erro
             table->at[column] = (int)i;
         }
     }
-    if (table->at[TURN] >= 0 && table->at[SAMPLE] < 0)
-        return FAIL(error, "a `turn` column needs a `sample` column, to say which turns belong together");
+    if (table->at[TURN] < 0 || table->at[SAMPLE] >= 0) /* Elsewhere `episode` often counts passes over the data. */
+        table->at[EPISODE] = -1;
+    if (table->at[TURN] >= 0 && table->at[SAMPLE] < 0 && table->at[EPISODE] < 0)
+        return FAIL(error, "a `turn` column needs a `sample` or `episode` column, to say which turns belong together");
     return true;
 }
 
@@ -194,16 +196,53 @@ static const char *parse_number(struct str text, double *value)
     return parsed && *value <= INPUT_MAX_TOKENS ? NULL : "is not a number from 0 to 2000000";
 }
 
+/* A comma is a decimal mark, but 1,234 is taken for one only between semicolons, as such locales write a table. */
+static const char *parse_seconds(struct str text, char separator, double *seconds)
+{
+    char *plain = str_dup(text), *comma = strchr(plain, ',');
+    bool unclear = comma && separator != ';' && plain[0] != '0' && comma - plain <= 3 && strlen(comma) == 4;
+    if (comma)
+        *comma = '.';
+    bool parsed = strlen(plain) == text.len && str_to_double(str_from(plain), seconds);
+    free(plain);
+    if (!parsed || !(*seconds >= 0 && *seconds <= INPUT_MAX_TOOL_SECONDS))
+        return "is not a number from 0 to 86400 in plain digits, such as 1250.5";
+    return unclear ? "could hold a decimal comma or a thousands mark; write it with a decimal point" : NULL;
+}
+
 static bool read_tool_time(const struct table *table, struct turn *turn, struct error *error)
 {
     struct str cell = cell_of(table, TOOL);
     double seconds = 0;
-    if (!is_missing(cell) && !(str_to_double(cell, &seconds) && seconds >= 0 && seconds <= INPUT_MAX_TOOL_SECONDS))
-        return FAIL(error, "line %" PRIu64 ": tool_seconds \"%.*s\" is not a number from 0 to 86400", table->line,
-                    STR_ARG(cell));
     turn->has_tool_time = !is_missing(cell);
+    const char *problem = turn->has_tool_time ? parse_seconds(cell, table->separator, &seconds) : NULL;
+    if (problem)
+        return FAIL(error, "line %" PRIu64 ": tool_seconds \"%.*s\" %s", table->line, STR_ARG(cell), problem);
     turn->tool_ns = (uint64_t)(seconds * SECOND);
     return true;
+}
+
+static bool read_evaluation(const struct table *table, struct turn *turn, struct error *error)
+{
+    static const char *const words[] = {"false", "true", "no", "yes", "0", "1", "0.0", "1.0"};
+    struct str cell = cell_of(table, EVALUATION);
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (str_is_nocase(cell, words[i])) {
+            turn->evaluation = i % 2;
+            return true;
+        }
+    }
+    return is_missing(cell) ||
+           FAIL(error,
+                "line %" PRIu64
+                ": evaluation \"%.*s\" is neither true nor false; rename a column that means something else",
+                table->line, STR_ARG(cell));
+}
+
+/* In a dump, a request that is part of no episode has neither an episode nor a turn. */
+static bool is_turn(const struct table *table)
+{
+    return table->at[TURN] >= 0 && (table->at[SAMPLE] >= 0 || !is_missing(cell_of(table, EPISODE)));
 }
 
 static bool read_count(const struct table *table, enum column column, uint32_t *count, struct error *error)
@@ -212,8 +251,7 @@ static bool read_count(const struct table *table, enum column column, uint32_t *
     double value = 0;
     const char *problem = NULL;
     if (is_missing(cell))
-        problem =
-            table->at[column] >= 0 && (column == OUTPUT || column == TURN) ? "has no value; remove the row" : NULL;
+        problem = column == OUTPUT || (column == TURN && is_turn(table)) ? "has no value; remove the row" : NULL;
     else if (column == PREDICTED && str_to_double(cell, &value) && value >= 0 && value <= INPUT_MAX_TOKENS)
         value = ceil(value); /* the one column that may well hold fractions */
     else if (!(problem = parse_number(cell, &value)) && value != floor(value))
@@ -261,19 +299,23 @@ static bool read_row(struct input *input, const struct table *table, struct erro
             return FAIL(error,
                         "line %" PRIu64 ": `%s` has no value; fill it in on every row, and remove rows of totals",
                         table->line, column_names[column]);
-    if (!read_tool_time(table, &turn, error) || !read_wave(input, table, &turn, error))
+    if (!is_turn(table) && !is_missing(cell_of(table, TURN)))
+        return FAIL(error, "line %" PRIu64 ": `episode` has no value; fill it in on every row that has a turn",
+                    table->line);
+    if (!read_tool_time(table, &turn, error) || !read_evaluation(table, &turn, error))
+        return false;
+    if (!turn.evaluation && !read_wave(input, table, &turn, error))
         return false;
     struct buf own = {0};
     buf_add_u64(&own, table->line);
     turn.number = number;
-    bool grouped = table->at[GROUP] >= 0, conversation = !grouped && table->at[TURN] >= 0;
-    turn.group = input_label(input,
-                             grouped        ? cell_of(table, GROUP)
-                             : conversation ? cell_of(table, SAMPLE)
-                                            : buf_str(&own),
-                             GROUP);
-    if (table->at[SAMPLE] >= 0)
-        turn.sample = input_label(input, cell_of(table, SAMPLE), SAMPLE)->order;
+    struct str sample = cell_of(table, table->at[SAMPLE] >= 0 ? SAMPLE : EPISODE);
+    struct str group = table->at[GROUP] >= 0 ? cell_of(table, GROUP) : is_turn(table) ? sample : buf_str(&own);
+    turn.group = input_label(input, group, table->at[GROUP] >= 0 || is_turn(table) ? GROUP : COLUMNS);
+    if (!is_missing(sample))
+        turn.sample = input_label(input, sample, SAMPLE)->order;
+    else if (table->at[EPISODE] >= 0)
+        turn.sample = input_label(input, buf_str(&own), EPISODE)->order;
     buf_free(&own);
     input_add(input, turn);
     return true;

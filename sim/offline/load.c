@@ -1,6 +1,7 @@
 /* Tells a file's format, hands it to that format's reader, and puts the requests in order. */
 #include "sim/offline/load.h"
 
+#include "base/log.h"
 #include "net/files.h"
 
 #include <errno.h>
@@ -36,9 +37,11 @@ static bool put_in_order(struct input *input, struct error *error)
         turns[i].group_order = ((struct turn *)map_get(&firsts, group_key(&turns[i])))->group_order;
     map_free(&firsts);
     qsort(turns, input->turns.count, sizeof *turns, compare_turns);
-    input->wave_count = 1;
+    input->wave_count = input->group_count = 1;
     for (size_t i = 1; i < input->turns.count; i++) {
         input->wave_count += turns[i].wave != turns[i - 1].wave;
+        input->group_count += group_key(&turns[i]) != group_key(&turns[i - 1]);
+        input->has_episodes |= same_sample(&turns[i], &turns[i - 1]);
         if (same_sample(&turns[i], &turns[i - 1]) && turns[i].number == turns[i - 1].number)
             return FAIL(error,
                         "lines %" PRIu64 " and %" PRIu64
@@ -110,12 +113,16 @@ bool input_load(struct input *input, const char *path, uint32_t max_tokens, stru
 {
     struct buf content = {0};
     struct error cause;
-    bool loaded = read_any(input, path, &content, &cause) &&
-                  (input->turns.count || FAIL(&cause, "it holds no request with any output")) &&
-                  put_in_order(input, &cause);
+    bool loaded =
+        read_any(input, path, &content, &cause) &&
+        (input->turns.count || FAIL(&cause, "it holds no request with any output%s",
+                                    input->evaluations ? ", apart from evaluation, which is left out" : "")) &&
+        put_in_order(input, &cause);
     buf_free(&content);
     if (!loaded)
         return FAIL(error, "%s: %s", path, cause.text);
+    if (input->evaluations)
+        log_info("%" PRIu64 " requests of evaluation are left out", input->evaluations);
     set_limits(input, max_tokens);
     return true;
 }

@@ -2,11 +2,6 @@
 #include "sim/offline/table.h"
 #include "sim/offline/trainer.h"
 
-/* cli/config.c tells users of these. */
-#define DEFAULT_TRAIN_NS (60 * SECOND)
-#define DEFAULT_TRANSFER_NS (5 * SECOND)
-#define LEAST_DEFAULT_STEPS 12
-
 bool modes_wanted(const struct trainer *trainer)
 {
     return trainer->train_ns || trainer->transfer_ns || trainer->look_ahead || trainer->training_steps ||

@@ -5,12 +5,21 @@
 
 enum cutting { CUT_BY_ABORT, CUT_BY_CHUNK, CUT_NEVER };
 
+/* cli/config.c tells users of these. */
+#define DEFAULT_TRAIN_NS (60 * SECOND)
+#define DEFAULT_TRANSFER_NS (5 * SECOND)
+#define LEAST_DEFAULT_STEPS 12
+
 struct trainer {
     uint64_t train_ns;
     uint64_t transfer_ns;    /* one round of a sync takes this long, however many replicas are in it */
     uint32_t look_ahead;     /* waves that are out beyond the one that is trained on next */
     uint32_t training_steps; /* how many are measured */
     unsigned modes;          /* a bit for each enum sync_mode in the table */
+
+    /* These describe an asynchronous trainer, which has no look-ahead and one mode. */
+    uint32_t groups_in_flight, batch_groups;
+    uint32_t staleness_limit;
 };
 
 struct simulation_options {

@@ -126,7 +126,7 @@ static void submit(struct simulation *sim, struct rollout *rollout)
         .session = has_turns ? session : NULL,
         .prompt = buf_str(&sim->prompt),
         .wave = rollout->wave->name,
-        .group = turn->group->text,
+        .group = rollout->wave->group_name ? rollout->wave->group_name : turn->group->text,
         .width = 1,
         .prompt_tokens = turn->prompt_tokens,
         .max_tokens = turn->max_tokens ? turn->max_tokens : NO_TOKEN_LIMIT,
@@ -162,6 +162,7 @@ static void record_ending(struct simulation *sim, struct rollout *rollout, bool 
         .route = "simulated",
         .placements = rollout->placements.items,
         .placement_count = rollout->placements.count,
+        .hits = rollout->hits,
         .status = 200,
         .finish_reason = truncated ? "length" : "stop",
         .prompt_tokens = rollout->turn->prompt_tokens,
@@ -178,6 +179,8 @@ static void take_answer(struct simulation *sim, struct rollout *rollout)
     uint32_t made = rollout->sequence.made_tokens;
     bool finished = job->held_tokens + made == turn->output_tokens, truncated = turn->output_tokens == turn->max_tokens;
     cancel(sim, &rollout->abort);
+    if (!job->held_tokens && made)
+        rollout->hits = (struct prefix_hits){turn->prompt_tokens, rollout->sequence.cached_tokens};
     if (sim->records) {
         struct placement placement = {job->replica, NULL, finished ? "finished" : "cut", job->sent_ns, sim->now_ns,
                                       made,         false};
@@ -187,6 +190,7 @@ static void take_answer(struct simulation *sim, struct rollout *rollout)
         sched_requeue(sim->sched, sim->now_ns, job, made, REQUEUE_CUT);
         return;
     }
+    wave_stats_hits_reported(&job->group->wave->stats, rollout->hits);
     sched_end(
         sim->sched, sim->now_ns, job,
         &(struct job_result){.ending = truncated ? JOB_TRUNCATED : JOB_FINISHED, .output_tokens = turn->output_tokens});
@@ -194,12 +198,12 @@ static void take_answer(struct simulation *sim, struct rollout *rollout)
         record_ending(sim, rollout, truncated);
     if (turn + 1 < sim->end && same_sample(turn, turn + 1)) {
         rollout->turn++;
-        simulation_schedule(sim, &rollout->travel, EVENT_ARRIVE,
-                            sim->now_ns + sim->options->round_trip_ns +
-                                turn_tool_ns(rollout->turn, sim->options->tool_ns));
+        uint64_t away_ns = turn_tool_ns(rollout->turn, sim->options->round_trip_ns + sim->options->tool_ns);
+        simulation_schedule(sim, &rollout->travel, EVENT_ARRIVE, sim->now_ns + away_ns);
     } else {
         rollout->wave->mixed_episodes += rollout->first_version != rollout->last_version;
-        rollout->wave->episodes_left--;
+        if (--rollout->wave->episodes_left == 0 && sim->on_finished)
+            sim->on_finished(sim->finished_arg, rollout->wave);
     }
 }
 
@@ -216,13 +220,22 @@ static void change_batch(struct simulation *sim, struct rollout *rollout, bool a
     run_engine(sim, engine, 0);
 }
 
+struct replica_sample simulation_read_gauges(const struct model *model)
+{
+    return (struct replica_sample){.running = (double)model->running.count,
+                                   .waiting = (double)model->waiting.count,
+                                   .kv_usage = (double)model->kv_used / model->hardware.kv_tokens,
+                                   .generated_total = (double)model->generated_tokens,
+                                   .preemptions_total = (double)model->preemptions,
+                                   .prompt_total = NAN,
+                                   .cached_total = NAN};
+}
+
 static void poll_engine(struct simulation *sim, struct modelled_engine *engine)
 {
     const struct model *model = &engine->model;
     run_engine(sim, engine, 0);
-    struct replica_sample sample = {(double)model->running.count, (double)model->waiting.count,
-                                    (double)model->kv_used / model->hardware.kv_tokens, (double)model->generated_tokens,
-                                    (double)model->preemptions};
+    struct replica_sample sample = simulation_read_gauges(model);
     if (!model->frozen) /* the daemon does not poll an engine that it is updating */
         sched_sample(sim->sched, sim->now_ns, engine->replica, &sample);
     if (sim->records)

@@ -25,14 +25,16 @@ struct rollout {
     uint32_t shared_tokens;
     uint32_t counted_tokens;              /* how many of this call's tokens have been put down to a version */
     uint32_t first_version, last_version; /* the lowest and the highest that made a token */
+    struct prefix_hits hits;
     VEC(struct placement) placements;
 };
 
+/* The samples that were sent together: a wave, or one group whose wave the scheduler must infer. */
 struct sent_wave {
-    struct link link; /* Whoever sent the wave may list it by this. */
-    char *name;
-    size_t lap;   /* times that the input had been used up before. No prompt recurs in another lap */
-    uint64_t key; /* this and the next episode_count - 1 numbers are no other wave's */
+    struct link link;        /* Whoever sent the wave may list it by this. */
+    char *name, *group_name; /* One of these is NULL. */
+    size_t lap;              /* times that the input had been used up before. No prompt recurs in another lap */
+    uint64_t key;            /* this and the next episode_count - 1 numbers are no other wave's */
     struct rollout *episodes;
     size_t episode_count, episodes_left, mixed_episodes;
     double tokens, version_sum; /* the sum is over tokens */
@@ -51,7 +53,7 @@ struct simulation {
     const struct simulation_options *options;
     const struct input *input;
     const struct turn *end;
-    size_t turns_sent;
+    size_t turns_sent, groups_sent;
     uint64_t shuffle;
     struct history history;
     struct sched *sched;
@@ -61,6 +63,8 @@ struct simulation {
     uint64_t now_ns, last_serial, calls;
     struct buf prompt, *records;
     struct record_context context;
+    void (*on_finished)(void *arg, struct sent_wave *wave); /* It may be NULL. It may send more, but free nothing. */
+    void *finished_arg;
 };
 
 struct wave_outcome {
@@ -89,6 +93,9 @@ void simulation_set_paused(struct simulation *sim, struct modelled_engine *engin
 
 /* Loads weights into a paused engine, and flushes its cache. */
 void simulation_load_weights(struct modelled_engine *engine, uint32_t version);
+
+/* What a poll of the engine's metrics would show. */
+struct replica_sample simulation_read_gauges(const struct model *model);
 
 /* The totals since the simulation began. */
 struct wave_outcome simulation_totals(const struct simulation *sim);

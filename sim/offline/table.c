@@ -68,8 +68,10 @@ static struct row run_row(const struct input *input, const struct simulation_opt
     }
     for (size_t i = 0, first = 0, end; !runs && i < input->wave_count; i++, first = end) {
         end = input_wave_end(input, first);
-        row.seconds[i] = wave_lower_bound(input, first, end, options);
-        row.total.seconds += row.seconds[i];
+        struct wave_bound bound = wave_lower_bound(input, first, end, options);
+        row.seconds[i] = bound.seconds;
+        row.total.seconds += bound.seconds;
+        row.total.prefilled_tokens += bound.prefilled_tokens;
     }
     free(outcomes);
     return row;
@@ -90,13 +92,15 @@ static void write_row(const struct input *input, const char *name, const struct 
     const struct wave_outcome *total = &row->total;
     double speedup = ratio(baseline, row, input->wave_count), over_bound = ratio(row, bound, input->wave_count);
     double waves = (double)input->wave_count, requests = (double)input->turns.count;
+    double over_needed = total->prefilled_tokens / bound->total.prefilled_tokens;
     if (as_json) {
         buf_printf(
             out,
             "{\"policy\":\"%s\",\"seconds\":%.9g,\"vs_least_in_flight\":%.4f,\"over_bound\":%.4f,\"requests\":%zu,"
-            "\"calls\":%.0f,\"preemptions\":%.0f,\"prefilled_tokens\":%.0f,\"wave_seconds\":[",
+            "\"calls\":%.0f,\"preemptions\":%.0f,\"prefilled_tokens\":%.0f,\"prefilled_over_needed\":%.4f,"
+            "\"wave_seconds\":[",
             name, total->seconds, speedup, over_bound, input->turns.count, total->calls, total->preemptions,
-            total->prefilled_tokens);
+            total->prefilled_tokens, over_needed);
         for (size_t i = 0; i < input->wave_count; i++)
             buf_printf(out, "%s%.9g", i ? "," : "", row->seconds[i]);
     } else {
@@ -104,6 +108,8 @@ static void write_row(const struct input *input, const char *name, const struct 
         if (total->calls > 0)
             buf_printf(out, " %8.2f %12.0f %10.0f", total->calls / requests, total->preemptions / waves,
                        total->prefilled_tokens / requests);
+        if (total->calls > 0 && input->has_episodes)
+            buf_printf(out, " %10.2f", over_needed);
     }
     buf_add_text(out, as_json ? "]}\n" : "\n");
 }
@@ -115,10 +121,11 @@ void table_write(const struct input *input, const struct simulation_options *opt
     struct row baseline = run_row(input, options, baseline_index, orders);
     struct row bound = run_row(input, options, policy_count() + LOWER_BOUND, orders);
     if (!as_json)
-        buf_printf(out, "Simulated: %zu requests in %zu wave%s on %zu replica%s.\n\n%-18s %12s %9s %9s %8s %12s %10s\n",
+        buf_printf(out,
+                   "Simulated: %zu requests in %zu wave%s on %zu replica%s.\n\n%-18s %12s %9s %9s %8s %12s %10s%s\n",
                    input->turns.count, input->wave_count, input->wave_count == 1 ? "" : "s", options->replica_count,
                    options->replica_count == 1 ? "" : "s", "policy", "wave seconds", "speed-up", "of bound", "calls",
-                   "preemptions", "prefilled");
+                   "preemptions", "prefilled", input->has_episodes ? "  of needed" : "");
     for (int index = 0; baseline.seconds && bound.seconds && table_row_name(index); index++) {
         if (!(rows >> index & 1))
             continue;
@@ -135,6 +142,8 @@ void table_write(const struct input *input, const struct simulation_options *opt
             out,
             "\nSpeed-up is over least_in_flight. Calls and prefilled tokens are per request, preemptions per wave.\n"
             "oracle_probe_lfs, exact_length_lpt and auto_true_lengths are told the true lengths.\n");
+    if (!as_json && input->has_episodes)
+        buf_add_text(out, "Of needed is the prefilled tokens over those needed if none is prefilled twice.\n");
     free(baseline.seconds);
     free(bound.seconds);
 }

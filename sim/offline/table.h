@@ -1,4 +1,7 @@
-/* The tables that `tailgate sim` prints for one input: table.c compares policies, and modes.c the modes of a sync. */
+/*
+ * The tables that `tailgate sim` prints for one input: table.c compares policies, modes.c the modes of a sync, and
+ * async_table.c policies under an asynchronous trainer.
+ */
 #pragma once
 
 #include "base/buf.h"
@@ -22,3 +25,8 @@ bool modes_wanted(const struct trainer *trainer);
 /* What is 0 in `given` takes its default. Each figure is over `orders` of arrival. */
 void modes_write(const struct input *input, const struct simulation_options *options, const struct trainer *given,
                  const struct policy *policy, uint32_t orders, bool as_json, struct buf *out);
+
+/* Gives an asynchronous trainer its defaults. False if the flags do not describe one. */
+bool async_complete(struct trainer *trainer, const struct input *input, struct error *error);
+void async_write(const struct input *input, const struct simulation_options *options, const struct trainer *trainer,
+                 unsigned rows, uint32_t orders, bool as_json, struct buf *out);

@@ -17,7 +17,8 @@ typedef VEC(uint64_t) name_vec; /* hashes of names */
 
 struct scan {
     struct input *input;
-    VEC(double) ends; /* for each turn, when it ended, or NaN once another has continued it */
+    VEC(double) ends;    /* for each turn, when it ended, or NaN if no guess may continue it */
+    struct map episodes; /* It finds a copy of each episode's latest turn. */
     uint64_t line;
     name_vec members;    /* the replicas of the fleet */
     uint64_t instance;   /* the hash of the daemon's start that the fleet is from */
@@ -49,7 +50,7 @@ static const struct label *wave_of(struct input *input, struct str record)
     return label_of(input, json_get(record, "wave"), scope);
 }
 
-/* A trace names no conversations. A later turn is taken to continue the last sibling that ended before it came. */
+/* A later turn that names no episode is taken to continue the last sibling that ended before it came. */
 static void find_forerunner(struct scan *scan, struct turn *turn, double queued)
 {
     const struct turn *turns = scan->input->turns.items;
@@ -66,6 +67,28 @@ static void find_forerunner(struct scan *scan, struct turn *turn, double queued)
     }
 }
 
+/* Adds a turn to its episode, which stays in the wave and the group where it began. */
+static bool add_to_episode(struct scan *scan, struct turn turn, struct str record)
+{
+    uint64_t key = hash_str(json_get(record, "episode"), hash_str(json_get(record, "instance"), 0));
+    struct turn *latest = map_get(&scan->episodes, key);
+    double tool_seconds = json_number_or(json_get(record, "tool_seconds"), NAN);
+    if (latest && json_count_or(json_get(record, "turn"), 0)) {
+        turn.wave = latest->wave;
+        turn.group = latest->group;
+        turn.sample = latest->sample;
+        turn.number = latest->number + 1;
+        turn.has_tool_time = tool_seconds >= 0;
+        turn.tool_ns = turn.has_tool_time ? (uint64_t)(fmin(tool_seconds, INPUT_MAX_TOOL_SECONDS) * SECOND) : 0;
+    }
+    if (!input_add(scan->input, turn))
+        return false;
+    if (!latest)
+        map_put(&scan->episodes, key, latest = mem_zalloc(sizeof *latest));
+    *latest = turn;
+    return true;
+}
+
 static uint32_t tokens_of(struct str record, const char *key)
 {
     uint32_t tokens = json_count_or(json_get(record, key), 0);
@@ -78,7 +101,8 @@ static void read_request(struct scan *scan, struct str record)
     uint32_t width = json_count_or(json_get(record, "sequences"), 1);
     width = MAX(MIN(width, MAX_SEQUENCES), 1);
     bool hinted = json_string_is(json_get(record, "predicted_by"), "hint");
-    double ended = json_number_or(json_get(record, "ended"), NAN);
+    bool in_episode = width == 1 && json_given(json_get(record, "episode"));
+    double ended = in_episode ? NAN : json_number_or(json_get(record, "ended"), NAN);
     struct turn turn = {
         .wave = wave_of(input, record),
         .group = label_of(input, json_get(record, "group"), 0),
@@ -87,6 +111,7 @@ static void read_request(struct scan *scan, struct str record)
         .predicted_tokens = hinted ? tokens_of(record, "predicted_tokens") : 0,
         .max_tokens = tokens_of(record, "max_tokens"),
         .line = scan->line,
+        .evaluation = json_is_true(json_get(record, "evaluation")),
     };
     uint64_t serial = json_count_or(json_get(record, "serial"), 0);
     for (uint32_t i = 0; i < width; i++) {
@@ -95,10 +120,9 @@ static void read_request(struct scan *scan, struct str record)
         turn.number = 0;
         turn.group_order = serial;
         turn.request_key = trace_request_key(json_get(record, "id"), json_count_or(json_get(record, "choice"), 0) + i);
-        if (json_is_true(json_get(record, "later_turn")))
+        if (!in_episode && json_is_true(json_get(record, "later_turn")))
             find_forerunner(scan, &turn, json_number_or(json_get(record, "queued"), NAN));
-        input_add(input, turn);
-        if (turn.output_tokens)
+        if (in_episode ? add_to_episode(scan, turn, record) : input_add(input, turn))
             VEC_ADD(&scan->ends, ended);
     }
 }
@@ -218,6 +242,7 @@ static void end_scan(struct scan *scan)
         log_info("the costs of %zu of the dump's %zu replicas are fitted to exact steps", fitted,
                  scan->input->fleet.count);
     map_free_with_values(&scan->by_name);
+    map_free_with_values(&scan->episodes);
     VEC_FREE(&scan->members);
     VEC_FREE(&scan->ends);
 }

@@ -9,7 +9,7 @@
 
 #define WARM_UP_PASSES 2 /* measuring begins once every wave that is out has been replaced so many times */
 
-static void pass_time(struct simulation *sim, uint64_t ns)
+void simulation_pass_time(struct simulation *sim, uint64_t ns)
 {
     simulation_schedule(sim, &sim->trainer_wake, EVENT_WAKE, sim->now_ns + ns);
     while (sim->trainer_wake.pending)
@@ -52,7 +52,7 @@ static void end_round(struct simulation *sim, uint32_t version)
     }
 }
 
-static void sync_to(struct simulation *sim, uint32_t version, enum sync_mode mode, uint64_t transfer_ns)
+void simulation_sync(struct simulation *sim, uint32_t version, enum sync_mode mode, uint64_t transfer_ns)
 {
     gate_close(sim->sched);
     if (mode == MODE_ROLLING)
@@ -64,7 +64,7 @@ static void sync_to(struct simulation *sim, uint32_t version, enum sync_mode mod
         while (!(count = begin_round(sim, version)))
             simulation_advance(sim);
         waves_hurry(&sim->sched->waves);
-        pass_time(sim, transfer_ns);
+        simulation_pass_time(sim, transfer_ns);
         end_round(sim, version);
     }
     gate_open(sim->sched, sim->now_ns, true);
@@ -95,9 +95,9 @@ void simulate_training(const struct input *input, const struct simulation_option
         struct wave_outcome before = simulation_totals(sim);
         while (wave->episodes_left)
             simulation_advance(sim);
-        pass_time(sim, trainer->train_ns);
+        simulation_pass_time(sim, trainer->train_ns);
         list_append(&waves, &simulation_send_wave(sim)->link); /* its first request arrives after the gate has closed */
-        sync_to(sim, version + 1, mode, trainer->transfer_ns);
+        simulation_sync(sim, version + 1, mode, trainer->transfer_ns);
         if (version >= warm_up) {
             struct wave_outcome after = simulation_totals(sim);
             outcome_add(&after, &before, -1);

@@ -14,6 +14,10 @@ struct training {
     uint32_t worst_staleness;
 };
 
+/* These two run the simulation meanwhile. The second returns once every engine holds `version`. */
+void simulation_pass_time(struct simulation *sim, uint64_t ns);
+void simulation_sync(struct simulation *sim, uint32_t version, enum sync_mode mode, uint64_t transfer_ns);
+
 /* Adds to `sum` a run of the trainer, after training steps that warm it up. `shuffle` is as for simulate_waves(). */
 void simulate_training(const struct input *input, const struct simulation_options *options,
                        const struct trainer *trainer, const struct policy *policy, enum sync_mode mode,

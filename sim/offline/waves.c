@@ -37,7 +37,7 @@ static void schedule_arrivals(struct simulation *sim, struct sent_wave *wave, co
     }
     qsort(arrivals, count, sizeof *arrivals, compare_arrivals);
     struct rollout *episodes = mem_zalloc(count * sizeof *episodes);
-    for (size_t i = 0, group_index = 0; i < count; i++) {
+    for (size_t i = 0, group_index = sim->groups_sent; i < count; i++) {
         group_index += i && arrivals[i].opening != arrivals[i - 1].opening;
         episodes[i] = (struct rollout){.wave = wave,
                                        .first_version = UINT32_MAX,
@@ -45,7 +45,7 @@ static void schedule_arrivals(struct simulation *sim, struct sent_wave *wave, co
                                        .turn = arrivals[i].turn,
                                        .group_index = group_index,
                                        .shared_tokens = arrivals[i].opening->prompt_tokens};
-        double share = (double)(i - i % ARRIVALS_AT_ONCE) / (double)count;
+        double share = (double)(wave->name ? i - i % ARRIVALS_AT_ONCE : i) / (double)count;
         simulation_schedule(sim, &episodes[i].travel, EVENT_ARRIVE,
                             sim->now_ns + (uint64_t)(share * (double)sim->options->arrival_ns));
     }
@@ -54,23 +54,41 @@ static void schedule_arrivals(struct simulation *sim, struct sent_wave *wave, co
     wave->episode_count = wave->episodes_left = count;
 }
 
-struct sent_wave *simulation_send_wave(struct simulation *sim)
+static struct sent_wave *send_next(struct simulation *sim, bool whole_wave)
 {
-    size_t count = sim->input->turns.count, first = sim->turns_sent % count, end = input_wave_end(sim->input, first);
+    size_t count = sim->input->turns.count, first = sim->turns_sent % count;
+    size_t end = whole_wave ? input_wave_end(sim->input, first) : input_group_end(sim->input, first);
     const struct turn *turns = sim->input->turns.items;
     struct sent_wave *wave = mem_zalloc(sizeof *wave);
     *wave =
         (struct sent_wave){.lap = sim->turns_sent / count, .key = 1 + sim->turns_sent, .oldest_version = UINT32_MAX};
     const char *name = turns[first].wave->text;
-    wave->name = wave->lap ? mem_printf("%s, lap %zu", name, wave->lap) : mem_strdup(name);
+    if (whole_wave)
+        wave->name = wave->lap ? mem_printf("%s, lap %zu", name, wave->lap) : mem_strdup(name);
+    else
+        wave->group_name = mem_printf("%zu: %s", sim->groups_sent, turns[first].group->text);
     sim->turns_sent += end - first;
     schedule_arrivals(sim, wave, turns + first, turns + end);
+    sim->groups_sent += !whole_wave;
     return wave;
+}
+
+struct sent_wave *simulation_send_wave(struct simulation *sim)
+{
+    return send_next(sim, true);
+}
+
+struct sent_wave *simulation_send_group(struct simulation *sim)
+{
+    return send_next(sim, false);
 }
 
 void sent_wave_free(struct sent_wave *wave)
 {
+    for (size_t i = 0; i < wave->episode_count; i++)
+        VEC_FREE(&wave->episodes[i].placements);
     free(wave->episodes);
+    free(wave->group_name);
     free(wave->name);
     free(wave);
 }

@@ -1,7 +1,7 @@
 /* Writes a msgpack dump of an imagined run: the real scheduler and record encoders, over simulated replicas. */
 #include "base/hash.h"
 #include "base/settings.h"
-#include "sim/model.h"
+#include "sim/offline/simulation.h"
 #include "trace/record.h"
 
 #include <math.h>
@@ -178,9 +178,7 @@ static void poll_replicas(struct run *run)
     for (uint32_t i = 0; i < run->options.replicas; i++) {
         struct model *model = &run->models[i];
         model_advance(model, ns_to_seconds(run->now_ns));
-        struct replica_sample sample = {(double)model->running.count, (double)model->waiting.count,
-                                        (double)model->kv_used / model->hardware.kv_tokens,
-                                        (double)model->generated_tokens, (double)model->preemptions};
+        struct replica_sample sample = simulation_read_gauges(model);
         sched_sample(run->sched, run->now_ns, run->sched->replicas[i], &sample);
         write_step(run, run->sched->replicas[i], true);
     }

@@ -73,6 +73,7 @@ def test_csv_has_a_column_for_each_field_and_no_other(trace: Path, kind: str) ->
     if kind == "step":  # only the plugin's records have these
         fields |= {"exact", "step", "seconds", "preempted", "finished", "slots", "kv_tokens"}
         fields |= {f"{phase}_{what}" for phase in ("prefill", "decode") for what in ("requests", "tokens", "context")}
+        fields.add("evaluation_waves")  # Only steps during an evaluation have this.
     assert set(table(trace, "--kind", kind)[0]) == fields | {"other"}, "edit `columns` in trace/export/csv.c"
 
 

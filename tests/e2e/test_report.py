@@ -2,8 +2,10 @@
 
 import html
 import json
+import random
 import re
 import subprocess
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ from dumps import (
 )
 from harness import program
 from http_stub import Call, HttpStub
+from simulator import save_episodes, table
 
 
 @dataclass
@@ -100,6 +103,7 @@ def test_the_stored_sample(browser: Browser) -> None:
     )
     assert "≈ 26.7K 2 counts estimated" in page["figures"]
     assert page.charts == ["timeline", "batch", "kv", "waiting", "lengths", "trend"]
+    assert "Episodes" not in page["figures"] + page["details"]
     assert "count estimated" in page["lengths"] and "Sampled" not in page["timeline"]
     assert "2 drain committed 3.7 s transfer 3.5 s, verify 200 ms" in page["syncs"]
 
@@ -311,3 +315,75 @@ def test_spoiled_exact_steps_spoil_no_page(browser: Browser, tmp_path: Path) -> 
     trace = write_records(tmp_path, [*records, *spoiled(exact_step(last, last["time"]))])
     assert "trend" in browser.show(dump(trace, "html")).charts
     assert strict_json(dump(trace, "perfetto"))["traceEvents"]
+
+
+@pytest.fixture
+def episodes(tmp_path: Path) -> list[Record]:
+    """The records of a wave whose contexts do not fit in the caches."""
+    path, trace = save_episodes(tmp_path, random.Random(1), 12), tmp_path / "episodes.msgpack"
+    table(path, "--fleet", "2xqwen3-8b:kv_tokens=40000", "--policies", "fcfs", "--report", trace)
+    return read_records(trace)
+
+
+def test_episodes_their_tools_and_their_hits(browser: Browser, tmp_path: Path, episodes: list[Record]) -> None:
+    turns = [record for record in episodes if record["kind"] == "request"]
+    for turn in turns:
+        turn["group"] = "<img src=x>"
+    hover = b"""<script>
+        const canvas = document.querySelector("#episodes canvas"), {x, y} = canvas.getBoundingClientRect();
+        canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: x + 300, clientY: y + 12}));</script>"""
+    page = browser.show(dump(write_records(tmp_path, episodes), "html") + hover)
+    hits = sum(turn["cached_tokens"] for turn in turns) / sum(turn["prompt_tokens"] for turn in turns)
+    tool = sum(turn["tool_seconds"] or 0 for turn in turns) / 48
+    assert f"Episodes 48 {len(turns)} turns, 12 in the longest Tool time {round(tool, 1):g} s" in page["figures"]
+    assert f"Prefix hits {hits:.0%} of prompt tokens" in page["figures"]
+    assert "had to compute their context again" in page["details"]
+    assert page.charts[:4] == ["timeline", "episodes", "open-episodes", "hits"]
+    assert "group <img src=x>" in page["tip"] and "<img" not in page.markup
+    assert re.search(rf"Turn \d+ of episode {turns[-1]['episode']}, after .* in a tool .* cached", page["tip"])
+
+
+def test_hits_that_no_engine_reported_are_not_guessed(browser: Browser, tmp_path: Path, episodes: list[Record]) -> None:
+    silent = [
+        record | {"cached_tokens": None, "prefix_hit_share": None, "prefix_hit_basis": None} for record in episodes
+    ]
+    page = browser.show(dump(write_records(tmp_path, silent), "html"))
+    assert "the engines did not say" in page["figures"] and "No reply said" in page["hits"]
+    assert "context again" not in page["details"] and "episodes" in page.charts
+
+
+@pytest.mark.plain_only
+def test_spoiled_turns_spoil_no_page(browser: Browser, tmp_path: Path, episodes: list[Record]) -> None:
+    turn = next(record for record in episodes if record.get("turn"))
+    trace = write_records(tmp_path, [*spoiled(turn), *episodes])
+    assert "episodes" in browser.show(dump(trace, "html")).charts
+    assert strict_json(dump(trace, "perfetto"))["traceEvents"]
+
+
+def test_a_sample_of_turns_holds_whole_episodes(tmp_path: Path) -> None:
+    turns = [
+        {"kind": "request", "time": turn, "wave": "w", "episode": episode, "turn": turn}
+        for turn in range(10)
+        for episode in range(4000)
+    ]
+    (wave,) = page_data(dump(write_records(tmp_path, turns), "html"))["waves"]
+    sizes = Counter(row[7][0] for row in wave["rows"])
+    assert 1000 < len(sizes) < 3000 and sum(size != 10 for size in sizes.values()) <= 16
+
+
+def test_evaluation_is_shown_apart(browser: Browser, tmp_path: Path) -> None:
+    records = read_records(make_trace(tmp_path, "--waves 2"))
+    first = next(record for record in records if record["kind"] == "wave")
+    before = page_data(dump(write_records(tmp_path, records), "html"))["waves"]
+    late = first["ended"] + 5000
+    step = {"kind": "step", "instance": first["instance"], "time": late, "replica": "r", "running": 1}
+    records.append(step | {"waves": ["step-0"], "evaluation_waves": ["step-0"]})
+    records.append(
+        first | {"evaluation": True, "wave_serial": 9, "began": late, "ended": late + 9000, "wall_seconds": 9000}
+    )
+    report = dump(write_records(tmp_path, records), "html")
+    *training, evaluation = page_data(report)["waves"]
+    assert training == before and len(evaluation["lanes"]) == 1
+    page = browser.show(report)
+    assert page["about"].startswith("Wave step-1 ") and "evaluation" not in page["slowest"]
+    assert "step-0 (evaluation) · 2 h 30 min" in page["wave"] and "leaves out 1 evaluation wave" in page["trend"]

@@ -1,27 +1,14 @@
 """`tailgate sim`, as a user runs it."""
 
 import json
-import os
 import random
-import subprocess
-from pathlib import Path
 
 import pytest
+from simulator import save, sim, table
 
-BINARY = Path(__file__).resolve().parents[2] / os.environ.get("BUILD_DIR", "build") / "tailgate"
 HEADER = "wave,group,sample,prompt_tokens,output_tokens"
 PLAIN = f"{HEADER}\n0,a,0,1500,1234\n0,a,1,1500,80\n0,b,0,90,12000\n1,a,0,1500,700\n"
 UNEVEN = "3xqwen3-8b,qwen3-8b:slowdown=2"
-
-
-def sim(*arguments):
-    return subprocess.run([BINARY, "sim", *map(str, arguments)], capture_output=True, text=True, errors="replace")
-
-
-def table(path, *flags):
-    done = sim(path, "--table", "jsonl", "--orders", "1", *flags)
-    assert done.returncode == 0, done.stderr
-    return {row["policy"]: row for row in map(json.loads, done.stdout.splitlines())}
 
 
 def modes(path, *flags):
@@ -29,12 +16,6 @@ def modes(path, *flags):
     done = sim(path, "--table", "jsonl", "--orders", "1", *flags)
     assert done.returncode == 0, done.stderr
     return {row["mode"] if row["look_ahead"] else "baseline": row for row in map(json.loads, done.stdout.splitlines())}
-
-
-def save(folder, content, name="lengths.csv"):
-    path = folder / name
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 @pytest.fixture

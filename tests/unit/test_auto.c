@@ -259,10 +259,10 @@ static void change_fleet(struct storm *storm, struct replica *replica)
     sched_set_replica(storm->sched, storm->now_ns, replica, spec);
     double *generated = &storm->generated[replica->id];
     *generated = one_in(storm, 200) ? 0 : *generated + 50.0 * replica->in_flight / (1 + replica->id);
-    struct replica_sample sample = {replica->in_flight, 0, NAN, *generated, NAN};
+    struct replica_sample sample = {replica->in_flight, 0, NAN, *generated, NAN, NAN, NAN};
     if (one_in(storm, 20))
-        sample = (struct replica_sample){one_in(storm, 2) ? NAN : 1e300, -1, INFINITY,
-                                         one_in(storm, 2) ? INFINITY : 1e300, 0};
+        sample = (struct replica_sample){
+            one_in(storm, 2) ? NAN : 1e300, -1, INFINITY, one_in(storm, 2) ? INFINITY : 1e300, 0, NAN, NAN};
     sched_sample(storm->sched, storm->now_ns, replica, &sample);
 }
 

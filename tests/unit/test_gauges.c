@@ -102,9 +102,13 @@ static void poll_engines(struct simulation *sim, const struct story *story, uint
         double size = fault == SIZE_OVERSTATED ? KV_TOKENS / 4.0 : KV_TOKENS;
         model_advance(model, ns_to_seconds(sim->now_ns));
         model->hardware.kv_tokens = (uint32_t)(fault == FOREIGN_MEMORY ? 0.15 * size : size);
-        struct replica_sample sample = {(double)model->running.count, (double)model->waiting.count,
-                                        (double)model->kv_used / size, (double)model->generated_tokens,
-                                        (double)model->preemptions};
+        struct replica_sample sample = {(double)model->running.count,
+                                        (double)model->waiting.count,
+                                        (double)model->kv_used / size,
+                                        (double)model->generated_tokens,
+                                        (double)model->preemptions,
+                                        NAN,
+                                        NAN};
         if (fault == FOREIGN_MEMORY)
             sample.generated_total += FOREIGN_REQUESTS * (double)model->steps;
         falsify(&sample, &engine->replica->sample, fault, second);

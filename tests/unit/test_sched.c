@@ -4,6 +4,8 @@
 #include "scheduler/sched.h"
 #include "test.h"
 
+#include <stdio.h>
+
 #define GAP_NS (250 * MILLISECOND)
 #define MOST_JOBS 2048
 
@@ -273,6 +275,40 @@ TEST(waves_begin_after_a_rest_a_sync_or_their_bound_and_older_ones_go_first)
     assert_int_equal(t.letters[next() - t.jobs], 'd');
 }
 
+/* Sends a group of two, whose name is new, and returns its wave. */
+static const struct wave *submit_pair(void)
+{
+    char name[24];
+    snprintf(name, sizeof name, "%zu.", t.count);
+    submit(name, 10);
+    return submit(name, 10)->group->wave;
+}
+
+TEST(a_wave_streams_only_while_its_groups_come_as_jobs_end)
+{
+    start("auto", 1, 1);
+    for (int i = 0; i < 40; i++)
+        submit_pair();
+    waves_boundary(&t.sched->waves);
+    const struct wave *wave = NULL;
+    for (int i = 0; i < 6; i++) {
+        wave = submit_pair();
+        finish(next());
+        finish(next());
+    }
+    assert_true(wave->streams);
+    assert_int_equal(wave->stats.ended, 0);
+
+    /* A trainer that looks ahead sends a whole wave while a few jobs of the last one end. */
+    waves_boundary(&t.sched->waves);
+    for (int i = 0; i < 40; i++) {
+        wave = submit_pair();
+        if (i % 4 == 3)
+            finish(next());
+    }
+    assert_false(wave->streams);
+}
+
 TEST(a_later_turn_is_told_from_a_similar_prompt)
 {
     start("fcfs", 1, 1);
@@ -316,7 +352,7 @@ static void run_wave(uint32_t last_tokens, uint64_t slow, uint64_t last, double 
         submit("a", i == 19 ? last_tokens : 100);
     send_all();
     t.now = began + 9 * SECOND;
-    sched_sample(t.sched, t.now, t.sched->replicas[0], &(struct replica_sample){10, 0, kv_usage, NAN, NAN});
+    sched_sample(t.sched, t.now, t.sched->replicas[0], &(struct replica_sample){10, 0, kv_usage, NAN, NAN, NAN, NAN});
     for (size_t i = 0; i < 20; i++) {
         t.now = began + (i < 10 ? 10 : i < 19 ? slow : last) * SECOND;
         finish(&t.jobs[i < 10 ? 2 * i : 2 * (i - 10) + 1]);
@@ -368,6 +404,7 @@ RUN_TESTS(STORY(each_policy_has_its_order), STORY(lfs_takes_unprobed_groups_in_t
           STORY(a_short_request_does_not_starve_under_a_stream_of_long_ones),
           STORY(a_wide_request_waits_for_room_and_is_not_overtaken),
           STORY(waves_begin_after_a_rest_a_sync_or_their_bound_and_older_ones_go_first),
+          STORY(a_wave_streams_only_while_its_groups_come_as_jobs_end),
           STORY(a_later_turn_is_told_from_a_similar_prompt),
           STORY(requests_are_given_up_on_only_with_no_replica_and_no_sync),
           STORY(a_wave_is_measured_and_its_limit_named), STORY(a_bound_that_its_own_wave_has_beaten_is_marked))

@@ -54,8 +54,10 @@ static const struct {
     {REQUEST, "unjoined"},
     {WAVE, "lower_bound_basis"},
     {REQUEST | WAVE, "evaluation"},
-    {REQUEST, "priority episode turn"},
-    {REQUEST, "tool_seconds withheld_seconds"},
+    {REQUEST, "priority episode turn session cached_tokens"},
+    {REQUEST | WAVE, "tool_seconds withheld_seconds"},
+    {WAVE, "episodes turns longest_turns repeated_tokens prefix_hit_share prefix_hit_basis"},
+    {STEP, "evaluation_waves"},
 };
 
 struct csv {

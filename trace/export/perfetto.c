@@ -123,12 +123,40 @@ static void add_instant(struct perfetto *p, const msgpack_object *fields, struct
     close_with_record(out, fields);
 }
 
+/* The tool that a turn waited for ran until the turn arrived. */
+static void add_tool(struct perfetto *p, const msgpack_object *fields, struct buf *out)
+{
+    static const char *const of_turn[] = {"wave", "group", "episode", "session", "turn", "evaluation", NULL};
+    double ended = field_time(fields, "queued"), began = ended - field_number(fields, "tool_seconds");
+    if (!(began >= 0 && began <= ended))
+        return;
+    struct slice slice = {"tool", PID_WAVES, ++p->last_slice};
+    open_edge(out, 'b', slice, STR("tool"), began);
+    json_open_object(out, "args");
+    put_fields(out, fields, of_turn);
+    buf_add_text(out, "}}");
+    add_edge(out, 'e', slice, STR("tool"), ended);
+}
+
 static void add_request(struct perfetto *p, const msgpack_object *fields, struct buf *out)
 {
-    static const char *const of_request[] = {
-        "serial", "wave", "group", "prompt_tokens", "predicted_tokens", "tokens_estimated", "finish_reason", NULL};
+    static const char *const of_request[] = {"serial",
+                                             "wave",
+                                             "group",
+                                             "evaluation",
+                                             "episode",
+                                             "session",
+                                             "turn",
+                                             "tool_seconds",
+                                             "prompt_tokens",
+                                             "cached_tokens",
+                                             "predicted_tokens",
+                                             "tokens_estimated",
+                                             "finish_reason",
+                                             NULL};
     static const char *const of_placement[] = {"output_tokens", "version", "outcome", NULL};
     msgpack_object_array placements = field_array(fields, "placements");
+    add_tool(p, fields, out);
     if (!placements.size)
         add_instant(p, fields, STR("never placed"), out);
     for (uint32_t i = 0; i < placements.size; i++) {
@@ -202,7 +230,8 @@ static void add_span(struct perfetto *p, const msgpack_object *fields, int kind,
     if (!(began <= ended))
         return;
     struct slice slice = {record_kind_name(kind), kind == RECORD_WAVE ? PID_WAVES : PID_SYNCS, ++p->last_slice};
-    open_edge(out, 'b', slice, str_from(slice.category), began);
+    struct str track = field_is_true(fields, "evaluation") ? STR("evaluation") : str_from(slice.category);
+    open_edge(out, 'b', slice, track, began);
     close_with_record(out, fields);
     if (kind == RECORD_WAVE)
         add_inner(out, slice, field_str(fields, "wave"), began, ended);
@@ -216,7 +245,7 @@ static void add_span(struct perfetto *p, const msgpack_object *fields, int kind,
         reached = fmin(fmax(to, from), ended);
         add_inner(out, slice, field_str(&phases.ptr[i], "name"), from, reached);
     }
-    add_edge(out, 'e', slice, str_from(slice.category), ended);
+    add_edge(out, 'e', slice, track, ended);
 }
 
 static void add_events(void *state, const struct record *record, struct buf *out)

@@ -3,6 +3,7 @@ function describeRequest(request) {
   return `Request ${whole(request.serial)}, group ${request.group}\n` +
     `${counted(request.tokens, "token")}${request.estimated ? " (estimated)" : ""}, ${
            whole(request.predicted)} predicted` +
+    (known(request.episode) ? `\n${describeTurn(request)}` : "") +
     (request.truncated ? "\nStopped at its length limit" : "") +
     (request.placements > 1 ? `\nPlaced ${request.placements} times` : "");
 }
@@ -197,7 +198,7 @@ function drawLengths(wave, {requests, straggler}) {
 }
 
 function drawTrend(report, selected, choose) {
-  const {waves} = report, causes = new Set(waves.map(wave => wave.cause));
+  const waves = report.trend, left = report.waves.length - waves.length, causes = new Set(waves.map(wave => wave.cause));
   const failed = sync => sync.outcome !== "committed";
   const figure = resetFigure(
     "trend",
@@ -210,7 +211,8 @@ function drawTrend(report, selected, choose) {
       report.starts.length > 1 && ["daemon restarted", "soft", "dashed"],
     ],
     "Wall time of each wave. Click one to open it." +
-      (report.waves_seen > waves.length ?
+      (left ? ` This leaves out ${counted(left, "evaluation wave")}, which the list above has.` : "") +
+      (report.waves_seen > report.waves.length ?
          ` These are ${whole(waves.length)} of ${whole(report.waves_seen)}: the slowest and the latest.` :
          ""));
   const plot =

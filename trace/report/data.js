@@ -28,7 +28,9 @@ function readReport(page) {
   for (const wave of report.waves) readWave(wave, report);
   for (const sync of report.syncs) withNaN(sync, ["version", "mode", "outcome", "error"]);
   report.waves.sort((a, b) => (a.began || a.origin) - (b.began || b.origin));
-  report.slowest = best(report.waves, wave => -wave.seconds);
+  const training = report.waves.filter(wave => !wave.evaluation);
+  report.slowest = best(training, wave => -wave.seconds);
+  report.trend = training.length ? training : report.waves;
   report.starts = [...new Set(report.waves.map(wave => wave.instance))];
   return report;
 }
@@ -58,6 +60,11 @@ function readDetail(report, wave) {
   const requests = wave.rows.map(([serial, group, queued, tokens, predicted, flags, placements, ...calls]) => {
     const request = {serial, group, queued: since(queued), tokens, predicted, placements,
                      estimated: flags & 1, truncated: flags & 2};
+    if (wave.has_episodes) {
+      const [episode, turn, toolMs, prompt, cached] = calls.shift().map(value => value ?? NaN);
+      Object.assign(request, {episode, turn, tool: toolMs / 1000, prompt, cached, sent: since(calls[1]),
+                              ended: since(calls.at(-1))});
+    }
     for (let i = 0; i < calls.length; i += 3) {
       request.lane = laneOf(calls[i]);
       request.lane.bars.push({request, from: since(calls[i + 1]), to: since(calls[i + 2])});

@@ -45,12 +45,13 @@ void digest_free(struct digest *digest)
     free(digest);
 }
 
-static uint64_t name_key(struct str instance, struct str name)
+/* An evaluation wave may have the name of a training wave. */
+static uint64_t name_key(struct str instance, struct str name, bool evaluation)
 {
-    return hash_str(name, hash_str(instance, 0));
+    return hash_str(name, hash_str(instance, evaluation ? 2 : 0));
 }
 
-static struct digest_wave *wave_new(struct digest *digest, struct str instance, struct str name)
+static struct digest_wave *wave_new(struct digest *digest, struct str instance, struct str name, bool evaluation)
 {
     if (digest->waves.count == WAVES_KEPT) {
         struct digest_wave *oldest = LIST_FIRST_OF(&digest->waves, struct digest_wave, link);
@@ -58,7 +59,8 @@ static struct digest_wave *wave_new(struct digest *digest, struct str instance, 
     }
     struct digest_wave *wave = mem_zalloc(sizeof *wave);
     wave->ordinal = ++digest->waves_seen;
-    wave->name_key = name_key(instance, name);
+    wave->evaluation = evaluation;
+    wave->name_key = name_key(instance, name, evaluation);
     wave->serial = wave->began = wave->ended = wave->first_step = wave->last_step = wave->wall_seconds = NAN;
     wave->bucket_seconds = FINEST_BUCKET_SECONDS;
     buf_add_str(&wave->name, name_shorten(name, NAME_BYTES_KEPT));
@@ -69,11 +71,11 @@ static struct digest_wave *wave_new(struct digest *digest, struct str instance, 
 }
 
 /* Steps give only names. The scheduler forgets a name some waves after it ends, and then it means a new wave. */
-static struct digest_wave *wave_of_step(struct digest *digest, struct str instance, struct str name)
+static struct digest_wave *wave_of_step(struct digest *digest, struct str instance, struct str name, bool evaluation)
 {
-    struct digest_wave *wave = map_get(&digest->waves_by_key, name_key(instance, name));
+    struct digest_wave *wave = map_get(&digest->waves_by_key, name_key(instance, name, evaluation));
     if (!wave || (wave->serial_key && digest->waves_seen - wave->touched_at >= ENDED_WAVES_KEPT))
-        wave = wave_new(digest, instance, name);
+        wave = wave_new(digest, instance, name, evaluation);
     wave->touched_at = digest->waves_seen;
     return wave;
 }
@@ -85,7 +87,8 @@ static struct digest_wave *wave_of_record(struct digest *digest, const msgpack_o
     uint64_t key =
         hash_str(isnan(serial) ? name : (struct str){(const char *)&serial, sizeof serial}, hash_str(instance, 1)) | 1;
     struct digest_wave *wave = map_get(&digest->waves_by_key, key);
-    struct digest_wave *named = map_get(&digest->waves_by_key, name_key(instance, name));
+    bool evaluation = field_is_true(fields, "evaluation");
+    struct digest_wave *named = map_get(&digest->waves_by_key, name_key(instance, name, evaluation));
     bool only_steps = named && !named->serial_key;
     if (wave && only_steps && named->first_step <= field_time(fields, "time")) {
         forget_wave(digest, named); /* the scheduler had not forgotten the name after all */
@@ -93,7 +96,7 @@ static struct digest_wave *wave_of_record(struct digest *digest, const msgpack_o
     }
     if (wave)
         return wave;
-    wave = only_steps ? named : wave_new(digest, instance, name);
+    wave = only_steps ? named : wave_new(digest, instance, name, evaluation);
     wave->serial = serial;
     wave->serial_key = key;
     map_put(&digest->waves_by_key, key, wave);
@@ -108,7 +111,7 @@ static double wave_seconds(const struct digest_wave *wave)
 
 static void note_pace(struct digest *digest, struct digest_wave *wave)
 {
-    if (wave_seconds(wave) > (digest->slowest ? wave_seconds(digest->slowest) : 0))
+    if (!wave->evaluation && wave_seconds(wave) > (digest->slowest ? wave_seconds(digest->slowest) : 0))
         digest->slowest = wave;
 }
 
@@ -149,6 +152,11 @@ static void add_request(struct digest *digest, const msgpack_object *fields)
         .ended = field_time(fields, "time"),
         .output_tokens = output_tokens / fmax(field_number(fields, "sequences"), 1),
         .predicted_tokens = field_number(fields, "predicted_tokens"),
+        .episode = field_number(fields, "episode"),
+        .turn = (float)field_number(fields, "turn"),
+        .tool_seconds = (float)field_number(fields, "tool_seconds"),
+        .prompt_tokens = (float)field_number(fields, "prompt_tokens"),
+        .cached_tokens = (float)field_number(fields, "cached_tokens"),
         .estimated = field_is_true(fields, "tokens_estimated"),
         .truncated = str_is(field_str(fields, "finish_reason"), "length"),
     };
@@ -160,6 +168,7 @@ static void add_request(struct digest *digest, const msgpack_object *fields)
     wave->ended = fmax(wave->ended, request.ended);
     wave->output_tokens += fmax(output_tokens, 0);
     wave->estimated_requests += request.estimated;
+    wave->has_episodes |= request.turn > 0;
     note_pace(digest, wave);
     digest_keep_request(digest, wave, &request);
 }
@@ -187,11 +196,14 @@ static void add_step(struct digest *digest, const msgpack_object *fields)
         point.prefill_tokens = (float)field_number(fields, "prefill_tokens");
     }
     uint32_t replica = replica_index(digest, fields) | (exact ? EXACT_LANE : 0);
-    for (uint32_t i = 0; i < waves.size; i++) {
+    msgpack_object_array evaluations = field_array(fields, "evaluation_waves"); /* They are in `waves`, in order. */
+    for (uint32_t i = 0, next = 0; i < waves.size; i++) {
         struct str name = unpack_str(&waves.ptr[i]);
+        bool evaluation = next < evaluations.size && str_equal(name, unpack_str(&evaluations.ptr[next]));
+        next += evaluation;
         if (!name.ptr || (digest->only_wave && !str_is(name, digest->only_wave)))
             continue;
-        struct digest_wave *wave = wave_of_step(digest, field_str(fields, "instance"), name);
+        struct digest_wave *wave = wave_of_step(digest, field_str(fields, "instance"), name, evaluation);
         wave->first_step = fmin(wave->first_step, point.time);
         wave->last_step = fmax(wave->last_step, point.time);
         digest_keep_point(digest, wave, replica, point);

@@ -15,6 +15,8 @@
 struct digest_request {
     uint64_t index;                                                /* its place in its wave, by ending */
     double serial, queued, ended, output_tokens, predicted_tokens; /* tokens are those of one sequence */
+    double episode;                                                /* It is NaN if the record names none. */
+    float turn, tool_seconds, prompt_tokens, cached_tokens;
     bool estimated, truncated;
     uint8_t group_bytes;
     char group[49];
@@ -51,6 +53,8 @@ struct digest_wave {
     double serial, began, ended, last_step; /* NaN where unknown */
     double wall_seconds;                    /* what the wave record says */
 
+    bool evaluation;
+    bool has_episodes; /* Some request is a later turn of one. */
     uint64_t requests, estimated_requests;
     double output_tokens;
     struct digest_request last[STRAGGLERS_KEPT], longest[STRAGGLERS_KEPT];
@@ -69,7 +73,7 @@ struct digest {
     struct names replicas;
     struct list waves; /* in the order of their first records */
     struct map waves_by_key;
-    struct digest_wave *slowest;
+    struct digest_wave *slowest; /* Evaluation is never that. */
     uint64_t records, waves_seen, syncs_seen;
     double last_time;
     struct buf last_instance;

@@ -35,10 +35,11 @@ static void relieve(struct digest *digest, size_t (*amount)(const struct digest_
             halve(digest, wave);
 }
 
-/* Samples by a hash and not by a stride, which would fall in step with groups or replicas. */
+/* Samples whole episodes, by a hash and not by a stride, which would fall in step with groups or replicas. */
 static bool in_sample(const struct digest_wave *wave, const struct digest_request *request)
 {
-    uint64_t state = request->index + (wave->ordinal << 32);
+    bool in_episode = request->episode >= 0 && request->episode < 0x1p53;
+    uint64_t state = (in_episode ? ~(uint64_t)request->episode : request->index) + (wave->ordinal << 32);
     return wave->halvings < 64 && random_next(&state) <= UINT64_MAX >> wave->halvings;
 }
 

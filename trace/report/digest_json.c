@@ -27,11 +27,12 @@ void digest_write_summary(const msgpack_object *fields, struct buf *out)
     json_open_object(out, NULL);
     json_put_number(out, "began", field_time(fields, "began"));
     json_put_number(out, "ended", field_time(fields, "ended"));
-    put_texts(out, fields, KEYS("policy", "version", "bound_by", "lower_bound_basis"));
+    put_texts(out, fields, KEYS("policy", "version", "bound_by", "lower_bound_basis", "prefix_hit_basis"));
     put_numbers(out, fields,
                 KEYS("requests", "groups", "replicas", "output_tokens", "longest_tokens", "truncations", "unfinished",
                      "wall_seconds", "lower_bound_seconds", "idle_replica_seconds", "tail_seconds", "imbalance",
-                     "prediction_error", "kv_full_seconds", "preemptions"));
+                     "prediction_error", "kv_full_seconds", "preemptions", "prompt_tokens", "episodes", "turns",
+                     "longest_turns", "tool_seconds", "withheld_seconds", "repeated_tokens", "prefix_hit_share"));
     json_open_object(out, "straggler");
     put_texts(out, straggler, KEYS("group", "replica"));
     put_numbers(
@@ -68,7 +69,19 @@ static void put_whole(struct buf *out, double number)
         json_put_raw(out, NULL, STR("null"));
 }
 
-static void put_request(struct buf *out, const struct digest_request *request, double origin)
+static void put_turn(struct buf *out, const struct digest_request *request)
+{
+    json_open_array(out, NULL);
+    put_whole(out, request->episode);
+    put_whole(out, request->turn);
+    put_whole(out, request->tool_seconds * 1e3);
+    put_whole(out, request->prompt_tokens);
+    put_whole(out, request->cached_tokens);
+    json_close_array(out);
+}
+
+static void put_request(struct buf *out, const struct digest_wave *wave, const struct digest_request *request,
+                        double origin)
 {
     json_open_array(out, NULL);
     put_whole(out, request->serial);
@@ -78,6 +91,8 @@ static void put_request(struct buf *out, const struct digest_request *request, d
     put_whole(out, request->predicted_tokens);
     put_whole(out, request->estimated | request->truncated << 1);
     put_whole(out, request->call_count);
+    if (wave->has_episodes)
+        put_turn(out, request);
     for (uint32_t i = request->call_count - MIN(request->call_count, CALLS_KEPT); i < request->call_count; i++) {
         const struct digest_call *call = &request->calls[i % CALLS_KEPT];
         put_whole(out, call->replica);
@@ -98,13 +113,13 @@ static void put_requests(struct buf *out, const struct digest_wave *wave, double
         for (size_t j = 0; j < kept; j++)
             straggler |= sampled->index == wave->longest[j].index;
         if (!straggler)
-            put_request(out, sampled, origin);
+            put_request(out, wave, sampled, origin);
     }
     for (size_t i = 0; i < kept; i++)
         if (wave->longest[i].index < first_of_last)
-            put_request(out, &wave->longest[i], origin);
+            put_request(out, wave, &wave->longest[i], origin);
     for (uint64_t index = first_of_last; index < wave->requests; index++)
-        put_request(out, &wave->last[index % STRAGGLERS_KEPT], origin);
+        put_request(out, wave, &wave->last[index % STRAGGLERS_KEPT], origin);
     json_close_array(out);
 }
 
@@ -145,6 +160,8 @@ static void put_wave(struct buf *out, const struct digest_wave *wave)
     json_put_str(out, "name", buf_str(&wave->name));
     json_put_str(out, "instance", buf_str(&wave->instance));
     json_put_number(out, "serial", wave->serial);
+    json_put_bool(out, "evaluation", wave->evaluation);
+    json_put_bool(out, "has_episodes", wave->has_episodes);
     json_put_number(out, "origin", origin);
     json_put_number(out, "began", isnan(wave->began) ? wave->first_step : wave->began);
     json_put_number(out, "ended", wave->ended);

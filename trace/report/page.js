@@ -17,7 +17,9 @@ function choose(wave) {
 }
 
 function waveTitle(wave) {
-  return report.starts.length > 1 ? `${wave.name} (start ${report.starts.indexOf(wave.instance) + 1})` : wave.name;
+  const start = report.starts.length > 1 && `start ${report.starts.indexOf(wave.instance) + 1}`;
+  const notes = [wave.evaluation && "evaluation", start].filter(Boolean);
+  return notes.length ? `${wave.name} (${notes.join(", ")})` : wave.name;
 }
 
 function drawPicker(wave) {
@@ -79,7 +81,7 @@ function drawSyncs() {
 }
 
 function draw() {
-  const wave = chosenWave() ?? report.waves.at(-1), main = document.querySelector("main");
+  const wave = chosenWave() ?? report.trend.at(-1), main = document.querySelector("main");
   main.style.minHeight = `${main.offsetHeight}px`; /* or the page would shrink for a moment, and lose its scroll */
   byId("tip").hidden = true;
   byId("picker").hidden = byId("charts").hidden = !wave;
@@ -88,6 +90,7 @@ function draw() {
     drawPicker(wave);
     drawVerdict(wave, wave.summary ? judgeFinished(wave, detail) : judgeOpen(report, wave, detail));
     drawTimeline(report, wave, detail);
+    drawEpisodes(wave, detail);
     drawSteps(wave, detail);
     drawLengths(wave, detail);
     drawTrend(report, wave, choose);

@@ -70,12 +70,14 @@ function judgeFinished(wave, detail) {
     reason: cause ? cause.reason(s) : `Its record names no cause that this release knows (“${s.bound_by}”).`,
     details: [
       known(s.straggler.serial) && ["Straggler", describeStraggler(s.straggler, detail.straggler)],
+      ...episodeDetails(s),
       s.unfinished > 0 && ["Unfinished", `${counted(s.unfinished, "request")} failed or got aborted.`],
-      cause && ["What to try", cause.advice(s)],
+      cause && ["What to try", episodeAdvice(s) ?? cause.advice(s)],
     ],
     figures: [
       ["Wall time", duration(wave.seconds), describeBound(s)],
       ["Requests", whole(s.requests), `${counted(s.groups, "group")}, ${whole(s.truncations)} truncated`],
+      ...episodeFigures(s),
       outputFigure(wave, s.output_tokens),
       ["Last 10%", duration(s.tail_seconds), `${share(s, s.tail_seconds)} of the wave`],
       ["Idle", percent(idleShare(s)), counted(s.idle_replica_seconds, "replica-second")],
@@ -96,7 +98,8 @@ function judgeOpen(report, wave, detail) {
     .map(lane => ({lane, ...lane.points.findLast(point => !point.exact) ?? lane.points.at(-1)}));
   const busy = latest.filter(point => point.running > 0), fullest = best(busy, point => -point.running);
   const longest = best(detail.requests, request => -request.tokens);
-  const before = report.waves.findLast(other => CAUSES[other.cause] && other.began <= wave.began);
+  const before = report.waves.findLast(other =>
+    CAUSES[other.cause] && other.evaluation === wave.evaluation && other.began <= wave.began);
   const why = wave.running ? "The verdict comes when the wave ends."
     : report.filtered ? "The filter may have left out the wave record, which holds the verdict."
     : "The daemon stopped before the wave ended, or the record was dropped.";
