@@ -81,6 +81,8 @@ static const struct setting rows[] = {
      .help = "Requests are placed again once their engine has been dead, or their replica has made no progress, for this long."},
     {"retries", "3", &setting_count, AT(serve.retries), FOR_SERVE, .max = 1000,
      .help = "Times that a sample is placed again after its engine has failed under it."},
+    {"episode-hold", "4m", &setting_duration, AT(serve.sched.max_withhold_ns), FOR_SERVE, .zero_word = "off", .min = MILLISECOND,
+     .help = "`auto` may hold a turn of an episode back for so long, to keep other episodes' contexts in the engines' caches."},
     {"hold-timeout", "10m", &setting_duration, AT(serve.sched.hold_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,
      .help = "Requests fail after this long with no usable replica and no sync running."},
     {"drain-timeout", "2h", &setting_duration, AT(serve.sync.drain_timeout_ns), FOR_SERVE, .zero_word = "none", .min = MILLISECOND,

@@ -53,6 +53,7 @@ struct daemon {
         uint64_t age_ns, first_ns; /* Most clients have left at this age, by a running vote, and the first did then. */
         uint32_t votes;
         uint64_t warned_age_ns;
+        uint64_t withheld; /* So many left after their turn had been held back. */
     } departures;
 
     struct updater updater;

@@ -183,6 +183,7 @@ void episodes_begin_turn(struct episodes *episodes, struct episode *episode, str
     if (episode->group != job->group)
         move_to(episode, job->group);
     episode->job = job;
+    episode->precedence = spec->precedence;
     episode->prompt_bytes = spec->prompt.len;
     job->episode = episode;
     job->episode_serial = episode->serial;

@@ -11,7 +11,7 @@
 #include "scheduler/job.h"
 
 #define ANSWER_BYTES 23
-#define EPISODE_POLICY_BYTES 48
+#define EPISODE_POLICY_BYTES 40
 
 struct episode {
     uint64_t serial; /* This is that of its first turn's job. */
@@ -19,6 +19,7 @@ struct episode {
     struct link group_link;
     struct job *job;      /* This is its present turn, and NULL while it is idle. */
     uint64_t session_key; /* This is 0 if no session names it. */
+    int64_t precedence;   /* This is that of its latest turn. */
     uint32_t turns;       /* So many have ended. */
 
     /* These describe its last turn that has ended. */

@@ -1,7 +1,7 @@
 /* Sorts jobs into earlier and later while a weight sync runs, and holds the later ones until they have a replica. */
 #include "scheduler/gate.h"
 
-#include "scheduler/state.h"
+#include "scheduler/withholding.h"
 
 #define RELEASED_AT_ONCE 256
 
@@ -84,7 +84,8 @@ static void sort_lane(struct sched *s, uint64_t now_ns, struct lane *lane)
 void gate_close(struct sched *s)
 {
     while (gate_is_releasing(s)) /* jobs that the last sync held are earlier than this one */
-        gate_release_some(s, s->gate_released_ns);
+        gate_release_some(s, s->decided_ns);
+    withholding_release_all(s, s->decided_ns);
     s->gate.closed = true;
     waves_boundary(&s->waves);
 }
@@ -116,13 +117,13 @@ bool gate_is_releasing(const struct sched *s)
 
 void gate_release_some(struct sched *s, uint64_t now_ns)
 {
-    s->gate_released_ns = now_ns;
+    s->decided_ns = now_ns;
     struct job *job;
     for (int i = 0; i < RELEASED_AT_ONCE && (job = LIST_FIRST_OF(&s->held, struct job, queue_link)); i++) {
         list_remove(&s->held, &job->queue_link);
         waves_read_history(&s->waves, job->group); /* the drained wave has joined the history since */
         wave_stats_release(&job->group->wave->stats, now_ns);
-        sched_enqueue(s, now_ns, job);
+        withholding_offer(s, now_ns, job);
     }
 }
 
@@ -149,6 +150,8 @@ void gate_open(struct sched *s, uint64_t now_ns, bool weights_changed)
                           .weights = gate->weights + weights_changed,
                           .carried_staleness = gate->carried_staleness,
                           .deferred_until = gate->deferred_until};
+    if (weights_changed && s->policy->weights_changed)
+        s->policy->weights_changed(s);
     for (size_t i = 0; i < s->replica_count; i++) {
         s->replicas[i]->updated = s->replicas[i]->leaving = false;
         sched_refresh_lanes(s, now_ns, s->replicas[i]);

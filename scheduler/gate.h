@@ -32,6 +32,7 @@ struct gate {
     uint64_t deferred_until;    /* jobs up to this serial may go on under other weights than they began with */
 };
 
+/* Jobs that the policy withholds are earlier ones, and join the queue. */
 void gate_close(struct sched *s);
 
 /* Frees replicas for their update as earlier jobs can do without them, by marking them as `leaving`. */

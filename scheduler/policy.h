@@ -6,6 +6,8 @@
 
 #include "scheduler/replica.h"
 
+struct buf;
+struct episode;
 struct sched;
 
 enum hint { HINT_NONE, HINT_PREDICTED_TOKENS, HINT_EXACT_TOKENS };
@@ -56,6 +58,18 @@ struct policy {
     /* The job is about to leave its replica, and `cut` still says whether a cut was under way. */
     void (*call_ending)(struct job *job);
     void (*job_ended)(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result);
+
+    /*
+     * The first may keep a job that has yet to run out of the queue, and then sets its priority among such jobs. The
+     * second returns one that may now join the queue, or else sets the scheduler's `release_ns`. The third tells the
+     * user why jobs are withheld. A policy has all three or none.
+     */
+    bool (*withholds)(struct sched *s, uint64_t now_ns, struct job *job);
+    struct job *(*next_release)(struct sched *s, uint64_t now_ns);
+    void (*explain_withholding)(const struct sched *s, uint64_t now_ns, struct buf *out);
+
+    void (*episode_forgotten)(struct episode *episode);
+    void (*weights_changed)(struct sched *s);
 
     /* Called at the scheduler's `review_ns`, which the policy sets, to look for running jobs that should be cut. */
     void (*review)(struct sched *s, uint64_t now_ns);

@@ -64,9 +64,14 @@ struct job *queue_oldest(const struct queue *queue)
     return LIST_FIRST_OF(&queue->by_age, struct job, queue_link);
 }
 
+struct job *queue_first(const struct queue *queue)
+{
+    return queue->by_age.count ? CONTAINER_OF(heap_top(&queue->by_priority), struct job, queue_node) : NULL;
+}
+
 struct job *queue_head(const struct queue *queue, bool *overdue)
 {
     struct job *oldest = queue_oldest(queue);
     *overdue = oldest && queue->admissions - oldest->queued_at_admission > OVERDUE_QUEUES * queue->peak + OVERDUE_SLACK;
-    return !oldest || *overdue ? oldest : CONTAINER_OF(heap_top(&queue->by_priority), struct job, queue_node);
+    return *overdue ? oldest : queue_first(queue);
 }

@@ -20,4 +20,5 @@ void queue_set_priority(struct queue *queue, struct job *job, struct priority pr
 
 /* The job to admit next, or NULL. *overdue says that it is next by age, not by priority. */
 struct job *queue_head(const struct queue *queue, bool *overdue);
+struct job *queue_first(const struct queue *queue); /* by priority alone */
 struct job *queue_oldest(const struct queue *queue);

@@ -1,10 +1,13 @@
 /*
  * The core: a job's life from its arrival to its end, and the choice of what to decide next.
  *
- * Invariants: a job is in exactly one of the held list, its lane's queue and a replica's batch; it is in its group's
- * `running` list if it runs, and otherwise in `waiting`. Only begin_call() and end_call() change what is in flight.
+ * Invariants: a job is in exactly one of the held list, its lane's withheld jobs, its lane's queue and a replica's
+ * batch; it is in its group's `running` list if it runs, and otherwise in `waiting`. Only begin_call() and end_call()
+ * change what is in flight.
  */
 #include "scheduler/sched.h"
+
+#include "scheduler/withholding.h"
 
 #include <assert.h>
 #include <math.h>
@@ -22,8 +25,11 @@ struct sched *sched_new(const struct sched_options *options, struct history *his
                               .max_jobs = options->wave_max_requests,
                               .policy_bytes = s->policy->group_bytes,
                               .last_serial = last_wave};
-    for (size_t i = 0; i < COUNT_OF(s->lanes); i++)
+    s->waves.episodes.forgotten = s->policy->episode_forgotten;
+    for (size_t i = 0; i < COUNT_OF(s->lanes); i++) {
         queue_init(&s->lanes[i].queue);
+        queue_init(&s->lanes[i].withheld);
+    }
     if (s->policy->start)
         s->policy->start(s);
     return s;
@@ -36,8 +42,10 @@ void sched_free(struct sched *s)
     if (s->policy->stop)
         s->policy->stop(s);
     waves_free(&s->waves);
-    for (size_t i = 0; i < COUNT_OF(s->lanes); i++)
+    for (size_t i = 0; i < COUNT_OF(s->lanes); i++) {
         queue_free(&s->lanes[i].queue);
+        queue_free(&s->lanes[i].withheld);
+    }
     for (size_t i = 0; i < s->replica_count; i++) {
         replica_free(s->replicas[i]);
         free(s->replicas[i]);
@@ -143,7 +151,7 @@ void sched_submit_with(struct sched *s, uint64_t now_ns, struct job *job, const 
         list_append(&s->held, &job->queue_link);
     } else {
         gate_defer_if_due(&s->gate, job);
-        sched_enqueue(s, now_ns, job);
+        withholding_offer(s, now_ns, job);
     }
 }
 
@@ -280,6 +288,8 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
         list_remove(&job->group->waiting, &job->sibling_link);
         if (job->state == JOB_HELD) {
             list_remove(&s->held, &job->queue_link);
+        } else if (job->state == JOB_WITHHELD) {
+            withholding_remove(s, now_ns, job);
         } else {
             queue_remove(sched_queue_of(s, job), job, false);
             s->queued--;
@@ -417,6 +427,11 @@ static uint64_t give_up_ns(const struct sched *s, const struct lane *lane)
     return MAX(oldest->queued_ns, lane->stranded_since_ns) + s->options.hold_timeout_ns;
 }
 
+void sched_limit_withholding(struct sched *s, uint64_t most_ns)
+{
+    s->options.max_withhold_ns = MIN(s->options.max_withhold_ns, most_ns);
+}
+
 void sched_hold_placing(struct sched *s, bool held)
 {
     s->placing_held = held;
@@ -424,6 +439,7 @@ void sched_hold_placing(struct sched *s, bool held)
 
 bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
+    s->decided_ns = now_ns;
     sched_report_fleet(s);
     if (gate_is_releasing(s))
         gate_release_some(s, now_ns);
@@ -440,8 +456,10 @@ bool sched_next(struct sched *s, uint64_t now_ns, struct decision *decision)
         *decision = (struct decision){.kind = DECIDE_CUT, .job = cut, .wave = cut->group->wave};
         return true;
     }
-    if (s->queued && !s->placing_held && admit_one(s, now_ns, decision))
-        return true;
+    do {
+        if (s->queued > s->withheld && !s->placing_held && admit_one(s, now_ns, decision))
+            return true;
+    } while (s->withheld && withholding_release_one(s, now_ns));
     for (size_t i = 0; i < LANE_COUNT; i++) {
         uint64_t due = give_up_ns(s, &s->lanes[i]);
         if (due && now_ns >= due) {
@@ -458,6 +476,7 @@ uint64_t sched_wake_ns(const struct sched *s)
     uint64_t wake = gate_is_releasing(s) ? 1 : waves_wake_ns(&s->waves);
     if (s->running)
         keep_earlier(&wake, s->review_ns);
+    keep_earlier(&wake, withholding_wake_ns(s));
     for (size_t i = 0; i < LANE_COUNT; i++)
         keep_earlier(&wake, give_up_ns(s, &s->lanes[i]));
     return wake;

@@ -8,6 +8,9 @@
 
 #include "scheduler/state.h"
 
+/* This is under the 300 s after which aiohttp gives up, and the 600 s of the openai and anthropic clients. */
+#define USUAL_MAX_WITHHOLD_NS (240 * SECOND)
+
 enum decision_kind {
     DECIDE_SEND,       /* `job` now runs on job->replica */
     DECIDE_GIVE_UP,    /* `job` has had no usable replica for too long: end it before asking again */
@@ -66,6 +69,9 @@ void sched_end(struct sched *s, uint64_t now_ns, struct job *job, const struct j
 
 /* The session's episode will have no further turn. An unknown session is no error. */
 void sched_finish_session(struct sched *s, const char *session);
+
+/* From now on no job is withheld for longer than this. */
+void sched_limit_withholding(struct sched *s, uint64_t most_ns);
 
 /* While placing is held, queued jobs stay queued. */
 void sched_hold_placing(struct sched *s, bool held);

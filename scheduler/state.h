@@ -16,6 +16,7 @@ struct sched_options {
     uint32_t wave_max_requests;
     uint64_t wave_gap_ns;
     uint64_t hold_timeout_ns; /* 0 for none */
+    uint64_t max_withhold_ns; /* A policy may withhold a job for so long; 0 for not at all. */
 };
 
 /* Other folders may read this, and change it only through sched.h and gate.h. */
@@ -25,25 +26,28 @@ struct sched {
     struct waves waves;
     struct lengths recent;
     void *policy_state;
-    uint64_t review_ns; /* when the policy next wants to review the running jobs; 0 for never */
-    bool fleet_changed; /* the policy has yet to be told */
+    uint64_t review_ns;  /* when the policy next wants to review the running jobs; 0 for never */
+    uint64_t release_ns; /* when it may next release a job that it withholds; 0 for never */
+    bool fleet_changed;  /* the policy has yet to be told */
     bool placing_held;
 
     struct replica **replicas, **ready;
     size_t replica_count;
     struct lane {
-        struct queue queue;
+        struct queue queue, withheld;
         uint32_t usable; /* replicas */
         uint64_t stranded_since_ns;
     } lanes[2 * LANE_COUNT]; /* the second half is for later jobs, while the gate is closed */
 
     struct gate gate;
-    uint64_t gate_released_ns; /* when it last let held jobs into the queue */
-    struct list held;          /* jobs that arrived while it was closed */
-    struct list cuts;          /* jobs whose `cut` is CUT_WANTED */
-    uint32_t queued, running;  /* jobs; `queued` leaves out the held */
-    uint64_t in_flight;        /* sequences */
+    uint64_t decided_ns; /* when jobs were last let in or placed, which stands for the present where none is given */
+    struct list held;    /* jobs that arrived while it was closed */
+    struct list cuts;    /* jobs whose `cut` is CUT_WANTED */
+    uint32_t queued, running; /* jobs; `queued` leaves out the held */
+    uint32_t withheld;        /* These are among the `queued`. */
+    uint64_t in_flight;       /* sequences */
     uint64_t last_serial, admissions;
+    uint64_t overlong_holds; /* So many withheld jobs were released because their time was up. */
 };
 
 /* The most sequences that the replica is given at once. */

@@ -8,6 +8,9 @@
 
 #define SAVED_AT_ONCE 2048 /* Saving only so many groups at once keeps a large wave from holding up the caller. */
 
+#define TURNS_SALT \
+    0x7475726e73 /* The history has the turns of a prompt's episodes under its key with these bits flipped. */
+
 #define LATER_TURN_ROOM 4 /* Later turns may fill their wave to so many times its limit. */
 #define IDLE_WAVES_COMPARED 16
 #define ACTIVE_WAVES_SEARCHED 16
@@ -315,6 +318,28 @@ static struct wave *next_to_end(const struct waves *waves)
     return next;
 }
 
+static uint64_t turns_key(const struct group *group)
+{
+    return (group->recurring_key ? group->recurring_key : group->mark.hash) ^ TURNS_SALT;
+}
+
+const struct lengths *waves_earlier_turns(const struct waves *waves, const struct group *group)
+{
+    return history_find(waves->history, turns_key(group));
+}
+
+static void save_turns(struct waves *waves, const struct wave *wave)
+{
+    if (wave->evaluation || wave->stats.arrived <= wave->first_turns)
+        return;
+    LIST_FOR_EACH (group, &wave->groups, struct group, link) {
+        struct lengths turns = {0};
+        LIST_FOR_EACH (episode, &group->episodes, struct episode, group_link)
+            lengths_add(&turns, episode->turns, false);
+        history_add(waves->history, turns_key(group), &turns, false);
+    }
+}
+
 struct wave *waves_end_one(struct waves *waves, uint64_t now_ns)
 {
     struct wave *wave = next_to_end(waves);
@@ -323,7 +348,8 @@ struct wave *waves_end_one(struct waves *waves, uint64_t now_ns)
     if (waves->current[wave->evaluation] == wave)
         close_current(waves, wave->evaluation);
     waves->episodes.sessions_are_single |= wave->has_sessions && waves->episodes.counts.returns <= 0;
-    wave->revision++;
+    if (!wave->revision++)
+        save_turns(waves, wave);
     set_state(waves, wave, WAVE_ENDED);
     if (waves->lists[WAVE_ENDED].count > ENDED_WAVES_KEPT)
         wave_free(waves, LIST_FIRST_OF(&waves->lists[WAVE_ENDED], struct wave, link));

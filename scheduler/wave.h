@@ -87,6 +87,9 @@ void waves_free(struct waves *waves);
 void waves_join(struct waves *waves, struct job *job, const struct job_spec *spec, uint64_t now_ns);
 void waves_leave(struct waves *waves, struct job *job, const struct job_result *result, uint64_t now_ns);
 
+/* How many turns the episodes of the group's prompt had in earlier waves; NULL if that is unknown. */
+const struct lengths *waves_earlier_turns(const struct waves *waves, const struct group *group);
+
 /* The session's episode will have no further turn. */
 void waves_finish_session(struct waves *waves, const char *session);
 

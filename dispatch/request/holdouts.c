@@ -43,8 +43,12 @@ void holdouts_explain(void *arg, struct buf *out)
     const struct job *job = &oldest[0]->job;
     const struct rank_state *rank = oldest[0]->call->rank;
     buf_printf(out, "%u requests run and %u wait for room; the oldest is %s of group %s, on %s (%s) for %.1f s",
-               sched->running, sched->queued, oldest[0]->request->id, job->group->name, rank->name,
+               sched->running, sched->queued - sched->withheld, oldest[0]->request->id, job->group->name, rank->name,
                rank_state_name(rank), ns_to_seconds(clock_now() - job->sent_ns));
+    if (sched->withheld) {
+        buf_printf(out, "; %u turns are held back because ", sched->withheld);
+        sched->policy->explain_withholding(sched, clock_now(), out);
+    }
 }
 
 /* An ending may free its request, so the walk goes on from the last one that had no holdout. */

@@ -4,14 +4,28 @@
 
 #define LEAVERS_TO_WARN 8
 #define LEAST_TOLERANCE_NS (50 * MILLISECOND)
-#define QUEUE_CHECKS 20 /* The queue is checked at most so often in each TAILGATE_QUEUE_TIMEOUT. */
+#define HOLDS_PER_TIMEOUT 2 /* A turn is held back for so small a part of a timeout that the rest is left to run it. \
+                             */
+#define QUEUE_CHECKS 20     /* The queue is checked at most so often in each TAILGATE_QUEUE_TIMEOUT. */
 
 void timeouts_arm(struct request *request)
 {
     struct daemon *daemon = request->daemon;
     request->has_queue_timeout = true;
-    if (daemon->options.trainer.queue_timeout_ns && !daemon->queue_timer.due_ns)
-        timer_after(&daemon->queue_timer, daemon->options.trainer.queue_timeout_ns);
+    uint64_t timeout_ns = daemon->options.trainer.queue_timeout_ns;
+    if (!timeout_ns || daemon->queue_timer.due_ns)
+        return;
+    timer_after(&daemon->queue_timer, timeout_ns);
+    sched_limit_withholding(daemon->sched, timeout_ns / HOLDS_PER_TIMEOUT);
+}
+
+/* Whether the policy has held the request back for a part of its time that may have decided a timeout. */
+static bool was_withheld(const struct request *request, uint64_t age_ns)
+{
+    for (uint32_t i = 0; i < request->sample_count; i++)
+        if (request->samples[i].job.state == JOB_WITHHELD || request->samples[i].job.withheld_ns > age_ns / 4)
+            return true;
+    return false;
 }
 
 /* Clients that came together and were cancelled together have one age too, so it takes departures at several times. */
@@ -22,6 +36,12 @@ void timeouts_note_departure(const struct request *request)
     uint64_t tolerance = MAX(age / 50, LEAST_TOLERANCE_NS);
     if (age < 4 * tolerance)
         return;
+    bool withheld = was_withheld(request, age);
+    if (withheld && !seen->withheld++)
+        log_warn(
+            "the client of %s left after %.1f s, and tailgate had held that turn back to keep other episodes' "
+            "contexts cached. If the client timed out, raise its timeout or set TAILGATE_EPISODE_HOLD well below it",
+            request->id, ns_to_seconds(age));
     if (!seen->votes) {
         seen->age_ns = age;
         seen->first_ns = now;
@@ -32,7 +52,11 @@ void timeouts_note_departure(const struct request *request)
     }
     seen->votes = MIN(seen->votes + 1, 2 * LEAVERS_TO_WARN);
     bool told = MAX(age, seen->warned_age_ns) - MIN(age, seen->warned_age_ns) <= 2 * tolerance;
-    if (seen->votes < LEAVERS_TO_WARN || now - seen->first_ns < 3 * tolerance || told)
+    if (seen->votes < LEAVERS_TO_WARN || now - seen->first_ns < 3 * tolerance)
+        return;
+    if (withheld)
+        sched_limit_withholding(request->daemon->sched, age / HOLDS_PER_TIMEOUT);
+    if (told)
         return;
     seen->warned_age_ns = age;
     log_warn("clients keep leaving %.1f s after they ask, which looks like their timeout. It counts the time in "

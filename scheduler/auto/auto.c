@@ -1,6 +1,8 @@
 /* The hooks by which the core drives `auto`. */
 #include "scheduler/auto/auto.h"
 
+#include "scheduler/auto/admission.h"
+#include "scheduler/auto/contexts.h"
 #include "scheduler/auto/expected_load.h"
 #include "scheduler/auto/place.h"
 
@@ -36,6 +38,11 @@ static void replica_changed(struct sched *s, uint64_t now_ns, struct replica *re
 static uint32_t call_began(struct sched *s, uint64_t now_ns, struct job *job)
 {
     replica_share(job->replica, job, auto_shared_tokens(job, job->replica));
+    if (job->episode) {
+        contexts_set_parked(job->episode, false);
+        contexts_remove(job->episode);
+    }
+    contexts_settle(s, job->replica, now_ns);
     auto_count_on(job, job->replica);
     auto_book_review(s, now_ns, job->replica, job_can_abort(job));
     for (size_t i = 0; !job->held_tokens && !job_is_scoring(job) && i < CALIBRATION_POINTS; i++)
@@ -60,6 +67,8 @@ static void cut_wanted(struct job *job)
 
 static void call_ending(struct job *job)
 {
+    if (job->episode)
+        auto_episode(job->episode)->shared_tokens = job->shared_tokens;
     struct job *heir = job->shared_tokens ? NULL : auto_sibling_on(job, job->replica, true);
     if (heir) /* it is now the one that stores the prompt */
         replica_share(job->replica, heir, 0);
@@ -67,6 +76,14 @@ static void call_ending(struct job *job)
         auto_replica(job->replica)->moving_tokens += auto_job(job)->moving_tokens;
     else
         auto_count_on(job, NULL);
+}
+
+static void job_ended(struct sched *s, uint64_t now_ns, struct job *job, const struct job_result *result)
+{
+    if (job->episode)
+        contexts_add(job, result->output_tokens);
+    auto_job_ended(s, now_ns, job, result);
+    auto_revise_admission(s, now_ns);
 }
 
 const struct policy policy_auto = {
@@ -84,6 +101,11 @@ const struct policy policy_auto = {
     .call_began = call_began,
     .cut_wanted = cut_wanted,
     .call_ending = call_ending,
-    .job_ended = auto_job_ended,
+    .job_ended = job_ended,
+    .withholds = auto_withholds,
+    .next_release = auto_next_release,
+    .explain_withholding = auto_explain_withholding,
+    .episode_forgotten = contexts_remove,
+    .weights_changed = contexts_flush,
     .review = auto_review,
 };

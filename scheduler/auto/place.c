@@ -1,6 +1,7 @@
 /* Prices a job on each replica by the weighted tokens that the fleet then makes, and picks the best. */
 #include "scheduler/auto/place.h"
 
+#include "scheduler/auto/admission.h"
 #include "scheduler/auto/expected_load.h"
 
 #include <math.h>
@@ -272,13 +273,14 @@ struct replica *auto_place(struct sched *s, struct offer *offer)
     for (size_t i = 0; bound_for && i < offer->count; i++)
         if (offer->replicas[i] == bound_for && auto_job(head)->context_tokens <= auto_room(bound_for, offer->now_ns))
             best = bound_for;
+    struct replica *for_episode = best ? NULL : auto_place_turn(s, offer);
     if (!best)
-        best = best_replica(s, offer, &some_full);
+        best = for_episode ? for_episode : best_replica(s, offer, &some_full);
     if (!best && bound_for)
         sched_reprioritise(s, head);
     if (!best)
         return NULL;
-    if (!offer->overdue && !bound_for && (offer->count < auto_of(s)->open_replicas || some_full))
+    if (!offer->overdue && !bound_for && !for_episode && (offer->count < auto_of(s)->open_replicas || some_full))
         offer->job = stand_in(s, offer->now_ns, head, best);
     if (offer->job != head)
         count_siblings(offer);

@@ -1,4 +1,5 @@
 /* Moves running jobs that another replica suits better, and parks the least urgent when KV memory runs short. */
+#include "scheduler/auto/admission.h"
 #include "scheduler/auto/expected_load.h"
 #include "scheduler/auto/place.h"
 
@@ -87,7 +88,8 @@ static void consider_move(struct sched *s, uint64_t now_ns, const struct prices 
         if (other == job->replica || !has_slot(s, other, job))
             continue;
         double gain = auto_gain(prices, other, job, missing);
-        if (gain > best_gain && auto_fits(other, job, 0, now_ns)) {
+        if (gain > best_gain && auto_fits(other, job, 0, now_ns) &&
+            auto_has_room_beside_contexts(s, other, job, now_ns)) {
             best = other;
             best_gain = gain;
         }

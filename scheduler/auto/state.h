@@ -24,7 +24,22 @@ struct auto_job {
     uint32_t cuts;
 };
 
+/* The context that an episode has left in a prefix cache. */
+struct auto_episode {
+    struct link link;
+    struct replica *cached_on; /* NULL if it is gone */
+    uint32_t cached_tokens;    /* This leaves out the next. */
+    uint32_t shared_tokens;    /* the part of its prompt that a sibling stored */
+    bool kept, parked;
+};
+
+struct context_list {
+    struct list episodes; /* the oldest first */
+    double tokens, parked_tokens;
+};
+
 struct auto_replica {
+    struct context_list kept, stale;
     struct expected_load sum;
     struct step_cost cost; /* its own, or the fleet's until that is known */
     double moving_tokens;  /* the context that is on its way here, less what is about to leave */
@@ -38,6 +53,9 @@ struct auto_group {
     struct group *group;
     struct link link;
     uint32_t unrevised_endings, unrevised_reviews;
+    uint64_t episodes_revision; /* The next two are as of this. */
+    double frailty;             /* Its episodes end so many times as readily as is usual. */
+    double turn_seconds;        /* One of its turns takes so long on an empty replica, with its tool. */
 };
 
 /* A running job that a review may cut. */
@@ -48,17 +66,21 @@ struct candidate {
 
 struct auto_state {
     struct population population;
-    struct list groups;               /* those with a forecast, the longest unrevised first */
-    struct expected_load sum;         /* the sum of all jobs' loads */
-    double peak_urgency;              /* that sum's highest urgency since it was last added up afresh */
-    double longest_tokens;            /* the longest sample so far */
-    struct step_cost cost;            /* the mean replica's cost */
-    double open_replicas;             /* at least 1 */
-    double slot_tokens;               /* the KV memory that there is for each slot; infinite if unknown */
-    size_t last_destination;          /* the replica that was last weighed for a move */
+    struct list groups;         /* those with a forecast, the longest unrevised first */
+    struct expected_load sum;   /* the sum of all jobs' loads */
+    double peak_urgency;        /* that sum's highest urgency since it was last added up afresh */
+    double longest_tokens;      /* the longest sample so far */
+    struct step_cost cost;      /* the mean replica's cost */
+    double open_replicas;       /* at least 1 */
+    double slot_tokens;         /* the KV memory that there is for each slot; infinite if unknown */
+    size_t last_destination;    /* the replica that was last weighed for a move */
+    uint64_t keep_ns;           /* An idle episode's context is kept for so long. */
+    uint64_t episodes_revision; /* This counts the times that the keep time has been chosen. */
+    uint32_t unrevised_turns;
     VEC(struct candidate) candidates; /* scratch of a review */
 };
 
+_Static_assert(sizeof(struct auto_episode) <= EPISODE_POLICY_BYTES, "raise EPISODE_POLICY_BYTES");
 _Static_assert(sizeof(struct auto_job) <= JOB_POLICY_BYTES, "raise JOB_POLICY_BYTES");
 
 static inline struct auto_state *auto_of(const struct sched *s)
@@ -75,6 +97,16 @@ static inline uint32_t auto_tier(const struct group *group)
 static inline struct auto_job *auto_job(const struct job *job)
 {
     return (struct auto_job *)job->policy_state;
+}
+
+static inline struct auto_episode *auto_episode(const struct episode *episode)
+{
+    return (struct auto_episode *)episode->policy_state;
+}
+
+static inline struct episode *auto_episode_owner(const struct auto_episode *own)
+{
+    return (struct episode *)((char *)own - offsetof(struct episode, policy_state));
 }
 
 static inline struct auto_replica *auto_replica(const struct replica *replica)

@@ -330,6 +330,7 @@ struct simulation *simulation_new(const struct input *input, const struct simula
 {
     struct sched_options sched_options = {.own_policy = policy,
                                           .wave_max_requests = UINT32_MAX,
+                                          .max_withhold_ns = USUAL_MAX_WITHHOLD_NS,
                                           .wave_gap_ns = options->tool_ns + 2 * options->round_trip_ns + 1};
     struct simulation *sim = mem_zalloc(sizeof *sim);
     *sim = (struct simulation){

@@ -4,6 +4,7 @@
 #include "dispatch/request/holdouts.h"
 #include "dispatch/routes/route.h"
 #include "net/limits.h"
+#include "scheduler/withholding.h"
 
 #include <math.h>
 
@@ -101,6 +102,26 @@ static void put_waves(const struct daemon *daemon, struct buf *json)
     json_close_array(json);
 }
 
+static void put_episodes(const struct daemon *daemon, struct buf *json)
+{
+    const struct sched *sched = daemon->sched;
+    const struct turn_forecast *turns = &sched->waves.episodes.forecast;
+    const struct job *oldest = withholding_oldest(sched);
+    struct buf why = {0};
+    if (oldest)
+        sched->policy->explain_withholding(sched, clock_now(), &why);
+    json_open_object(json, "episodes");
+    json_put_int(json, "withheld", sched->withheld);
+    json_put_text(json, "withheld_because", oldest ? buf_text(&why) : NULL);
+    json_put_number(json, "longest_withheld_seconds", oldest ? seconds_since(oldest->arrived_ns) : NAN);
+    json_put_number(json, "hold_limit_seconds", ns_to_seconds(sched->options.max_withhold_ns));
+    json_put_int(json, "holds_that_met_the_limit", (int64_t)sched->overlong_holds);
+    json_put_number(json, "return_share", turns->return_share);
+    json_put_number(json, "tool_seconds", turns->return_share > 0 ? turns->tool_seconds : NAN);
+    json_close_object(json);
+    buf_free(&why);
+}
+
 static void put_oldest(const struct daemon *daemon, struct buf *json)
 {
     const struct sample *oldest[OLDEST_LISTED];
@@ -196,6 +217,7 @@ static void status_route(struct daemon *daemon, struct http_exchange *exchange)
             put_replica(daemon, engine->ranks[rank], &json);
     json_close_array(&json);
     put_waves(daemon, &json);
+    put_episodes(daemon, &json);
     put_oldest(daemon, &json);
     put_sync(daemon, &json);
     trainer_describe(&daemon->trainer, &json);
