@@ -270,7 +270,7 @@ def test_a_list_that_cannot_be_read_changes_nothing(lab, frontend, worker):
         (lambda call: call.reply({"workers": [entry | {"instance_id": 2**64}]}), "no 64-bit whole number"),
         (lambda call: call.reply({"workers": [entry, entry]}), f"lists the worker {worker.id} twice"),
         (lambda call: call.reply({"workers": [entry, entry | {"instance_id": 1, "model": "judge"}]}), "?model=NAME"),
-        (lambda call: call.reply(b" " * (17 << 20) + b'{"workers":[]}'), "too large"),
+        (lambda call: call.reply(b" " * (17 << 20) + b'{"workers":[]}'), "exceeds the limit"),
         (lambda call: True, "no reply in time"),
     ]:
         frontend.on_list = answer

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from fake_cuda import fake_cuda
 from harness import COMPLETIONS, body_for, free_port, receive, run, wait_for
+from http_stub import SAMPLE
 from plugin_rig import Core, load_vllm_module
 from scripted import ScriptedEngine
 
@@ -98,7 +99,7 @@ def test_an_engine_is_recognised_by_a_call_and_late_steps_find_their_wave(lab, c
     engine.step(ending=["a"])
     engine.step(ending=["b"])
     for call in calls:
-        call.reply()
+        call.reply(SAMPLE)
     assert [receive(connection).status for connection in waiting] == [200, 200] and daemon.await_waves(1)
     engine.step()
     engine.step()

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from conformance.dialects import metric
 from harness import COMPLETIONS, VLLM_GENERATE, body_for, lasting, receive, wait_for
 from outcomes import served, weights
 from own_updates import KEEP, RELOAD, form_group, init_info, send, succeed
@@ -24,6 +25,7 @@ def test_a_sample_at_the_limit_of_staleness_finishes_before_the_next_pause(lab):
     engine = lab.engine(speed=10)
     daemon = lab.daemon([engine], max_staleness=1, policy="fcfs")
     running = start_sample(daemon, engine, 4000)
+    wait_for(lambda: metric(engine, "vllm:generation_tokens_total"), "its first token")
     for step in (1, 2):
         succeed(daemon, KEEP)
         assert daemon.status["in_flight"] == 2 - step
