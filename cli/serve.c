@@ -10,7 +10,7 @@
 
 static bool is_bulk(struct str path)
 {
-    return choice_find(route_path, path) >= 0 || str_is(path, "/tailgate/v1/waves");
+    return choice_find(scheduled_path, path) >= 0 || str_is(path, "/tailgate/v1/waves");
 }
 
 /* A host that cannot be resolved is left for the listener to report. */

@@ -5,6 +5,7 @@
 #include "dispatch/request/call.h"
 #include "dispatch/request/holdouts.h"
 #include "dispatch/request/spans.h"
+#include "dispatch/request/stored.h"
 #include "dispatch/request/timeouts.h"
 #include "dispatch/routes/own/profile.h"
 #include "dispatch/routes/own/sync.h"
@@ -111,6 +112,7 @@ static void pump(void *arg)
     if (daemon->submitting)
         return;
     aborts_sweep(daemon);
+    stored_sweep(daemon);
     uint64_t began_ns = clock_now(), now = began_ns;
     for (; now < began_ns + SLICE_NS && sched_next(daemon->sched, now, &decision); now = clock_now())
         carry_out(daemon, &decision);
@@ -172,6 +174,7 @@ static void on_signal(evutil_socket_t number, short what, void *arg)
 static void on_fleet_changed(void *arg)
 {
     struct daemon *daemon = arg;
+    daemon->bound_may_be_stuck = true;
     if (daemon->server)
         observed_check(&daemon->updater);
     daemon_poke(daemon);
@@ -318,6 +321,7 @@ static void release(struct daemon *daemon, bool served)
     timer_stop(&daemon->stop_timer);
     timer_stop(&daemon->abort_timer);
     timer_stop(&daemon->queue_timer);
+    response_homes_free(&daemon->response_homes);
     buf_free(&daemon->last_sync);
     buf_free(&daemon->scratch);
     buf_free(&daemon->headers);

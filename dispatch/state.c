@@ -30,3 +30,16 @@ bool daemon_refuses_work(const struct daemon *daemon, struct http_exchange *exch
         http_reply_error(exchange, 503, "shutting_down", "tailgate is shutting down");
     return daemon->stage != SERVING;
 }
+
+void daemon_put_headers(const struct daemon *daemon, const struct http_message *request,
+                        bool (*is_ours)(struct str name), struct buf *lines)
+{
+    static const char *const keys[] = {"Authorization", "X-Api-Key"};
+    buf_add_str(lines, buf_str(&daemon->fleet->headers));
+    http_copy_headers(request, is_ours, lines);
+    for (size_t i = 0; i < COUNT_OF(keys) && !daemon->options.token && !daemon->options.fleet.engine_token; i++) {
+        struct str key = http_header(request, keys[i]);
+        if (key.ptr)
+            http_add_header(lines, str_from(keys[i]), key);
+    }
+}

@@ -4,6 +4,7 @@
 #include "dispatch/admission.h"
 #include "dispatch/cache_watch.h"
 #include "dispatch/counters.h"
+#include "dispatch/response_homes.h"
 #include "dispatch/tracer.h"
 #include "net/http_server.h"
 #include "sync/managed/coordinator.h"
@@ -47,6 +48,9 @@ struct daemon {
     struct list calls;      /* These are running. */
     uint32_t submitting;    /* So many waves are entering or leaving in slices. Nothing is placed meanwhile. */
     struct list aborts_due; /* A trainer has aborted these samples, and they may be ready to end. */
+    struct response_homes response_homes;
+    struct list bound;       /* These requests can run only on the engine that has their earlier response. */
+    bool bound_may_be_stuck; /* One of those may now wait for an engine that is out of service. */
     struct admission admission;
     struct cache_watch cache_watch;
     struct departures {
@@ -88,3 +92,7 @@ void daemon_new_id(struct daemon *daemon, char id[CALL_ID_BYTES]);
 
 /* If the daemon is stopping, answers so and returns true. */
 bool daemon_refuses_work(const struct daemon *daemon, struct http_exchange *exchange);
+
+/* Adds the header lines with which a client's request goes to an engine, without those that `is_ours` picks. */
+void daemon_put_headers(const struct daemon *daemon, const struct http_message *request,
+                        bool (*is_ours)(struct str name), struct buf *lines);

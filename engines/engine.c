@@ -123,6 +123,7 @@ static void publish_rank(struct rank_state *rank)
                                                                             : REPLICA_OPEN;
     struct replica_spec spec = {.availability = availability,
                                 .lanes = routes_of(rank),
+                                .owner = engine,
                                 .slots = capabilities->slots ? capabilities->slots : DEFAULT_SLOTS,
                                 .kv_tokens = capabilities->kv_tokens,
                                 .forgets_prefixes = capabilities->forgets_prefixes,

@@ -61,7 +61,7 @@ void fleet_put_headers(const struct fleet_options *options, struct buf *lines)
         buf_printf(lines, "Authorization: Bearer %s\r\n", options->engine_token);
 }
 
-static bool speaks(const struct engine *engine, enum route route)
+bool engine_speaks(const struct engine *engine, enum route route)
 {
     return engine->capabilities.kind && engine->capabilities.kind->routes >> route & 1;
 }
@@ -69,7 +69,7 @@ static bool speaks(const struct engine *engine, enum route route)
 bool fleet_may_serve(const struct fleet *fleet, enum route route)
 {
     FOR_EACH_ENGINE (engine, fleet)
-        if ((!engine->capabilities.kind && !engine->worker) || speaks(engine, route))
+        if ((!engine->capabilities.kind && !engine->worker) || engine_speaks(engine, route))
             return true;
     return fleet->discovery ? fleet->options.discovery->routes >> route & 1 : !fleet->engine_count;
 }
@@ -78,7 +78,7 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
 {
     size_t count = 0;
     FOR_EACH_ENGINE (engine, fleet) {
-        if (!rank_problem(engine->ranks[0]) || (engine->capabilities.kind && !speaks(engine, route)) ||
+        if (!rank_problem(engine->ranks[0]) || (engine->capabilities.kind && !engine_speaks(engine, route)) ||
             ++count > ENGINES_EXPLAINED)
             continue;
         buf_printf(out, "%s%s is %s (%s)", count > 1 ? "; " : "", engine->url, rank_state_name(engine->ranks[0]),
@@ -87,11 +87,11 @@ void fleet_explain(const struct fleet *fleet, enum route route, struct buf *out)
     if (count > ENGINES_EXPLAINED)
         buf_printf(out, "; and %zu more", count - ENGINES_EXPLAINED);
     if (fleet->discovery && !fleet_may_serve(fleet, route))
-        fleet->options.discovery->explain_route(route_path(route), out);
+        fleet->options.discovery->explain_route(route_name(route), out);
     else if (fleet_discovery_problem(fleet))
         buf_printf(out, "%s%s", count ? "; " : "", fleet_discovery_problem(fleet));
     else if (!count)
-        buf_printf(out, "no engine in TAILGATE_ENGINES serves %s", route_path(route));
+        buf_printf(out, "no engine in TAILGATE_ENGINES serves %s", route_name(route));
 }
 
 static struct priority_sense common_sense(struct priority_sense a, struct priority_sense b)
@@ -109,7 +109,7 @@ void fleet_survey(struct fleet *fleet)
         bool first = true;
         FOR_EACH_ENGINE (engine, fleet) {
             const struct capabilities *capabilities = &engine->capabilities;
-            if (!speaks(engine, (enum route)route))
+            if (!engine_speaks(engine, (enum route)route))
                 continue;
             support.kind =
                 first || engine_kinds_generate_alike(support.kind, capabilities->kind) ? capabilities->kind : NULL;

@@ -121,6 +121,8 @@ bool fleet_allows(const struct fleet *fleet, const char *host, struct error *err
 void fleet_retire(struct engine *engine);
 void fleet_drop(struct engine *engine);
 
+bool engine_speaks(const struct engine *engine, enum route route);
+
 /* False only if every engine is known, and none speaks the route. */
 bool fleet_may_serve(const struct fleet *fleet, enum route route);
 

@@ -10,6 +10,8 @@
 #include "protocol/dialect.h"
 #include "protocol/reply.h"
 
+#define RESPONSE_ID_PREFIX "resp_"
+
 /* What the hooks see of one call. */
 struct generation_call {
     struct engine *engine;
@@ -94,5 +96,5 @@ static inline bool generation_header_is_ours(struct str name)
 {
     return str_starts_nocase(name, "x-tailgate-") || str_is_nocase(name, "content-type") ||
            str_is_nocase(name, "accept-encoding") || str_is_nocase(name, "authorization") ||
-           str_is_nocase(name, "x-data-parallel-rank");
+           str_is_nocase(name, "x-api-key") || str_is_nocase(name, "x-data-parallel-rank");
 }

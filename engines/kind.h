@@ -48,7 +48,7 @@ struct sync_calls {
 
 struct engine_kind {
     const char *name;
-    uint32_t routes; /* This has a bit for each generation route that it serves. */
+    uint32_t routes; /* This has a bit for each route that it serves. */
 
     /* It is recognised by the owner of its models in /v1/models, or else by a member of the answer to a GET. */
     const char *owned_by[2];

@@ -26,6 +26,11 @@ static void write_generate_reply(const struct aborted_call *call, int64_t index,
     json_close_object(out);
 }
 
+static bool speaks_in_ids(const struct body *body)
+{
+    return body->route == ROUTE_VLLM_GENERATE || body->route == ROUTE_SKYRL_GENERATE;
+}
+
 static void write_choice(const struct aborted_call *call, uint32_t index, struct str prompt, struct buf *out)
 {
     const struct body *body = call->body;
@@ -43,7 +48,7 @@ static void write_choice(const struct aborted_call *call, uint32_t index, struct
                      : STR("{\"content\":[]}"));
     json_put_text(out, "finish_reason", "abort");
     bool asked_ids = json_is_true(json_get(body_get(body, BODY_ROOT), "return_token_ids"));
-    if (asked_ids || body->route == ROUTE_VLLM_GENERATE)
+    if (asked_ids || speaks_in_ids(body))
         json_put_raw(out, "token_ids", STR("[]"));
     if (asked_ids && body->route == ROUTE_COMPLETIONS)
         json_put_raw(out, "prompt_token_ids", json_type_of(prompt) == JSON_ARRAY ? prompt : STR("null"));
@@ -55,8 +60,8 @@ static void write_choices(const struct aborted_call *call, struct buf *out)
     const struct body *body = call->body;
     struct str prompt = call->prompt, batch = json_elements(body_get(body, body_prompt_field(body)));
     json_open_object(out, NULL);
-    json_put_text(out, body->route == ROUTE_VLLM_GENERATE ? "request_id" : "id", call->id);
-    if (body->route != ROUTE_VLLM_GENERATE) {
+    json_put_text(out, speaks_in_ids(body) ? "request_id" : "id", call->id);
+    if (!speaks_in_ids(body)) {
         json_put_text(out, "object",
                       body->route == ROUTE_COMPLETIONS ? "text_completion"
                       : body->streamed                 ? "chat.completion.chunk"

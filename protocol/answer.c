@@ -9,7 +9,7 @@ static struct str tail(struct str text, size_t most)
 
 static void append(struct answer *answer, struct str text)
 {
-    if (!text.len)
+    if (!text.ptr)
         return;
     text = tail(text, ANSWER_KEPT_BYTES);
     size_t kept = MIN(answer->length, ANSWER_KEPT_BYTES - text.len);
@@ -31,7 +31,9 @@ static void append_ids(struct answer *answer, struct str ids)
 
 void answer_add(struct answer *answer, const struct reply *reply, bool as_ids)
 {
-    struct str call_id = json_unquoted(json_get(json_first(reply_get(reply, REPLY_TOOL_CALLS)), "id"));
+    struct str call_id =
+        json_unquoted(reply->at[REPLY_CALL_ID].end ? reply_get(reply, REPLY_CALL_ID)
+                                                   : json_get(json_first(reply_get(reply, REPLY_TOOL_CALLS)), "id"));
     if (as_ids) {
         append_ids(answer, tail(json_elements(reply_get(reply, reply_ids_field(reply))), IDS_READ_BYTES));
     } else if (call_id.len) {

@@ -44,35 +44,59 @@ static const struct json_path chat[] = {
     {"seed", BODY_SEED, NULL}, {"rid", BODY_RID, NULL}, {"request_id", BODY_REQUEST_ID, NULL},
     {"routed_dp_rank", BODY_RANK, NULL}, {"nvext", BODY_NVEXT, NULL}, {"priority", BODY_PRIORITY, NULL},
     {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+
+/* SkyRL's route never streams, and answers with one choice whatever `n` is. */
+static const struct json_path skyrl_params[] = {{"max_tokens", BODY_MAX_TOKENS, NULL}, {"seed", BODY_SEED, NULL}, {0}};
+static const struct json_path skyrl_generate[] = {
+    {"token_ids", BODY_PROMPT, NULL}, {"sampling_params", BODY_PARAMS, skyrl_params}, {"model", BODY_MODEL, NULL},
+    {"priority", BODY_PRIORITY, NULL}, {0}};
+
+static const struct json_path responses[] = {
+    {"input", BODY_PROMPT, NULL}, {"instructions", BODY_PREAMBLE, NULL}, {"tools", BODY_TOOLS, NULL},
+    {"model", BODY_MODEL, NULL}, {"max_output_tokens", BODY_MAX_TOKENS, NULL}, {"stream", BODY_STREAM, NULL},
+    {"previous_response_id", BODY_PREVIOUS, NULL}, {"store", BODY_STORE, NULL}, {"background", BODY_BACKGROUND, NULL},
+    {"seed", BODY_SEED, NULL}, {"request_id", BODY_REQUEST_ID, NULL}, {"priority", BODY_PRIORITY, NULL},
+    {"session_id", BODY_SESSION, NULL}, {0}};
+
+static const struct json_path messages[] = {
+    {"messages", BODY_PROMPT, NULL}, {"system", BODY_PREAMBLE, NULL}, {"tools", BODY_TOOLS, NULL},
+    {"model", BODY_MODEL, NULL}, {"max_tokens", BODY_MAX_TOKENS, NULL}, {"stream", BODY_STREAM, NULL},
+    {"priority", BODY_PRIORITY, NULL}, {0}};
+
+static const struct json_path pooling[] = {{"model", BODY_MODEL, NULL}, {"priority", BODY_PRIORITY, NULL}, {0}};
 /* clang-format on */
 
 #define ACCEPT(type) (1U << (type))
 
 static const struct {
-    const char *path;
     struct json_path root;
     const struct json_path *params; /* It is NULL where the sampling fields are members of the root. */
     unsigned prompt_types;
     const char *prompt_must_be;
 } routes[LANE_COUNT] = {
-    {"/inference/v1/generate",
-     {"", BODY_ROOT, vllm_generate},
-     vllm_params,
-     ACCEPT(JSON_ARRAY),
-     "an array of token ids"},
-    {"/generate", {"", BODY_ROOT, sglang_generate}, sglang_params, ACCEPT(JSON_ARRAY), "an array of token ids"},
-    {"/v1/completions",
-     {"", BODY_ROOT, completions},
-     NULL,
-     ACCEPT(JSON_ARRAY) | ACCEPT(JSON_STRING) | ACCEPT(JSON_OBJECT),
-     "a string or an array"},
-    {"/v1/chat/completions", {"", BODY_ROOT, chat}, NULL, ACCEPT(JSON_ARRAY), "an array of messages"},
+    [ROUTE_VLLM_GENERATE] = {{"", BODY_ROOT, vllm_generate}, vllm_params, ACCEPT(JSON_ARRAY), "an array of token ids"},
+    [ROUTE_SGLANG_GENERATE] = {{"", BODY_ROOT, sglang_generate},
+                               sglang_params,
+                               ACCEPT(JSON_ARRAY),
+                               "an array of token ids"},
+    [ROUTE_COMPLETIONS] = {{"", BODY_ROOT, completions},
+                           NULL,
+                           ACCEPT(JSON_ARRAY) | ACCEPT(JSON_STRING) | ACCEPT(JSON_OBJECT),
+                           "a string or an array"},
+    [ROUTE_CHAT] = {{"", BODY_ROOT, chat}, NULL, ACCEPT(JSON_ARRAY), "an array of messages"},
+    [ROUTE_SKYRL_GENERATE] = {{"", BODY_ROOT, skyrl_generate},
+                              skyrl_params,
+                              ACCEPT(JSON_ARRAY),
+                              "an array of token ids"},
+    [ROUTE_RESPONSES] = {{"", BODY_ROOT, responses},
+                         NULL,
+                         ACCEPT(JSON_ARRAY) | ACCEPT(JSON_STRING),
+                         "a string or an array"},
+    [ROUTE_MESSAGES] = {{"", BODY_ROOT, messages}, NULL, ACCEPT(JSON_ARRAY), "an array of messages"},
+    [ROUTE_POOLING] = {.root = {"", BODY_ROOT, pooling}},
+    [ROUTE_VLLM_POOLING] = {.root = {"", BODY_ROOT, pooling}},
+    [ROUTE_SGLANG_POOLING] = {.root = {"", BODY_ROOT, pooling}},
 };
-
-const char *route_path(int route)
-{
-    return route < LANE_COUNT ? routes[route].path : NULL;
-}
 
 const char *body_key(enum route route, enum body_field field)
 {
@@ -128,7 +152,7 @@ static bool read_prompt(struct body *body, struct error *error)
         return false;
     enum body_field field = body_prompt_field(body);
     struct str prompt = body_get(body, field), inside = json_elements(prompt);
-    if (!json_given(prompt) && !json_given(body_get(body, BODY_OTHER_INPUT)))
+    if (!json_given(prompt) && !json_given(body_get(body, BODY_OTHER_INPUT)) && body->route != ROUTE_RESPONSES)
         return FAIL(error, "the field %s%s is missing", body_key(body->route, BODY_PROMPT),
                     body->route == ROUTE_SGLANG_GENERATE ? " or text" : "");
     bool takes_batches = body->route == ROUTE_SGLANG_GENERATE || body->route == ROUTE_COMPLETIONS;
@@ -174,18 +198,30 @@ bool body_finish(struct body *body, struct str text, struct error *error)
                     body->at[BODY_ROOT].start);
     if (!routes[body->route].params)
         body->at[BODY_PARAMS] = body->at[BODY_ROOT];
+    if (route_is_pooling(body->route)) { /* Its inputs have many forms, so the whole body stands for the prompt. */
+        body->at[BODY_PROMPT] = body->at[BODY_ROOT];
+        body->prompts = body->n = body->max_tokens = 1;
+        return read_priority(body, error);
+    }
+    body->background = json_is_true(body_get(body, BODY_BACKGROUND));
     unsigned params_types = ACCEPT(JSON_OBJECT) | (body->route == ROUTE_SGLANG_GENERATE ? ACCEPT(JSON_ARRAY) : 0);
     body->streamed = json_is_true(body_get(body, BODY_STREAM));
     return check_type(body, BODY_PARAMS, params_types, "an object", error) &&
+           check_type(body, BODY_BACKGROUND, ACCEPT(JSON_BOOL), "true or false", error) &&
            check_type(body, BODY_STREAM, ACCEPT(JSON_BOOL), "true or false", error) && read_prompt(body, error) &&
            read_counts(body, error) && read_priority(body, error);
 }
 
-struct prompt prompt_read(struct str value, struct buf *scratch)
+static uint32_t tokens_in(size_t bytes)
 {
-    struct str inside = json_elements(value);
+    return (uint32_t)MIN((bytes + BYTES_PER_TOKEN - 1) / BYTES_PER_TOKEN, INT32_MAX);
+}
+
+struct prompt prompt_read(const struct body *body, struct str value, struct buf *scratch)
+{
+    struct str inside = json_elements(value), preamble = body_get(body, BODY_PREAMBLE);
     /* Ids are written without spaces, and with a comma after each, so that "1,2," begins "1,2,3," and not "1,23,". */
-    if (json_type_of(inside) == JSON_NUMBER) {
+    if (json_type_of(inside) == JSON_NUMBER && !route_is_agents(body->route)) {
         scratch->len = 0;
         char *out = buf_reserve(scratch, inside.len + 1);
         struct json_squeezed ids = json_squeeze(inside, out);
@@ -194,6 +230,11 @@ struct prompt prompt_read(struct str value, struct buf *scratch)
     }
     if (!inside.ptr)
         inside = json_type_of(value) >= JSON_STRING ? str_slice(value, 1, value.len - 1) : STR("");
-    return (struct prompt){inside, (uint32_t)MIN((inside.len + BYTES_PER_TOKEN - 1) / BYTES_PER_TOKEN, INT32_MAX),
-                           false};
+    if (json_given(preamble)) {
+        scratch->len = 0;
+        buf_add_str(scratch, preamble);
+        buf_add_str(scratch, inside);
+        inside = buf_str(scratch);
+    }
+    return (struct prompt){inside, tokens_in(inside.len + body_get(body, BODY_TOOLS).len), false};
 }

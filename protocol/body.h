@@ -2,13 +2,7 @@
 #pragma once
 
 #include "base/json/json.h"
-#include "scheduler/job.h"
-
-/* The generation routes. Each is a lane of the scheduler. */
-enum route { ROUTE_VLLM_GENERATE, ROUTE_SGLANG_GENERATE, ROUTE_COMPLETIONS, ROUTE_CHAT };
-
-/* The path of each route, and NULL past the last. */
-const char *route_path(int route);
+#include "protocol/route.h"
 
 enum body_field {
     BODY_NONE,
@@ -18,6 +12,11 @@ enum body_field {
     BODY_PROMPT,
     BODY_TEXT,        /* SGLang takes this in place of the prompt's ids. */
     BODY_OTHER_INPUT, /* Embeddings and the like stand in for a prompt. */
+    BODY_PREAMBLE,    /* This is the system prompt of an agent's route. */
+    BODY_TOOLS,
+    BODY_PREVIOUS, /* This and the next two are only in the Responses API. */
+    BODY_STORE,
+    BODY_BACKGROUND,
     BODY_STREAM,
     BODY_RID,
     BODY_REQUEST_ID,
@@ -56,6 +55,7 @@ struct body {
     struct str text;  /* It is borrowed. */
     int64_t priority; /* Its sense is the engine's. */
     bool has_priority, streamed;
+    bool background;     /* The engine answers at once, and goes on generating. */
     bool batched;        /* The prompt is a list of prompts. */
     uint32_t prompts, n; /* Both are at least 1. */
     uint32_t max_tokens; /* It is NO_TOKEN_LIMIT if the body sets none. */
@@ -96,4 +96,5 @@ struct prompt {
     bool is_ids;
 };
 
-struct prompt prompt_read(struct str value, struct buf *scratch);
+/* `value` is the body's prompt, or one of its batch. */
+struct prompt prompt_read(const struct body *body, struct str value, struct buf *scratch);

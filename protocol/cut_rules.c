@@ -98,7 +98,7 @@ static bool only_forces_tokens(struct str name, struct str value)
 void cut_rules_note(struct cut_rules *cut_rules, enum route route, struct str text, struct json_span span)
 {
     struct str value = json_at(text, span), name = json_unquoted(json_key_at(text, span));
-    if (is_switched_off(value) || only_forces_tokens(name, value))
+    if (!name.ptr || is_switched_off(value) || only_forces_tokens(name, value))
         return;
 
     /* SGLang takes a list, with an entry for each prompt, for most members of the root. */
@@ -168,6 +168,8 @@ bool body_can_cut(const struct body *body, const struct prompt *prompt, const st
 {
     if (body->route == ROUTE_CHAT)
         return because(why_not, "chat");
+    if (body->route > ROUTE_CHAT)
+        return because(why_not, "its route is passed whole");
     if (!prompt->is_ids)
         return because(why_not, "the prompt is not token ids");
     if (body->cut_rules.against_cutting.end)

@@ -173,6 +173,8 @@ struct str reply_version(const struct reply *reply)
 int reply_error_status(const struct reply *reply)
 {
     struct str error = reply_get(reply, REPLY_ERROR);
+    if (reply->error_status)
+        return reply->error_status;
     if (json_given(error))
         return (int)MIN(json_count_or(json_get(error, "code"), 500), 599);
     return reply->finish == FINISH_ABORT

@@ -24,6 +24,8 @@ enum reply_field {
     REPLY_DELTA, /* This is a chat's message, or a part of it. */
     REPLY_REASONING,
     REPLY_TOOL_CALLS,
+    REPLY_CALL_ID, /* This names a tool call, on an agent's route. */
+    REPLY_TYPE,    /* This says what a message or an event is, on those routes. */
     REPLY_FINISH,
     REPLY_FINISH_LENGTH,
     REPLY_IGNORED_STOP, /* It says where SGLang first ran over an end token, under ignore_eos. */
@@ -52,6 +54,7 @@ enum reply_field {
     REPLY_COMPLETION_TOKENS,
     REPLY_TOTAL_TOKENS,
     REPLY_CACHED_TOKENS,
+    REPLY_CACHE_WRITES,
     REPLY_CACHED_DETAILS, /* This is `cached_tokens_details` or `prompt_tokens_details`. */
     REPLY_REASONING_TOKENS,
     REPLY_DETAILED_REASONING_TOKENS,
@@ -84,6 +87,9 @@ struct reply {
     struct json_span at[REPLY_FIELDS];
     struct tally *tally;
     bool is_frame;
+    bool is_empty;      /* It is an event of an agent's route that shows no progress. */
+    bool closes_stream; /* It is the event that stands for [DONE] on such a route. */
+    int error_status;   /* On such a route, its error stands for this HTTP status. */
     enum finish finish; /* It covers only this message. */
     struct str text;    /* reply_finish() sets it. It is borrowed. */
 };

@@ -20,3 +20,13 @@ struct str sse_data(struct str frame)
             return str_trim(line);
     return STR_NONE;
 }
+
+void sse_open_event(struct buf *out, const char *type)
+{
+    buf_printf(out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
+}
+
+void sse_close_event(struct buf *out)
+{
+    buf_add_text(out, "}\n\n");
+}

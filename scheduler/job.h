@@ -10,7 +10,7 @@
 #define NO_TOKEN_LIMIT UINT32_MAX
 
 /* Replicas differ in the routes that they speak. Each route has its own queue, so that none blocks another. */
-#define LANE_COUNT 4
+#define LANE_COUNT 10
 
 #define FAILURES_KEPT 4
 #define JOB_POLICY_BYTES 112 /* callers allocate jobs, so a policy's room in each is fixed */

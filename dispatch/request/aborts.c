@@ -4,7 +4,7 @@
 #include "dispatch/request/call.h"
 #include "dispatch/request/spans.h"
 #include "engines/weights.h"
-#include "protocol/abort_reply.h"
+#include "protocol/agent_abort.h"
 #include "protocol/sse.h"
 
 #include <stdlib.h>
@@ -123,18 +123,48 @@ void aborts_repeat(void *arg)
     }
 }
 
-static void end_aborted(struct sample *sample, struct tally tally)
+static struct aborted_call describe(const struct sample *sample)
 {
     const struct request *request = sample->request;
     const char *version = spans_last_version(sample, 1);
-    struct aborted_call call = {.body = &request->body,
-                                .id = request->id,
-                                .version = version ? version : request->daemon->fleet->weights->version,
-                                .prompt = sample->prompt,
-                                .split = request->split,
-                                .sequences = sample->job.spec.width,
-                                .prompt_tokens = (int64_t)sample->job.spec.prompt_tokens + sample_held_tokens(sample),
-                                .created = (int64_t)clock_to_unix(clock_now())};
+    return (struct aborted_call){.body = &request->body,
+                                 .id = request->id,
+                                 .version = version ? version : request->daemon->fleet->weights->version,
+                                 .prompt = sample->prompt,
+                                 .split = request->split,
+                                 .sequences = sample->job.spec.width,
+                                 .prompt_tokens = (int64_t)sample->job.spec.prompt_tokens + sample_held_tokens(sample),
+                                 .created = (int64_t)clock_to_unix(clock_now())};
+}
+
+/* On these routes the engines report some aborts as a natural end, so their replies are not waited for. */
+static void end_agents_turn(struct sample *sample)
+{
+    const struct call *running = sample->call;
+    if (running && running->tally.finish && !running->abort_ignored) /* Only the end of its reply is still to come. */
+        return;
+    struct aborted_call call = describe(sample);
+    struct tally tally = call_stop(sample->call);
+    struct buf text = {0};
+    call.id = running && running->response_id ? running->response_id : call.id;
+    agent_abort_write(&call, running && running->relayed, tally_output_tokens(&tally), &text);
+    struct delivery delivery = {200, HTTP_JSON, buf_str(&text), &text};
+    if (call.body->streamed) {
+        sample->request->frame(sample, buf_str(&text));
+        delivery = (struct delivery){200, SSE_CONTENT_TYPE, STR_NONE, NULL};
+    }
+    sample_end(sample, FINISH_ABORT, tally, delivery);
+    buf_free(&text);
+}
+
+static void end_aborted(struct sample *sample, struct tally tally)
+{
+    const struct request *request = sample->request;
+    if (route_is_pooling(request->body.route)) {
+        sample_fail(sample, 503, "aborted", "the request was aborted before an engine had answered it");
+        return;
+    }
+    struct aborted_call call = describe(sample);
     struct buf bare = {0}, text = {0};
     struct reply reply;
     bool streamed = request->body.streamed;
@@ -178,7 +208,9 @@ void aborts_sweep(struct daemon *daemon)
         list_remove(&daemon->aborts_due, &sample->abort_link);
         sample->abort_is_due = false;
         bool ignored = sample->call && sample->call->abort_ignored && sample->call->http;
-        if (sample->job.state != JOB_RUNNING || ignored)
+        if (route_is_agents(sample->request->body.route))
+            end_agents_turn(sample);
+        else if (sample->job.state != JOB_RUNNING || ignored)
             end_aborted(sample, ignored ? close_call(sample) : (struct tally){0});
     }
 }

@@ -1,5 +1,6 @@
 #include "dispatch/request/call.h"
 
+#include "dispatch/request/background.h"
 #include "engines/aborts.h"
 #include "net/limits.h"
 
@@ -75,7 +76,8 @@ void call_abort_again(struct call *call)
     uint64_t now = clock_now();
     if (!call->abort_sent_ns || engine->health != HEALTH_ALIVE) /* A paused engine may rightly take no step. */
         call->abort_sent_ns = now;
-    if (now - call->abort_sent_ns >= ABORT_MISSED_NS)
+    bool takes_ids = call->generation.body->route <= ROUTE_CHAT;
+    if (takes_ids && now - call->abort_sent_ns >= ABORT_MISSED_NS)
         engine_abort_missed(engine);
     call->abort_ignored = call->sample->aborted && now - call->abort_sent_ns >= ABORT_IGNORED_NS;
     if (engine->unawaited.count <= engine_in_flight(engine) ||
@@ -101,6 +103,11 @@ void call_free(struct call *call)
     usage.buffer_bytes -= CALL_BYTES;
     if (call->is_trial)
         bench_on_trial_over(call->rank);
+    if (background_cancel(call))
+        abort_by_id(call);
+    if (call->poll_ns)
+        timer_stop(&call->poll_timer);
+    free(call->response_id);
     http_call_cancel(&call->http);
     prober_cancel(&call->probe);
     if (call->generation.inquiry)

@@ -32,6 +32,10 @@ struct call {
     bool thawed_unlabelled;    /* The engine has not shown the new version, so its own spans may miss that change. */
     struct buf engine_spans;   /* In this JSON, the engine says which version made which tokens. */
 
+    char *response_id; /* The Responses API has called it this. */
+    uint64_t poll_ns;  /* This is the wait between two polls of a background response; 0 until it is followed. */
+    struct timer poll_timer;
+
     int status;
     bool streaming;
     bool relayed;           /* The client has been given some of the reply. */
@@ -42,7 +46,7 @@ struct call {
     uint64_t relayed_bytes; /* The stream's whole frames have had so many bytes. */
     struct spool arriving;  /* It keeps the reply within the memory budget, until that is whole. */
     struct tally tally;
-    struct answer answer; /* It is kept only for an episode that no session names. */
+    struct answer answer; /* It is kept only for an episode that its client has not named. */
     struct reply reply;   /* It describes the whole reply, or the latest frame. */
     struct buf last;      /* It holds the whole reply; or the frame that finishes or fails, and those after it. */
     struct buf trimmed;   /* It holds the last message without its last step, if that step is drawn again. */
@@ -55,6 +59,12 @@ struct call {
 
 /* This reads the engine's reply. Its argument is the call. */
 extern const struct http_call_handler relay_handler;
+
+/* Whether tailgate sets this header of a reply itself, so that the engine's is not passed on. */
+static inline bool call_stamps_header(struct str name)
+{
+    return str_starts_nocase(name, "x-tailgate-");
+}
 
 /* Whether the call goes to the engine's own route for pieces, whose reply has to be translated. */
 static inline bool call_is_translated(const struct call *call)

@@ -65,18 +65,6 @@ static void prepare_piece(struct call *call, struct rewrite *rewrite)
         choose_seed(call, rewrite);
 }
 
-static void add_headers(const struct call *call, struct buf *lines)
-{
-    const struct request *request = call->sample->request;
-    const struct daemon_options *options = &request->daemon->options;
-    buf_add_str(lines, buf_str(&request->daemon->fleet->headers));
-    http_copy_headers(request->message,
-                      call->api->header_is_ours ? call->api->header_is_ours : generation_header_is_ours, lines);
-    struct str authorization = http_header(request->message, "authorization");
-    if (authorization.ptr && !options->token && !options->fleet.engine_token)
-        http_add_header(lines, STR("Authorization"), authorization);
-}
-
 static void send_call(struct call *call)
 {
     const struct sample *sample = call->sample;
@@ -89,7 +77,8 @@ static void send_call(struct call *call)
 
     struct buf *headers = &request->daemon->headers;
     headers->len = 0;
-    add_headers(call, headers);
+    daemon_put_headers(request->daemon, request->message,
+                       call->api->header_is_ours ? call->api->header_is_ours : generation_header_is_ours, headers);
     if (call->api->address)
         call->api->address(&call->generation, &call->splice, headers);
     struct str parts[HTTP_MAX_BODY_PARTS];

@@ -1,19 +1,21 @@
 /* Reads what an engine sends back. A whole reply is scanned as it comes, and a stream is passed on frame by frame. */
+#include "dispatch/request/background.h"
 #include "dispatch/request/call_end.h"
 #include "dispatch/request/spans.h"
+#include "dispatch/request/stored.h"
+#include "protocol/agent_reply.h"
 #include "protocol/sse.h"
 
 #define REPEAT_EXTRA_TOKENS 4
 
-static bool is_stamped_by_us(struct str name)
+static enum route route_of(const struct call *call)
 {
-    return str_starts_nocase(name, "x-tailgate-");
+    return call->generation.body->route;
 }
 
 static bool is_cumulative(const struct call *call)
 {
-    return call->sample->request->body.route == ROUTE_SGLANG_GENERATE &&
-           !call->rank->engine->capabilities.streams_deltas;
+    return route_of(call) == ROUTE_SGLANG_GENERATE && !call->rank->engine->capabilities.streams_deltas;
 }
 
 /* A cumulative stream repeats itself, so only each of its frames is limited. Any other has a limit for each sequence.
@@ -45,8 +47,8 @@ static void on_head(void *arg, const struct http_message *reply)
     call->status = reply->status;
     call->streaming =
         reply->status == 200 && str_starts_nocase(http_header(reply, "content-type"), "text/event-stream");
-    http_copy_headers(reply, is_stamped_by_us, &call->headers);
-    reply_start(&call->reply, &call->tally, false);
+    http_copy_headers(reply, call_stamps_header, &call->headers);
+    reply_start_on(route_of(call), &call->reply, &call->tally, false);
     uint64_t length;
     if (!call->streaming && str_to_u64(http_header(reply, "content-length"), &length))
         end_if_too_large(call, length);
@@ -75,7 +77,7 @@ static bool has_strayed(struct call *call)
 static void note_answer(struct call *call)
 {
     const struct sample *sample = call->sample;
-    if (!sample->job.episode || sample->job.episode->session_key)
+    if (!sample->job.episode || (sample->job.episode->session_key && !sample->request->chain))
         return;
     if (is_cumulative(call))
         call->answer = (struct answer){0};
@@ -87,14 +89,17 @@ static void relay_frame(struct call *call, struct str frame)
     struct sample *sample = call->sample;
     struct str data = sse_data(frame);
     bool done = str_is(data, "[DONE]");
-    bool json = !done && data.len && reply_read(&call->reply, data, &call->tally, true);
+    bool json = !done && data.len && reply_read_on(route_of(call), &call->reply, data, &call->tally, true);
     if (call->strayed || (json && has_strayed(call)))
         return;
     int status = json ? reply_error_status(&call->reply) : 0;
+    done |= json && call->reply.closes_stream;
     call->saw_done |= done;
-    if (json && !status)
+    if (json && !status) {
         note_answer(call);
-    if (json && !status && !call->cut_asked)
+        stored_note_reply(call);
+    }
+    if (json && !status && !call->cut_asked && !call->reply.is_empty)
         stall_on_progress(call->rank);
     if (json && (!call->relayed || call->reply.finish || call->reply.at[REPLY_VERSION_SPANS].count))
         spans_read_labels(sample, &call->reply);
@@ -210,7 +215,7 @@ static bool read_last_message(struct call *call)
     if (!call->streaming)
         return reply_finish(&call->reply, last);
     struct str data = sse_data(str_slice(last, 0, sse_frame_length(last, 0)));
-    return json_type_of(data) == JSON_OBJECT && reply_read(&call->reply, data, NULL, true);
+    return json_type_of(data) == JSON_OBJECT && reply_read_on(route_of(call), &call->reply, data, NULL, true);
 }
 
 /* Says what keeps a 200 from being a sample that has ended, or returns NULL. */
@@ -222,16 +227,26 @@ static const char *flaw_of(const struct call *call, bool readable)
         return call->tally.finish ? NULL : "the stream ended before the sample had";
     if (!readable)
         return call->last.len ? "the reply is not whole JSON" : "the reply is empty";
-    if (status / 100 == 4) /* The request is at fault. */
+    if (status / 100 == 4 || call->poll_ns) /* The request is at fault, or nothing can be drawn again. */
         return NULL;
     if (status || reply->finish == FINISH_ERROR)
         return "the reply is an error";
+    if (route_is_pooling(route_of(call)))
+        return reply->at[REPLY_ROOT].count ? NULL : "the reply holds no result";
     if (!reply->at[REPLY_CHOICE].end && !reply->at[REPLY_META].end && !reply->at[REPLY_TEXT].end)
         return "the reply holds no sample";
-    return reply->at[REPLY_FINISH].end && !reply->finish ? "the sample has not ended" : NULL;
+    bool must_say = reply->at[REPLY_FINISH].end || route_is_agents(route_of(call));
+    return must_say && !reply->finish ? "the sample has not ended" : NULL;
 }
 
-static void end_with_reply(struct call *call)
+/* vLLM can send embeddings as raw bytes. */
+static bool is_binary_result(const struct call *call, const struct http_message *reply)
+{
+    return route_is_pooling(route_of(call)) && call->last.len &&
+           str_starts_nocase(http_header(reply, "content-type"), "application/octet-stream");
+}
+
+static void end_with_reply(struct call *call, const struct http_message *reply)
 {
     struct sample *sample = call->sample;
     sample->refused_since_ns = 0;
@@ -244,11 +259,19 @@ static void end_with_reply(struct call *call)
         call_end_lost(call, HTTP_BROKEN, call->strayed);
         return;
     }
-    const char *flaw = call->status == 200 ? flaw_of(call, readable) : NULL;
+    if (readable && !call->streaming) {
+        stored_note_reply(call);
+        if (background_goes_on(call))
+            return;
+    }
+    const char *flaw = call->status == 200 && !is_binary_result(call, reply) ? flaw_of(call, readable) : NULL;
     if (flaw) {
         call_end_broken(call, flaw);
         return;
     }
+    if (route_is_pooling(route_of(call)))
+        call->tally = (struct tally){.finish = call->tally.finish > FINISH_LENGTH ? call->tally.finish : FINISH_STOP,
+                                     .prompt_tokens = call->tally.prompt_tokens};
     if (call->status == 200 && call->tally.finish <= FINISH_LENGTH)
         sample_call_succeeded(sample);
     if (readable && !call->streaming)
@@ -268,6 +291,10 @@ static void on_done(void *arg, const struct http_result *result)
     call->http = NULL;
     if (end_if_too_large(call, call->arriving.front.len + reply->body.len))
         return;
+    if (call->poll_ns && result->outcome != HTTP_REPLIED) { /* If its engine has died, it will be evicted. */
+        background_follow(call);
+        return;
+    }
     call_take_back(call);
     if (call->streaming || result->outcome == HTTP_REPLIED)
         restore_body(call, &reply->body);
@@ -282,7 +309,7 @@ static void on_done(void *arg, const struct http_result *result)
         call->sample->job.spec.width == 1 && (call->tally.finish == FINISH_STOP || call->tally.finish == FINISH_LENGTH);
     if (!whole && call->streaming && finished && !call->saw_done) { /* Every token has come. */
         reply->body.len = call->searched = 0;
-        buf_add_text(&reply->body, SSE_DONE_FRAME);
+        buf_add_text(&reply->body, route_of(call) == ROUTE_MESSAGES ? MESSAGE_STOP_FRAME : SSE_DONE_FRAME);
         relay_frames(call, &reply->body);
     }
     if (!whole && !call->saw_done) {
@@ -296,7 +323,7 @@ static void on_done(void *arg, const struct http_result *result)
         call->last = buf_take(&reply->body);
     int stream_error = call->streaming && read_last_message(call) ? reply_error_status(&call->reply) : 0;
     if (!call_end_on_error(call, stream_error ? stream_error : call->status, reply))
-        end_with_reply(call);
+        end_with_reply(call, reply);
 }
 
 const struct http_call_handler relay_handler = {on_head, on_data, on_done};

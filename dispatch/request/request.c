@@ -1,6 +1,7 @@
 #include "dispatch/request/request.h"
 
 #include "dispatch/request/spans.h"
+#include "dispatch/request/stored.h"
 #include "engines/generation.h"
 #include "net/limits.h"
 #include "protocol/cut_rules.h"
@@ -69,6 +70,7 @@ struct feed {
     struct str value, batch, exact_list; /* The first is the JSON of the present prompt. */
     struct prompt prompt;
     struct buf why_not;
+    char chain_name[CHAIN_NAME_BYTES];
 };
 
 static void take_next_prompt(struct request *request, struct feed *feed)
@@ -77,7 +79,7 @@ static void take_next_prompt(struct request *request, struct feed *feed)
     struct job_spec *spec = &feed->spec;
     if (body->batched)
         json_next(&feed->batch, NULL, &feed->value);
-    feed->prompt = prompt_read(feed->value, &request->daemon->scratch);
+    feed->prompt = prompt_read(body, feed->value, &request->daemon->scratch);
     feed->why_not.len = spec->width > 1 || (body->batched && !request->split) ? feed->why_not.len : 0;
     spec->resumable = !feed->why_not.len && can_cut(request, &feed->prompt, &feed->why_not);
     spec->abortable = spec->resumable && can_abort(request);
@@ -145,6 +147,8 @@ void request_submit(struct request *request, const struct hints *hints, uint32_t
                                    .max_tokens = hints->apparent_limit ? hints->apparent_limit : body->max_tokens,
                                    .predicted_tokens = hints->predicted_tokens,
                                    .exact_tokens = hints->exact_tokens};
+    if (body->route == ROUTE_RESPONSES)
+        stored_bind(request, &feed->spec, feed->chain_name);
     for (uint32_t i = 0; i < request->sample_count; i++)
         submit_next(request, feed, &request->samples[i], request->arrived_ns);
     if (feed->next == feed->count)
@@ -161,7 +165,8 @@ void request_reuse_slot(struct sample *slot, struct sample *ended)
     if (request->split)
         spans_retire(slot);
     *ended = *slot;
-    feed->prompt = prompt_read(feed->value, &request->daemon->scratch); /* Others have used the scratch since. */
+    /* Others have used the scratch since. */
+    feed->prompt = prompt_read(&request->body, feed->value, &request->daemon->scratch);
     submit_next(request, feed, slot, clock_now());
     if (feed->next == feed->count)
         free_feed(request);
@@ -193,6 +198,7 @@ void request_release(struct request *request)
     if (request->live) /* Some never had a slot. */
         list_remove(&request->daemon->requests, &request->link);
     request->live = 0;
+    stored_unbind(request);
     free_feed(request);
     VEC_FOR_EACH (span, &request->retired_spans)
         free((char *)span->version);

@@ -14,11 +14,13 @@ struct request {
     /* The route that read the request sets these. */
     struct daemon *daemon;
     const struct http_message *message; /* Its headers are passed on to the engines. */
+    const char *path;                   /* It is static. */
     struct str target;
     struct body body;
     void (*deliver)(struct sample *sample, const struct delivery *delivery);
     void (*frame)(struct sample *sample, struct str frame);   /* It takes one frame of a stream. */
     bool (*flush)(struct sample *sample, struct str headers); /* It sends them; false if the client is behind. */
+    void (*answer_early)(struct sample *sample, const struct delivery *delivery); /* A background response goes on. */
     struct ticket ticket; /* It is that of the next sample. A route sets it only for a request that arrived earlier. */
 
     struct link link;
@@ -31,6 +33,9 @@ struct request {
     version_spans retired_spans; /* These own their versions. */
     uint32_t ended_before;       /* No slot before this one will be used again. */
     struct list unread;          /* These calls are not being read, since the client is behind. */
+    const struct engine *owner;  /* Only this engine can run it, if it is set. It is then in the daemon's `bound`. */
+    struct link bound_link;
+    uint64_t chain; /* This stands for the name of its episode, if it is a response whose client gave none. */
     uint32_t choices_per_prompt;
     bool split, length_is_forced, has_client_id, has_queue_timeout;
     bool aborts_unfed; /* A trainer has aborted whatever came with it and has no slot yet. */

@@ -95,6 +95,7 @@ void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_to
     fold_refusals(sample);
     sched_requeue(daemon->sched, now, &sample->job, made_tokens, cause);
     sample_settle_joiner(sample);
+    daemon->bound_may_be_stuck |= sample->request->owner != NULL;
     if (sample->aborted)
         sample_abort_is_due(sample);
     daemon_poke(daemon);
@@ -141,7 +142,7 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         .job = &sample->job,
         .id = request->id,
         .session = request->session,
-        .route = route_path((int)request->body.route),
+        .route = request->path,
         .placements = sample->placements.items,
         .placement_count = sample->placements.count,
         .version = spans_last_version(sample, 1),

@@ -1,8 +1,9 @@
 #include "dispatch/routes/generate.h"
 
-#include "dispatch/request/call.h"
+#include "dispatch/request/background.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/request/timeouts.h"
+#include "dispatch/routes/response_search.h"
 #include "net/limits.h"
 #include "protocol/merge.h"
 #include "protocol/sse.h"
@@ -13,7 +14,7 @@
 
 struct client {
     struct request request;
-    struct http_exchange *exchange;
+    struct http_exchange *exchange; /* It is NULL once a background response goes on without its client. */
     struct http_message message;
     struct buf frames; /* These have yet to be written. */
     bool stream_begun;
@@ -22,6 +23,7 @@ struct client {
     uint32_t next_part;
     struct map early_parts; /* Each is a stash, by the index of its sample. */
     struct hints hints;
+    struct response_search search;
     struct entrant entrant;
 };
 
@@ -42,6 +44,7 @@ static void client_free(void *arg)
     admission_leave(&client->request.daemon->admission, &client->entrant);
     if (client->request.daemon->admission.waiting.count)
         daemon_poke(client->request.daemon);
+    response_search_cancel(&client->search);
     hints_free(&client->hints);
     http_message_free(&client->message);
     buf_free(&client->frames);
@@ -119,7 +122,7 @@ static void break_stream(struct sample *sample, const struct delivery *delivery)
     struct client *client = client_of(sample);
     struct buf message = {0};
     struct str error = json_get(json_parse(delivery->body, NULL), "error");
-    buf_add_text(&client->frames, "data: ");
+    buf_add_text(&client->frames, route_is_agents(client->request.body.route) ? "event: error\ndata: " : "data: ");
     if (json_type_of(error) == JSON_OBJECT && !memchr(delivery->body.ptr, '\n', delivery->body.len)) {
         buf_add_str(&client->frames, delivery->body);
     } else {
@@ -172,6 +175,10 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
 {
     struct client *client = client_of(sample);
     struct request *request = &client->request;
+    if (!client->exchange) {
+        client_free(client);
+        return;
+    }
     if (!delivery->body.ptr) {
         if (request->live) {
             flush_frames(sample, delivery->headers);
@@ -193,6 +200,13 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
         reply_merged(client, sample, delivery->headers);
     }
     client_free(client);
+}
+
+static void answer_early(struct sample *sample, const struct delivery *delivery)
+{
+    struct client *client = client_of(sample);
+    http_reply(client->exchange, delivery->status, stamped(sample, delivery->headers), delivery->body);
+    client->exchange = NULL;
 }
 
 static void on_body(void *arg, struct str so_far)
@@ -226,16 +240,29 @@ static void submit(struct entrant *entrant)
     hints_read_body(&client->hints, &request->body);
     request_submit(request, &client->hints, 0, 0);
     timeouts_arm(request);
-    if (!daemon->sched->gate.closed)
+    if (!daemon->sched->gate.closed && !route_is_pooling(request->body.route))
         cache_watch_request(&daemon->cache_watch, &request->body);
 }
 
 static void on_gone(void *arg)
 {
     struct client *client = arg;
+    struct call *call = client->request.live ? request_first_live(&client->request)->call : NULL;
+    if (client->request.body.background && call && call->http && call->response_id && !call->tally.finish) {
+        client->exchange = NULL;
+        background_follow(call);
+        return;
+    }
     if (client->request.live)
         timeouts_note_departure(&client->request);
     client_free(client);
+}
+
+static void ask_to_enter(struct response_search *search)
+{
+    struct client *client = CONTAINER_OF(search, struct client, search);
+    client->entrant = (struct entrant){.enter = submit, .bytes = request_split_bytes(&client->request)};
+    admission_ask(&client->request.daemon->admission, &client->entrant);
 }
 
 static void on_complete(void *arg, struct http_exchange *exchange)
@@ -256,8 +283,9 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     } else if (!fleet_may_serve(daemon->fleet, request->body.route)) {
         refuse_route(daemon->fleet, request->body.route, exchange);
     } else {
-        client->entrant = (struct entrant){.enter = submit, .bytes = request_split_bytes(request)};
-        admission_ask(&daemon->admission, &client->entrant);
+        struct str previous = json_unquoted(body_get(&request->body, BODY_PREVIOUS));
+        if (!response_search_start(&client->search, daemon, previous, ask_to_enter))
+            ask_to_enter(&client->search);
         return;
     }
     reject(client);
@@ -269,7 +297,7 @@ static void on_drained(void *arg)
         call_set_unread(call, false);
 }
 
-void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route)
+void generate_route(struct daemon *daemon, struct http_exchange *exchange, int path)
 {
     static const struct http_handler handler = {on_body, on_complete, on_gone, on_drained};
     struct client *client = mem_zalloc(sizeof *client);
@@ -280,6 +308,8 @@ void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum 
     request->deliver = deliver;
     request->frame = add_frame;
     request->flush = flush_frames;
-    body_start(&request->body, route);
+    request->answer_early = answer_early;
+    request->path = scheduled_path(path);
+    body_start(&request->body, scheduled_route(path));
     http_accept(exchange, &handler, client);
 }

@@ -1,6 +1,7 @@
-/* The four generation routes. Each reads a request from its client as it arrives, and gives back one reply. */
+/* The generation and pooling routes. Each reads a request from its client as it arrives, and gives back one reply. */
 #pragma once
 
 #include "dispatch/state.h"
 
-void generate_route(struct daemon *daemon, struct http_exchange *exchange, enum route route);
+/* `path` is an index of scheduled_path(). */
+void generate_route(struct daemon *daemon, struct http_exchange *exchange, int path);

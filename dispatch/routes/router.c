@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "dispatch/routes/generate.h"
 #include "dispatch/routes/route.h"
+#include "dispatch/routes/stored_response.h"
 
 #include <stdio.h>
 
@@ -32,6 +33,9 @@ static bool is_token(struct str given, const char *token)
 static bool is_authorised(const struct http_message *request, const char *token, bool by_password)
 {
     struct str credentials = http_header(request, "authorization"), scheme = STR_NONE, user;
+    struct str key = http_header(request, "x-api-key"); /* Anthropic's clients send their key in this. */
+    if (key.ptr && is_token(key, token))
+        return true;
     str_next(&credentials, ' ', &scheme);
     if (str_is_nocase(scheme, "bearer"))
         return is_token(str_trim(credentials), token);
@@ -60,7 +64,7 @@ static void not_found(struct http_exchange *exchange, struct str path)
     struct buf paths = {0};
     if (strcmp(http_request_of(exchange)->method, "POST") == 0) /* Some trainers do not look at the status. */
         log_warn("POST %.*s is no route of tailgate's, and has reached no engine", STR_ARG(path));
-    choice_list(route_path, &paths);
+    choice_list(scheduled_path, &paths);
     for (size_t i = 0; named[i]; i++)
         for (const struct route_entry *entry = named[i]; entry->path; entry++)
             buf_add_listed(&paths, entry->path);
@@ -145,16 +149,20 @@ void router_take(void *arg, struct http_exchange *exchange)
                "the header Authorization must be \"Bearer\" and the daemon's TAILGATE_TOKEN");
         return;
     }
-    int route = choice_find(route_path, path);
-    if (route >= 0) {
+    int scheduled = choice_find(scheduled_path, path);
+    if (scheduled >= 0) {
         if (admit(daemon, exchange, "POST", false))
-            generate_route(daemon, exchange, (enum route)route);
+            generate_route(daemon, exchange, scheduled);
         return;
     }
     const struct route_entry *entry = find_entry(request);
     const struct admin_route *admin = admin_route_find(path);
     if (!entry && !admin) {
-        not_found(exchange, path);
+        const char *wanted = stored_response_method(request);
+        if (!wanted)
+            not_found(exchange, path);
+        else if (admit(daemon, exchange, wanted, false))
+            stored_response_route(daemon, exchange);
         return;
     }
     bool post = strcmp(request->method, "POST") == 0;

@@ -197,7 +197,7 @@ const struct engine_kind kind_llama = {
     .owned_by = {"llamacpp"},
     .sign_route = "/props",
     .sign_member = "default_generation_settings",
-    .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .routes = 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT | AGENT_ROUTES | 1U << ROUTE_POOLING,
     .describe =
         STEPS({.target = "/props", .read = read_role}, {.target = "/models", .when = if_router, .read = choose_model},
               {.target = "/models/load",

@@ -6,10 +6,23 @@
 
 #include <stdlib.h>
 
+/* These routes have no `rid`. A response goes by its own id, and the others take none. */
+static void address_without_rid(struct generation_call *call, struct splice *body, struct buf *headers)
+{
+    call->own_id = call->body->route == ROUTE_RESPONSES && !json_given(body_get(call->body, BODY_REQUEST_ID));
+    if (call->own_id)
+        buf_printf(rewrite_field(call->body, BODY_REQUEST_ID, body), "\"" RESPONSE_ID_PREFIX "%s\"", call->id);
+    if (call->engine->capabilities.ranks > 1)
+        buf_printf(headers, "X-Data-Parallel-Rank: %u\r\n", call->rank);
+}
+
 /* SGLang gives the sequences of a batch ids of its own, and must never see the same id twice. */
 static void address(struct generation_call *call, struct splice *body, struct buf *headers)
 {
-    (void)headers;
+    if (!body_key(call->body->route, BODY_RID)) {
+        address_without_rid(call, body, headers);
+        return;
+    }
     call->own_id = call->is_single && !(call->is_first && json_given(body_get(call->body, BODY_RID)));
     if (call->own_id)
         json_quote(rewrite_field(call->body, BODY_RID, body), str_from(call->id));
@@ -27,7 +40,7 @@ static struct str read_abort(struct str json, bool *aborts_all)
 static char *client_id(const struct body *body, struct str header_id)
 {
     (void)header_id;
-    return json_string_dup(body_get(body, BODY_RID));
+    return json_string_dup(body_get(body, body->route == ROUTE_RESPONSES ? BODY_REQUEST_ID : BODY_RID));
 }
 
 const struct generation_api generation_sglang = {

@@ -2,6 +2,7 @@
 #include "engines/sglang/sglang.h"
 
 #include "engines/fleet.h"
+#include "engines/generation.h"
 #include "engines/stamp.h"
 #include "protocol/prometheus.h"
 
@@ -141,9 +142,9 @@ static struct str find_label(const struct engine *engine, struct str json)
 
 static void abort_call(const struct engine *engine, enum route route, const char *call_id, struct admin_call *call)
 {
-    (void)engine, (void)route;
+    (void)engine;
     buf_add_text(&call->target, "/abort_request");
-    buf_printf(&call->body, "{\"rid\":\"%s\"}", call_id);
+    buf_printf(&call->body, "{\"rid\":\"%s%s\"}", route == ROUTE_RESPONSES ? RESPONSE_ID_PREFIX : "", call_id);
 }
 
 const struct engine_kind kind_sglang = {
@@ -152,7 +153,8 @@ const struct engine_kind kind_sglang = {
     .sign_route = "/model_info",
     .sign_member = "model_path",
     .releases = &sglang_releases,
-    .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT | AGENT_ROUTES |
+              1U << ROUTE_POOLING | 1U << ROUTE_SGLANG_POOLING,
     .describe = STEPS({.target = "/server_info", .read_any = read_server_info, .optional = true},
                       {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true}, {SGLANG_TRY_KEY}),
     .poll =

@@ -3,11 +3,14 @@
 
 #include "net/http_message.h"
 
+/* A call on another route is stopped by closing its connection. */
+#define NAMED_BY_HEADER (1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT | 1U << ROUTE_MESSAGES)
+
 static void address(struct generation_call *call, struct splice *body, struct buf *headers)
 {
     (void)body;
     const struct capabilities *capabilities = &call->engine->capabilities;
-    call->own_id = !call->has_client_id;
+    call->own_id = !call->has_client_id && NAMED_BY_HEADER >> call->body->route & 1;
     if (call->own_id)
         http_add_header(headers, STR("X-Request-Id"), str_from(call->id));
     uint32_t first_rank = capabilities->takes_global_ranks ? capabilities->first_rank_label : 0;
@@ -42,7 +45,7 @@ static bool abort_names(struct str id, struct str own)
 }
 
 const struct generation_api generation_vllm = {
-    .dialect = {.default_max_tokens = {[ROUTE_COMPLETIONS] = 16},
+    .dialect = {.default_max_tokens = {[ROUTE_COMPLETIONS] = 16, [ROUTE_SKYRL_GENERATE] = 16},
                 .experts_start_field = BODY_EXPERTS_PROMPT_START,
                 .seeds_by_index = true,
                 .hides_partial_characters = true,

@@ -246,7 +246,9 @@ static void abort_call(const struct engine *engine, enum route route, const char
         buf_add_text(&call->target, engine_can(engine, CAN_ABORT) ? "/abort_requests" : "/inference/v1/abort_requests");
         buf_add_text(&call->body, "{\"request_ids\":[");
     }
-    const char *prefix = route == ROUTE_VLLM_GENERATE ? "generate-tokens" : route == ROUTE_CHAT ? "chatcmpl" : "cmpl";
+    const char *prefix = route == ROUTE_VLLM_GENERATE ? "generate-tokens"
+                         : route == ROUTE_COMPLETIONS ? "cmpl"
+                                                      : "chatcmpl";
     buf_printf(&call->body, "\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
 }
 
@@ -287,7 +289,8 @@ const struct engine_kind kind_vllm = {
     .sign_route = "/version",
     .sign_member = "version",
     .releases = &vllm_releases,
-    .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT,
+    .routes = 1U << ROUTE_VLLM_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT | 1U << ROUTE_SKYRL_GENERATE |
+              AGENT_ROUTES | 1U << ROUTE_POOLING | 1U << ROUTE_VLLM_POOLING,
     .describe = vllm_describe_steps,
     .poll = vllm_poll_steps,
     .sync = &vllm_sync,

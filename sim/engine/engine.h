@@ -47,6 +47,7 @@ struct sim_engine {
     struct list generations, streams;
     size_t at_door; /* These generations have not reached a rank. */
     struct list postponed, adapters;
+    struct list responses;   /* These are the latest that the Responses API has stored, oldest first. */
     struct timer idle_timer; /* It retries the admin calls that wait for running generations. */
     struct sim_early_abort {
         uint64_t id_hash, until_ns;
@@ -83,7 +84,7 @@ struct sim_generation {
     struct sim_engine *engine;
     struct sim_rank *rank;
     struct link link, stream_link;
-    struct http_exchange *exchange;
+    struct http_exchange *exchange; /* It is NULL once a background response goes on without its client. */
     struct http_message message;
     struct body body;
     char *id;
@@ -91,6 +92,7 @@ struct sim_generation {
     uint64_t adapter_weights;
     VEC(struct sim_choice) choices;
     uint32_t unfinished;
+    uint32_t events; /* So many events of the Responses API have been sent. */
     bool stalled, breaks_midway;
     bool at_door, abort_due; /* An abort can fall due only while SGLang is paused. */
 };

@@ -2,8 +2,10 @@
 #include "sim/engine/generation.h"
 
 #include "base/hash.h"
+#include "sim/engine/agent_replies.h"
 #include "sim/engine/replies.h"
 #include "sim/engine/request.h"
+#include "sim/engine/responses.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -84,15 +86,26 @@ static void send_news(struct sim_generation *generation)
     VEC_FOR_EACH (choice, &generation->choices)
         write_out(choice);
     const struct sim_choice *first = generation->choices.items;
+    bool for_agent = route_is_agents(generation->body.route);
+    if (over)
+        sim_response_store(generation);
+    if (!generation->exchange) {
+        if (over)
+            generation_free(generation);
+        return;
+    }
     if (generation->breaks_midway &&
         (over || (first->sent_tokens && 2 * sim_output_count(first) > first->sequence.wanted_tokens))) {
         http_break(generation->exchange);
         over = true;
     } else if (!streamed) {
-        sim_write_reply(generation, &out);
+        if (for_agent)
+            sim_write_agent_reply(generation, &out);
+        else
+            sim_write_reply(generation, &out);
         http_reply(generation->exchange, 200, HTTP_JSON, buf_str(&out));
     } else {
-        sim_write_frames(generation, &out);
+        (for_agent ? sim_write_agent_events : sim_write_frames)(generation, &out);
         if (over)
             http_stream_end(generation->exchange, buf_str(&out));
         else if (out.len)
@@ -186,11 +199,11 @@ static void enter(struct sim_generation *generation)
 
 static void fail(struct sim_generation *generation)
 {
-    if (generation->body.streamed)
+    if (generation->exchange && generation->body.streamed)
         http_stream_end(
             generation->exchange,
             STR("data: {\"error\":{\"message\":\"The server had an error.\",\"code\":500}}\n\ndata: [DONE]\n\n"));
-    else
+    else if (generation->exchange)
         http_reply_error(generation->exchange, 500, "simulated", "The server had an error.");
     generation_free(generation);
 }
@@ -271,6 +284,10 @@ static void on_gone(void *arg)
     struct sim_generation *generation = arg;
     struct sim_rank *rank = generation->rank;
     generation->engine->disconnects++;
+    if (generation->body.background && sim_is_vllm(generation->engine)) {
+        generation->exchange = NULL;
+        return;
+    }
     model_advance(&rank->model, model_now(generation->engine));
     generation_free(generation);
     set_timer(rank);
@@ -299,6 +316,23 @@ static bool refuses(struct sim_engine *engine, struct http_exchange *exchange)
     return true;
 }
 
+static void begin_in_background(struct sim_generation *generation)
+{
+    sim_response_store(generation);
+    if (generation->body.streamed)
+        return;
+    struct buf out = {0};
+    sim_write_agent_reply(generation, &out);
+    http_reply_json(generation->exchange, 200, &out);
+    generation->exchange = NULL;
+}
+
+void sim_drop_generations(struct sim_engine *engine)
+{
+    LIST_FOR_EACH (generation, &engine->generations, struct sim_generation, link)
+        generation_free(generation);
+}
+
 void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enum route route)
 {
     static const struct http_handler handler = {.gone = on_gone, .drained = on_drained};
@@ -325,6 +359,8 @@ void sim_generate(struct sim_engine *engine, struct http_exchange *exchange, enu
     generation->at_door = true;
     engine->at_door++;
     http_accept(exchange, &handler, generation);
+    if (generation->body.background)
+        begin_in_background(generation);
     if (generation->body.streamed)
         http_stream_begin(exchange, 200, STR("Content-Type: text/event-stream; charset=utf-8\r\n"));
     if (!door_is_closed(engine))

@@ -17,3 +17,6 @@ void sim_abort(struct sim_engine *engine, struct str id, bool by_prefix);
 
 /* SGLang's way: an id that it does not know is kept for a while, in case its request is still to come. */
 void sim_abort_or_remember(struct sim_engine *engine, struct str id);
+
+/* Frees the background responses that still run when the server has gone. */
+void sim_drop_generations(struct sim_engine *engine);

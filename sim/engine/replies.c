@@ -392,8 +392,22 @@ static void close_envelope(struct buf *out, const struct sim_generation *generat
     json_close_object(out);
 }
 
+/* SkyRL adds this route to its vLLM servers. */
+static void write_skyrl_reply(const struct sim_choice *choice, struct buf *out)
+{
+    buf_add_text(out, "{\"choices\":[{");
+    put_ids(out, "token_ids", sim_output(choice), sim_output_count(choice));
+    json_put_text(out, "finish_reason", finish_name(choice->finish));
+    put_nulls(out, "logprobs routed_experts");
+    buf_add_text(out, "}]}");
+}
+
 void sim_write_reply(struct sim_generation *generation, struct buf *out)
 {
+    if (generation->body.route == ROUTE_SKYRL_GENERATE) {
+        write_skyrl_reply(generation->choices.items, out);
+        return;
+    }
     bool native = generation->body.route == ROUTE_SGLANG_GENERATE;
     bool as_array = native && (generation->choices.count > 1 || generation->body.batched);
     if (!native)

@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "engines/generation.h"
 #include "sim/engine/adapters.h"
+#include "sim/engine/responses.h"
 
 #include <stdio.h>
 
@@ -90,10 +91,18 @@ uint32_t sim_longest_sequence(const struct sim_engine *engine)
                                : MIN(SIM_CONTEXT_TOKENS, engine->ranks.items->model.hardware.kv_tokens);
 }
 
+static const struct sim_response *previous_of(const struct sim_generation *generation)
+{
+    return sim_response_find(generation->engine, json_unquoted(body_get(&generation->body, BODY_PREVIOUS)));
+}
+
 static bool add_choice(struct sim_generation *generation, struct str prompt, struct error *error)
 {
     const struct body *body = &generation->body;
     struct sim_choice *choice = VEC_ADD(&generation->choices, (struct sim_choice){.generation = generation});
+    const struct sim_response *previous = previous_of(generation);
+    for (size_t i = 0; previous && i < previous->tokens.count; i++)
+        VEC_ADD(&choice->tokens, previous->tokens.items[i]);
     if (!read_prompt(prompt, choice, error))
         return false;
     const struct dialect *dialect =
@@ -132,13 +141,23 @@ static bool choose_rank(struct sim_generation *generation, struct error *error)
 
 static void choose_id(struct sim_generation *generation)
 {
-    static const char *const forms[][2] = {{"generate-tokens-", ""}, {"", ""}, {"cmpl-", "-0"}, {"chatcmpl-", ""}};
+    static const char *const prefixes[LANE_COUNT] = {[ROUTE_VLLM_GENERATE] = "generate-tokens-",
+                                                     [ROUTE_COMPLETIONS] = "cmpl-",
+                                                     [ROUTE_CHAT] = "chatcmpl-",
+                                                     [ROUTE_MESSAGES] = "chatcmpl-"};
     const struct body *body = &generation->body;
     bool vllm = sim_is_vllm(generation->engine);
-    struct str header = vllm ? http_header(&generation->message, "x-request-id") : STR_NONE;
-    char *given = header.ptr ? str_dup(header) : json_string_dup(body_get(body, vllm ? BODY_REQUEST_ID : BODY_RID));
+    bool is_response = body->route == ROUTE_RESPONSES;
+    const char *prefix = vllm ? prefixes[body->route] : NULL;
+    struct str header = prefix ? http_header(&generation->message, "x-request-id") : STR_NONE;
+    char *given = header.ptr ? str_dup(header)
+                             : json_string_dup(body_get(body, vllm || is_response ? BODY_REQUEST_ID : BODY_RID));
     char *name = given ? given : mem_printf("%016llx", (unsigned long long)random_next(&generation->engine->luck));
-    generation->id = mem_printf("%s%s%s", vllm ? forms[body->route][0] : "", name, vllm ? forms[body->route][1] : "");
+    generation->id = mem_printf("%s%s%s",
+                                prefix                  ? prefix
+                                : is_response && !given ? RESPONSE_ID_PREFIX
+                                                        : "",
+                                name, vllm && body->route == ROUTE_COMPLETIONS ? "-0" : "");
     free(name);
 }
 
@@ -165,6 +184,10 @@ int sim_read_request(struct sim_generation *generation, struct error *error)
         return 400;
     if (!choose_adapter(generation, error))
         return sim_is_vllm(generation->engine) ? 404 : 400;
+    if (json_given(body_get(body, BODY_PREVIOUS)) && !previous_of(generation)) {
+        error_set(error, "there is no response %.*s", STR_ARG(body_get(body, BODY_PREVIOUS)));
+        return 404;
+    }
     choose_id(generation);
     generation->unfinished = body->prompts * body->n;
     struct str prompt = body_get(body, body_prompt_field(body)), batch = json_elements(prompt);

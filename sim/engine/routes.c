@@ -1,8 +1,10 @@
 /* Finds the route of each request. It serves those that the dialects share, and /sim/ for tests. */
 #include "base/json/write.h"
 #include "base/settings.h"
+#include "engines/kind.h"
 #include "sim/engine/admin.h"
 #include "sim/engine/generation.h"
+#include "sim/engine/responses.h"
 
 /* An admin call that waits until no generation is running. */
 struct postponed {
@@ -180,14 +182,14 @@ static void on_request(void *arg, struct http_exchange *exchange)
     struct sim_engine *engine = arg;
     struct str path = http_path(http_request_of(exchange));
     int route = choice_find(route_path, path);
-    enum route foreign = sim_is_vllm(engine) ? ROUTE_SGLANG_GENERATE : ROUTE_VLLM_GENERATE;
+    uint32_t served = (sim_is_vllm(engine) ? &kind_vllm : &kind_sglang)->routes;
     if (!str_starts(path, "/sim/") && fault_strikes(&engine->faults, FAULT_HANG))
         return;
     if (engine->faults.left[FAULT_FREEZE] && route < 0 && !needs_no_core(path))
         return;
-    if (route >= 0 && route != (int)foreign)
+    if (route >= 0 && served >> route & 1)
         sim_generate(engine, exchange, (enum route)route);
-    else if (!serve_admin(engine, exchange))
+    else if (!sim_response_serve(engine, exchange) && !serve_admin(engine, exchange))
         http_reply(exchange, 404, HTTP_JSON, STR("{\"detail\":\"Not Found\"}"));
 }
 

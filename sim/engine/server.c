@@ -4,6 +4,7 @@
 #include "sim/engine/adapters.h"
 #include "sim/engine/admin.h"
 #include "sim/engine/generation.h"
+#include "sim/engine/responses.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -44,6 +45,8 @@ static bool engine_start(struct sim_engine *engine, struct event_base *base, con
 static void engine_stop(struct sim_engine *engine)
 {
     http_server_free(engine->server);
+    sim_drop_generations(engine);
+    sim_responses_free(engine);
     VEC_FOR_EACH (rank, &engine->ranks) {
         timer_stop(&rank->timer);
         model_free(&rank->model);

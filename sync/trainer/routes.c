@@ -195,6 +195,7 @@ static const struct admin_route routes[] = {
     /* Both engines have these. */
     {"/tokenize", OP_ASK_ONE, POST, 0, NULL},
     {"/detokenize", OP_ASK_ONE, POST, 0, NULL},
+    {"/v1/messages/count_tokens", OP_ASK_ONE, POST, 0, NULL},
     {"/server_info", OP_ASK_ONE, GET, 0, NULL},
     {"/start_profile", OP_TELL_ALL, POST, 0, NULL},
     {"/stop_profile", OP_TELL_ALL, POST, 0, NULL},
@@ -205,6 +206,8 @@ static const struct admin_route routes[] = {
     {"/tokenizer_info", OP_ASK_ONE, GET, 0, NULL},
     {"/v1/completions/render", OP_ASK_ONE, POST, 0, NULL},
     {"/v1/chat/completions/render", OP_ASK_ONE, POST, 0, NULL},
+    {"/v1/responses/render", OP_ASK_ONE, POST, 0, NULL},
+    {"/v1/messages/render", OP_ASK_ONE, POST, 0, NULL},
     {"/get_world_size", OP_WORLD_SIZE, GET, 0, NULL},
     {"/reset_prefix_cache", OP_TELL_ALL, POST | TRAIT_FLUSHES, 0, NULL},
     {"/reset_mm_cache", OP_TELL_ALL, POST, 0, NULL},

@@ -1,5 +1,7 @@
 /* Generation requests and replies, through all that reads, rewrites, joins or merges them. */
 #include "engines/generation.h"
+#include "protocol/agent_reply.h"
+#include "protocol/answer.h"
 #include "protocol/cut_rules.h"
 #include "protocol/join.h"
 #include "protocol/merge.h"
@@ -15,7 +17,7 @@ static void try_request(enum route route, struct str text)
         return;
     struct buf scratch = {0}, why_not = {0}, headers = {0}, sent = {0};
     const struct generation_api *api = route == ROUTE_VLLM_GENERATE ? &generation_vllm : &generation_sglang;
-    struct prompt prompt = prompt_read(body_get(&body, body_prompt_field(&body)), &scratch);
+    struct prompt prompt = prompt_read(&body, body_get(&body, body_prompt_field(&body)), &scratch);
     struct rewrite rewrite = {0};
     if (!body.batched && body.n == 1 && body_can_cut(&body, &prompt, &api->dialect, &why_not)) {
         rewrite.held_ids = STR("1,2");
@@ -63,11 +65,21 @@ static void try_reply(struct str text, bool cumulative)
     buf_free(&out);
 }
 
+static void try_agents_reply(enum route route, struct str text, bool is_frame)
+{
+    struct reply reply;
+    struct tally tally = {0};
+    struct answer answer = {0};
+    if (reply_read_on(route, &reply, text, &tally, is_frame) && !reply_error_status(&reply))
+        answer_add(&answer, &reply, route == ROUTE_SKYRL_GENERATE);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct str text;
     unsigned choice = take_choice(data, size, &text);
     try_request((enum route)(choice % LANE_COUNT), text);
     try_reply(text, choice & 4);
+    try_agents_reply((enum route)(choice % LANE_COUNT), text, choice & 16);
     return 0;
 }

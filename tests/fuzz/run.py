@@ -66,6 +66,11 @@ STORE_CALLS = [
     + blob(b"/id")
     + blob(b"x"),
 ]
+AGENT_REPLIES = [
+    b'{"id":"r","status":"failed","error":{"code":"invalid"},"output":[{"call_id":"c","content":[{"text":"a"}]}]}',
+    b'{"type":"response.completed","delta":"a","response":{"status":"completed","usage":{"output_tokens":1}}}',
+    b'{"type":"message_delta","delta":{"stop_reason":null},"content":[{"id":"t"}],"usage":{"input_tokens":1}}',
+]
 SETTINGS = [
     b"1.5s",
     b"64MiB",
@@ -97,7 +102,7 @@ ADMIN_CALLS = {
 SEEDS = {
     "admin": [target + b"\n" + json.dumps(body).encode() for target, body in ADMIN_CALLS.items()],
     "json": chosen([*REPLIES, *REQUESTS, b'{"a":[[NaN,-Infinity,0,1e5],{"a":"\\ud83d\\ude00"}]}', NESTED], [0, 70]),
-    "bodies": chosen(REQUESTS, range(4)) + chosen(REPLIES, [0, 4]),
+    "bodies": chosen(REQUESTS, range(8)) + chosen(REPLIES, [0, 4]) + chosen(AGENT_REPLIES, [5, 6, 25, 26]),
     "http": [
         b"\x05POST /a?b=%20 HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
         b"\x03POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nConnection: a\r\n\r\n2;x\r\n{}\r\n0\r\nT: v\r\n\r\n",

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from agent_clients import *  # noqa: F403
 from conformance import *  # noqa: F403
 from conformance.fleet import Fleet
 from conformance.gaps import OLD_SGLANG, gap
@@ -53,7 +54,7 @@ class RealFleet(Fleet):
 
 def variables_of(release, flags, folder):
     if kind_of(release) == "vllm":
-        return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+        return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     paths = [environment_of(release, folder)["PYTHONPATH"], str(Path(__file__).with_name("unpinned"))]
     variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "PYTHONPATH": os.pathsep.join(paths)}
     # Unless it is told which core each rank has, SGLang 1.0 wants a NUMA node for each.
@@ -65,6 +66,8 @@ def variables_of(release, flags, folder):
 @contextlib.contextmanager
 def started(release, count, flags, weights, folder):
     flags = ["--dtype", "float32", *flags[kind_of(release)]]
+    if kind_of(release) == "sglang" and release not in OLD_SGLANG:
+        flags.append("--enable-response-store")
     with contextlib.closing(Lab(folder)) as lab:
         model, variables = weights.folder / "old", variables_of(release, flags, folder)
         engines = [RealEngine(lab, release, model, flags, variables) for _ in range(count)]

@@ -24,6 +24,7 @@ PATIENCE = 30
 
 VLLM_GENERATE, SGLANG_GENERATE = "/inference/v1/generate", "/generate"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES, SKYRL_GENERATE = "/v1/responses", "/v1/messages", "/skyrl/v1/generate"
 
 
 def program(name):
@@ -70,7 +71,7 @@ class Reply:
 
     @property
     def frames(self):
-        events = [frame.removeprefix(b"data: ") for frame in self.body.split(b"\n\n") if frame.startswith(b"data:")]
+        events = [line.removeprefix(b"data: ") for line in self.body.split(b"\n") if line.startswith(b"data:")]
         return [json.loads(event) for event in events if event != b"[DONE]"]
 
 
@@ -259,14 +260,17 @@ class Lab:
 def body_for(route, prompt=(11, 12, 13), max_tokens=2000, **sampling):
     """A request in the route's own dialect. `stream` and `top` go to the top level."""
     top = {"stream": sampling.pop("stream", False)} | sampling.pop("top", {})
-    if route == VLLM_GENERATE:
+    if route in (VLLM_GENERATE, SKYRL_GENERATE):
         return {"token_ids": list(prompt), "sampling_params": {"max_tokens": max_tokens} | sampling} | top
     if route == SGLANG_GENERATE:
         return {"input_ids": list(prompt), "sampling_params": {"max_new_tokens": max_tokens} | sampling} | top
     if route == COMPLETIONS:
         return {"model": "simulated", "prompt": list(prompt), "max_tokens": max_tokens} | sampling | top
     messages = [{"role": "user", "content": f"question {prompt}"}]
-    return {"model": "simulated", "messages": messages, "max_completion_tokens": max_tokens} | sampling | top
+    if route == RESPONSES:
+        return {"model": "simulated", "input": messages, "max_output_tokens": max_tokens} | sampling | top
+    limit = "max_tokens" if route == MESSAGES else "max_completion_tokens"
+    return {"model": "simulated", "messages": messages, limit: max_tokens} | sampling | top
 
 
 def lasting(tokens):

@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.answer(call)
         self.close_connection = not (call.done.wait(LONGEST_CALL_SECONDS) and call.keep)
 
-    do_POST = do_GET
+    do_POST = do_DELETE = do_GET
 
     def log_message(self, *_):
         pass

@@ -95,6 +95,8 @@ static bool read_body(struct str value, int route, struct wave_item *item, struc
     body_start(body, (enum route)route);
     if (!body_finish(body, value, error))
         return FAIL(error, "in its body, %s", error->text);
+    if (body->background)
+        return FAIL(error, "its body must not ask for a background response");
     if (body->streamed || body->batched || body->n > 1)
         return FAIL(error,
                     "its body must be one prompt, with no stream and no n: the field samples sets the group's size");
@@ -109,7 +111,8 @@ static bool read_item(const struct wave_request *wave, struct str json, size_t i
     struct str values[COUNT_OF(keys)] = {0};
     int route = wave->route;
     free_names(item);
-    *item = (struct wave_item){.hints = wave->defaults, .index = (uint32_t)index, .samples = 1};
+    *item = (struct wave_item){.index = (uint32_t)index, .samples = 1};
+    item->hints = wave->defaults;
     if (!read_members(json, keys, values, error) ||
         !read_count(values[1], "samples", MAX_SAMPLES, &item->samples, error) ||
         !read_name(values[2], "group", &item->hints.group, error) ||

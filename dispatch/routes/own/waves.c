@@ -117,7 +117,8 @@ static void submit(struct wave_call *call, struct wave_item *item)
     struct request *request = &item->request;
     request->daemon = call->daemon;
     request->message = &call->wave->message;
-    request->target = str_from(route_path((int)request->body.route));
+    request->path = route_path((int)request->body.route);
+    request->target = str_from(request->path);
     request->deliver = deliver;
     request->frame = ignore_frame;
     request->flush = ignore_flush;

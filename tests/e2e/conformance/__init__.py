@@ -13,6 +13,7 @@ import pytest
 pytest.register_assert_rewrite(*(f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)))
 
 from .routes import *
+from .agents import *
 from .cuts import *
 from .splits import *
 from .aborts import *

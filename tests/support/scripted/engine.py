@@ -10,7 +10,9 @@ from http_stub import HttpStub
 
 
 def is_generation(call):
-    return call.path.endswith(("/generate", "/completions", "/completion"))
+    return call.path.endswith(
+        ("/generate", "/completions", "/completion", "/v1/responses", "/v1/messages", "/classify")
+    )
 
 
 class ScriptedEngine:
