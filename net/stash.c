@@ -65,7 +65,9 @@ static void close_if_unused(void)
     close(file.fd);
     file.fd = -1;
     file.slots = 0;
-    VEC_FREE(&file.free_slots);
+    free(file.free_slots.items);
+    file.free_slots.items = NULL;
+    file.free_slots.count = file.free_slots.capacity = 0;
 }
 
 static bool take_slot(uint32_t *slot)

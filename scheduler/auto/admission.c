@@ -172,8 +172,9 @@ struct replica *auto_place_turn(struct sched *s, const struct offer *offer)
     for (size_t i = 0; i < offer->count; i++) {
         struct replica *replica = offer->replicas[i];
         double shared = auto_shared_tokens(job, replica);
-        if (!((replica == home && !was_parked) || can_take(s, replica, job, offer->now_ns)) ||
-            (replica->in_flight && !auto_fits(replica, job, shared, offer->now_ns)))
+        if (replica->in_flight && !auto_fits(replica, job, shared, offer->now_ns))
+            continue;
+        if ((replica != home || was_parked) && !can_take(s, replica, job, offer->now_ns))
             continue;
         if (replica == home)
             return home;

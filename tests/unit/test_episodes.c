@@ -149,11 +149,12 @@ static void tick(void)
         model_advance(model, ns_to_seconds(t.now));
         for (struct sequence *done; (done = model_take_finished(model));)
             end_turn(CONTAINER_OF(done, struct agent, sequence));
+        struct replica_sample sample = {.running = (double)model->running.count,
+                                        .waiting = (double)model->waiting.count,
+                                        .kv_usage = (double)model->kv_used / model->hardware.kv_tokens,
+                                        .generated_total = (double)model->generated_tokens};
         if (t.now % SECOND == 0)
-            sched_sample(t.sched, t.now, t.sched->replicas[i],
-                         &(struct replica_sample){(double)model->running.count, (double)model->waiting.count,
-                                                  (double)model->kv_used / model->hardware.kv_tokens,
-                                                  (double)model->generated_tokens, (double)model->preemptions});
+            sched_sample(t.sched, t.now, t.sched->replicas[i], &sample);
     }
     bool at_barrier = t.setup.in_step && t.sched->running + t.sched->queued;
     for (size_t i = 0; t.setup.in_step && i < t.setup.agents; i++)
