@@ -176,6 +176,8 @@ void engine_adopt_capabilities(struct engine *engine)
         engine->ranks[i]->name =
             capabilities->ranks > 1 ? mem_printf("%s#%u", engine->url, i) : mem_strdup(engine->url);
     }
+    if (capabilities->forgets_prefixes && !before.forgets_prefixes)
+        log_info("%s has its prefix cache off, so it computes each turn of an episode anew", engine->url);
     if (before.kind == capabilities->kind && before.ranks == capabilities->ranks && before.slots == capabilities->slots)
         return;
     log_info("%s is %s: %u replica%s, each with %u slots%s and %llu KV tokens%s", engine->url, capabilities->kind->name,

@@ -99,8 +99,9 @@ struct engine {
     struct capabilities capabilities; /* These are in force. */
     struct capabilities found;        /* Detection gathers these. */
     struct poll_result seen;
-    struct buf models;                /* This is its answer to /v1/models. */
-    char *model, *model_file, *build; /* Only llama-server has these. */
+    struct buf models;                   /* This is its answer to /v1/models. */
+    char *model, *model_file, *build;    /* Only llama-server has these. */
+    struct buf first_name, present_name; /* SGLang renames its model when it reloads. These are JSON strings. */
     bool is_local;
 
     /* Only prober.c writes these four. */

@@ -46,6 +46,8 @@ void engine_free(struct engine *engine)
         free(engine->ranks[i]);
     }
     buf_free(&engine->models);
+    buf_free(&engine->first_name);
+    buf_free(&engine->present_name);
     engine_weights_free(engine->weights);
     void *owned[] = {engine->ranks, engine->url,     engine->model, engine->model_file,
                      engine->build, engine->problem, engine->entry, engine->deployment};

@@ -33,9 +33,19 @@ struct str label_in(const struct engine *engine, struct str json)
     return kind && kind->label_in ? kind->label_in(engine, json) : json_get(json, "weight_version");
 }
 
+void label_read(struct engine *engine, struct str json)
+{
+    struct str name = json_get(json, "served_model_name");
+    stamp_see(engine, label_in(engine, json));
+    if (json_type_of(name) == JSON_STRING) {
+        engine->present_name.len = 0;
+        buf_add_str(&engine->present_name, name);
+    }
+}
+
 enum step_verdict step_read_label(const struct step_context *context)
 {
-    stamp_see(context->engine, label_in(context->engine, context->json));
+    label_read(context->engine, context->json);
     return STEP_NEXT;
 }
 

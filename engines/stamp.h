@@ -16,7 +16,8 @@ void stamp_see(struct engine *engine, struct str value);
 void label_ask(struct engine *engine, struct admin_call *call);
 struct str label_in(const struct engine *engine, struct str json);
 
-/* A `read` that takes the label in the answer as the engine's stamp. */
+/* These take the label in that answer as the engine's stamp, and note its model's name if that is there too. */
+void label_read(struct engine *engine, struct str json);
 enum step_verdict step_read_label(const struct step_context *context);
 
 /* Whether it has several API processes, of which only the one that took an update has changed its label. */

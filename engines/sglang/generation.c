@@ -6,10 +6,24 @@
 
 #include <stdlib.h>
 
+/* A reload from disk renames the model to the checkpoint's path, and the Responses API then refuses its old name. */
+static void follow_renaming(const struct generation_call *call, struct splice *body)
+{
+    const struct engine *engine = call->engine;
+    struct str asked = body_get(call->body, BODY_MODEL), present = buf_str(&engine->present_name);
+    if (!asked.len || !present.len || str_equal(asked, present))
+        return;
+    struct str listed = json_get(json_first(json_get(buf_str(&engine->models), "data")), "id");
+    if (str_equal(asked, buf_str(&engine->first_name)) || str_equal(asked, listed))
+        buf_add_str(rewrite_field(call->body, BODY_MODEL, body), present);
+}
+
 /* These routes have no `rid`. A response goes by its own id, and the others take none. */
 static void address_without_rid(struct generation_call *call, struct splice *body, struct buf *headers)
 {
     call->own_id = call->body->route == ROUTE_RESPONSES && !json_given(body_get(call->body, BODY_REQUEST_ID));
+    if (call->body->route == ROUTE_RESPONSES)
+        follow_renaming(call, body);
     if (call->own_id)
         buf_printf(rewrite_field(call->body, BODY_REQUEST_ID, body), "\"" RESPONSE_ID_PREFIX "%s\"", call->id);
     if (call->engine->capabilities.ranks > 1)

@@ -61,6 +61,8 @@ static enum step_verdict read_server_info(const struct step_context *context)
     capabilities->ranks = MIN(MAX(json_count_or(json_get(context->json, "dp_size"), 1), 1), MAX_RANKS);
     capabilities->kv_tokens = json_count_or(json_get(context->json, "max_total_num_tokens"), 0);
     capabilities->slots = json_count_or(json_get(context->json, "max_running_requests"), 0);
+    context->engine->first_name.len = 0;
+    buf_add_str(&context->engine->first_name, json_get(context->json, "served_model_name"));
     read_length_cap(capabilities, context->json);
     read_parallelism(context->engine, context->json);
     capabilities->forgets_prefixes = json_is_true(json_get(context->json, "disable_radix_cache"));

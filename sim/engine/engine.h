@@ -112,6 +112,12 @@ static inline bool sim_is_vllm(const struct sim_engine *engine)
     return engine->options->dialect == SIM_VLLM;
 }
 
+/* SGLang takes the path of the weights that it has reloaded for its model's name. */
+static inline const char *sim_model_path(const struct sim_engine *engine)
+{
+    return engine->weights_path ? engine->weights_path : SIM_MODEL;
+}
+
 static inline bool sim_is_idle(const struct sim_engine *engine)
 {
     return engine->generations.count == engine->at_door;

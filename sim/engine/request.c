@@ -184,6 +184,12 @@ int sim_read_request(struct sim_generation *generation, struct error *error)
         return 400;
     if (!choose_adapter(generation, error))
         return sim_is_vllm(generation->engine) ? 404 : 400;
+    struct str model = body_get(body, BODY_MODEL);
+    if (body->route == ROUTE_RESPONSES && !sim_is_vllm(generation->engine) && json_given(model) &&
+        !json_string_is(model, sim_model_path(generation->engine))) {
+        error_set(error, "there is no model %.*s", STR_ARG(model));
+        return 404;
+    }
     if (json_given(body_get(body, BODY_PREVIOUS)) && !previous_of(generation)) {
         error_set(error, "there is no response %.*s", STR_ARG(body_get(body, BODY_PREVIOUS)));
         return 404;

@@ -12,6 +12,7 @@ static int server_info(struct sim_call *call)
     const char *key = engine->options->admin_key;
     int64_t longest = sim_longest_sequence(engine);
     json_open_object(&call->out, NULL);
+    json_put_text(&call->out, "served_model_name", SIM_MODEL);
     json_put_text(&call->out, "version", SIM_SGLANG_RELEASE);
     json_put_int(&call->out, "dp_size", engine->options->ranks);
     json_put_int(&call->out, "max_running_requests", engine->ranks.items->model.hardware.slots);
@@ -26,7 +27,8 @@ static int server_info(struct sim_call *call)
 static int model_info(struct sim_call *call)
 {
     json_open_object(&call->out, NULL);
-    json_put_text(&call->out, "model_path", call->engine->weights_path ? call->engine->weights_path : SIM_MODEL);
+    json_put_text(&call->out, "model_path", sim_model_path(call->engine));
+    json_put_text(&call->out, "served_model_name", sim_model_path(call->engine));
     json_put_text(&call->out, "weight_version", call->engine->label);
     json_close_object(&call->out);
     return sim_health(call);

@@ -16,7 +16,7 @@
 static bool shows_own_label(const struct trainer_update *update, const struct admin_call *read)
 {
     struct engine *engine = read->engine;
-    stamp_see(engine, label_in(engine, read->problem ? STR_NONE : json_parse(buf_str(&read->reply.body), NULL)));
+    label_read(engine, read->problem ? STR_NONE : json_parse(buf_str(&read->reply.body), NULL));
     const char *stamp = engine->seen.stamp;
     return *stamp && (str_is(str_from(update->label), stamp) || str_is(str_from(update->version), stamp));
 }

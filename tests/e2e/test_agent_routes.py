@@ -305,3 +305,11 @@ def test_bad_bodies_are_refused_by_name(lab, engine):
         (SKYRL_GENERATE, {"token_ids": "a"}, "token_ids must be an array of token ids"),
     ]:
         assert daemon.post(path, body).error == f"the field {said}"
+
+
+def test_sglangs_model_keeps_its_name_through_a_trainers_reload(lab):
+    engine = lab.engine(dialect="sglang")
+    daemon = lab.daemon([engine], poll_interval="1h")
+    assert daemon.post("/update_weights_from_disk", {"model_path": "/weights/1", "weight_version": "1"}).status == 200
+    assert [server.post(RESPONSES, body_for(RESPONSES)).status for server in (engine, daemon)] == [404, 200]
+    assert daemon.post(RESPONSES, body_for(RESPONSES) | {"model": "another"}).status == 404

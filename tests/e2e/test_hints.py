@@ -206,3 +206,21 @@ def test_bad_hints_are_refused_by_name(lab):
         reply = daemon.post(WAVES, {"route": COMPLETIONS, "requests": [item | {"body": body}]})
         assert reply.status == 400 and reply.error.startswith(f"requests[0]: the field {next(iter(item))} ")
     assert daemon.post(COMPLETIONS, body, {"X-Session-ID": "e" * 257}).status == 200
+
+
+def test_an_engine_without_a_prefix_cache_is_noticed(lab):
+    pages = [
+        ("sglang", {"/server_info": {"disable_radix_cache": False}}),
+        ("sglang", {"/server_info": {"disable_radix_cache": True}}),
+        ("vllm", {"/metrics": b'vllm:cache_config_info{enable_prefix_caching="False",engine="0"} 1\n'}),
+        ("vllm", {"/server_info": {"vllm_config": {"cache_config": {"enable_prefix_caching": False}}}}),
+    ]
+    engines = [ScriptedEngine(lab, *how) for how in pages]
+    daemon = lab.daemon(engines)
+    daemon.process.stop()
+    assert [f"{engine.url} has its prefix cache off" in daemon.process.log for engine in engines] == [
+        False,
+        True,
+        True,
+        True,
+    ]

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from harness import COMPLETIONS
+from conformance.agents import greedy_turn, summary
+from harness import COMPLETIONS, MESSAGES, RESPONSES, Server
 from real_servers import Llama, Redis
 from tiny_model import BOS, EOS, FIRST_PIECE, PIECES, write_model
 
@@ -175,3 +176,14 @@ def test_a_split_request_with_a_seed_equals_the_engines_own(lab, stream):
     split = texts(daemon.post(COMPLETIONS, body))
     assert split == texts(engines[0].post(COMPLETIONS, body)) and len(set(split)) == 4
     assert {record["replica"] for record in daemon.traces(kind="request")} == {engine.url for engine in engines}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_the_agents_routes_give_what_llama_server_gives(lab, path, stream):
+    engine = Llama(lab)
+    daemon, request = lab.daemon([engine]), greedy_turn(path, 6, stream)
+    made = summary(path, daemon.post(*request))
+    assert made == summary(path, Server(engine.url).post(*request))
+    [record] = daemon.traces(kind="request")
+    assert (record["prompt_tokens"], record["output_tokens"], record["tokens_estimated"]) == (*made[2:], False)

@@ -13,6 +13,12 @@ def greedy_turn(path, max_tokens=12, stream=False, **more):
     return path, body_for(path, [1], max_tokens, stream=stream, temperature=0, **more)
 
 
+def directly(fleet, engine, path, body, headers=None):
+    """Once SGLang has reloaded its weights, only tailgate knows its model by the old name."""
+    name = engine.get("/model_info").json.get("served_model_name") if fleet.kind == "sglang" else None
+    return engine.post(path, body | {"model": name or body["model"]}, headers)
+
+
 def daemon_of_a_full_engine(fleet):
     """These routes cannot forbid the end token, so a turn is made to last by waiting in an engine that is full."""
     fleet.require("aborts")
@@ -47,7 +53,7 @@ def summary(path, reply):
 def test_an_agents_route_gives_what_the_engine_gives(fleet, path, stream):
     daemon, request = fleet.daemon(), (*greedy_turn(path, stream=stream), lasting(99))
     reply = daemon.post(*request)
-    assert summary(path, reply) == summary(path, fleet.engines[0].post(*request))
+    assert summary(path, reply) == summary(path, directly(fleet, fleet.engines[0], *request))
     record = record_of(daemon, reply)
     assert (record["prompt_tokens"], record["output_tokens"]) == summary(path, reply)[2:]
     assert (record["route"], record["finish_reason"], record["tokens_estimated"]) == (path, "length", False)
@@ -60,7 +66,7 @@ def test_agents_are_served_by_the_weights_that_their_replies_name(fleet):
     ]
 
     def made_directly():
-        return [summary(request[0], fleet.engines[0].post(*request)) for request in requests]
+        return [summary(request[0], directly(fleet, fleet.engines[0], *request)) for request in requests]
 
     expected = {"0": made_directly()}
     replies = [fleet.begin(daemon, *request) for request in requests]
@@ -100,7 +106,7 @@ def test_a_stored_response_is_found_by_its_later_calls(fleet):
 
     # A daemon that has never seen the responses asks the engines for them.
     for engine in fleet.engines:
-        first, second = (engine.post(*greedy_turn(RESPONSES, 4)).json for _ in range(2))
+        first, second = (directly(fleet, engine, *greedy_turn(RESPONSES, 4)).json for _ in range(2))
         assert daemon.get(f"{RESPONSES}/{first['id']}").json["output"] == first["output"]
         reply = daemon.post(*greedy_turn(RESPONSES, 4, previous_response_id=second["id"]))
         assert (reply.status, reply.headers["X-Tailgate-Replica"]) == (200, engine.url)
