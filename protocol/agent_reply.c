@@ -4,7 +4,9 @@
 
 /* clang-format off */
 static const struct json_path input_details[] = {{"cached_tokens", REPLY_CACHED_TOKENS, NULL}, {0}};
+/* An old SGLang gives a whole response the usage of a chat. */
 static const struct json_path usage[] = {
+    {"prompt_tokens", REPLY_PROMPT_TOKENS, NULL}, {"completion_tokens", REPLY_COMPLETION_TOKENS, NULL},
     {"input_tokens", REPLY_PROMPT_TOKENS, NULL}, {"output_tokens", REPLY_COMPLETION_TOKENS, NULL},
     {"input_tokens_details", 0, input_details}, {"cache_read_input_tokens", REPLY_CACHED_TOKENS, NULL},
     {"cache_creation_input_tokens", REPLY_CACHE_WRITES, NULL}, {0}};

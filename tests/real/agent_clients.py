@@ -16,6 +16,7 @@ def turns_of(daemon, count):
 
 
 def test_the_openai_client_holds_a_conversation(fleet):
+    fleet.require("responses")
     daemon, how = fleet.daemon(token=TOKEN, policy="least_in_flight"), {"model": "simulated", "max_output_tokens": 5}
     with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key=TOKEN, max_retries=0) as client:
         first = client.responses.create(input=QUESTION, **how)

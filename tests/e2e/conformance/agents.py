@@ -51,6 +51,8 @@ def summary(path, reply):
 @STREAMED_OR_NOT
 @AGENT_ROUTES
 def test_an_agents_route_gives_what_the_engine_gives(fleet, path, stream):
+    if path == RESPONSES:
+        fleet.require("responses")
     daemon, request = fleet.daemon(), (*greedy_turn(path, stream=stream), lasting(99))
     reply = daemon.post(*request)
     assert summary(path, reply) == summary(path, directly(fleet, fleet.engines[0], *request))
@@ -60,6 +62,7 @@ def test_an_agents_route_gives_what_the_engine_gives(fleet, path, stream):
 
 
 def test_agents_are_served_by_the_weights_that_their_replies_name(fleet):
+    fleet.require("responses")
     daemon = fleet.daemon(max_inflight=1)
     requests = [
         (*greedy_turn(path, 24, stream), lasting(99)) for path in (RESPONSES, MESSAGES) for stream in (False, True)
@@ -103,6 +106,7 @@ def test_a_stored_response_is_found_by_its_later_calls(fleet):
         (records[0]["episode"], i, 200) for i in range(3)
     ]
     assert records[0]["prompt_tokens"] < records[1]["prompt_tokens"] < records[2]["prompt_tokens"]
+    assert all(record["output_tokens"] and not record["tokens_estimated"] for record in records)
 
     # A daemon that has never seen the responses asks the engines for them.
     for engine in fleet.engines:
@@ -115,6 +119,7 @@ def test_a_stored_response_is_found_by_its_later_calls(fleet):
 
 
 def test_a_background_response_is_traced_when_it_ends(fleet):
+    fleet.require("responses")
     daemon = fleet.daemon()
     short = daemon.post(*greedy_turn(RESPONSES, 6, background=True), lasting(99))
     assert (short.json["status"], short.headers["X-Tailgate-Version"]) == ("queued", "0")
