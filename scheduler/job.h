@@ -91,7 +91,6 @@ struct job {
     uint64_t tool_ns;             /* from the end of its episode's last turn to its arrival */
     uint64_t withheld_ns;         /* how long it was withheld */
     uint32_t turn;                /* from 0 */
-    bool later_turn;
     uint32_t held_tokens; /* what earlier calls generated, and it keeps */
     uint64_t run_ns;      /* the time that earlier calls took */
     struct link sibling_link;
@@ -110,6 +109,7 @@ struct job {
     uint64_t failed_ns;
     uint32_t failures;
     bool may_be_trial; /* Its only failure was a lost connection, so it may show that the replica has recovered. */
+    bool later_turn;   /* Its prompt goes on from an earlier one of its group. */
 
     /* These describe the running call, and stay as they are when it has ended. */
     struct replica *replica;

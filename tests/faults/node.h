@@ -17,6 +17,7 @@ struct node {
     bool spare;        /* It is not in the fleet at first. */
 
     bool up, update_open;
+    bool missed_wake; /* A fault has hit a call to wake it, which nobody may know of. */
     uint32_t process;   /* This counts its starts. */
     uint64_t loaded_ns; /* This is when it last began to take weights. */
     uint64_t died_ns, frozen_until_ns;
@@ -27,7 +28,6 @@ struct node {
     char label[16];
     enum { RUNS, FINISHES, FREEZES } pause;
     unsigned asleep;
-    bool missed_wake; /* A fault has hit a call to wake it, which nobody may know of. */
     struct collective *group;
 
     struct list work;    /* Its core takes these calls one at a time, in order. */
