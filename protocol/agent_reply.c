@@ -126,7 +126,8 @@ static void count(struct reply *reply, uint64_t uncounted)
     tally->prompt_tokens = MAX(tally->prompt_tokens, count_of(reply, REPLY_PROMPT_TOKENS) + uncounted);
     tally->has_cached |= json_given(reply_get(reply, REPLY_CACHED_TOKENS));
     tally->cached_tokens = MAX(tally->cached_tokens, count_of(reply, REPLY_CACHED_TOKENS));
-    if (reply->finish && json_given(reply_get(reply, REPLY_COMPLETION_TOKENS))) {
+    /* A usage that counts no prompt has counted nothing, as in an old SGLang's responses. */
+    if (reply->finish && tally->prompt_tokens && json_given(reply_get(reply, REPLY_COMPLETION_TOKENS))) {
         tally->has_usage = true;
         tally->by_usage = count_of(reply, REPLY_COMPLETION_TOKENS);
     }

@@ -313,3 +313,12 @@ def test_sglangs_model_keeps_its_name_through_a_trainers_reload(lab):
     assert daemon.post("/update_weights_from_disk", {"model_path": "/weights/1", "weight_version": "1"}).status == 200
     assert [server.post(RESPONSES, body_for(RESPONSES)).status for server in (engine, daemon)] == [404, 200]
     assert daemon.post(RESPONSES, body_for(RESPONSES) | {"model": "another"}).status == 404
+
+
+@pytest.mark.parametrize(("counted", "traced"), [(7, (7, False)), (0, (2, True))])
+def test_an_old_sglangs_usage_is_read_unless_it_is_all_zeros(lab, engine, counted, traced):
+    daemon, usage = lab.daemon([engine]), {"prompt_tokens": counted, "completion_tokens": counted}
+    connection, call = begin(daemon, engine, RESPONSES)
+    call.reply(GOOD[RESPONSES] | {"output": [{"content": [{"text": "12345678"}]}], "usage": usage})
+    record = record_of(daemon, receive(connection))
+    assert (record["output_tokens"], record["tokens_estimated"]) == traced

@@ -106,7 +106,7 @@ def test_a_stored_response_is_found_by_its_later_calls(fleet):
         (records[0]["episode"], i, 200) for i in range(3)
     ]
     assert records[0]["prompt_tokens"] < records[1]["prompt_tokens"] < records[2]["prompt_tokens"]
-    assert all(record["output_tokens"] and not record["tokens_estimated"] for record in records)
+    assert all(r["output_tokens"] and r["tokens_estimated"] != fleet.has("responses") for r in records)
 
     # A daemon that has never seen the responses asks the engines for them.
     for engine in fleet.engines:

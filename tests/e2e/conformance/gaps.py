@@ -28,7 +28,7 @@ GAPS = [
     ("sleep while running", OLD_SGLANG, "this SGLang crashes if it is told to release memory while requests run"),
     ("waking twice", OLD_SGLANG, "this SGLang crashes if it is told to resume memory that it has not released"),
     ("cap of the KV pool", OLD_SGLANG, "this SGLang shortens a limit that its KV pool cannot hold, and refuses none"),
-    ("responses", OLD_SGLANG, "this SGLang calls each response completed, and cannot stream one with a late openai"),
+    ("responses", OLD_SGLANG, "this SGLang gives a response no true usage or status, and fails to stream one"),
     ("being simulated", ["vllm-0.32.0", *OLD_VLLM, *OLD_SGLANG], "the simulated engines have a later release's shapes"),
 ]
 
