@@ -13,6 +13,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define PASSERS_TRIED 256
 #define REBASE_CHANGE 0.1 /* loads follow a group's expected length once it has moved by this share */
 
 struct sched *sched_new(const struct sched_options *options, struct history *history, uint64_t last_wave)
@@ -398,21 +399,43 @@ static struct job *first_head(const struct sched *s, uint32_t passed, bool *over
     return first;
 }
 
+static bool try_to_send(struct sched *s, struct offer offer, uint32_t reserved, struct decision *decision)
+{
+    offer.count = find_ready(s, offer.job, reserved);
+    offer.job->prefill_tokens = offer.job->spec.prompt_tokens + offer.job->held_tokens;
+    struct replica *replica = offer.count ? s->policy->place(s, &offer) : NULL;
+    if (!replica)
+        return false;
+    struct job *job = offer.job;
+    begin_call(s, offer.now_ns, job, replica);
+    uint32_t chunk = s->policy->call_began ? s->policy->call_began(s, offer.now_ns, job) : 0;
+    *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, offer.count, offer.overdue, chunk};
+    return true;
+}
+
+/* A head that waits for one engine must not leave the others idle, so the oldest jobs that do not may pass it. */
+static bool pass_owned_head(struct sched *s, struct offer head, uint32_t reserved, struct decision *decision)
+{
+    size_t seen = 0;
+    LIST_FOR_EACH (job, &sched_queue_of(s, head.job)->by_age, struct job, queue_link) {
+        if (++seen > PASSERS_TRIED)
+            break;
+        struct offer offer = {job, s->ready, .now_ns = head.now_ns};
+        if (job->spec.owner != head.job->spec.owner && fits_fleet(s, job) && try_to_send(s, offer, reserved, decision))
+            return true;
+    }
+    return false;
+}
+
 static bool admit_one(struct sched *s, uint64_t now_ns, struct decision *decision)
 {
     bool overdue = false;
     uint32_t blocked = 0;
     for (struct job *job; (job = first_head(s, blocked, &overdue)) && fits_fleet(s, job);) {
-        struct offer offer = {job, s->ready, find_ready(s, job, blocked), overdue, now_ns};
-        job->prefill_tokens = job->spec.prompt_tokens + job->held_tokens;
-        struct replica *replica = offer.count ? s->policy->place(s, &offer) : NULL;
-        if (replica) {
-            job = offer.job;
-            begin_call(s, now_ns, job, replica);
-            uint32_t chunk = s->policy->call_began ? s->policy->call_began(s, now_ns, job) : 0;
-            *decision = (struct decision){DECIDE_SEND, job, job->group->wave, s->ready, offer.count, overdue, chunk};
+        struct offer offer = {job, s->ready, 0, overdue, now_ns};
+        if (try_to_send(s, offer, blocked, decision) ||
+            (job->spec.owner && pass_owned_head(s, offer, blocked, decision)))
             return true;
-        }
         blocked |= 1U << sched_lane_index(s, job);
     }
     return false;

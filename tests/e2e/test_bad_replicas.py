@@ -116,7 +116,8 @@ def test_a_trial_that_can_be_cut_is_short(lab):
     bad.fault("")
     wait_for(lambda: generate() == {200} and daemon.states[0] == "ready")
     calls = (call for record in daemon.traces(kind="request") for call in record["placements"])
-    assert next(call for call in calls if call["replica"] == bad.url and call["outcome"] != "lost")["outcome"] == "cut"
+    served = [call for call in calls if call["replica"] == bad.url and call["outcome"] != "lost"]
+    assert min(served, key=lambda call: call["sent"])["outcome"] == "cut"
 
 
 BROKEN = [

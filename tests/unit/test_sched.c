@@ -395,7 +395,28 @@ TEST(a_bound_that_its_own_wave_has_beaten_is_marked)
 
 #define STORY(name) cmocka_unit_test_teardown(name, stop)
 
-RUN_TESTS(STORY(each_policy_has_its_order), STORY(lfs_takes_unprobed_groups_in_turn_and_heeds_only_the_probe),
+TEST(a_job_that_waits_for_its_own_engine_holds_up_no_other)
+{
+    for (int policy = 0; policy_name(policy); policy++) {
+        if (policy_at(policy)->uncapped)
+            continue;
+        start(policy_name(policy), 2, 1);
+        for (size_t i = 0; i < 2; i++)
+            t.sched->replicas[i]->spec.owner = t.sched->replicas[i];
+        struct job_spec first_engine = {.owner = t.sched->replicas[0], .precedence = -1};
+        struct job *running = submit_spec("a", 10, first_engine);
+        assert_ptr_equal(next(), running);
+        struct job *waiting = submit_spec("b", 10, first_engine), *unowned = submit("c", 10);
+        assert_ptr_equal(next(), unowned);
+        finish(unowned);
+        assert_null(next());
+        finish(running);
+        assert_ptr_equal(next(), waiting);
+    }
+}
+
+RUN_TESTS(cmocka_unit_test_teardown(a_job_that_waits_for_its_own_engine_holds_up_no_other, stop),
+          STORY(each_policy_has_its_order), STORY(lfs_takes_unprobed_groups_in_turn_and_heeds_only_the_probe),
           STORY(a_probe_that_is_cancelled_is_replaced), STORY(completions_only_raise_a_callers_prediction),
           STORY(history_is_frozen_for_a_wave_and_unseen_prompts_go_last),
           STORY(scoring_calls_and_stubs_of_aborted_samples_are_no_evidence),
