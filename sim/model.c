@@ -6,7 +6,7 @@
 
 #define HEADROOM_STEPS 16 /* a newcomer must leave room for the batch to run this long */
 
-/* Fitted to published H100 kernel timings in BF16, with 90% of memory in use; not checked against a GPU. */
+/* The first four are fitted to kernel timings, and the rest to whole servers. docs/simulator.md gives their errors. */
 static const struct {
     const char *name;
     struct hardware hardware;
@@ -15,6 +15,11 @@ static const struct {
     {"qwen2.5-1.5b", {2.1e-3, 3.5e-6, 9.3e-9, 1 / 216e3, 2440000, 256}},
     {"qwen2.5-7b", {6.0e-3, 8e-6, 18.4e-9, 1 / 47e3, 1010000, 256}},
     {"qwen3-32b-tp4", {8.5e-3, 20e-6, 22.2e-9, 1 / 32e3, 866000, 256}},
+    {"qwen3-32b-tp4-vllm", {9.74e-3, 52.9e-6, 24.0e-9, 33.3e-6, 866000, 256}},
+    {"qwen3-32b-tp4-sglang", {9.41e-3, 17.9e-6, 25.1e-9, 34.0e-6, 866000, 256}},
+    {"qwen3-8b-vllm", {7.7e-3, 24e-6, 54.7e-9, 23.2e-6, 385000, 256}},
+    {"llama3.1-70b-h200-tp4", {9.30e-3, 42.5e-6, 20.8e-9, 47.1e-6, 1300000, 256}},
+    {"minimax-m2.5-h200-tp4", {11.71e-3, 189e-6, 12.5e-9, 31.4e-6, 1060000, 256}},
 };
 
 struct prefix {
