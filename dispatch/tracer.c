@@ -21,11 +21,14 @@ void tracer_init(struct tracer *tracer, const struct tracer_options *options, st
                                               .unix_at_zero = clock_to_unix(0),
                                               .replica_name = replica_name,
                                               .arg = fleet};
+    if (options->replays_drafts && options->level != TRACE_OFF)
+        draft_sampler_start(&tracer->drafts, fleet->base);
 }
 
 void tracer_free(struct tracer *tracer)
 {
     store_close(tracer->store);
+    draft_sampler_free(&tracer->drafts);
     buf_free(&tracer->record);
     VEC_FREE(&tracer->changed);
 }
@@ -44,11 +47,24 @@ void tracer_request(struct tracer *tracer, uint64_t now_ns, const struct request
     store(tracer, RECORD_REQUEST);
 }
 
+/* The record names the first engine that could be told to speculate, so that a reader can give its flag. */
+static struct drafts_record describe_drafts(const struct tracer *tracer)
+{
+    struct drafts_record drafts = {.tally = draft_sampler_tally(&tracer->drafts)};
+    FOR_EACH_ENGINE (engine, tracer->fleet) {
+        const struct capabilities *found = &engine->capabilities;
+        if (found->kind && found->kind->suggest_speculation && !found->speculates)
+            return (struct drafts_record){drafts.tally, found->kind->name, found->release, found->slots};
+    }
+    return drafts;
+}
+
 void tracer_wave(struct tracer *tracer, const struct wave *wave, const struct wave_summary *summary)
 {
     if (tracer->options.level == TRACE_OFF)
         return;
-    record_wave(&tracer->record, &tracer->context, wave, summary, tracer->fleet->weights->version);
+    struct drafts_record drafts = describe_drafts(tracer);
+    record_wave(&tracer->record, &tracer->context, wave, summary, tracer->fleet->weights->version, &drafts);
     store(tracer, RECORD_WAVE);
 }
 

@@ -1,6 +1,7 @@
 /* Decides which records are written, and hands them to the store. */
 #pragma once
 
+#include "dispatch/draft_sampler.h"
 #include "engines/fleet.h"
 #include "trace/store/store.h"
 
@@ -12,6 +13,7 @@ const char *trace_level_name(int level);
 struct tracer_options {
     int level;
     double decision_share;
+    int replays_drafts; /* This is 0 if no output is to be replayed against the drafter. */
 };
 
 struct tracer {
@@ -22,6 +24,7 @@ struct tracer {
     struct buf record;
     VEC(struct rank_state *) changed; /* The batch of each has changed since its last record. */
     double decisions_owed;
+    struct draft_sampler drafts;
 };
 
 /* Takes over the store. */

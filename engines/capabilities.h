@@ -44,6 +44,8 @@ enum capability {
     CAN_RELOAD_WITH_LORA = 1 << 14,
     /* A stream counts text offsets by its tokens, as a whole reply does. Without this, it counts the text sent. */
     CAN_OFFSET_BY_TOKENS = 1 << 15,
+    /* It drafts by suffix on the GPU, with no other package, and takes `min_p` and `logit_bias` meanwhile. */
+    CAN_DRAFT_ON_DEVICE = 1 << 16,
 };
 
 #define RELEASE(major, minor, patch) ((major)*1000000U + (minor)*1000U + (patch))

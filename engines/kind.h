@@ -63,6 +63,10 @@ struct engine_kind {
 
     const char *forwarded_metrics; /* The daemon's /metrics passes on its series that begin with this, if it is set. */
 
+    /* Appends the flags with which it drafts from a request's own text, and returns a caveat or NULL. It may be NULL.
+     */
+    const char *(*suggest_speculation)(uint32_t can, uint32_t depth, uint32_t slots, struct buf *flags);
+
     /* Whether a reply with a status of success reports a failure. If this is NULL, {"success": false} does. */
     bool (*reports_failure)(struct str json);
 

@@ -152,7 +152,7 @@ static void poll_engine(struct engine *engine)
 {
     engine->seen = (struct poll_result){0};
     for (uint32_t i = 0; i < engine->rank_count; i++)
-        engine->ranks[i]->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN, NAN, NAN};
+        engine->ranks[i]->sample = NO_SAMPLE;
     sequence_run(&engine->prober.sequence, engine->capabilities.kind->poll, NULL, &engine->prober.missing_routes,
                  engine->fleet->options.probe_timeout_ns, end_probe, engine);
 }

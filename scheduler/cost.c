@@ -54,6 +54,18 @@ void step_cost_add(struct step_cost *into, const struct step_cost *from, double 
     into->prefill_token += weight * from->prefill_token;
 }
 
+struct step_cost cost_per_token(const struct step_cost *per_step, double tokens)
+{
+    return (struct step_cost){per_step->step / tokens, per_step->sequence / tokens, per_step->context_token / tokens,
+                              per_step->prefill_token};
+}
+
+void cost_set_tokens_per_step(struct cost_fit *fit, double tokens)
+{
+    fit->extra_tokens = tokens - 1;
+    fit->cost = cost_per_token(&fit->per_step, tokens);
+}
+
 /* Coordinate descent, which can keep every term positive. It goes on from the last answer. */
 static void solve(struct cost_fit *fit)
 {
@@ -116,10 +128,10 @@ static double decode_seconds(const struct step_cost *cost, const struct pool *po
 /* The logarithm of the pool's time over the expected one, if that is far off and prefills cannot be the cause; or 0. */
 static double far_error(const struct cost_fit *fit, const struct pool *pool)
 {
-    if (fit->cost.step <= 0)
+    if (fit->per_step.step <= 0)
         return 0;
-    double expected = decode_seconds(&fit->cost, pool), ratio = pool->seconds / expected;
-    bool prefills_matter = fit->cost.prefill_token * fit->recent_prefill_tokens > PREFILL_SHARE * expected;
+    double expected = decode_seconds(&fit->per_step, pool), ratio = pool->seconds / expected;
+    bool prefills_matter = fit->per_step.prefill_token * fit->recent_prefill_tokens > PREFILL_SHARE * expected;
     return ratio < 1 / FAR || (ratio > FAR && !prefills_matter) ? log(ratio) : 0;
 }
 
@@ -127,7 +139,8 @@ static void follow_jumps(struct cost_fit *fit, const struct pool *pool)
 {
     double error = far_error(fit, pool);
     if (error < 0 && fit->pools < SETTLED_POOLS) {
-        *fit = (struct cost_fit){.recent_prefill_tokens = fit->recent_prefill_tokens};
+        *fit =
+            (struct cost_fit){.recent_prefill_tokens = fit->recent_prefill_tokens, .extra_tokens = fit->extra_tokens};
         return;
     }
     double repeated = error * fit->last_error > 0 ? copysign(fmin(fabs(error), fabs(fit->last_error)), error) : 0;
@@ -144,7 +157,7 @@ static void learn_pool(struct cost_fit *fit, const struct pool *pool)
                             unit->prefill_token * prefill};
     double size = x[0] + x[1] + x[2] + x[3];
     double trust = fmin(pool->steps / POOLED_STEPS, 1) * pow(1 - x[3] / size, 4); /* what was prefilled is a guess */
-    if (fit->cost.step > 0)
+    if (fit->per_step.step > 0)
         seconds = follow_changes(fit, seconds,
                                  step_seconds(&fit->fitted, sequences, context) + fit->fitted.prefill_token * prefill,
                                  trust * fit->pools / (fit->pools + SETTLED_POOLS));
@@ -158,13 +171,14 @@ static void learn_pool(struct cost_fit *fit, const struct pool *pool)
     fit->usual_sequences = fit->xx[0][1] / fit->xx[0][0] / unit->sequence;
     fit->usual_context = fit->xx[0][2] / fit->xx[0][0] / unit->context_token;
     solve(fit);
-    fit->cost = (struct step_cost){0};
-    step_cost_add(&fit->cost, &fit->fitted, exp(fit->surprise));
+    fit->per_step = (struct step_cost){0};
+    step_cost_add(&fit->per_step, &fit->fitted, exp(fit->surprise));
+    fit->cost = cost_per_token(&fit->per_step, 1 + fit->extra_tokens);
 }
 
 static struct pool without_outliers(const struct cost_fit *fit)
 {
-    const struct step_cost *shape = fit->cost.step > 0 ? &fit->cost : &typical_proportions;
+    const struct step_cost *shape = fit->per_step.step > 0 ? &fit->per_step : &typical_proportions;
     double scales[POOL_SLICES];
     for (size_t i = 0; i < fit->full_slices; i++)
         scales[i] = fit->slices[i].seconds / decode_seconds(shape, &fit->slices[i]);
@@ -193,9 +207,9 @@ void cost_observe(struct cost_fit *fit, const struct stretch *stretch)
     if (stretch->seconds <= 0)
         return;
     struct pool *slice = &fit->slices[fit->full_slices], pool = {0};
-    pool_add(slice, &(struct pool){
-                        stretch->seconds, stretch->steps, stretch->steps * stretch->sequence_seconds / stretch->seconds,
-                        stretch->steps * stretch->context_seconds / stretch->seconds, stretch->prefill_tokens});
+    double steps = stretch->steps / (1 + fit->extra_tokens);
+    pool_add(slice, &(struct pool){stretch->seconds, steps, steps * stretch->sequence_seconds / stretch->seconds,
+                                   steps * stretch->context_seconds / stretch->seconds, stretch->prefill_tokens});
     fit->recent_prefill_tokens += stretch->prefill_tokens;
     if (slice->steps < SLICE_STEPS)
         return;
@@ -203,10 +217,10 @@ void cost_observe(struct cost_fit *fit, const struct stretch *stretch)
     for (size_t i = 0; i < fit->full_slices; i++)
         pool_add(&pool, &fit->slices[i]);
     /* The time of a prefill that was sent just now may fall in the next stretch. */
-    bool prefilling = typical_proportions.prefill_token * stretch->prefill_tokens > stretch->steps / 2;
-    if (pool.steps < (prefilling           ? 4 * POOLED_STEPS
-                      : fit->cost.step > 0 ? POOLED_STEPS
-                                           : FIRST_STEPS) &&
+    bool prefilling = typical_proportions.prefill_token * stretch->prefill_tokens > steps / 2;
+    if (pool.steps < (prefilling               ? 4 * POOLED_STEPS
+                      : fit->per_step.step > 0 ? POOLED_STEPS
+                                               : FIRST_STEPS) &&
         fit->full_slices < POOL_SLICES && !slices_dissent(fit))
         return;
     pool = without_outliers(fit);

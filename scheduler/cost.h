@@ -30,14 +30,24 @@ struct cost_fit {
         double seconds, steps, tokens, context_area, prefill_tokens;
     } slices[POOL_SLICES]; /* These hold the stretches that it has yet to learn from. */
     size_t full_slices;
-    double recent_prefill_tokens;  /* The time of these, which fade with each pool, may fall in any slice. */
-    struct step_cost fitted, cost; /* `cost` includes the surprise, and is zero until something has been seen */
+    double recent_prefill_tokens; /* The time of these, which fade with each pool, may fall in any slice. */
+    double extra_tokens;          /* A step gives each sequence so many tokens beyond the first. */
+    struct step_cost fitted,
+        per_step;          /* `per_step` includes the surprise, and is zero until something has been seen. */
+    struct step_cost cost; /* This is the part of `per_step` that goes to one token for each sequence. */
 };
 
 /* The proportions of a typical model on a GPU, with a step of one second. */
 extern const struct step_cost typical_proportions;
 
+/* The stretch's `steps` are the tokens that each sequence made, however many of the engine's steps those took. */
 void cost_observe(struct cost_fit *fit, const struct stretch *stretch);
+
+/* Sets what speculation gives from now on. The fit is of the engine's own steps, so it outlasts any change in that. */
+void cost_set_tokens_per_step(struct cost_fit *fit, double tokens);
+
+/* What one token for each sequence costs, if a step makes so many. */
+struct step_cost cost_per_token(const struct step_cost *per_step, double tokens);
 
 /* The time that the stretch's steps and prefills take at this cost. */
 double stretch_seconds(const struct step_cost *cost, const struct stretch *stretch);

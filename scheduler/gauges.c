@@ -25,6 +25,7 @@
 
 #define TELLING_SAMPLES 6 /* A call must span so many samples to be compared with them. */
 #define MISMATCH_FACTOR 3
+#define LUCKY_TOKENS_PER_STEP 5 /* With that factor, this allows for drafts of 14 tokens. */
 #define DOUBTING_MISMATCHES 4
 #define MOST_MISMATCHES 8
 
@@ -124,8 +125,11 @@ void gauges_check_call(struct replica *replica, const struct job *job, double ma
         return;
     double pace = (after->steps - before->steps) / (after->seconds - before->seconds);
     double steps = pace * ns_to_seconds(now_ns - job->sent_ns);
-    if (steps <= MISMATCH_FACTOR * made_tokens)
-        note_mismatch(gauges, made_tokens > MISMATCH_FACTOR * steps);
+    /* Under speculation, one call may have had none of its drafts accepted, or all of them. */
+    double mean = tokens_per_step(replica->speculation.recent);
+    double least = steps / mean, most = mean > 1 ? fmax(steps, least * LUCKY_TOKENS_PER_STEP) : steps;
+    if (least <= MISMATCH_FACTOR * made_tokens)
+        note_mismatch(gauges, made_tokens > MISMATCH_FACTOR * most);
     else if (gauges->waited_ns < job->sent_ns) /* A call that waited in the engine has missed steps. */
         note_mismatch(gauges, true);
 }

@@ -29,7 +29,7 @@ static bool longer(const struct heap_node *a, const struct heap_node *b)
 void replica_init(struct replica *replica, uint32_t id)
 {
     *replica = (struct replica){.id = id, .shortest.before = shorter, .longest.before = longer};
-    replica->sample = (struct replica_sample){NAN, NAN, NAN, NAN, NAN, NAN, NAN};
+    replica->sample = NO_SAMPLE;
 }
 
 void replica_free(struct replica *replica)
@@ -215,9 +215,21 @@ static double gauged_steps(const struct replica *replica, const struct replica_s
     return steps > 0 && steps <= MOST_STEPS_PER_SECOND * ns_to_seconds(now_ns - replica->sampled_ns) ? steps : 0;
 }
 
+/* Without a live token counter, the pace would not show a change in acceptance until a call had ended. */
+static void follow_speculation(struct replica *replica, const struct replica_sample *sample)
+{
+    struct acceptance before = replica->speculation.recent;
+    speculation_take_sample(&replica->speculation, &replica->sample, sample);
+    double tokens = tokens_per_step(replica->speculation.recent);
+    if (!replica->counter_live && before.steps > 0)
+        replica->steps_per_second *= tokens / tokens_per_step(before);
+    cost_set_tokens_per_step(&replica->fit, tokens);
+}
+
 void replica_take_sample(struct replica *replica, const struct replica_sample *sample, uint64_t now_ns)
 {
     advance(replica, now_ns);
+    follow_speculation(replica, sample);
     double steps = gauged_steps(replica, sample, now_ns);
     if (!gauges_doubt_counter(&replica->gauges)) {
         if (replica->sample.running > 0 && sample->running > 0)

@@ -3,6 +3,9 @@
 
 #include "scheduler/gauges.h"
 #include "scheduler/job.h"
+#include "scheduler/speculation.h"
+
+#include <math.h>
 
 enum availability {
     REPLICA_DOWN,    /* not usable: requests that have no other fail in the end */
@@ -30,7 +33,10 @@ struct replica_sample {
     double running, waiting, kv_usage;
     double generated_total, preemptions_total;
     double prompt_total, cached_total; /* These count prompt tokens, and those of them that were found in the cache. */
+    struct speculation_sample speculation;
 };
+
+#define NO_SAMPLE ((struct replica_sample){NAN, NAN, NAN, NAN, NAN, NAN, NAN, {NAN, NAN, NAN}})
 
 struct replica {
     uint32_t id; /* from 0, in order of addition */
@@ -48,7 +54,10 @@ struct replica {
     uint64_t proved_ns;      /* This is when a call last left it with tokens. */
     uint32_t siblings;       /* scratch of placement */
 
-    /* Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. */
+    /*
+     * Engines decode their whole batch in steps, so one estimated step count gives the progress of every job. A step
+     * here is one token for each sequence, of which an engine that speculates makes several in one of its own.
+     */
     double steps, steps_per_second, generated_tokens;
     double offset_sum;    /* the sum of its sequences' `context_offset` */
     double most_tokens;   /* its context if every job ran to its limit */
@@ -67,6 +76,7 @@ struct replica {
     uint32_t quiet_samples; /* the samples since a call last ended */
     bool counter_live;      /* it counts tokens as they are made, not as requests end */
     struct gauges gauges;
+    struct speculation speculation;
 
     _Alignas(8) char policy_state[];
 };

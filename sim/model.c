@@ -1,6 +1,8 @@
 /* Between two events the batch is fixed and its context grows evenly, so a stretch of steps has a closed form. */
 #include "sim/model.h"
 
+#include "scheduler/speculation.h"
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,7 +11,10 @@
 /* The first four are fitted to kernel timings, and the rest to whole servers. docs/simulator.md gives their errors. */
 static const struct {
     const char *name;
-    struct hardware hardware;
+    struct preset {
+        double step_seconds, sequence_seconds, context_token_seconds, prefill_token_seconds;
+        uint32_t kv_tokens, slots;
+    } figures;
 } presets[] = {
     {"qwen3-8b", {6.7e-3, 9e-6, 50.6e-9, 1 / 46e3, 385000, 256}},
     {"qwen2.5-1.5b", {2.1e-3, 3.5e-6, 9.3e-9, 1 / 216e3, 2440000, 256}},
@@ -35,7 +40,33 @@ const char *hardware_preset_name(int index)
 
 struct hardware hardware_preset(int index)
 {
-    return presets[index].hardware;
+    const struct preset *preset = &presets[index].figures;
+    return (struct hardware){.step_seconds = preset->step_seconds,
+                             .sequence_seconds = preset->sequence_seconds,
+                             .context_token_seconds = preset->context_token_seconds,
+                             .prefill_token_seconds = preset->prefill_token_seconds,
+                             .kv_tokens = preset->kv_tokens,
+                             .slots = preset->slots};
+}
+
+bool drafting_set(struct drafting *drafting, double tokens_per_step, double depth, struct error *error)
+{
+    if (!(depth >= 0 && depth < MOST_TOKENS_PER_STEP))
+        return FAIL(error, "the depth of a draft must be below %d", MOST_TOKENS_PER_STEP);
+    double most = depth > 0 ? depth + 1 : MOST_TOKENS_PER_STEP;
+    if (!(tokens_per_step >= 1 && tokens_per_step <= most))
+        return FAIL(error, "tokens a step must be from 1 to %g%s", most,
+                    depth > 0 ? ", which is one more than the depth of a draft" : "");
+    *drafting = (struct drafting){depth, tokens_per_step - 1};
+    return true;
+}
+
+double hardware_decode_seconds(const struct hardware *hardware, double steps, double tokens, double context_area)
+{
+    double sequence_seconds = hardware->sequence_seconds + hardware->drafting.depth * hardware->prefill_token_seconds;
+    return (hardware->step_seconds * steps + sequence_seconds * tokens +
+            hardware->context_token_seconds * context_area) /
+           (1 + hardware->drafting.accepted);
 }
 
 static uint64_t last_step(const struct heap_node *node)
@@ -208,11 +239,9 @@ void model_flush(struct model *model)
 
 static double seconds_for(const struct model *model, uint64_t steps)
 {
-    const struct hardware *hardware = &model->hardware;
     double batch = (double)model->running.count, count = (double)steps;
     double mean_context = (double)model->context_tokens + batch * (count - 1) / 2;
-    return count * (hardware->step_seconds + hardware->sequence_seconds * batch +
-                    hardware->context_token_seconds * mean_context);
+    return count * hardware_decode_seconds(&model->hardware, 1, batch, mean_context);
 }
 
 static uint64_t steps_to_event(const struct model *model)
@@ -285,6 +314,12 @@ void model_advance(struct model *model, double until)
         run_steps(model, steps_before(model, until));
     else
         model->now = fmax(model->now, until);
+}
+
+double model_drafts(const struct model *model)
+{
+    double accepted = model->hardware.drafting.accepted;
+    return accepted > 0 ? round((double)model->generated_tokens / (1 + accepted)) : 0;
 }
 
 struct sequence *model_take_finished(struct model *model)

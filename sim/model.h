@@ -3,6 +3,9 @@
  * token and costs a fixed part, a part for each sequence and a part for each token of context. Admitting a sequence
  * stalls the batch for its prefill. When KV memory runs out, the newest sequence goes back to the queue and is
  * prefilled again, but for what is still in the prefix cache, which lives in the memory that the batch leaves free.
+ *
+ * Under speculation a step checks a draft for each sequence, at the price of prefilling it, and gives each the same
+ * mean number of tokens. The model still goes one token at a time, and each takes its share of a step's time.
  */
 #pragma once
 
@@ -14,7 +17,16 @@
 struct hardware {
     double step_seconds, sequence_seconds, context_token_seconds, prefill_token_seconds;
     uint32_t kv_tokens, slots;
+    struct drafting {
+        double depth, accepted; /* A step checks so many draft tokens for each sequence, and keeps so many. */
+    } drafting;
 };
+
+/* A depth of 0 leaves the cost of drafts out, or to the other constants. Fails for figures that cannot be. */
+bool drafting_set(struct drafting *drafting, double tokens_per_step, double depth, struct error *error);
+
+/* The time of `steps` tokens for each sequence, which come to `tokens` in all and read `context_area` between them. */
+double hardware_decode_seconds(const struct hardware *hardware, double steps, double tokens, double context_area);
 
 typedef VEC(struct hardware) hardware_vec;
 
@@ -72,6 +84,9 @@ void model_flush(struct model *model);
 
 /* Runs every whole step that ends by `until`. */
 void model_advance(struct model *model, double until);
+
+/* The drafts that an engine's counter would show. Its count of accepted tokens is the rest of `generated_tokens`. */
+double model_drafts(const struct model *model);
 
 /* A sequence that has made all its tokens, now outside the model; or NULL. */
 struct sequence *model_take_finished(struct model *model);

@@ -152,8 +152,7 @@ void record_step(struct buf *out, const struct record_context *context, uint64_t
 {
     const struct replica *replica = step->replica;
     const struct batch batch = replica_batch(replica, now_ns);
-    const struct replica_sample *sample =
-        step->polled ? &replica->sample : &(struct replica_sample){NAN, NAN, NAN, NAN, NAN, NAN, NAN};
+    const struct replica_sample *sample = step->polled ? &replica->sample : &NO_SAMPLE;
     double running = MIN(batch.running, replica->spec.slots);
     const struct reading readings[] = {
         {STR("running"), sample->running, running},
@@ -272,23 +271,56 @@ static void pack_fleet(struct pack *parent, const struct record_context *context
     struct pack list = pack_inner_array(parent, STR("fleet"));
     for (size_t i = 0; i < context->sched->replica_count && list.count < REPLICAS_KEPT; i++) {
         const struct replica *replica = context->sched->replicas[i];
-        const struct step_cost *cost = &replica->fit.cost;
-        if (!map_get(&stats->uses, replica->id) || cost->step <= 0)
+        double tokens = tokens_per_step(replica->speculation.usual);
+        struct step_cost cost = cost_per_token(&replica->fit.per_step, tokens);
+        if (!map_get(&stats->uses, replica->id) || cost.step <= 0)
             continue;
         struct pack pack = pack_inner_map(&list, STR_NONE);
         pack_replica(&pack, context, replica);
-        pack_real(&pack, STR("step_ns"), cost->step * SECOND);
-        pack_real(&pack, STR("sequence_ns"), cost->sequence * SECOND);
-        pack_real(&pack, STR("context_token_ns"), cost->context_token * SECOND);
-        pack_real(&pack, STR("prefill_token_ns"), cost->prefill_token * SECOND);
+        pack_real(&pack, STR("step_ns"), cost.step * SECOND);
+        pack_real(&pack, STR("sequence_ns"), cost.sequence * SECOND);
+        pack_real(&pack, STR("context_token_ns"), cost.context_token * SECOND);
+        pack_real(&pack, STR("prefill_token_ns"), cost.prefill_token * SECOND);
         double kv_tokens = replica->spec.kv_tokens ? (double)replica->spec.kv_tokens : replica->gauges.capacity;
         pack_rounded(&pack, STR("kv_tokens"), kv_tokens > 0 ? kv_tokens : NAN);
         pack_count(&pack, STR("slots"), replica->spec.slots);
+        pack_real(&pack, STR("tokens_per_step"), tokens);
     }
 }
 
+/* This is the mean over those of the wave's replicas that speculate, and NaN if none does. */
+static double fleet_tokens_per_step(const struct sched *sched, const struct wave_stats *stats)
+{
+    struct acceptance sum = {0};
+    for (size_t i = 0; i < sched->replica_count; i++) {
+        const struct replica *replica = sched->replicas[i];
+        if (map_get(&stats->uses, replica->id)) {
+            sum.tokens += replica->speculation.usual.tokens;
+            sum.steps += replica->speculation.usual.steps;
+        }
+    }
+    return sum.steps > 0 ? tokens_per_step(sum) : NAN;
+}
+
+static void pack_drafts(struct pack *parent, const struct drafts_record *drafts)
+{
+    if (!drafts || !drafts->tally.samples) {
+        pack_text(parent, STR("speculation"), NULL);
+        return;
+    }
+    struct pack pack = pack_inner_map(parent, STR("speculation"));
+    pack_count(&pack, STR("samples"), drafts->tally.samples);
+    pack_count(&pack, STR("tokens"), drafts->tally.tokens);
+    pack_text(&pack, STR("engine"), drafts->engine);
+    pack_text(&pack, STR("release"), drafts->release);
+    pack_count(&pack, STR("slots"), drafts->slots);
+    struct pack list = pack_inner_array(&pack, STR("tokens_per_step"));
+    for (size_t i = 0; i < DRAFT_DEPTHS; i++)
+        pack_real(&list, STR_NONE, (double)drafts->tally.tokens / (double)drafts->tally.steps[i]);
+}
+
 void record_wave(struct buf *out, const struct record_context *context, const struct wave *wave,
-                 const struct wave_summary *summary, const char *version)
+                 const struct wave_summary *summary, const char *version, const struct drafts_record *drafts)
 {
     const struct wave_stats *stats = &wave->stats;
     struct pack pack = begin(out, context, RECORD_WAVE, summary->ended_ns);
@@ -327,6 +359,8 @@ void record_wave(struct buf *out, const struct record_context *context, const st
     pack_count(&pack, STR("repeated_tokens"), stats->repeated_tokens);
     pack_real(&pack, STR("prefix_hit_share"), summary->prefix_hit_share);
     pack_text(&pack, STR("prefix_hit_basis"), hits_basis_name(summary->hits_basis));
+    pack_real(&pack, STR("tokens_per_step"), fleet_tokens_per_step(context->sched, stats));
+    pack_drafts(&pack, drafts);
     pack_calibration(&pack, stats);
     pack_fleet(&pack, context, stats);
 

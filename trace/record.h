@@ -5,6 +5,7 @@
 #pragma once
 
 #include "scheduler/sched.h"
+#include "trace/drafter.h"
 #include "trace/pack.h"
 
 enum record_kind { RECORD_REQUEST, RECORD_STEP, RECORD_WAVE, RECORD_SYNC, RECORD_DECISION, RECORD_KINDS };
@@ -93,6 +94,13 @@ struct model_step_record {
     double values[MODEL_STEP_FIELDS];
 };
 
+/* What the replays of recent outputs have found. The rest describes an engine that does not speculate, or is 0. */
+struct drafts_record {
+    struct draft_tally tally;
+    const char *engine, *release;
+    uint32_t slots;
+};
+
 struct sync_record {
     const char *version, *previous_version, *method, *mode, *outcome, *error;
     uint64_t began_ns, closed_ns; /* closed_ns is how long admission was closed */
@@ -114,7 +122,8 @@ void record_step(struct buf *out, const struct record_context *context, uint64_t
                  const struct step_record *step);
 void record_model_step(struct buf *out, const struct record_context *context, const struct model_step_record *step);
 void record_wave(struct buf *out, const struct record_context *context, const struct wave *wave,
-                 const struct wave_summary *summary, const char *version);
+                 const struct wave_summary *summary, const char *version,
+                 const struct drafts_record *drafts); /* `drafts` may be NULL. */
 void record_sync(struct buf *out, const struct record_context *context, uint64_t now_ns,
                  const struct sync_record *sync);
 void record_decision(struct buf *out, const struct record_context *context, uint64_t now_ns,

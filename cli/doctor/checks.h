@@ -19,6 +19,10 @@ struct fleet_nccl doctor_check_dynamo(struct findings *findings, const struct fl
 /* `uncuttable_fix` is the advice for an engine of this kind whose own settings rule out cutting. */
 void doctor_check_capabilities(struct findings *findings, const struct engine *engine, const char *uncuttable_fix);
 
+/* `info` is the engine's /server_info. */
+void doctor_check_vllm_speculation(struct findings *findings, const struct engine *engine, struct str info);
+void doctor_check_sglang_speculation(struct findings *findings, const struct engine *engine, struct str info);
+
 void doctor_check_redis(struct findings *findings, const struct store_options *store);
 void doctor_check_state_folder(struct findings *findings, const char *folder);
 void doctor_check_limits(struct findings *findings);

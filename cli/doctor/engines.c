@@ -115,6 +115,8 @@ static void review_vllm(struct review *review, const struct survey *survey)
     if (!survey->problem)
         doctor_check_capabilities(findings, engine,
                                   "take the default penalty or max_new_tokens out of its generation config");
+    if (!survey->problem)
+        doctor_check_vllm_speculation(findings, engine, info);
 }
 
 static void review_sglang(struct review *review, const struct survey *survey)
@@ -139,6 +141,8 @@ static void review_sglang(struct review *review, const struct survey *survey)
     if (!survey->problem)
         doctor_check_capabilities(
             findings, engine, "start it without --preferred-sampling-params and, before 0.5.18, without speculation");
+    if (!survey->problem)
+        doctor_check_sglang_speculation(findings, engine, info);
 }
 
 static void review_llama(struct review *review, const struct survey *survey)

@@ -22,7 +22,7 @@ void findings_add(struct findings *findings, enum finding_level level, const cha
     text_format(text, sizeof text, format, arguments);
     va_end(arguments);
     struct finding *finding = find_or_add(findings, level, text);
-    finding->fix = fix;
+    mem_replace(&finding->fix, fix);
     if (findings->engine) {
         buf_add_listed(&finding->engines, findings->engine);
         finding->engine_count++;
@@ -52,6 +52,7 @@ void findings_print_section(struct findings *findings, const char *title)
             if (finding->fix)
                 add_line(&out, "", "fix: ", finding->fix);
             free(finding->text);
+            free(finding->fix);
             buf_free(&finding->engines);
         }
     }

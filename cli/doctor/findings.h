@@ -14,8 +14,7 @@ enum finding_level {
 
 struct finding {
     enum finding_level level;
-    char *text;
-    const char *fix;
+    char *text, *fix;
     struct buf engines;
     size_t engine_count;
 };

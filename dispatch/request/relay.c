@@ -1,6 +1,7 @@
 /* Reads what an engine sends back. A whole reply is scanned as it comes, and a stream is passed on frame by frame. */
 #include "dispatch/request/background.h"
 #include "dispatch/request/call_end.h"
+#include "dispatch/request/draft_offer.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/request/stored.h"
 #include "protocol/agent_reply.h"
@@ -278,6 +279,8 @@ static void end_with_reply(struct call *call, const struct http_message *reply)
         note_answer(call);
     if (readable)
         spans_read_labels(sample, &call->reply);
+    if (readable)
+        draft_offer(call);
     if (readable && call->reply.finish != FINISH_ERROR && (sample->joiner || piece_is_cut(call)))
         piece_end(call);
     else

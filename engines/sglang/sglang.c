@@ -108,16 +108,37 @@ static enum step_verdict read_loads(const struct step_context *context)
     return STEP_NEXT;
 }
 
+/* Returns the offset in a replica_sample at which the series belongs, or SIZE_MAX. */
+static size_t place_in_sample(const struct series *series)
+{
+    if (str_is(series->name, "sglang:num_retracted_requests_total"))
+        return offsetof(struct replica_sample, preemptions_total);
+    if (str_is(series->name, "sglang:realtime_spec_verify_calls_total"))
+        return offsetof(struct replica_sample, speculation.drafts_total);
+    if (str_is(series->name, "sglang:realtime_tokens_total") && str_is(series_label(series, "mode"), "decode"))
+        return offsetof(struct replica_sample, speculation.accepted_total);
+    if (str_is(series->name, "sglang:spec_accept_length"))
+        return offsetof(struct replica_sample, speculation.tokens_per_step);
+    return SIZE_MAX;
+}
+
 /* Its count of generated tokens moves only when a request ends, and names no rank, so that one is left to estimates. */
 static enum step_verdict read_metrics(const struct step_context *context)
 {
     struct engine *engine = context->engine;
     struct series series;
-    for (struct str rest = context->body; prometheus_next(&rest, "sglang:num_retracted_requests_total", &series);) {
+    for (struct str rest = context->body; prometheus_next(&rest, "sglang:", &series);) {
+        size_t offset = place_in_sample(&series);
         uint64_t rank = 0;
+        if (offset == SIZE_MAX)
+            continue;
         str_to_u64(series_label(&series, "dp_rank"), &rank);
         if (rank < engine->capabilities.ranks)
-            engine->ranks[rank]->sample.preemptions_total = series_value(&series);
+            *(double *)((char *)&engine->ranks[rank]->sample + offset) = series_value(&series);
+    }
+    for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++) { /* Each step made one token anyway. */
+        struct speculation_sample *speculation = &engine->ranks[rank]->sample.speculation;
+        speculation->accepted_total -= speculation->drafts_total;
     }
     return STEP_NEXT;
 }
@@ -149,6 +170,19 @@ static void abort_call(const struct engine *engine, enum route route, const char
     buf_printf(&call->body, "{\"rid\":\"%s%s\"}", route == ROUTE_RESPONSES ? RESPONSE_ID_PREFIX : "", call_id);
 }
 
+/* Its count of draft tokens includes the one that a step makes anyway. Speculation lowers its slots, unless they are
+ * set. */
+static const char *suggest_speculation(uint32_t can, uint32_t depth, uint32_t slots, struct buf *flags)
+{
+    buf_printf(flags,
+               "--speculative-algorithm NGRAM --speculative-num-draft-tokens %u --speculative-ngram-max-bfs-breadth 1 "
+               "--max-running-requests %u",
+               depth + 1, slots ? slots : DEFAULT_SLOTS);
+    return can & CAN_SEE_END_AT_LIMIT ? "That does not go with DP attention."
+                                      : "That does not go with DP attention, and tailgate can then cut only known "
+                                        "releases from SGLang 0.5.18 on.";
+}
+
 const struct engine_kind kind_sglang = {
     .name = "sglang",
     .owned_by = {"sglang"},
@@ -170,6 +204,7 @@ const struct engine_kind kind_sglang = {
     .label_step = STEPS({SGLANG_GET_LABEL}),
     .label_in = find_label,
     .close_update_route = "/end_weight_update",
+    .suggest_speculation = suggest_speculation,
     .usage_shows_progress = true,
     .stamp_is_label = true,
     .label_is_per_process = true,

@@ -7,6 +7,7 @@
 #include <stdio.h>
 
 #define RUST_FRONT_END "vllm-frontend-rs" /* It gives this as the owner of its models. */
+#define DRAFTS_COUNTER "vllm:spec_decode_num_drafts_total"
 
 /* A server that fronts part of a deployment labels its ranks from where that part begins, and takes them from 0. */
 static bool rank_of(const struct capabilities *capabilities, const struct series *series, uint32_t *rank)
@@ -41,6 +42,8 @@ static enum step_verdict read_capacity(const struct step_context *context)
         capabilities->parallelism.first_rank = capabilities->first_rank_label;
     }
     struct str rest = context->body;
+    capabilities->speculates = prometheus_next(&rest, DRAFTS_COUNTER, &series); /* Only dev mode shows its flags. */
+    rest = context->body;
     if (prometheus_next(&rest, "vllm:cache_config_info", &series)) {
         capabilities->forgets_prefixes = str_is_nocase(series_label(&series, "enable_prefix_caching"), "false");
         capabilities->kv_tokens = label_count(&series, "kv_cache_size_tokens");
@@ -105,7 +108,7 @@ static enum step_verdict read_config(const struct step_context *context)
     capabilities->forgets_prefixes |=
         str_is(json_get(json_get(config, "cache_config"), "enable_prefix_caching"), "false");
     capabilities->has_lora = json_given(json_get(config, "lora_config"));
-    capabilities->speculates = json_given(json_get(config, "speculative_config"));
+    capabilities->speculates |= json_given(json_get(config, "speculative_config"));
     capabilities->api_processes =
         json_count_or(json_get(json_get(config, "parallel_config"), "_api_process_count"), capabilities->api_processes);
     struct str hip = json_get(json_get(context->json, "system_env"), "hip_runtime_version");
@@ -194,6 +197,8 @@ static enum step_verdict read_metrics(const struct step_context *context)
         {"vllm:num_preemptions_total", offsetof(struct replica_sample, preemptions_total)},
         {"vllm:prompt_tokens_total", offsetof(struct replica_sample, prompt_total)},
         {"vllm:prompt_tokens_cached_total", offsetof(struct replica_sample, cached_total)},
+        {DRAFTS_COUNTER, offsetof(struct replica_sample, speculation.drafts_total)},
+        {"vllm:spec_decode_num_accepted_tokens_total", offsetof(struct replica_sample, speculation.accepted_total)},
     };
     struct engine *engine = context->engine;
     struct series series;
@@ -252,6 +257,16 @@ static void abort_call(const struct engine *engine, enum route route, const char
     buf_printf(&call->body, "\"%s-%s%s\"]}", prefix, call_id, route == ROUTE_COMPLETIONS ? "-0" : "");
 }
 
+static const char *suggest_speculation(uint32_t can, uint32_t depth, uint32_t slots, struct buf *flags)
+{
+    (void)slots;
+    buf_printf(flags, "--speculative-config '{\"method\": \"suffix\", \"num_speculative_tokens\": %u}'", depth);
+    return can & CAN_DRAFT_ON_DEVICE
+               ? NULL
+               : "Before vLLM 0.35 that needs the package arctic-inference, and drafts on the host, which can cost "
+                 "more than it gains.";
+}
+
 const struct admin_step vllm_describe_steps[] = {
     {.target = "/version", .when = note_front_end, .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
@@ -296,6 +311,7 @@ const struct engine_kind kind_vllm = {
     .sync = &vllm_sync,
     .generation = &generation_vllm,
     .forwarded_metrics = "vllm:",
+    .suggest_speculation = suggest_speculation,
     .stamp_is_label = true,
     .paused_text = "someone else paused it",
     .abort = abort_call,

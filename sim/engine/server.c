@@ -24,6 +24,7 @@ static bool engine_start(struct sim_engine *engine, struct event_base *base, con
     struct hardware hardware = hardware_preset(options->preset);
     hardware.slots = options->slots ? options->slots : hardware.slots;
     hardware.kv_tokens = options->kv_tokens ? options->kv_tokens : hardware.kv_tokens;
+    drafting_set(&hardware.drafting, options->tokens_per_step, options->draft_depth, ERROR_IGNORED);
     VEC_FOR_EACH (rank, &engine->ranks) {
         model_init(&rank->model, hardware);
         timer_init(&rank->timer, base, sim_rank_tick, rank);
@@ -68,6 +69,8 @@ bool sim_serve(const struct sim_engine_options *options, struct error *error)
 {
     if (options->admin_key && options->dialect != SIM_SGLANG)
         return FAIL(error, "--admin-api-key needs --dialect sglang, since vLLM has no such key");
+    if (!drafting_set(&(struct drafting){0}, options->tokens_per_step, options->draft_depth, error))
+        return false;
     struct event_base *base = loop_new(true);
     struct event *signals[] = {evsignal_new(base, SIGTERM, on_signal, base),
                                evsignal_new(base, SIGINT, on_signal, base)};

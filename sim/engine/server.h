@@ -21,7 +21,8 @@ struct sim_engine_options {
     uint32_t count, ranks;
     int dialect, preset;
     uint32_t slots, kv_tokens; /* 0 for the preset's */
-    double speed;
+    double speed, tokens_per_step;
+    uint32_t draft_depth;
     uint32_t median_tokens, seed;
     struct faults faults;
     const char *admin_key; /* It is NULL where admin routes are open, and SIM_NO_ADMIN_KEY where they are closed. */

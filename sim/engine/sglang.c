@@ -19,6 +19,8 @@ static int server_info(struct sim_call *call)
     json_put_int(&call->out, "max_total_num_tokens", engine->ranks.items->model.hardware.kv_tokens);
     json_put_int(&call->out, "max_req_len", longest);
     json_put_int(&call->out, "max_req_input_len", MAX(longest - SIM_SGLANG_PROMPT_MARGIN, 0));
+    if (engine->options->tokens_per_step > 1)
+        json_put_text(&call->out, "speculative_algorithm", "NGRAM");
     if (key)
         json_put_text(&call->out, "admin_api_key", strcmp(key, SIM_NO_ADMIN_KEY) == 0 ? NULL : "<redacted>");
     return sim_say(call, 200, "}");
@@ -59,9 +61,16 @@ static int loads(struct sim_call *call)
 
 static int metrics(struct sim_call *call)
 {
-    for (uint32_t rank = 0; rank < call->engine->options->ranks; rank++)
+    for (uint32_t rank = 0; rank < call->engine->options->ranks; rank++) {
+        const struct model *model = &call->engine->ranks.items[rank].model;
         buf_printf(&call->out, "sglang:num_retracted_requests_total{dp_rank=\"%u\",tp_rank=\"0\"} %llu\n", rank,
-                   (unsigned long long)call->engine->ranks.items[rank].model.preemptions);
+                   (unsigned long long)model->preemptions);
+        if (model->hardware.drafting.accepted > 0)
+            buf_printf(&call->out,
+                       "sglang:realtime_spec_verify_calls_total{dp_rank=\"%u\"} %.15g\n"
+                       "sglang:realtime_tokens_total{dp_rank=\"%u\",mode=\"decode\"} %llu\n",
+                       rank, model_drafts(model), rank, (unsigned long long)model->generated_tokens);
+    }
     buf_printf(&call->out, "sglang:num_aborted_requests_total{model_name=\"" SIM_MODEL "\"} %llu\n",
                (unsigned long long)call->engine->aborts);
     return 200;

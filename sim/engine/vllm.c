@@ -45,6 +45,11 @@ static int metrics(struct sim_call *call)
         for (size_t i = 0; i < COUNT_OF(figures); i++)
             buf_printf(&call->out, "vllm:%s{engine=\"%u\",model_name=\"" SIM_MODEL "\"} %.15g\n", figures[i].name, rank,
                        figures[i].value);
+        if (model->hardware.drafting.accepted > 0)
+            buf_printf(&call->out,
+                       "vllm:spec_decode_num_drafts_total{engine=\"%u\"} %.15g\n"
+                       "vllm:spec_decode_num_accepted_tokens_total{engine=\"%u\"} %.15g\n",
+                       rank, model_drafts(model), rank, (double)model->generated_tokens - model_drafts(model));
         buf_printf(&call->out, "vllm:engine_sleep_state{engine=\"%u\",sleep_state=\"awake\"} %d\n", rank,
                    !call->engine->asleep);
         buf_printf(&call->out,

@@ -10,8 +10,7 @@ struct amount {
 
 static double seconds_on(const struct hardware *hardware, const struct amount *amount, double steps)
 {
-    return hardware->step_seconds * steps + hardware->sequence_seconds * amount->tokens +
-           hardware->context_token_seconds * amount->context_area +
+    return hardware_decode_seconds(hardware, steps, amount->tokens, amount->context_area) +
            hardware->prefill_token_seconds * amount->prefill_tokens;
 }
 

@@ -7,12 +7,12 @@
 #define MAX_STEP_SECONDS 10
 #define MAX_TOKEN_SECONDS 0.01
 
-enum constant { STEP, SEQUENCE, CONTEXT, PREFILL, KV_TOKENS, SLOTS, SLOWDOWN, CONSTANTS };
+enum constant { STEP, SEQUENCE, CONTEXT, PREFILL, KV_TOKENS, SLOTS, SLOWDOWN, TOKENS_PER_STEP, DRAFT_DEPTH, CONSTANTS };
 
 static const char *constant_name(int index)
 {
-    static const char *const names[] = {"step_ms",   "sequence_us", "context_ns", "prefill_us",
-                                        "kv_tokens", "slots",       "slowdown",   NULL};
+    static const char *const names[] = {"step_ms", "sequence_us", "context_ns",      "prefill_us",  "kv_tokens",
+                                        "slots",   "slowdown",    "tokens_per_step", "draft_depth", NULL};
     return names[index];
 }
 
@@ -54,7 +54,9 @@ static bool parse_hardware(struct str text, struct hardware *hardware, struct er
                                 base.prefill_token_seconds * 1e6,
                                 base.kv_tokens,
                                 base.slots,
-                                1};
+                                1,
+                                1,
+                                0};
     while (str_next(&rest, ':', &part)) {
         struct str name;
         str_next(&part, '=', &name);
@@ -65,9 +67,15 @@ static bool parse_hardware(struct str text, struct hardware *hardware, struct er
             return FAIL(error, "%s needs a number from 0 to %d", constant_name(constant), INT32_MAX);
     }
     double slowdown = values[SLOWDOWN];
-    *hardware = (struct hardware){slowdown * values[STEP] / 1e3,    slowdown * values[SEQUENCE] / 1e6,
-                                  slowdown * values[CONTEXT] / 1e9, slowdown * values[PREFILL] / 1e6,
-                                  (uint32_t)values[KV_TOKENS],      (uint32_t)values[SLOTS]};
+    *hardware = (struct hardware){slowdown * values[STEP] / 1e3,
+                                  slowdown * values[SEQUENCE] / 1e6,
+                                  slowdown * values[CONTEXT] / 1e9,
+                                  slowdown * values[PREFILL] / 1e6,
+                                  (uint32_t)values[KV_TOKENS],
+                                  (uint32_t)values[SLOTS],
+                                  {0, 0}};
+    if (!drafting_set(&hardware->drafting, values[TOKENS_PER_STEP], values[DRAFT_DEPTH], error))
+        return false;
     return hardware_is_sound(hardware) ||
            FAIL(error, "\"%.*s\" needs slots, KV memory, a step above 0 and up to %d s, and up to %g s a token",
                 STR_ARG(text), MAX_STEP_SECONDS, MAX_TOKEN_SECONDS);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "base/hash.h"
+#include "engines/capabilities.h"
 #include "sim/model.h"
+#include "trace/drafter.h"
 
 #define INPUT_MAX_TOKENS 2000000
 #define INPUT_MAX_TOOL_SECONDS 86400
@@ -37,10 +39,18 @@ struct recorded_wave {
     int policy; /* This is its row of the table, or -1 if this release has none for it. */
 };
 
+/* What a trace says of the outputs that were replayed against the drafter. It says nothing if `samples` is 0. */
+struct recorded_drafts {
+    uint32_t samples, slots;
+    double tokens_per_step[DRAFT_DEPTHS];
+    char engine[RELEASE_BYTES], release[RELEASE_BYTES];
+};
+
 /* All zeros is an empty input. */
 struct input {
     VEC(struct turn) turns; /* once loaded, by wave, group, sample and number */
     hardware_vec fleet;     /* what the daemon that wrote a trace had learned of its replicas */
+    struct recorded_drafts drafts;
     struct map labels;
     struct map recorded_waves; /* It finds a wave by its label's `order`. */
     uint64_t skipped;          /* requests without output */

@@ -222,13 +222,15 @@ static void change_batch(struct simulation *sim, struct rollout *rollout, bool a
 
 struct replica_sample simulation_read_gauges(const struct model *model)
 {
+    double drafts = model_drafts(model), accepted = drafts > 0 ? (double)model->generated_tokens - drafts : 0;
     return (struct replica_sample){.running = (double)model->running.count,
                                    .waiting = (double)model->waiting.count,
                                    .kv_usage = (double)model->kv_used / model->hardware.kv_tokens,
                                    .generated_total = (double)model->generated_tokens,
                                    .preemptions_total = (double)model->preemptions,
                                    .prompt_total = NAN,
-                                   .cached_total = NAN};
+                                   .cached_total = NAN,
+                                   .speculation = {drafts, accepted, NAN}};
 }
 
 static void poll_engine(struct simulation *sim, struct modelled_engine *engine)
@@ -283,7 +285,7 @@ void simulation_decide(struct simulation *sim)
         } else if (sim->records) {
             struct wave_summary summary =
                 wave_stats_summarise(&decision.wave->stats, sim->sched->replicas, sim->sched->replica_count);
-            record_wave(sim->records, &sim->context, decision.wave, &summary, NULL);
+            record_wave(sim->records, &sim->context, decision.wave, &summary, NULL, NULL);
         }
     }
     uint64_t wake_ns = sched_wake_ns(sim->sched);

@@ -1,9 +1,11 @@
 /* Runs each row of the table of policies, and writes it as text or JSON. */
 #include "sim/offline/table.h"
 
+#include "base/json/write.h"
 #include "base/settings.h"
 #include "scheduler/auto/auto.h"
 #include "sim/offline/waves.h"
+#include "sim/offline/what_if_drafts.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -13,6 +15,7 @@ enum reference { PINNED_GROUPS, TRUE_LENGTHS, LOWER_BOUND };
 struct row {
     double *seconds; /* the time of each wave */
     struct wave_outcome total;
+    struct draft_outlook outlook; /* Only the row of `auto` may have one. */
 };
 
 static int policy_count(void)
@@ -103,6 +106,9 @@ static void write_row(const struct input *input, const char *name, const struct 
             total->prefilled_tokens, over_needed);
         for (size_t i = 0; i < input->wave_count; i++)
             buf_printf(out, "%s%.9g", i ? "," : "", row->seconds[i]);
+        json_close_array(out);
+        draft_outlook_write_json(input, &row->outlook, out);
+        json_close_object(out);
     } else {
         buf_printf(out, "%-18s %12.2f %8.3fx %9.2f", name, total->seconds / waves, speedup, over_bound);
         if (total->calls > 0)
@@ -111,7 +117,7 @@ static void write_row(const struct input *input, const char *name, const struct 
         if (total->calls > 0 && input->has_episodes)
             buf_printf(out, " %10.2f", over_needed);
     }
-    buf_add_text(out, as_json ? "]}\n" : "\n");
+    buf_add_char(out, '\n');
 }
 
 void table_write(const struct input *input, const struct simulation_options *options, unsigned rows, uint32_t orders,
@@ -126,10 +132,13 @@ void table_write(const struct input *input, const struct simulation_options *opt
                    input->turns.count, input->wave_count, input->wave_count == 1 ? "" : "s", options->replica_count,
                    options->replica_count == 1 ? "" : "s", "policy", "wave seconds", "speed-up", "of bound", "calls",
                    "preemptions", "prefilled", input->has_episodes ? "  of needed" : "");
+    struct draft_outlook outlook = {0};
     for (int index = 0; baseline.seconds && bound.seconds && table_row_name(index); index++) {
         if (!(rows >> index & 1))
             continue;
         struct row row = index == baseline_index ? baseline : run_row(input, options, index, orders);
+        if (strcmp(table_row_name(index), policy_auto.name) == 0)
+            outlook = row.outlook = draft_outlook_find(input, options, &policy_auto);
         if (row.seconds)
             write_row(input, table_row_name(index), &row, &baseline, &bound, as_json, out);
         else if (!as_json)
@@ -144,6 +153,8 @@ void table_write(const struct input *input, const struct simulation_options *opt
             "oracle_probe_lfs, exact_length_lpt and auto_true_lengths are told the true lengths.\n");
     if (!as_json && input->has_episodes)
         buf_add_text(out, "Of needed is the prefilled tokens over those needed if none is prefilled twice.\n");
+    if (!as_json)
+        draft_outlook_write_text(input, &outlook, policy_auto.name, out);
     free(baseline.seconds);
     free(bound.seconds);
 }

@@ -1,6 +1,7 @@
 /* Lengths, and the fleet, from a trace dump. Both formats are read as JSON. */
 #include "base/json/json.h"
 #include "base/log.h"
+#include "engines/stamp.h"
 #include "sim/offline/fleet.h"
 #include "sim/offline/load.h"
 #include "sim/offline/step_fit.h"
@@ -139,15 +140,18 @@ static void read_fleet(struct scan *scan, struct str record)
     hardware_vec fleet = {0};
     name_vec members = {0};
     for (struct str rest = json_elements(json_get(record, "fleet")), replica; json_next(&rest, NULL, &replica);) {
+        /* The record's costs are those of one token, and already hold what it takes to check the drafts. */
+        double tokens = json_number_or(json_get(replica, "tokens_per_step"), 1);
         struct hardware hardware = {
-            seconds_of(replica, "step_ns"),
-            seconds_of(replica, "sequence_ns"),
-            seconds_of(replica, "context_token_ns"),
+            tokens * seconds_of(replica, "step_ns"),
+            tokens * seconds_of(replica, "sequence_ns"),
+            tokens * seconds_of(replica, "context_token_ns"),
             seconds_of(replica, "prefill_token_ns"),
             json_count_or(json_get(replica, "kv_tokens"), INT32_MAX),
             json_count_or(json_get(replica, "slots"), 0),
+            {0, 0},
         };
-        if (hardware_is_sound(&hardware)) {
+        if (drafting_set(&hardware.drafting, tokens, 0, ERROR_IGNORED) && hardware_is_sound(&hardware)) {
             VEC_ADD(&fleet, hardware);
             VEC_ADD(&members, hash_str(json_get(replica, "replica"), 0));
         }
@@ -164,11 +168,26 @@ static void read_fleet(struct scan *scan, struct str record)
     scan->instance = hash_str(json_get(record, "instance"), 0);
 }
 
+/* Each record covers the latest outputs, so the last one counts. */
+static void read_drafts(struct recorded_drafts *drafts, struct str replays)
+{
+    if (!json_count_or(json_get(replays, "samples"), 0))
+        return;
+    *drafts = (struct recorded_drafts){.samples = json_count_or(json_get(replays, "samples"), 0),
+                                       .slots = json_count_or(json_get(replays, "slots"), 0)};
+    stamp_copy(json_get(replays, "engine"), drafts->engine, sizeof drafts->engine);
+    stamp_copy(json_get(replays, "release"), drafts->release, sizeof drafts->release);
+    struct str rest = json_elements(json_get(replays, "tokens_per_step")), tokens;
+    for (size_t i = 0; i < DRAFT_DEPTHS && json_next(&rest, NULL, &tokens); i++)
+        drafts->tokens_per_step[i] = json_number_or(tokens, 0);
+}
+
 /* A wave that a later turn reopened has several records, of which the last counts. */
 static void read_wave(struct scan *scan, struct str record)
 {
     struct input *input = scan->input;
     read_fleet(scan, record);
+    read_drafts(&input->drafts, json_get(record, "speculation"));
     uint64_t order = wave_of(input, record)->order;
     struct recorded_wave *wave = map_get(&input->recorded_waves, order);
     if (!wave) {

@@ -243,7 +243,7 @@ static void run_wave(struct run *run, uint32_t number)
         } else {
             struct wave_summary summary =
                 wave_stats_summarise(&decision.wave->stats, run->sched->replicas, run->sched->replica_count);
-            record_wave(&run->record, &run->context, decision.wave, &summary, run->version);
+            record_wave(&run->record, &run->context, decision.wave, &summary, run->version, NULL);
             write_record(run);
             break;
         }

@@ -1,6 +1,7 @@
 """`tailgate doctor`. The scripted pages follow the source of vLLM 0.35.0 and SGLang 1.0.1."""
 
 import json
+import re
 import resource
 import subprocess
 
@@ -40,6 +41,8 @@ class Visit:
         assert not done.stderr and done.returncode == ("\n  FAIL" in done.stdout), done.stderr
         self.text = done.stdout
         self.engines, self.redis, self.host, self.nccl, _ = done.stdout.split("\n\n")
+        suggestion = re.compile(r"\n  note  it does not speculate.*\n.*\n.*")  # Nearly every engine here draws it.
+        self.suggestions, self.engines = suggestion.findall(self.engines), suggestion.sub("", self.engines)
 
 
 def levels(section):
@@ -110,7 +113,53 @@ def test_an_unknown_release_is_said_to_get_the_careful_way(lab, release, known):
 def test_a_draft_model_draws_advice_on_reloads_and_on_cuts(lab):
     pages = SGLANG | sglang_with(model_path="m", speculative_algorithm="EAGLE", speculative_draft_model_path="d")
     found = Visit(lab, ScriptedEngine(lab, "sglang", pages)).engines
-    assert levels(found) == ["ok", "note", "warn"] and "sync it by NCCL" in found and "only at a limit" in found
+    assert levels(found) == ["ok", "note", "note", "warn"] and "sync it by NCCL" in found and "only at a limit" in found
+
+
+def vllm_speculating(release="0.35.0", async_scheduling=True, **config):
+    shown = {"speculative_config": {"method": "suffix", "num_speculative_tokens": 3} | config}
+    shown |= {"scheduler_config": {"max_num_seqs": 64, "async_scheduling": async_scheduling}}
+    return VLLM | {"/version": {"version": release}, "/server_info": {"vllm_config": shown}}
+
+
+def sglang_speculating(**flags):
+    return SGLANG | sglang_with(speculative_algorithm="NGRAM", **flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pages", "flags", "caveat"),
+    [
+        ("vllm", VLLM, """--speculative-config '{"method": "suffix", "num_speculative_tokens": 3}'""", None),
+        ("vllm", VLLM | {"/version": {"version": "0.32.0"}}, "--speculative-config", "arctic-inference"),
+        ("sglang", SGLANG, "--speculative-ngram-max-bfs-breadth 1 --max-running-requests 64", "DP attention"),
+        ("sglang", SGLANG | sglang_with(version="0.5.12"), "--speculative-algorithm NGRAM", "0.5.18"),
+    ],
+)
+def test_speculation_is_suggested_with_the_flags_of_the_release(lab, kind, pages, flags, caveat):
+    [suggestion] = Visit(lab, ScriptedEngine(lab, kind, pages)).suggestions
+    note, _, fix = suggestion.strip().splitlines()
+    assert flags in fix and (caveat in note if caveat else note.endswith("outputs"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "pages", "warnings", "text"),
+    [
+        ("vllm", vllm_speculating(rejection_sample_method="block"), 0, "may not fix its tokens"),
+        ("vllm", vllm_speculating(rejection_sample_method="fly"), 1, '"fly" changes the distribution'),
+        ("vllm", vllm_speculating(rejection_sample_method="synthetic"), 1, "standard or block"),
+        ("vllm", vllm_speculating(num_speculative_tokens=16), 0, "checks 16 draft tokens"),
+        ("vllm", vllm_speculating("0.32.0"), 0, "min_p or logit_bias"),
+        ("vllm", vllm_speculating("0.32.0", async_scheduling=False), 1, "without async scheduling"),
+        ("vllm", VLLM | {"/metrics": VLLM["/metrics"] + b"vllm:spec_decode_num_drafts_total 0\n"}, 0, "a seed"),
+        ("sglang", sglang_speculating(max_running_requests=64, speculative_accept_threshold_acc=1.0), 0, "a seed"),
+        ("sglang", sglang_speculating(max_running_requests=48), 1, "only 48 requests"),
+        ("sglang", sglang_speculating(speculative_accept_threshold_single=0.5), 1, "changes the distribution"),
+        ("sglang", sglang_speculating(speculative_accept_threshold_acc=0.9), 1, "changes the distribution"),
+    ],
+)
+def test_the_traps_of_speculation_are_named(lab, kind, pages, warnings, text):
+    visit = Visit(lab, ScriptedEngine(lab, kind, pages))
+    assert levels(visit.engines).count("warn") == warnings and text in visit.engines and not visit.suggestions
 
 
 def test_a_large_fleet_is_summed_up_and_the_odd_ones_are_named(lab):

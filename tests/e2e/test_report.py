@@ -360,6 +360,21 @@ def test_spoiled_turns_spoil_no_page(browser: Browser, tmp_path: Path, episodes:
     assert strict_json(dump(trace, "perfetto"))["traceEvents"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, r"1\.50 tokens a step\. With them .* 1\.\d\d. as fast\. That is an upper estimate.*--speculative-config"),
+        ({"tokens_per_step": 1.7}, r"The engines speculate, and make 1\.70 tokens a step\.$"),
+    ],
+)
+def test_what_speculation_gives(
+    browser: Browser, tmp_path: Path, episodes: list[Record], fields: Record, expected: str
+) -> None:
+    replays = {"speculation": {"samples": 3, "engine": "vllm", "release": "0.35.0", "tokens_per_step": [1.5] * 8}}
+    records = [record | replays | fields if record["kind"] == "wave" else record for record in episodes]
+    assert re.search(expected, browser.show(dump(write_records(tmp_path, records), "html"))["details"])
+
+
 def test_a_sample_of_turns_holds_whole_episodes(tmp_path: Path) -> None:
     turns = [
         {"kind": "request", "time": turn, "wave": "w", "episode": episode, "turn": turn}

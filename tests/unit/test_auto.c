@@ -63,7 +63,8 @@ static struct wave_outcome run(const char *policy, struct setup setup)
                                      50e-9 * factor,
                                      22e-6 * factor,
                                      setup.kv_tokens ? setup.kv_tokens : 400000,
-                                     setup.slots ? setup.slots : 256};
+                                     setup.slots ? setup.slots : 256,
+                                     {0, 0}};
     }
     struct simulation_options options = {fleet,
                                          COUNT_OF(fleet),
@@ -259,10 +260,11 @@ static void change_fleet(struct storm *storm, struct replica *replica)
     sched_set_replica(storm->sched, storm->now_ns, replica, spec);
     double *generated = &storm->generated[replica->id];
     *generated = one_in(storm, 200) ? 0 : *generated + 50.0 * replica->in_flight / (1 + replica->id);
-    struct replica_sample sample = {replica->in_flight, 0, NAN, *generated, NAN, NAN, NAN};
+    struct replica_sample sample = {replica->in_flight, 0, NAN, *generated, NAN, NAN, NAN, {0, 0, 0}};
     if (one_in(storm, 20))
         sample = (struct replica_sample){
-            one_in(storm, 2) ? NAN : 1e300, -1, INFINITY, one_in(storm, 2) ? INFINITY : 1e300, 0, NAN, NAN};
+            one_in(storm, 2) ? NAN : 1e300, -1, INFINITY, one_in(storm, 2) ? INFINITY : 1e300, 0, NAN, NAN,
+            {1e300, NAN, INFINITY}};
     sched_sample(storm->sched, storm->now_ns, replica, &sample);
 }
 

@@ -83,7 +83,7 @@ static void start(struct setup setup)
                                     .max_withhold_ns = setup.max_withhold_ns};
     t.sched = sched_new(&options, &t.history, 0);
     for (size_t i = 0; i < REPLICAS; i++) {
-        model_init(&t.models[i], (struct hardware){7e-3, 9e-6, 50e-9, 22e-6, setup.kv_tokens, 256});
+        model_init(&t.models[i], (struct hardware){7e-3, 9e-6, 50e-9, 22e-6, setup.kv_tokens, 256, {0, 0}});
         sched_add_replica(t.sched);
     }
     set_replicas(REPLICA_OPEN);

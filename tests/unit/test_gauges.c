@@ -37,7 +37,7 @@ struct ending {
     double capacity, step_seconds; /* The scheduler believes these of the first replica. */
 };
 
-static const struct hardware hardware = {7e-3, 9e-6, 50e-9, 22e-6, KV_TOKENS, 256};
+static const struct hardware hardware = {7e-3, 9e-6, 50e-9, 22e-6, KV_TOKENS, 256, {0, 0}};
 
 static struct input generate(void)
 {
@@ -108,7 +108,8 @@ static void poll_engines(struct simulation *sim, const struct story *story, uint
                                         (double)model->generated_tokens,
                                         (double)model->preemptions,
                                         NAN,
-                                        NAN};
+                                        NAN,
+                                        {0, 0, 0}};
         if (fault == FOREIGN_MEMORY)
             sample.generated_total += FOREIGN_REQUESTS * (double)model->steps;
         falsify(&sample, &engine->replica->sample, fault, second);

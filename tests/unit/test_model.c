@@ -1,7 +1,7 @@
 #include "sim/model.h"
 #include "tests/unit/test.h"
 
-static const struct hardware small = {1e-2, 1e-3, 1e-5, 1e-4, 1000, 4};
+static const struct hardware small = {1e-2, 1e-3, 1e-5, 1e-4, 1000, 4, {0, 0}};
 
 static void run_dry(struct model *model)
 {

@@ -6,7 +6,8 @@
 
 static void sample(struct replica *replica, uint64_t seconds, double running, double generated)
 {
-    replica_take_sample(replica, &(struct replica_sample){running, 0, NAN, generated, NAN, NAN, NAN}, seconds * SECOND);
+    replica_take_sample(replica, &(struct replica_sample){running, 0, NAN, generated, NAN, NAN, NAN, {0, 0, 0}},
+                        seconds * SECOND);
 }
 
 static void add(struct replica *replica, struct job *job, uint64_t seconds)

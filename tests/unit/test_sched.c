@@ -352,7 +352,8 @@ static void run_wave(uint32_t last_tokens, uint64_t slow, uint64_t last, double 
         submit("a", i == 19 ? last_tokens : 100);
     send_all();
     t.now = began + 9 * SECOND;
-    sched_sample(t.sched, t.now, t.sched->replicas[0], &(struct replica_sample){10, 0, kv_usage, NAN, NAN, NAN, NAN});
+    sched_sample(t.sched, t.now, t.sched->replicas[0],
+                 &(struct replica_sample){10, 0, kv_usage, NAN, NAN, NAN, NAN, {0, 0, 0}});
     for (size_t i = 0; i < 20; i++) {
         t.now = began + (i < 10 ? 10 : i < 19 ? slow : last) * SECOND;
         finish(&t.jobs[i < 10 ? 2 * i : 2 * (i - 10) + 1]);

@@ -174,9 +174,9 @@ static void disturb(struct run *run)
         toggle_gate(run);
     } else if (roll < 38) {
         double running = run->in_flight[replica];
-        sched_sample(
-            run->sched, run->now, run->sched->replicas[replica],
-            &(struct replica_sample){running, 0, random_unit(&run->seed), (double)run->now / 1e6, NAN, NAN, NAN});
+        sched_sample(run->sched, run->now, run->sched->replicas[replica],
+                     &(struct replica_sample){
+                         running, 0, random_unit(&run->seed), (double)run->now / 1e6, NAN, NAN, NAN, {0, 0, 0}});
     } else if (entry->state == RUNNING && roll < 48) {
         requeue(run, entry,
                 entry->job.spec.resumable && roll % 2 ? REQUEUE_CUT : (enum requeue_cause)below(run, REQUEUE_CUT));

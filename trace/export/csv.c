@@ -58,6 +58,7 @@ static const struct {
     {REQUEST | WAVE, "tool_seconds withheld_seconds"},
     {WAVE, "episodes turns longest_turns repeated_tokens prefix_hit_share prefix_hit_basis"},
     {STEP, "evaluation_waves"},
+    {WAVE, "tokens_per_step speculation"},
 };
 
 struct csv {

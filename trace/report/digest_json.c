@@ -4,6 +4,7 @@
  */
 #include "base/json/write.h"
 #include "trace/report/digest.h"
+#include "trace/report/speculation_gain.h"
 
 #define SYNC_PHASES_KEPT 12
 
@@ -33,6 +34,8 @@ void digest_write_summary(const msgpack_object *fields, struct buf *out)
                      "wall_seconds", "lower_bound_seconds", "idle_replica_seconds", "tail_seconds", "imbalance",
                      "prediction_error", "kv_full_seconds", "preemptions", "prompt_tokens", "episodes", "turns",
                      "longest_turns", "tool_seconds", "withheld_seconds", "repeated_tokens", "prefix_hit_share"));
+    put_numbers(out, fields, KEYS("tokens_per_step"));
+    speculation_gain_write(fields, out);
     json_open_object(out, "straggler");
     put_texts(out, straggler, KEYS("group", "replica"));
     put_numbers(

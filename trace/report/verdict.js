@@ -73,6 +73,7 @@ function judgeFinished(wave, detail) {
       ...episodeDetails(s),
       s.unfinished > 0 && ["Unfinished", `${counted(s.unfinished, "request")} failed or got aborted.`],
       cause && ["What to try", episodeAdvice(s) ?? cause.advice(s)],
+      speculationDetail(s),
     ],
     figures: [
       ["Wall time", duration(wave.seconds), describeBound(s)],
