@@ -10,10 +10,12 @@
 #define ASSUMED_PROCESSES 4
 #define MOST_COPIES 96
 
-static void note_if_refused(const struct admin_call *call)
+static void note_answer(const struct admin_call *call)
 {
     struct engine *engine = call->engine;
     int status = call->reply.status;
+    if (status)
+        engine->aborts.answered_ns = MAX(engine->aborts.answered_ns, call->deadline_ns - call->options.timeout_ns);
     if (!engine_can(engine, CAN_ABORT) || !(status == 401 || status == 403 || status == 404 || status == 405))
         return;
     log_warn("%s answers an abort with status %d, so its generations are cut only by a limit", engine->url, status);
@@ -26,7 +28,7 @@ static void send_copies(struct engine *engine, struct admin_call *call, uint64_t
 {
     while (copies--)
         admin_call_unawaited(engine, buf_str(&call->target), buf_str(&call->body),
-                             may_miss ? RESEND_NEVER : RESEND_FREELY, note_if_refused);
+                             may_miss ? RESEND_NEVER : RESEND_FREELY, note_answer);
     admin_call_clear(call);
 }
 

@@ -130,6 +130,7 @@ struct engine {
     struct {
         struct admin_call gathered; /* This names the calls that are about to be aborted together. */
         uint64_t distrusted_until_ns;
+        uint64_t answered_ns; /* This is when the latest abort that the engine has answered was sent. */
     } aborts;
 };
 

@@ -77,7 +77,8 @@ void call_abort_again(struct call *call)
     if (!call->abort_sent_ns || engine->health != HEALTH_ALIVE) /* A paused engine may rightly take no step. */
         call->abort_sent_ns = now;
     bool takes_ids = call->generation.body->route <= ROUTE_CHAT;
-    if (takes_ids && now - call->abort_sent_ns >= ABORT_MISSED_NS)
+    /* An engine that is only behind with its requests has not answered the later aborts either. */
+    if (takes_ids && engine->aborts.answered_ns >= call->abort_sent_ns + ABORT_MISSED_NS)
         engine_abort_missed(engine);
     call->abort_ignored = call->sample->aborted && now - call->abort_sent_ns >= ABORT_IGNORED_NS;
     if (engine->unawaited.count <= engine_in_flight(engine) ||

@@ -6,12 +6,16 @@
 #define SPAN_SHARE 0.22 /* the span is this share of the horizon */
 
 /* How far ahead KV memory must suffice. An overshoot is put right by a cut, where the job allows one. */
-#define LOOKAHEAD 0.08      /* a share of the mean remaining length */
-#define LOOKAHEAD_UNCUT 0.5 /* a share of the job's own remaining length, if it cannot be cut */
+#define LOOKAHEAD 0.08       /* a share of the mean remaining length */
+#define LOOKAHEAD_UNCUT 0.37 /* a share of the job's own remaining length, if it cannot be cut */
 
-/* Priority falls with this power of a job's future context. A long job that cannot be moved must not start late. */
-#define CONTEXT_POWER 0.8
-#define CONTEXT_POWER_UNCUT 0.4
+/*
+ * Priority falls with this power of a job's context. Only a share of its future growth counts, since it can be parked
+ * once it has grown. A job that cannot be cut has no such remedy for a late start, so there the largest go first.
+ */
+#define CONTEXT_POWER 1.2
+#define CONTEXT_POWER_UNCUT (-0.5)
+#define FUTURE_SHARE 0.25
 #define CONTEXT_GRAIN 512
 
 /* A trainer waits for its oldest wave, so a job of a later wave is as urgent as one of half its length. */
@@ -193,9 +197,11 @@ double auto_urgent_tokens(const struct job *job)
 struct priority auto_priority(const struct job *job)
 {
     const struct auto_job *own = auto_job(job);
-    double context = own->expected_load.remaining_area / own->expected_load.remaining_tokens / job->spec.width;
+    double present = own->context_tokens / job->spec.width;
+    double mean = own->expected_load.remaining_area / own->expected_load.remaining_tokens / job->spec.width;
+    double context = present + FUTURE_SHARE * (mean - present);
     /* Were it exact, arrivals would be dealt out by prompt length, the longest to the same replicas each time. */
-    context = round(context - fmod(own->context_tokens / job->spec.width, CONTEXT_GRAIN)) + CONTEXT_GRAIN / 2.0;
+    context = round(context - fmod(present, CONTEXT_GRAIN)) + CONTEXT_GRAIN / 2.0;
     double slots = fmax(1, context / own->slot_tokens);
     double tokens = auto_urgent_tokens(job) / pow(slots, job->spec.resumable ? CONTEXT_POWER : CONTEXT_POWER_UNCUT);
     if (own->counted_on && job->state != JOB_RUNNING)

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#define WORK_WEIGHT 0.9        /* what work done counts for, against the urgency of stragglers */
+#define WORK_WEIGHT 1.15       /* what work done counts for, against the urgency of stragglers */
 #define HEADROOM_STEPS 160.0   /* after an admission, memory must last the batch so long even if no job ends */
 #define NEGLECT 32             /* an idle replica is tried once the others have had so many admissions each */
 #define PREFIX_WORTH 0.1       /* a cached prefix matters if it saves this share of a job's work */
@@ -18,6 +18,12 @@
 #define SIBLING_RISK_UNMOVABLE 0.02 /* a share of the time that the job would take alone, if it proves long */
 
 #define PREFILL_WEIGHT_UNMOVABLE 16 /* later placements even out a load, but do not win back a prefill */
+
+/* These weigh waiting for a slot against taking one that is free. */
+#define ROUNDS_WEIGHT                                                                                                 \
+    0.2                   /* So much of the steps that limits on slots and memory add falls before a long job starts. \
+                           */
+#define WAITING_BIAS 0.95 /* Near ties go to waiting, which keeps the choice open until more is known. */
 
 /* A replica's own cost is half believed when it differs by this share, on the evidence of many more pools than this. */
 #define TELLING_DIFFERENCE 0.1
@@ -181,8 +187,49 @@ static double seconds_unmovable(const struct auto_state *state, const struct rep
     const struct expected_load *sum = &auto_replica(replica)->sum, *own = &auto_job(job)->expected_load;
     double risk = prefix_matters(state, job) ? 0 : SIBLING_RISK_UNMOVABLE * replica->siblings;
     return cost->step * long_tokens * (1 + risk) + cost->sequence * (sum->remaining_tokens + own->remaining_tokens) +
-           cost->context_token * (sum->remaining_area + own->remaining_area) +
+           cost->context_token * (sum->remaining_area + own->remaining_area + long_tokens * long_tokens / 2) +
            PREFILL_WEIGHT_UNMOVABLE * cost->prefill_token * missing_tokens(job, replica);
+}
+
+/* How long the replica would take over its own jobs and so much more, among which is one of `long_tokens`. */
+static double seconds_to_clear(const struct sched *s, const struct replica *replica, const struct expected_load *more,
+                               double share, double long_tokens)
+{
+    const struct auto_replica *own = auto_replica(replica);
+    double tokens = own->sum.remaining_tokens + share * more->remaining_tokens;
+    double area = own->sum.remaining_area + share * more->remaining_area;
+    double rounds = tokens / sched_cap(s, replica) + area / replica_capacity(replica);
+    return own->cost.step * (long_tokens + ROUNDS_WEIGHT * rounds) + own->cost.sequence * tokens +
+           own->cost.context_token * area;
+}
+
+static bool lacks_only_a_slot(const struct sched *s, const struct replica *replica, const struct job *job)
+{
+    return replica->in_flight >= sched_cap(s, replica) && replica->spec.availability == REPLICA_OPEN &&
+           !replica->spec.doubted && replica->lanes >> sched_lane_index(s, job) & 1 && job_may_run_on(job, replica);
+}
+
+/*
+ * A replica with few slots fills first, and need not be the slowest. A job that cannot be moved waits for such a one
+ * if the full replicas would get through the whole queue before `open` got through what it has.
+ */
+static bool should_wait_for_a_slot(const struct sched *s, const struct job *job, const struct replica *open)
+{
+    if (job->spec.resumable || job->failures || !open->in_flight || open->spec.wants_trial)
+        return false;
+    struct expected_load queued = auto_of(s)->sum;
+    double full = 0, seconds = 0, long_tokens = auto_urgent_tokens(job);
+    for (size_t i = 0; i < s->replica_count; i++) {
+        queued.remaining_tokens -= auto_replica(s->replicas[i])->sum.remaining_tokens;
+        queued.remaining_area -= auto_replica(s->replicas[i])->sum.remaining_area;
+        full += lacks_only_a_slot(s, s->replicas[i], job);
+    }
+    if (full <= 0)
+        return false;
+    for (size_t i = 0; i < s->replica_count; i++)
+        if (lacks_only_a_slot(s, s->replicas[i], job))
+            seconds += seconds_to_clear(s, s->replicas[i], &queued, 1 / full, long_tokens) / full;
+    return WAITING_BIAS * seconds < seconds_to_clear(s, open, &auto_job(job)->expected_load, 1, long_tokens);
 }
 
 static struct replica *best_replica(const struct sched *s, const struct offer *offer, bool *some_full)
@@ -206,7 +253,7 @@ static struct replica *best_replica(const struct sched *s, const struct offer *o
             best_gain = gain;
         }
     }
-    return best;
+    return best && !offer->overdue && should_wait_for_a_slot(s, job, best) ? NULL : best;
 }
 
 /* Where a job that has not begun has a prefix that is worth waiting for; or NULL. */

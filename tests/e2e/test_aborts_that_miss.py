@@ -2,9 +2,10 @@
 
 import itertools
 import threading
+import time
 
 import pytest
-from harness import VLLM_GENERATE, body_for, receive
+from harness import PATIENCE, VLLM_GENERATE, body_for, receive, wait_for
 from scripted import ScriptedEngine, Vllm
 
 DEV_MODE = {"/is_paused": {"is_paused": False}, "/version": {"version": "0.35.0"}}
@@ -76,6 +77,24 @@ def test_an_abort_that_does_not_land_is_noticed(lab):
         first.json["sampling_params"]["max_tokens"] == 4000 > engine.next_call().json["sampling_params"]["max_tokens"]
     )
     second.close()
+
+
+def test_an_engine_that_is_slow_to_answer_aborts_is_still_trusted(lab):
+    class Backlogged(ScriptedEngine):
+        def route(self, call):
+            if call.path == "/abort_requests":
+                self.released.wait(PATIENCE)
+            return super().route(call)
+
+    engine = Backlogged(lab, "vllm", DEV_MODE | api_processes(1) | ranks(0, 1) | {"/abort_requests": {}})
+    daemon, clients, _ = start(lab, engine, 1, cut_after="1ms")
+    wait_for(lambda: engine.sent("/abort_requests"))
+    time.sleep(3.5)  # An engine that answered its aborts would be distrusted by now.
+    clients.append(daemon.send("POST", VLLM_GENERATE, body_for(VLLM_GENERATE, [9], 4000)))
+    assert engine.next_call().json["sampling_params"]["max_tokens"] == 4000
+    engine.released.set()
+    for client in clients:
+        client.close()
 
 
 @pytest.mark.parametrize("own_ids", [False, True], ids=["our ids", "the client's ids"])

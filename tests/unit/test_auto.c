@@ -48,7 +48,8 @@ struct setup {
     uint32_t kv_tokens;
     double slowdown, time_scale; /* of the last replica, and of everything; 0 for 1 */
     bool no_metrics;
-    uint32_t slots;
+    uint32_t slots, last_slots;
+    uint64_t order; /* of arrival */
 };
 
 /* Totals over the waves. Every run checks that no token is lost or made twice. */
@@ -65,6 +66,8 @@ static struct wave_outcome run(const char *policy, struct setup setup)
                                      setup.kv_tokens ? setup.kv_tokens : 400000,
                                      setup.slots ? setup.slots : 256,
                                      {0, 0}};
+        if (i == 3 && setup.last_slots)
+            fleet[i].slots = setup.last_slots;
     }
     struct simulation_options options = {fleet,
                                          COUNT_OF(fleet),
@@ -76,7 +79,7 @@ static struct wave_outcome run(const char *policy, struct setup setup)
                                          0};
     struct input input = generate(setup.workload);
     struct wave_outcome waves[WAVES], sum = {0};
-    simulate_waves(&input, &options, policy_named(policy), 0, waves, NULL);
+    simulate_waves(&input, &options, policy_named(policy), setup.order, waves, NULL);
     for (size_t i = 0; i < WAVES; i++)
         outcome_add(&sum, &waves[i], 1);
     double wanted = 0;
@@ -90,6 +93,15 @@ static struct wave_outcome run(const char *policy, struct setup setup)
 static double speedup(struct setup setup)
 {
     return run("least_in_flight", setup).seconds / run("auto", setup).seconds;
+}
+
+/* Where requests cannot be cut, a single order of arrival is mostly luck. */
+static double mean_speedup(struct setup setup)
+{
+    double sum = 0;
+    for (setup.order = 1; setup.order <= 8; setup.order++)
+        sum += speedup(setup) / 8;
+    return sum;
 }
 
 static const struct workload reasoning = {48, 200, 4000, 1};
@@ -133,6 +145,12 @@ TEST(where_slots_are_scarce_it_does_as_well_as_longest_first)
 TEST(with_cutting_off_each_request_is_one_call)
 {
     assert_near(run("auto", (struct setup){reasoning, CUT_NEVER, 100000, .slowdown = 2}).calls, WAVES * 48 * 8, 0);
+}
+
+TEST(with_cutting_off_it_keeps_up_where_memory_is_tight_or_the_fastest_replicas_have_few_slots)
+{
+    assert_true(mean_speedup((struct setup){reasoning, CUT_NEVER, .kv_tokens = 80000}) > 0.98);
+    assert_true(mean_speedup((struct setup){reasoning, CUT_NEVER, .slowdown = 0.4, .last_slots = 48}) > 0.98);
 }
 
 TEST(long_prompts_and_conversations_stay_with_their_prefix)
@@ -313,5 +331,6 @@ RUN_TESTS(cmocka_unit_test(a_wild_estimate_of_progress_neither_spins_nor_fills_m
           cmocka_unit_test(tight_memory_is_used_better_and_engines_rarely_preempt),
           cmocka_unit_test(where_slots_are_scarce_it_does_as_well_as_longest_first),
           cmocka_unit_test(with_cutting_off_each_request_is_one_call),
+          cmocka_unit_test(with_cutting_off_it_keeps_up_where_memory_is_tight_or_the_fastest_replicas_have_few_slots),
           cmocka_unit_test(long_prompts_and_conversations_stay_with_their_prefix),
           cmocka_unit_test(every_job_ends_and_the_books_balance_whatever_happens))

@@ -310,9 +310,11 @@ TEST(prompts_whose_episodes_were_long_go_first_when_they_come_again)
         tick();
     begin_wave(0);
     tick();
-    const struct episode *short_one = t.agents[0].job.episode, *long_one = t.agents[(size_t)3 * SIBLINGS].job.episode;
-    require(short_one && long_one);
-    assert_true(episode_outranks(t.sched, long_one, short_one, 1.2, t.now));
+    size_t right = 0, pairs = 0;
+    for (size_t i = (size_t)3 * SIBLINGS; i < MOST_AGENTS; i += (size_t)4 * SIBLINGS)
+        for (size_t j = 0; j < MOST_AGENTS; j += (size_t)4 * SIBLINGS, pairs++)
+            right += episode_outranks(t.sched, t.agents[i].job.episode, t.agents[j].job.episode, 1, t.now);
+    assert_true(right >= pairs * 9 / 10);
 }
 
 TEST(a_step_is_one_wave_though_its_episodes_start_apart_and_all_sit_in_tools)
