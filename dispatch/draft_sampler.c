@@ -6,7 +6,7 @@
 #include <sys/prctl.h>
 #include <time.h>
 
-#define CPU_SHARE 0.015    /* What it cannot time, such as the caches that it empties, must keep it under 2%. */
+#define CPU_SHARE 0.01     /* What it cannot time, such as the caches that it empties, must keep it under 2%. */
 #define HAND_BACK_NS 20000 /* This is allowed for waking the loop with the result. */
 #define LEAST_WAIT_NS (2 * MILLISECOND)
 #define FULL_TALLY_TOKENS 1000000

@@ -1,11 +1,12 @@
 """The CPU time that replaying outputs against the drafter takes. Exits with 1 if that is over 2% of the daemon's.
 
-Two daemons, one with replays and one without, take the same load at the same time, so that noise hits both alike.
+Two daemons, one with replays and one without, take the same load at once, on one core, so that noise hits both alike.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -37,12 +38,13 @@ def replayed(url):
 
 def measure(engines, script, seconds, order):
     """Returns the CPU time of a request without replays and with them, the thread's share, and the outputs replayed."""
+    pinned = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
     with contextlib.ExitStack() as stack:
         daemons, loads, costs = {}, {}, {}
         for setting in order:
             state = stack.enter_context(tempfile.TemporaryDirectory())
             serve = ["serve", "--listen", 0, "--engines", engines, "--state-dir", state, "--log-level", "warn"]
-            daemons[setting] = stack.enter_context(running(TAILGATE, *serve, "--trace-speculation", setting))
+            daemons[setting] = stack.enter_context(running(*pinned, TAILGATE, *serve, "--trace-speculation", setting))
         for setting, (_, url) in daemons.items():
             command = ["wrk", "-t1", "-c16", f"-d{seconds}s", "-s", script, url]
             loads[setting] = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -57,8 +59,8 @@ def measure(engines, script, seconds, order):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
-    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--seconds", type=int, default=2)
     arguments = parser.parse_args()
     with (
         tempfile.NamedTemporaryFile("w") as script,
