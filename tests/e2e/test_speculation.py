@@ -79,7 +79,7 @@ def test_tokens_a_step_are_read_from_the_counters_and_reach_the_simulator(lab, d
     assert {reply.status for reply in daemon.post_all(ROUTES[dialect], bodies)} == {200}
     wave = daemon.await_waves(1)[-1]
     assert [part["tokens_per_step"] for part in (wave, *wave["fleet"])] == pytest.approx([2.5] * 3, abs=0.02)
-    assert wave["speculation"]["engine"] is None and "stalled" not in daemon.process.log
+    assert wave["speculation"]["engine"] is None
     trace = write_records(lab.folder, daemon.traces())
     again = table(trace, "--policies", "auto", "--poll", "20ms", "--report", lab.folder / "again.msgpack")
     assert "speculation" not in again["auto"]

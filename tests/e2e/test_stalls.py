@@ -195,3 +195,12 @@ def test_a_client_that_does_not_read_its_stream_is_no_stall(lab):
     (client,) = start(daemon, 1, max_tokens=100000, ignore_eos=True, logprobs=5, stream=True)
     assert stays_sound(daemon) and daemon.status["in_flight"] == 1
     assert sum(len(choice["token_ids"]) for each in receive(client).frames for choice in each["choices"]) == 100000
+
+
+@pytest.mark.parametrize("dialect", ROUTES)
+def test_a_long_generation_on_an_engine_that_speculates_is_no_stall(lab, dialect):
+    daemon = lab.daemon([lab.engine(dialect=dialect, speed=1, tokens_per_step=4, draft_depth=8)], **QUICK)
+    route = ROUTES[dialect]
+    client = daemon.send("POST", route, body_for(route, max_tokens=100000), lasting(100000))
+    assert stays_sound(daemon) and daemon.status["in_flight"] == 1
+    client.close()
