@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "dispatch/request/aborts.h"
+#include "dispatch/request/adapter_users.h"
 #include "dispatch/request/call.h"
 #include "dispatch/request/holdouts.h"
 #include "dispatch/request/spans.h"
@@ -244,6 +245,7 @@ static const struct updater_events updater_events = {
     .thawed = spans_thaw,
     .flushed = on_flushed,
     .outdated_caches = on_outdated_caches,
+    .adapter_users = adapter_users_visit,
     .ended = on_update_ended,
 };
 

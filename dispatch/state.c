@@ -1,5 +1,7 @@
 #include "dispatch/state.h"
 
+#include "engines/worker_key.h"
+
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -31,13 +33,14 @@ bool daemon_refuses_work(const struct daemon *daemon, struct http_exchange *exch
     return daemon->stage != SERVING;
 }
 
-void daemon_put_headers(const struct daemon *daemon, const struct http_message *request,
+void daemon_put_headers(const struct daemon *daemon, const struct engine *engine, const struct http_message *request,
                         bool (*is_ours)(struct str name), struct buf *lines)
 {
     static const char *const keys[] = {"Authorization", "X-Api-Key"};
-    buf_add_str(lines, buf_str(&daemon->fleet->headers));
+    buf_add_str(lines, engine_headers(engine));
     http_copy_headers(request, is_ours, lines);
-    for (size_t i = 0; i < COUNT_OF(keys) && !daemon->options.token && !daemon->options.fleet.engine_token; i++) {
+    bool passes_key = !daemon->options.token && !daemon->options.fleet.engine_token && !engine->key;
+    for (size_t i = 0; i < COUNT_OF(keys) && passes_key; i++) {
         struct str key = http_header(request, keys[i]);
         if (key.ptr)
             http_add_header(lines, str_from(keys[i]), key);

@@ -94,5 +94,5 @@ void daemon_new_id(struct daemon *daemon, char id[CALL_ID_BYTES]);
 bool daemon_refuses_work(const struct daemon *daemon, struct http_exchange *exchange);
 
 /* Adds the header lines with which a client's request goes to an engine, without those that `is_ours` picks. */
-void daemon_put_headers(const struct daemon *daemon, const struct http_message *request,
+void daemon_put_headers(const struct daemon *daemon, const struct engine *engine, const struct http_message *request,
                         bool (*is_ours)(struct str name), struct buf *lines);

@@ -3,6 +3,7 @@
 
 #include "base/backoff.h"
 #include "engines/fleet.h"
+#include "engines/worker_key.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -45,6 +46,8 @@ static void on_attempt_done(void *arg, const struct http_result *result)
     if (result->outcome == HTTP_REPLIED) {
         call->reply = *result->reply;
         *result->reply = (struct http_message){0};
+        if (call->engine)
+            worker_key_hide(call->engine, call->reply.status, &call->reply.body);
     } else {
         call->problem = mem_strdup(result->problem);
     }
@@ -57,8 +60,8 @@ static void send_attempt(void *arg)
     struct admin_call *call = arg;
     const struct call_options *options = &call->options;
     struct buf headers = {0};
-    buf_add_str(&headers, buf_str(&options->fleet->headers));
-    if (options->authorization.ptr)
+    buf_add_str(&headers, call->engine ? engine_headers(call->engine) : buf_str(&options->fleet->headers));
+    if (options->authorization.ptr && !(call->engine && call->engine->key))
         http_add_header(&headers, STR("Authorization"), options->authorization);
     struct str body = call->body.len ? buf_str(&call->body) : options->body;
     uint64_t now = clock_now(), left_ns = call->deadline_ns > now ? call->deadline_ns - now : 1;

@@ -63,6 +63,11 @@ static bool is_held_back(const struct rank_state *rank)
            rank->engine->capabilities.kind->routes & fleet_sound_routes(rank->engine->fleet);
 }
 
+static bool is_resting(const struct rank_state *rank)
+{
+    return rank->engine->suspect || rank->engine->adapters.unverified || rank->rest.due_ns;
+}
+
 const char *rank_state_name(const struct rank_state *rank)
 {
     static const char *const by_health[] = {"detecting", "ready", "paused", "asleep", "dead"};
@@ -71,7 +76,7 @@ const char *rank_state_name(const struct rank_state *rank)
         return "updating";
     if (engine->frozen || (rank->stall.found && engine->health == HEALTH_ALIVE))
         return "stalled";
-    if (engine->weights->fence && engine_is_there(engine))
+    if ((engine->weights->fence || engine->adapters.problem) && engine_is_there(engine))
         return "fenced";
     if ((engine->draining || engine->retired) && engine->health == HEALTH_ALIVE)
         return "draining";
@@ -79,7 +84,7 @@ const char *rank_state_name(const struct rank_state *rank)
         return "dead";
     if (engine->health == HEALTH_ALIVE && is_held_back(rank))
         return bench_is_benched(&rank->bench) ? "benched" : "busy";
-    if (engine->health == HEALTH_ALIVE && (engine->suspect || engine->prober.misses || rank->rest.due_ns))
+    if (engine->health == HEALTH_ALIVE && (is_resting(rank) || engine->prober.misses))
         return "busy";
     return by_health[engine->health];
 }
@@ -94,6 +99,8 @@ const char *engine_problem(const struct engine *engine)
         return engine->problem ? engine->problem : "it has not answered yet";
     if (engine->weights->fence)
         return engine->weights->fence;
+    if (engine->adapters.problem)
+        return engine->adapters.problem;
     if (engine->health != HEALTH_ALIVE)
         return engine->health == HEALTH_PAUSED ? engine->capabilities.kind->paused_text
                                                : "someone else put it to sleep";
@@ -118,9 +125,9 @@ static void publish_rank(struct rank_state *rank)
     const struct engine *engine = rank->engine;
     const struct capabilities *capabilities = &engine->capabilities;
     bool cuts_by_abort = !capabilities_why_no_cut_by_abort(capabilities);
-    enum availability availability = !is_usable(rank) || !routes_of(rank)   ? REPLICA_DOWN
-                                     : engine->suspect || rank->rest.due_ns ? REPLICA_RESTING
-                                                                            : REPLICA_OPEN;
+    enum availability availability = !is_usable(rank) || !routes_of(rank) ? REPLICA_DOWN
+                                     : is_resting(rank)                   ? REPLICA_RESTING
+                                                                          : REPLICA_OPEN;
     struct replica_spec spec = {.availability = availability,
                                 .lanes = routes_of(rank),
                                 .owner = engine,

@@ -3,6 +3,7 @@
 
 #include "base/list.h"
 #include "base/vec.h"
+#include "engines/adapters.h"
 #include "engines/bench.h"
 #include "engines/capabilities.h"
 #include "engines/engine_url.h"
@@ -92,6 +93,8 @@ struct engine {
     bool draining; /* An operator has taken it out of routing. */
     bool retired;  /* It leaves the fleet once its calls have ended and nobody holds it. */
     struct http_origin *origin;
+    char *key; /* It is NULL unless the engine was registered with one: see worker_key.h. */
+    struct buf keyed_headers;
     struct discovered_worker *worker; /* It is NULL unless the engine was discovered. */
     struct rank_state **ranks;        /* There are at least capabilities.ranks. */
     uint32_t rank_count, refs;
@@ -113,6 +116,7 @@ struct engine {
     const struct stall *frozen; /* This is that of a stalled rank if the engine's core answers nothing, or else NULL. */
     uint64_t heard_ns, cancelled_ns;
     const struct weights *weights;
+    struct engine_adapters adapters;
 
     struct prober {
         struct call_sequence sequence;

@@ -35,7 +35,7 @@ struct admin_call *fanout_add(struct fanout *fanout, struct engine *engine)
     return VEC_ADD(&fanout->calls, (struct admin_call){.engine = engine_ref(engine)});
 }
 
-static void note_if_refused(struct admin_call *call)
+void admin_call_note_refusal(struct admin_call *call)
 {
     const struct engine_kind *kind = call->engine->capabilities.kind;
     struct str body = buf_str(&call->reply.body), json = body.len < VERDICT_BYTES ? json_parse(body, NULL) : STR_NONE;
@@ -74,7 +74,7 @@ static void on_call_done(void *arg, struct admin_call *call)
 {
     struct fanout *fanout = arg;
     if (call->outcome == HTTP_REPLIED)
-        note_if_refused(call);
+        admin_call_note_refusal(call);
     else if (call->outcome == HTTP_PORT_CLOSED)
         prober_suspect(call->engine);
     fanout->awaited--;
@@ -155,6 +155,17 @@ static void pass_on(const struct admin_call *call, struct str body, struct http_
         http_add_header(&headers, STR("Content-Type"), type);
     http_reply(exchange, call->reply.status, buf_str(&headers), body);
     buf_free(&headers);
+}
+
+bool fanout_reply_success(const struct fanout *fanout, struct http_exchange *exchange)
+{
+    FOR_EACH_CALL (call, fanout) {
+        if (!call->problem) {
+            pass_on(call, buf_str(&call->reply.body), exchange);
+            return true;
+        }
+    }
+    return false;
 }
 
 void fanout_reply(const struct fanout *fanout, struct http_exchange *exchange)

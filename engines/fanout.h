@@ -40,11 +40,17 @@ void fanout_clear(struct fanout *fanout);
 struct admin_call *fanout_add(struct fanout *fanout, struct engine *engine);
 void fanout_start(struct fanout *fanout, const struct fanout_request *request);
 
+/* Sets `problem` if the call's reply is a refusal. */
+void admin_call_note_refusal(struct admin_call *call);
+
 /* Whether the engine refused the call in a way that shows its weights to be as they were. */
 bool admin_call_was_turned_away(const struct admin_call *call);
 
 /* The first call that failed. An engine whose port is closed has left, and counts only if the call needed it. */
 const struct admin_call *fanout_failure(const struct fanout *fanout);
+
+/* Answers as the first engine that succeeded did. False, with nothing sent, if none did. */
+bool fanout_reply_success(const struct fanout *fanout, struct http_exchange *exchange);
 
 /* Answers as one engine would have. There is at least one call. */
 void fanout_reply(const struct fanout *fanout, struct http_exchange *exchange);

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "engines/allowlist.h"
 #include "engines/fleet_state.h"
+#include "engines/worker_key.h"
 
 #include <stdlib.h>
 
@@ -40,6 +41,7 @@ void fleet_drop(struct engine *engine)
     size_t i = engines_index(fleet->engines, fleet->engine_count, engine->url);
     vec_remove(fleet->engines, &fleet->engine_count, i, sizeof(struct engine *));
     VEC_ADD(&fleet->departed, engine);
+    worker_key_set(engine, NULL); /* Another server may take its port. */
     fleet_survey(fleet);
     log_info("%s has left the fleet", engine->url);
 }

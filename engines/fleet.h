@@ -31,7 +31,7 @@ struct fleet {
     struct fleet_options options;
     const struct fleet_events *events;
     void *arg;
-    struct buf headers; /* These lines go with every call to an engine. */
+    struct buf headers; /* These lines go with every call to an engine that has no key of its own. */
 
     struct discovery *discovery; /* This belongs to the discovery hooks, and is NULL without them. */
     struct engine **engines;
@@ -49,6 +49,7 @@ struct fleet {
     uint32_t sound_ranks[LANE_COUNT]; /* So many serve each route, and have nothing held against them. */
 
     const struct fleet_weights *weights;
+    struct fleet_adapters adapters;
 
     struct worker *disk;
     char *state_path;

@@ -66,6 +66,7 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
                                                weights.paused_by_us && !stopped_cleanly ? STRAY_PAUSE_SECONDS : 0);
         weights.stray_pause_ns = stray_seconds ? clock_now() + stray_seconds * SECOND : 0;
         weights_on_restored(engine, &weights);
+        adapters_restore_copies(engine, saved);
         free(weights.version);
         free(weights.stamp);
         engine->draining = !stopped_cleanly && json_is_true(json_get(saved, "draining"));
@@ -104,6 +105,8 @@ static bool restore(struct fleet *fleet, struct str text, struct error *error)
         weights_on_fleet_restored(fleet, &saved, stopped_cleanly);
         log_info("the fleet is at version %s, by %s", saved.version, fleet->state_path);
     }
+    if (same_fleet && !fleet_state_is_outdated(fleet->lock_fd))
+        adapters_restore(fleet, state, stopped_cleanly);
     free(saved.version);
     free(saved.checkpoint.path);
     return true;
@@ -136,6 +139,7 @@ static void release(struct fleet *fleet)
         engine_free(*engine);
     VEC_FREE(&fleet->departed);
     fleet_weights_free(fleet->weights);
+    adapters_free(&fleet->adapters);
     if (fleet->lock_fd >= 0)
         close(fleet->lock_fd);
     buf_free(&fleet->headers);

@@ -40,6 +40,7 @@ static void describe_engine(const struct engine *engine, struct buf *out)
     json_put_bool(out, "in_doubt", engine->weights->in_doubt);
     json_put_bool(out, "left_open", engine->weights->left_open);
     json_put_bool(out, "paused_by_us", engine->weights->paused_by_us);
+    adapters_save_copies(engine, out);
     uint64_t now = clock_now();
     if (engine->weights->stray_pause_ns && !engine->fleet->stopped_cleanly)
         json_put_int(out, "stray_pause_seconds",
@@ -59,6 +60,7 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_bool(out, "version_counted", fleet->weights->version_counted);
     json_put_int(out, "last_wave", (int64_t)MAX(fleet->sched->waves.last_serial, fleet->waves_reserved));
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
+    adapters_save(fleet, out);
     json_open_array(out, "engines");
     FOR_EACH_ENGINE (engine, fleet)
         describe_engine(engine, out);
@@ -131,7 +133,8 @@ void fleet_reserve_waves(struct fleet *fleet)
     if (last + WAVES_RESERVED / 2 < fleet->waves_reserved)
         return;
     /* At start-up nothing has happened since the last stop, as far as weights go. */
-    fleet->stopped_cleanly = !fleet->waves_reserved && fleet->weights->may_be_new_run;
+    fleet->stopped_cleanly =
+        !fleet->waves_reserved && (fleet->weights->may_be_new_run || fleet->adapters.may_be_new_run);
     fleet->waves_reserved = last + WAVES_RESERVED;
     fleet_save(fleet);
     fleet->stopped_cleanly = false;

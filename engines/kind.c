@@ -30,7 +30,9 @@ static enum step_verdict read_models(const struct step_context *context)
 {
     struct engine *engine = context->engine;
     if (context->status == 401) {
-        error_set(context->error, "it wants an API key: set TAILGATE_ENGINE_TOKEN");
+        error_set(context->error,
+                  engine->key ? "it refuses the api_key that it was registered with"
+                              : "it wants an API key: set TAILGATE_ENGINE_TOKEN, or register it with its api_key");
         return STEP_FAILED;
     }
     if (context->status != 200)

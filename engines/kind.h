@@ -82,6 +82,8 @@ struct engine_kind {
     bool label_is_per_process; /* Each API process has a label, which only an update that it takes will change. */
     bool label_call_aborts;    /* A call that sets its label aborts every request, unless the call says otherwise. */
 
+    const char *unload_adapter_route; /* If this is NULL, it is vLLM's. */
+
     bool usage_shows_progress; /* It has no token counter, but its KV usage is fine enough to rise as it generates. */
     bool updates_only_while_paused;
     bool aborts_in_batches; /* `abort` can add an id to a call that already names others. */

@@ -6,6 +6,7 @@
 #include "engines/prober.h"
 
 #include "base/log.h"
+#include "engines/adapter_supply.h"
 #include "engines/fleet.h"
 #include "engines/weights.h"
 
@@ -22,7 +23,8 @@
 
 static bool has_version_to_lose(const struct engine *engine)
 {
-    return engine->fleet->weights->managed || engine->weights->updating || engine->weights->observed;
+    return engine->fleet->weights->managed || engine->weights->updating || engine->weights->observed ||
+           engine->adapters.copies.count;
 }
 
 /* What its generations have shown was of a process that may be gone. */
@@ -103,7 +105,9 @@ static void answered(struct engine *engine)
     prober->evicted = engine->suspect = false;
     engine->heard_ns = clock_now();
     set_health(engine, engine->seen.asleep ? HEALTH_ASLEEP : engine->seen.paused ? HEALTH_PAUSED : HEALTH_ALIVE, NULL);
+    supply_on_poll(engine);
     weights_on_poll(engine);
+    supply_tend(engine);
     end_stray_pause(engine);
     if (engine->source == ENGINE_RECALLED)
         engine->source = ENGINE_ADDED;

@@ -1,6 +1,8 @@
 #include "engines/roster.h"
 
+#include "engines/adapter_supply.h"
 #include "engines/prober.h"
+#include "engines/worker_key.h"
 
 static void decode_option(struct str value, char **owned)
 {
@@ -28,6 +30,7 @@ struct engine *engine_new(struct fleet *fleet, struct str entry)
     struct engine *engine = mem_zalloc(sizeof *engine);
     *engine = (struct engine){.fleet = fleet, .capabilities.ranks = 1, .weights = engine_weights_new()};
     engine_configure(engine, entry);
+    supply_init(engine);
     engine->url = engine_url_name(&engine->given);
     engine->origin = http_origin_new(fleet->base, &engine->given.http);
     engine->health_since_ns = engine->heard_ns = clock_now();
@@ -37,6 +40,8 @@ struct engine *engine_new(struct fleet *fleet, struct str entry)
 void engine_free(struct engine *engine)
 {
     admin_calls_drop(engine);
+    supply_free(engine);
+    worker_key_set(engine, NULL);
     http_origin_free(engine->origin);
     for (uint32_t i = 0; i < engine->rank_count; i++) {
         timer_stop(&engine->ranks[i]->rest);

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "engines/fleet.h"
 #include "engines/generation.h"
+#include "engines/worker_key.h"
 
 #include <math.h>
 
@@ -114,7 +115,7 @@ static void send_canary(struct rank_state *rank)
     body_finish(&body, buf_str(&plain), ERROR_IGNORED);
     struct generation_call call = {.engine = engine, .body = &body, .rank = rank->index, .has_client_id = true};
     struct splice splice = {0};
-    buf_add_str(&headers, buf_str(&engine->fleet->headers));
+    buf_add_str(&headers, engine_headers(engine));
     if (engine->capabilities.kind->generation->address)
         engine->capabilities.kind->generation->address(&call, &splice, &headers);
 

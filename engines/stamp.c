@@ -1,6 +1,8 @@
 /* Reads stamps and labels. A kind that names no routes of its own for them is sent those that most trainers call. */
 #include "engines/stamp.h"
 
+#include "base/json/write.h"
+
 #include <stdio.h>
 
 void stamp_copy(struct str value, char *text, size_t size)
@@ -31,6 +33,15 @@ struct str label_in(const struct engine *engine, struct str json)
 {
     const struct engine_kind *kind = engine->capabilities.kind;
     return kind && kind->label_in ? kind->label_in(engine, json) : json_get(json, "weight_version");
+}
+
+void label_give(struct admin_call *call, const char *label)
+{
+    buf_add_text(&call->target, "/update_weight_version");
+    json_open_object(&call->body, NULL);
+    json_put_text(&call->body, "new_version", label);
+    json_put_bool(&call->body, "abort_all_requests", false);
+    json_close_object(&call->body);
 }
 
 void label_read(struct engine *engine, struct str json)

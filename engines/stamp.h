@@ -16,6 +16,9 @@ void stamp_see(struct engine *engine, struct str value);
 void label_ask(struct engine *engine, struct admin_call *call);
 struct str label_in(const struct engine *engine, struct str json);
 
+/* Fills in the call that labels an engine. Both engines take it, and a release that lacks the route goes without. */
+void label_give(struct admin_call *call, const char *label);
+
 /* These take the label in that answer as the engine's stamp, and note its model's name if that is there too. */
 void label_read(struct engine *engine, struct str json);
 enum step_verdict step_read_label(const struct step_context *context);

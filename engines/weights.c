@@ -44,13 +44,14 @@ const struct fleet_weights *fleet_weights_new(void)
 void fleet_weights_free(const struct fleet_weights *weights)
 {
     free(weights->version);
+    free(weights->base_version);
     free(weights->checkpoint.path);
     free((void *)weights);
 }
 
 const char *engine_version(const struct engine *engine)
 {
-    if (engine->weights->fence)
+    if (engine->weights->fence || engine->adapters.problem)
         return NULL;
     return engine->weights->version ? engine->weights->version : FIRST_VERSION;
 }
@@ -95,6 +96,7 @@ static void forget_fleet_version(struct fleet_weights *fleet)
 {
     fleet->managed = fleet->may_be_new_run = fleet->version_counted = false;
     mem_replace(&fleet->version, FIRST_VERSION);
+    mem_replace(&fleet->base_version, NULL);
     mem_replace(&fleet->checkpoint.path, NULL);
 }
 
@@ -154,6 +156,7 @@ static void follow_label(struct fleet *fleet, const char *version)
     if (fleet->weights->managed || same(version, fleet->weights->version))
         return;
     mem_replace(&own_fleet(fleet)->version, version);
+    mem_replace(&own_fleet(fleet)->base_version, NULL);
     /* A poll sees the change late. A wave that began since the last poll is already the new version's. */
     const struct wave *current = fleet->sched->waves.current[false];
     if (current && current->stats.began_ns + fleet->options.poll_interval_ns < clock_now())
@@ -200,8 +203,9 @@ static void judge_stamp(struct engine *engine)
         return;
     if (weights->lost_contact || !label)
         weights_on_group_broken(engine);
-    if (same(label, engine->fleet->weights->version)) /* It was restarted with the right weights, and says so. */
-        set_version(engine, label, false);
+    const struct fleet_weights *fleet = engine->fleet->weights;
+    if (same(label, fleet->version) || same(label, fleet->base_version)) /* It restarted with the right weights. */
+        set_version(engine, fleet->version, false);
     else if (label && !weights->lost_contact && !weights->fence) /* The same process was updated around us. */
         set_version(engine, label, true);
     else
@@ -269,6 +273,8 @@ void weights_on_poll(struct engine *engine)
     const char *label = weights->in_doubt ? NULL : own_label(engine); /* A failed update may have set the label. */
     if (fleet->managed)
         judge_stamp(engine);
+    else if (same(label ? label : FIRST_VERSION, fleet->base_version))
+        set_version(engine, fleet->version, false);
     else if (!weights_overrule_label(weights, label))
         set_version(engine, label, label != NULL);
     weights->lost_contact = weights->was_dead = false;
@@ -368,12 +374,82 @@ bool weights_on_fleet_updated(struct fleet *fleet, const char *version, bool cou
     from.reused = same(known->path, from.path);
     if (advances || (from.path && (!known->path || (known->inferred && !from.reused))))
         set_checkpoint(weights, from);
-    if (advances)
+    if (advances) {
         weights->version_counted = counted;
+        mem_replace(&weights->base_version, NULL);
+    }
     mem_replace(&weights->version, version);
     weights->managed = weights->borne_out = true;
     weights->may_be_new_run = false;
     return advances;
+}
+
+static void rename_version(struct engine *engine, const char *old, const char *version)
+{
+    struct weights *weights = own(engine);
+    bool is_first = !weights->version && !engine->fleet->weights->managed;
+    if (!same(is_first ? FIRST_VERSION : weights->version, old))
+        return;
+    mem_replace(&weights->version, version);
+    weights->observed = false;
+    if (is_first)
+        mem_replace(&weights->stamp, weights->last_stamp);
+}
+
+void weights_on_adapted(struct fleet *fleet, const char *version)
+{
+    struct fleet_weights *weights = own_fleet(fleet);
+    FOR_EACH_ENGINE (engine, fleet)
+        rename_version(engine, weights->version, version);
+    VEC_FOR_EACH (engine, &fleet->departed)
+        rename_version(*engine, weights->version, version);
+    if (!weights->base_version)
+        mem_replace(&weights->base_version, weights->version);
+    mem_replace(&weights->version, version);
+}
+
+void weights_on_adapted_fleet_restored(struct fleet *fleet, const char *version, const char *base_version)
+{
+    mem_replace(&own_fleet(fleet)->version, version);
+    mem_replace(&own_fleet(fleet)->base_version, base_version);
+}
+
+void weights_on_adapters_forgotten(struct fleet *fleet)
+{
+    struct fleet_weights *weights = own_fleet(fleet);
+    char *base_version = weights->base_version;
+    if (base_version)
+        weights_on_adapted(fleet, base_version);
+    mem_replace(&weights->base_version, NULL);
+}
+
+uint64_t weights_split_version(const struct fleet_weights *weights, struct str *stem)
+{
+    const char *plus = strrchr(weights->version, '+');
+    uint64_t count;
+    bool counted = plus && weights->base_version && !same(weights->version, weights->base_version) &&
+                   str_to_u64(str_from(plus + 1), &count);
+    *stem = counted ? (struct str){weights->version, (size_t)(plus - weights->version)} : str_from(weights->version);
+    return counted ? count : 0;
+}
+
+void weights_free_version(struct fleet *fleet, const char *version)
+{
+    const struct fleet_weights *weights = fleet->weights;
+    struct str stem;
+    if (!weights->base_version || !same(version, weights->version) || same(version, weights->base_version) ||
+        weights_split_version(weights, &stem))
+        return;
+    char *other = mem_printf("%s+0", version);
+    weights_on_adapted(fleet, other);
+    free(other);
+}
+
+void weights_on_first_label(struct engine *engine)
+{
+    struct weights *weights = own(engine);
+    memcpy(weights->last_stamp, FIRST_VERSION, sizeof FIRST_VERSION);
+    mem_replace(&weights->stamp, FIRST_VERSION);
 }
 
 void weights_on_outgoing(struct engine *engine)

@@ -58,6 +58,7 @@ struct checkpoint {
 
 struct fleet_weights {
     char *version;
+    char *base_version; /* It was this before adapters were loaded, and is NULL if none has been since it changed. */
     struct checkpoint checkpoint;
     bool version_counted; /* The name of the version is ours, for a trainer's update that gave none. */
     bool managed;         /* An update has committed. */
@@ -116,6 +117,23 @@ void weights_on_bracket(struct engine *engine, bool open);
 bool weights_on_fleet_updated(struct fleet *fleet, const char *version, bool counted, struct checkpoint from);
 void weights_on_outgoing(struct engine *engine);
 void weights_leave_behind(struct engine *engine);
+
+/*
+ * An adapter has been loaded, and the fleet is now at `version`. That is only another name for the base weights, which
+ * each engine keeps with its label. adapters.h knows which engines have the adapter.
+ */
+void weights_on_adapted(struct fleet *fleet, const char *version);
+void weights_on_adapted_fleet_restored(struct fleet *fleet, const char *version, const char *base_version);
+void weights_on_adapters_forgotten(struct fleet *fleet);
+
+/* A sync is about to bring `version`. If that is the name which an adapter gave the fleet, the fleet takes another. */
+void weights_free_version(struct fleet *fleet, const char *version);
+
+/* After N replacements of adapters the version is STEM+N. Returns N, which may be 0. */
+uint64_t weights_split_version(const struct fleet_weights *weights, struct str *stem);
+
+/* The engine had no label, and has been given FIRST_VERSION. */
+void weights_on_first_label(struct engine *engine);
 
 /* The engines that have left the fleet lack its version, should they be added again. */
 void weights_leave_departed_behind(const struct fleet *fleet);

@@ -21,7 +21,7 @@ static void mark(struct sample *sample)
         timer_after(&daemon->abort_timer, REPEAT_NS);
 }
 
-static void mark_request(struct request *request)
+void aborts_mark_request(struct request *request)
 {
     for (uint32_t i = 0; i < request->sample_count; i++)
         mark(&request->samples[i]);
@@ -42,7 +42,7 @@ void aborts_mark_holdouts(void *arg)
 void aborts_mark_all(void *arg)
 {
     LIST_FOR_EACH (request, &((struct daemon *)arg)->requests, struct request, link)
-        mark_request(request);
+        aborts_mark_request(request);
 }
 
 struct named_request {
@@ -71,7 +71,7 @@ static void mark_by_id(const named_requests *named, const struct generation_api 
     }
     for (; *stem && at < named->count && str_starts(str_from(named->items[at].id), stem); at++)
         if (!api->abort_names || api->abort_names(id, str_from(named->items[at].id)))
-            mark_request(named->items[at].request);
+            aborts_mark_request(named->items[at].request);
     free(stem);
 }
 

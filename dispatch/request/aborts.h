@@ -8,6 +8,9 @@ void aborts_mark_all(void *arg);
 void aborts_mark_holdouts(void *arg);
 void aborts_mark_named(void *arg, struct str path, struct str json);
 
+struct request;
+void aborts_mark_request(struct request *request);
+
 /* Ends the marked samples that wait. Call it before anything is placed. */
 void aborts_sweep(struct daemon *daemon);
 

@@ -1,6 +1,7 @@
 #include "dispatch/request/background.h"
 
 #include "base/backoff.h"
+#include "engines/worker_key.h"
 
 #define FIRST_POLL_NS (10 * MILLISECOND)
 #define LAST_POLL_NS (250 * MILLISECOND)
@@ -19,7 +20,7 @@ static void ask_for_response(void *arg)
     add_target(call, "", &target);
     struct http_request request = {.method = "GET",
                                    .target = buf_str(&target),
-                                   .headers = buf_str(&call->rank->engine->fleet->headers),
+                                   .headers = engine_headers(call->rank->engine),
                                    .retry_stale = true};
     call->http = http_call_start(engine_generation_origin(call->rank->engine), &request, &relay_handler, call);
     buf_free(&target);

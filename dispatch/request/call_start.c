@@ -77,7 +77,7 @@ static void send_call(struct call *call)
 
     struct buf *headers = &request->daemon->headers;
     headers->len = 0;
-    daemon_put_headers(request->daemon, request->message,
+    daemon_put_headers(request->daemon, call->rank->engine, request->message,
                        call->api->header_is_ours ? call->api->header_is_ours : generation_header_is_ours, headers);
     if (call->api->address)
         call->api->address(&call->generation, &call->splice, headers);

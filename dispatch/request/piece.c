@@ -8,6 +8,7 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "dispatch/request/call_end.h"
+#include "engines/worker_key.h"
 #include "protocol/sse.h"
 
 #define DETOKENIZE_TIMEOUT_NS (30 * SECOND)
@@ -149,7 +150,7 @@ static void detokenise(struct call *call)
     struct str part = buf_str(json);
     struct http_request request = {.method = "POST",
                                    .target = STR("/detokenize"),
-                                   .headers = buf_str(&engine->fleet->headers),
+                                   .headers = engine_headers(engine),
                                    .body = &part,
                                    .body_parts = 1,
                                    .timeout_ns = DETOKENIZE_TIMEOUT_NS,

@@ -4,6 +4,7 @@
 #include "dispatch/request/draft_offer.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/request/stored.h"
+#include "engines/worker_key.h"
 #include "protocol/agent_reply.h"
 #include "protocol/sse.h"
 
@@ -324,6 +325,8 @@ static void on_done(void *arg, const struct http_result *result)
         buf_add_str(&call->last, buf_str(&reply->body)); /* No blank line has ended these bytes. */
     else
         call->last = buf_take(&reply->body);
+    if (call->status >= 400)
+        worker_key_hide(call->rank->engine, call->status, &call->last);
     int stream_error = call->streaming && read_last_message(call) ? reply_error_status(&call->reply) : 0;
     if (!call_end_on_error(call, stream_error ? stream_error : call->status, reply))
         end_with_reply(call, reply);

@@ -38,9 +38,10 @@ struct request {
     uint64_t chain; /* This stands for the name of its episode, if it is a response whose client gave none. */
     uint32_t choices_per_prompt;
     bool split, length_is_forced, has_client_id, has_queue_timeout;
-    bool aborts_unfed; /* A trainer has aborted whatever came with it and has no slot yet. */
-    char *version;     /* This version made the first tokens that any sample of a split request gave. */
-    char *session;     /* This is the client's name for its episode, or NULL. */
+    bool aborts_unfed;    /* A trainer has aborted whatever came with it and has no slot yet. */
+    char *version;        /* This version made the first tokens that any sample of a split request gave. */
+    struct str lora_path; /* adapter_users.c keeps this member of the body here, once it has looked for it. */
+    char *session;        /* This is the client's name for its episode, or NULL. */
 };
 
 /* About how much memory a sample takes while it has no output, and a group of them besides. */

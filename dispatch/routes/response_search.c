@@ -1,6 +1,7 @@
 #include "dispatch/routes/response_search.h"
 
 #include "dispatch/request/stored.h"
+#include "engines/worker_key.h"
 
 #include <stdlib.h>
 
@@ -64,7 +65,7 @@ static bool ask_next(struct response_search *search)
     buf_printf(&target, "%s/%s", route_path(ROUTE_RESPONSES), search->id);
     struct http_request request = {.method = "GET",
                                    .target = buf_str(&target),
-                                   .headers = buf_str(&fleet->headers),
+                                   .headers = engine_headers(search->asked),
                                    .timeout_ns = fleet->options.probe_timeout_ns,
                                    .retry_stale = true};
     search->http = http_call_start(search->asked->origin, &request, &handler, search);

@@ -111,7 +111,7 @@ static void pass_on(struct response_search *search)
     const struct http_message *message = http_request_of(relay->exchange);
     struct buf *headers = &relay->daemon->headers;
     headers->len = 0;
-    daemon_put_headers(relay->daemon, message, generation_header_is_ours, headers);
+    daemon_put_headers(relay->daemon, engine, message, generation_header_is_ours, headers);
     struct http_request request = {.method = stored_response_method(message),
                                    .target = http_target(message),
                                    .headers = buf_str(headers),

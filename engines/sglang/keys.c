@@ -18,7 +18,8 @@ const struct hindrance *sglang_key_hindrance(const struct engine *engine)
     bool needs_key = release_is_known(known->kind, known->release) && !engine_can(engine, CAN_UPDATE_WITHOUT_KEY);
     if (untried ? known->admin_key == KEY_UNSET && needs_key : known->admin == ADMIN_LOCKED)
         return &sglang_no_admin_key;
-    if (untried ? known->admin_key == KEY_SET && !engine->fleet->options.engine_token : known->admin == ADMIN_OTHER_KEY)
+    if (untried ? known->admin_key == KEY_SET && !engine->fleet->options.engine_token && !engine->key
+                : known->admin == ADMIN_OTHER_KEY)
         return &sglang_other_admin_key;
     return NULL;
 }

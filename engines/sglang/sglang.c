@@ -204,6 +204,7 @@ const struct engine_kind kind_sglang = {
     .label_step = STEPS({SGLANG_GET_LABEL}),
     .label_in = find_label,
     .close_update_route = "/end_weight_update",
+    .unload_adapter_route = "/unload_lora_adapter",
     .suggest_speculation = suggest_speculation,
     .usage_shows_progress = true,
     .stamp_is_label = true,

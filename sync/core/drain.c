@@ -40,7 +40,7 @@ static bool has_earlier_work(const struct engine *engine, bool for_long)
     for (uint32_t rank = 0; rank < engine->rank_count; rank++)
         if (gate_awaits(sched, engine->ranks[rank]->replica, for_long))
             return true;
-    bool may_serve = !engine->weights->fence && engine->health != HEALTH_DEAD && engine->capabilities.kind &&
+    bool may_serve = engine_version(engine) && engine->health != HEALTH_DEAD && engine->capabilities.kind &&
                      !engine->draining && !engine->retired && !engine->ranks[0]->replica->updated;
     for (int route = 0; may_serve && route < LANE_COUNT; route++)
         if (engine->capabilities.kind->routes >> route & 1 && queue_oldest(&sched->lanes[route].queue))

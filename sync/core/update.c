@@ -1,5 +1,6 @@
 #include "sync/core/update.h"
 
+#include "engines/adapter_supply.h"
 #include "engines/prober.h"
 
 #include <stdarg.h>
@@ -88,6 +89,7 @@ void update_return(const struct update *update, const struct enrolment *enrolmen
         prober_assume_paused(engine, false);
     else if (weights->paused_by_us && !weights->in_doubt) /* Its resume failed, and the probes will see to that. */
         prober_assume_paused(engine, true);
+    supply_doubt(engine); /* An update does not bring back the adapters that a restart has lost. */
     if (unwatched || enrolment->error)
         prober_suspect(engine);
     engine_publish(engine);

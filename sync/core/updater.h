@@ -28,6 +28,8 @@ struct update_report {
     bool unasked;             /* It was a catch-up, or a change that went around tailgate. */
 };
 
+enum users_action { USERS_FIND, USERS_ABORT, USERS_EVICT };
+
 /* What an update needs from whoever holds the requests. A holdout is a sample that the drain is waiting for. */
 struct updater_events {
     void (*name_holdouts)(void *arg, struct buf *out);
@@ -45,6 +47,12 @@ struct updater_events {
     /* A trainer has flushed the prefix caches; or has changed the weights, with a flush or without. */
     void (*flushed)(void *arg);
     void (*outdated_caches)(void *arg, bool flushed);
+
+    /*
+     * For an adapter that is leaving: says whether a request that names it, and came before its unload, has yet to end;
+     * or aborts all that name it; or gives up their running calls.
+     */
+    bool (*adapter_users)(void *arg, struct adapter *adapter, enum users_action action);
 
     void (*ended)(void *arg, const struct update_report *report);
 };

@@ -1,6 +1,5 @@
 #include "sync/trainer/call.h"
 
-#include "base/json/write.h"
 #include "base/log.h"
 #include "engines/stamp.h"
 
@@ -95,13 +94,7 @@ void call_add_closing(struct trainer_call *call, struct engine *engine)
     buf_add_text(&closing->body, "{}");
 }
 
-/* Both engines take this body. A release that lacks the route goes without a label. */
 void call_add_labelling(struct trainer_call *call, struct engine *engine, const char *label)
 {
-    struct admin_call *labelling = fanout_add(&call->aside, engine);
-    buf_add_text(&labelling->target, "/update_weight_version");
-    json_open_object(&labelling->body, NULL);
-    json_put_text(&labelling->body, "new_version", label);
-    json_put_bool(&labelling->body, "abort_all_requests", false);
-    json_close_object(&labelling->body);
+    label_give(fanout_add(&call->aside, engine), label);
 }

@@ -36,6 +36,9 @@ struct trainer_call {
     VEC(struct call_sequence) measures;
     size_t measures_awaited;
     uint32_t retries;
+    uint64_t deadline_ns;     /* The stage that is waiting gives up then. */
+    char *previous_version;   /* This is set once the fleet has taken the call's adapter. */
+    bool any_success_will_do; /* The engines on which it failed are seen to later. */
     bool waits; /* It runs again whenever the fleet has changed, or a request or another call has ended. */
 
     int status; /* It is not 0 if the answer is tailgate's own. */
@@ -45,6 +48,9 @@ struct trainer_call {
 /* Makes an error the call's answer. Returns STAGE_STOP. */
 enum stage_result call_refuse(struct trainer_call *call, int status, const char *code, const char *format, ...)
     PRINTF_LIKE(4, 5);
+
+/* Whether a later call waits for its turn. */
+bool call_is_waited_for(const struct trainer_call *call);
 
 /* Whether the engine has a route for the call, in its own dialect if need be. */
 bool call_suits(const struct trainer_call *call, const struct engine *engine);

@@ -58,36 +58,19 @@ enum stage_result change_begin(struct trainer_call *call)
     return opens || op == OP_START ? call_journal(call) : STAGE_NEXT;
 }
 
-static char **find_adapter(const struct trainer_state *trainer, const char *name)
-{
-    VEC_FOR_EACH (known, &trainer->adapters)
-        if (strcmp(*known, name) == 0)
-            return known;
-    return NULL;
-}
-
-/* Whether this adapter is all that an engine needs, after a restart or a load that failed. */
-static bool adapter_suffices(const struct trainer_call *call)
-{
-    const struct trainer_state *trainer = call->trainer;
-    return call->request.op == OP_LOAD_ADAPTER && trainer_has_first_base(trainer) &&
-           !trainer->fleet->options.require_sync && !trainer->fleet->weights->lost &&
-           trainer->adapters.count == (find_adapter(trainer, call->request.adapter) != NULL);
-}
-
 /* Whether the call sends all the weights, or begins to, so that what went wrong before no longer matters. */
 static bool starts_afresh(const struct trainer_call *call)
 {
     const struct admin_request *request = &call->request;
     if (request->op == OP_LOAD)
         return !(request->traits & TRAIT_BUCKET) && !call->trainer->update.bracket_open;
-    return request->op == OP_START ? !(request->traits & TRAIT_DRAFT) : adapter_suffices(call);
+    return request->op == OP_START && !(request->traits & TRAIT_DRAFT);
 }
 
-/* A label or an adapter leaves the base weights as they are. */
+/* A label leaves the weights as they are. */
 static bool spares_base(const struct trainer_call *call)
 {
-    return call->request.op == OP_LABEL || call->request.op == OP_LOAD_ADAPTER;
+    return call->request.op == OP_LABEL;
 }
 
 static bool is_for(const struct trainer_call *call, struct member *member)
@@ -101,7 +84,7 @@ static bool is_for(const struct trainer_call *call, struct member *member)
     if (starts_afresh(call))
         mem_replace(&enrolment->error, NULL);
     if (spares_base(call))
-        return !enrolment->error && (member->complete || adapter_suffices(call));
+        return !enrolment->error && member->complete;
     return !enrolment->error || call->request.op == OP_FINISH; /* A finish lets the engine begin another update. */
 }
 
@@ -132,7 +115,7 @@ enum stage_result change_choose(struct trainer_call *call)
             cause = member->enrolment.error ? member->enrolment.error : "every engine is fenced";
     }
     if (!spares_base(call)) {
-        update->advances = update->changes_base = update->spans_versions = true;
+        update->advances = update->spans_versions = true;
         update->may_go_on = request->traits & TRAIT_BUCKET;
     }
     if (request->op != OP_LABEL)
@@ -177,8 +160,7 @@ enum stage_result change_look_at_checkpoint(struct trainer_call *call)
 {
     const struct trainer_state *trainer = call->trainer;
     const struct admin_request *request = &call->request;
-    if (!request->path || !starts_afresh(call) || trainer->adapters.count ||
-        (request->traits & TRAIT_PATH_UNSURE && trainer->group.count))
+    if (!request->path || !starts_afresh(call) || (request->traits & TRAIT_PATH_UNSURE && trainer->group.count))
         return STAGE_NEXT;
     timer_after(&call->timer, trainer->fleet->options.probe_timeout_ns);
     checkpoint_look(&call->look, trainer->updater->disk, &(struct checkpoint_question){.path = request->path},
@@ -191,7 +173,9 @@ static char *next_version(const struct trainer_state *trainer)
     uint64_t last;
     if (trainer->update.version)
         return mem_strdup(trainer->update.version);
-    bool counted = str_to_u64(str_from(trainer->fleet->weights->version), &last) && last < UINT64_MAX;
+    struct str stem;
+    weights_split_version(trainer->fleet->weights, &stem);
+    bool counted = str_to_u64(stem, &last) && last < UINT64_MAX;
     return mem_printf("%" PRIu64, (counted ? last : trainer->updates) + 1);
 }
 
@@ -226,20 +210,9 @@ enum stage_result change_note_sleep(struct trainer_call *call)
     FOR_EACH_CALL (sent, &call->relay) {
         struct member *member = member_for(update, sent->engine);
         if (member && call->request.traits & TRAIT_DROPS_WEIGHTS && admin_call_may_have_acted(sent)) {
-            member->enrolment.touched = update->changes_base = update->acted = true;
+            member->enrolment.touched = update->acted = true;
             member->complete = false;
         }
-    }
-    return STAGE_NEXT;
-}
-
-enum stage_result change_note_unload(struct trainer_call *call)
-{
-    struct trainer_state *trainer = call->trainer;
-    char **known = find_adapter(trainer, call->request.adapter);
-    if (known) {
-        free(*known);
-        VEC_REMOVE(&trainer->adapters, (size_t)(known - trainer->adapters.items));
     }
     return STAGE_NEXT;
 }
@@ -262,9 +235,7 @@ static void note_member(struct trainer_call *call, const struct admin_call *sent
         /* Loose buckets may be only the rest of an update that a long gap has split. */
         bool whole = !(call->request.traits & TRAIT_BUCKET) || update->bracket_open || trainer->hold.paused ||
                      trainer->hold.asleep;
-        member->complete |= !member->enrolment.before.fenced || (whole && !trainer->adapters.count);
-    } else if (op == OP_LOAD_ADAPTER) {
-        member->complete = true;
+        member->complete |= !member->enrolment.before.fenced || whole;
     } else if (op == OP_FINISH && update->bracket_empty) {
         enrolment_fail(&member->enrolment, "the trainer finished an update that carried no weights");
     }
@@ -320,10 +291,6 @@ enum stage_result change_note(struct trainer_call *call)
     bool collective_failed = call->relay.request.collective && fanout_failure(&call->relay);
     FOR_EACH_CALL (sent, &call->relay)
         note_member(call, sent, collective_failed);
-    if (op == OP_LOAD_ADAPTER && find_adapter(trainer, call->request.adapter))
-        update->spans_versions = true; /* Running requests go on with the new adapter of that name. */
-    else if (op == OP_LOAD_ADAPTER)
-        VEC_ADD(&trainer->adapters, mem_strdup(call->request.adapter));
     update->advances = true;
     update->bracket_empty &= op != OP_LOAD;
     if (op == OP_FINISH)

@@ -92,7 +92,7 @@ static bool concerns(const struct trainer_call *call, const struct engine *engin
         return member_for(&trainer->update, engine);
     if (call->request.op == OP_LEAVE)
         return !trainer->group.count || engine_list_has(&trainer->group, engine);
-    return call->request.op != OP_UNLOAD_ADAPTER || !engine->weights->fence;
+    return true;
 }
 
 enum stage_result relay_to_all(struct trainer_call *call)

@@ -30,7 +30,7 @@ static enum stage_result judge_members(struct trainer_call *call)
             enrolment_fail(enrolment, "the trainer began an update, and did not finish it");
         else if (enrolment->touched && !member->complete)
             enrolment_fail(enrolment, !update->advances ? "a sleep dropped its weights, and no update followed"
-                                                        : "it lacks the base weights, or an adapter");
+                                                        : "it lacks the base weights");
     }
     return STAGE_NEXT;
 }
@@ -98,7 +98,7 @@ static void fail_those_that_refused(struct trainer_call *call, const char *what)
 static enum stage_result undo_brackets(struct trainer_call *call)
 {
     struct trainer_update *update = &call->trainer->update;
-    update->advances = update->changes_base = update->spans_versions = false;
+    update->advances = update->spans_versions = false;
     FOR_EACH_MEMBER (member, update) {
         mem_replace(&member->enrolment.error, NULL);
         if (member->labelled && member->labelled_blindly)
@@ -166,12 +166,21 @@ static void advance(struct trainer_state *trainer, bool any_updated)
     const char *version = update->version ? update->version : update->label;
     struct checkpoint checkpoint = any_updated && update->checkpoint.path ? update->checkpoint : (struct checkpoint){0};
     checkpoint.inferred = true;
-    mem_replace(&trainer->version_of_first_base, trainer_has_first_base(trainer) ? version : NULL);
     update_advance(&update->core, (struct new_weights){version, checkpoint, .counted = !update->version});
     trainer->updates++;
     trainer->hold.weights_changed = true;
     if (update->spans_versions)
         trainer->updater->events->outdated_caches(trainer->updater->arg, trainer->hold.flushed);
+}
+
+struct sync_record settle_start_record(const struct trainer_state *trainer, const char *version, const char *error)
+{
+    return (struct sync_record){.version = version,
+                                .method = "trainer",
+                                .mode = (const char *const[]){"drain", "abort", "keep"}[trainer->hold.quiesce],
+                                .error = error,
+                                .began_ns = trainer->hold.began_ns,
+                                .closed_ns = clock_now() - trainer->hold.began_ns};
 }
 
 /* Engines that were down do not count against the outcome, since the trainer did not know of them. */
@@ -180,12 +189,8 @@ static void record(struct trainer_state *trainer, size_t updated, size_t failed,
     struct trainer_update *update = &trainer->update;
     bool refused = update_was_refused(update);
     enum sync_outcome outcome = sync_outcome_of(updated, updated + failed, false, refused && !failed);
-    struct sync_record record = {.version = refused && update->label ? update->label : trainer->fleet->weights->version,
-                                 .method = "trainer",
-                                 .mode = (const char *const[]){"drain", "abort", "keep"}[trainer->hold.quiesce],
-                                 .error = cause,
-                                 .began_ns = trainer->hold.began_ns,
-                                 .closed_ns = clock_now() - trainer->hold.began_ns};
+    struct sync_record record = settle_start_record(
+        trainer, refused && update->label ? update->label : trainer->fleet->weights->version, cause);
     if (outcome == SYNC_COMMITTED)
         log_info("the trainer's update to %s: %s", record.version, sync_outcome_name(outcome));
     else

@@ -35,10 +35,28 @@ stage_fn change_begin;
 stage_fn change_choose, change_close_old, change_look_at_checkpoint, change_label, change_note_labels;
 
 /* These come after the call has been passed on. */
-stage_fn change_note, change_note_sleep, change_note_unload;
+stage_fn change_note, change_note_sleep;
 
 /* The update that is open, if there is one, lacks a part that tailgate could not pass on. */
 void change_spoil(struct trainer_update *update);
+
+/* Whether a load or an unload of an adapter can be passed on to the engine now. */
+bool adapter_may_go_to(const struct trainer_state *trainer, const struct engine *engine);
+
+/* Stops the supply of adapters until the call's answers have been noted, and journals which adapter is in doubt. */
+stage_fn adapter_claim;
+
+/* Lets engines be caught up again, which the claim had ruled out. */
+stage_fn adapter_release;
+
+/* The first two come before a load of an adapter is passed on, and the others after. */
+stage_fn load_clear_name, load_choose, load_note, load_await_stragglers, load_settle;
+
+/* The first three come before an unload is passed on, and the fourth after. The last is for a load. */
+stage_fn unload_begin, unload_await_users, unload_choose, unload_note, unload_await_namesake;
+
+/* This is for `trainer->leaving`. It removes the adapters whose unload has been answered, once they are not needed. */
+void unload_sweep(void *arg);
 
 /* A new label would hide that an engine has restarted since its load, so this reads the update's own back first. */
 stage_fn settle_check_labels;
@@ -51,4 +69,7 @@ stage_fn settle_if_over;
 
 /* Settles the update that is open, if there is one. */
 stage_fn settle_now;
+
+/* What the record of every update within this hold begins with. */
+struct sync_record settle_start_record(const struct trainer_state *trainer, const char *version, const char *error);
 void settle_free(struct trainer_update *update);

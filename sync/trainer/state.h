@@ -29,7 +29,7 @@ struct hold {
 /* One engine of a trainer's update. */
 struct member {
     struct enrolment enrolment;
-    bool complete;         /* It has the base weights and every adapter, unless it has an error. */
+    bool complete;         /* It has the base weights, unless it has an error. */
     bool labelled;         /* It may show the update's label. */
     bool labelled_blindly; /* It may have restarted since its old label was last seen. */
     bool opened;           /* It has started the update, and not finished it. */
@@ -45,7 +45,7 @@ struct trainer_update {
     char *refusal; /* This is the first of its calls that an engine turned away, or NULL. */
     bool acted;    /* Some call may have changed some engine's weights. */
     bool advances; /* The trainer has tried to change the weights. */
-    bool changes_base, spans_versions;
+    bool spans_versions;
     bool bracket_open, bracket_empty, draft;
     bool may_go_on; /* The last call was a bucket, and nothing tells whether it was the last. */
 };
@@ -58,15 +58,13 @@ struct trainer_state {
     struct updater *updater;
     struct fleet *fleet;
     struct trainer_options options;
-    struct list calls;           /* These are struct trainer_call, oldest first. */
-    engine_list counted;         /* These made up the last world size that the trainer was told. */
-    engine_list group;           /* These were asked to join its collective. */
-    VEC(char *) adapters;        /* These are the names of those that are loaded. */
-    char *version_of_first_base; /* It is the fleet's version for as long as nothing but adapters has been loaded. */
+    struct list calls;   /* These are struct trainer_call, oldest first. */
+    engine_list counted; /* These made up the last world size that the trainer was told. */
+    engine_list group;   /* These were asked to join its collective. */
     uint64_t updates, asked;
     struct hold hold;
     struct trainer_update update;
-    struct timer idle, warning;
+    struct timer idle, warning, leaving;
 };
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared here. */
@@ -85,14 +83,6 @@ static inline struct member *member_for(const struct trainer_update *update, con
 static inline bool update_was_refused(const struct trainer_update *update)
 {
     return update->refusal && !update->acted;
-}
-
-/* Whether the engines still have the weights that they were started with, under whatever adapters. */
-static inline bool trainer_has_first_base(const struct trainer_state *trainer)
-{
-    const struct fleet_weights *weights = trainer->fleet->weights;
-    return !trainer->update.changes_base &&
-           (!weights->managed || str_is(str_from(trainer->version_of_first_base), weights->version));
 }
 
 static inline bool engine_list_has(const engine_list *list, const struct engine *engine)

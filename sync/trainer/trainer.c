@@ -24,7 +24,7 @@ static stage_fn describe_again, await_engines, await_turn, require_update;
 #define CHANGE HOLD, change_begin, change_choose
 #define LABEL_AND_RELAY change_label, change_note_labels, relay_to_chosen, change_note, hold_note_flush
 
-/* An adapter or a label that every engine refuses has changed nothing, so the engines are labelled after the call. */
+/* A label that every engine refuses has changed nothing, so the engines are labelled after the call. */
 #define RELAY_AND_LABEL relay_to_chosen, change_note, change_label
 
 static const struct course {
@@ -45,8 +45,11 @@ static const struct course {
     [OP_LOAD] = IN_TURN(CHANGE, change_look_at_checkpoint, LABEL_AND_RELAY),
     [OP_FINISH] = IN_TURN(require_update, CHANGE, LABEL_AND_RELAY),
     [OP_LABEL] = IN_TURN(settle_check_labels, CHANGE, RELAY_AND_LABEL),
-    [OP_LOAD_ADAPTER] = IN_TURN(CHANGE, RELAY_AND_LABEL),
-    [OP_UNLOAD_ADAPTER] = IN_TURN(relay_check_route, relay_to_all, change_note_unload),
+    [OP_LOAD_ADAPTER] = IN_TURN(CHECK, unload_await_namesake, hold_begin, hold_drain, adapter_claim, load_clear_name,
+                                load_choose, relay_to_chosen, load_note, load_await_stragglers, load_settle,
+                                adapter_release),
+    [OP_UNLOAD_ADAPTER] = IN_TURN(relay_check_route, unload_begin, unload_await_users, adapter_claim, unload_choose,
+                                  relay_to_chosen, unload_note, adapter_release),
     [OP_SETTLE] = IN_TURN(settle_now),
 };
 /* clang-format on */
@@ -67,6 +70,14 @@ static const struct trainer_call *whose_turn(const struct trainer_state *trainer
 bool trainer_is_calling(const struct trainer_state *trainer)
 {
     return whose_turn(trainer) != NULL;
+}
+
+bool call_is_waited_for(const struct trainer_call *call)
+{
+    LIST_FOR_EACH (other, &call->trainer->calls, struct trainer_call, link)
+        if (other != call && takes_turns(other))
+            return true;
+    return false;
 }
 
 static bool needs_every_engine(const struct trainer_call *call)
@@ -135,6 +146,7 @@ static void call_free(struct trainer_call *call)
     admin_request_free(&call->request);
     http_message_free(&call->message);
     buf_free(&call->answer);
+    free(call->previous_version);
     free(call);
 }
 
@@ -150,7 +162,7 @@ static void finish(struct trainer_call *call)
         http_reply(call->exchange, call->status, HTTP_JSON, buf_str(&call->answer));
     else if (call->exchange && failed && failed->engine->capabilities.kind->translate) /* It may have said 200. */
         http_reply_error(call->exchange, 502, "engine_failed", "%s: %s", failed->engine->url, failed->problem);
-    else if (call->exchange)
+    else if (call->exchange && !(call->any_success_will_do && fanout_reply_success(&call->relay, call->exchange)))
         fanout_reply(&call->relay, call->exchange);
     if (takes_turns(call) && update->began_ns && !trainer->hold.paused && !trainer->hold.asleep)
         timer_after(&trainer->idle, update->bracket_open && !update_was_refused(update)
@@ -294,13 +306,14 @@ void trainer_init(struct trainer_state *trainer, struct updater *updater, struct
     *trainer = (struct trainer_state){.updater = updater, .fleet = updater->fleet, .options = options};
     timer_init(&trainer->idle, trainer->fleet->base, on_idle, trainer);
     timer_init(&trainer->warning, trainer->fleet->base, warn_of_hold, trainer);
+    timer_init(&trainer->leaving, trainer->fleet->base, unload_sweep, trainer);
 }
 
 void trainer_abandon(struct trainer_state *trainer)
 {
     if (!trainer->fleet)
         return;
-    if (trainer->hold.began_ns)
+    if (trainer->hold.began_ns || (trainer_is_calling(trainer) && !trainer->updater->catching_up))
         updater_cancel_journal(trainer->updater);
     LIST_FOR_EACH (call, &trainer->calls, struct trainer_call, link) {
         if (call->exchange)
@@ -309,12 +322,9 @@ void trainer_abandon(struct trainer_state *trainer)
     }
     timer_stop(&trainer->idle);
     timer_stop(&trainer->warning);
+    timer_stop(&trainer->leaving);
     settle_free(&trainer->update);
     hold_free(&trainer->hold);
-    VEC_FOR_EACH (name, &trainer->adapters)
-        free(*name);
-    VEC_FREE(&trainer->adapters);
     VEC_FREE(&trainer->counted);
     VEC_FREE(&trainer->group);
-    mem_replace(&trainer->version_of_first_base, NULL);
 }

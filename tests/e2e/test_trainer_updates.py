@@ -252,22 +252,13 @@ def test_sleep_holds_requests_until_the_last_wake(lab, fabric, level, updates, s
     )
 
 
-def test_only_engines_with_every_adapter_serve(lab, fabric):
-    good, bad = PrimeVllm(lab, fabric), PrimeVllm(lab, fabric)
-    daemon = lab.daemon([good, bad])
-
-    def load(name, path):
-        return daemon.post("/load_lora_adapter", {"lora_name": name, "lora_path": path}).status
-
-    assert load("a", "/missing") == 404 and daemon.states == ["ready"] * 2 and daemon.status["version"] == "0"
-    bad.faults["/load_lora_adapter"] = "fail"
-    assert load("a", "/step_5") == 502 and served(daemon, "a") == {(good.url, "5", "/step_5")}
-    assert load("a", "/step_5") == 200 and daemon.states == ["ready"] * 2
-    bad.restart()
-    daemon.await_states("ready", "fenced")
-    assert load("b", "/b") == 200 and served(daemon, "a") == {(good.url, "6", "/step_5")}
-    succeed(daemon, ("/v1/unload_lora_adapter", {"lora_name": "a"}))
-    assert load("b", "/b2") == 200 and daemon.states == ["ready"] * 2 and weights(daemon, "b") == {("7", "/b2")}
+def test_prime_rl_names_its_versions_by_its_adapters_folders(lab, fabric):
+    steady, flaky = PrimeVllm(lab, fabric), PrimeVllm(lab, fabric)
+    daemon = lab.daemon([steady, flaky])
+    for step in "56":
+        flaky.faults["/load_lora_adapter"] = "fail"
+        succeed(daemon, ("/load_lora_adapter", {"lora_name": "a", "lora_path": f"/step_{step}"}))
+        assert daemon.states == ["ready"] * 2 and weights(daemon, "a") == {(step, f"/step_{step}")}
 
 
 def test_other_calls_reach_every_engine_or_none(lab, fabric):

@@ -1,4 +1,4 @@
-/* GET /v1/models: the models that the engines listed when they were detected, each once. */
+/* GET /v1/models: the models that the engines listed when they were detected, each once, and the adapters. */
 #include "base/hash.h"
 #include "base/json/write.h"
 #include "dispatch/routes/route.h"
@@ -18,11 +18,12 @@ static bool reply_with_models(const struct fleet *fleet, struct http_exchange *e
         struct str models = json_get(buf_str(&engine->models), "data");
         for (struct str rest = json_elements(models), model; json_next(&rest, NULL, &model);) {
             uint64_t key = hash_str(json_get(model, "id"), 0);
-            if (!map_get(&seen, key))
+            if (!map_get(&seen, key) && !adapters_supersede_model(fleet, json_get(model, "id")))
                 json_put_raw(&json, NULL, model);
             map_put(&seen, key, &seen);
         }
     }
+    adapters_put_models(fleet, &json);
     buf_add_text(&json, "]}");
     bool known = seen.count > 0;
     if (known)

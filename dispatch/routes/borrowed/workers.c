@@ -3,6 +3,7 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "dispatch/routes/route.h"
+#include "engines/worker_key.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -64,32 +65,40 @@ static void reply_with_worker(struct http_exchange *exchange, const struct engin
     http_reply_json(exchange, 200, &json);
 }
 
-/* Returns the URL in the query, or else in the body, for free(); or NULL if there is none. */
-static char *named_url(const struct http_message *request)
+/* Returns the text of that name in the query, or else in the body, for free(); or NULL if there is none. */
+static char *argument(const struct http_message *request, const char *name)
 {
-    struct buf url = {0};
-    url_decode(query_get(request, "url"), true, &url);
-    char *named =
-        url.len ? str_dup(buf_str(&url)) : json_string_dup(json_get(json_parse(buf_str(&request->body), NULL), "url"));
-    buf_free(&url);
-    return named;
+    struct buf text = {0};
+    url_decode(query_get(request, name), true, &text);
+    char *found =
+        text.len ? str_dup(buf_str(&text)) : json_string_dup(json_get(json_parse(buf_str(&request->body), NULL), name));
+    buf_free(&text);
+    return found;
 }
 
 static void workers_add_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     const struct http_message *request = http_request_of(exchange);
-    struct str type = json_get(json_parse(buf_str(&request->body), NULL), "worker_type");
-    char *url = named_url(request), *own = own_url(exchange);
-    const struct engine *engine = NULL;
+    struct str body = json_parse(buf_str(&request->body), NULL), type = json_get(body, "worker_type");
+    char *url = argument(request, "url"), *key = argument(request, "api_key"), *own = own_url(exchange);
+    struct engine *engine = NULL;
     if (!url || strcmp(url, own) == 0)
         http_reply_error(exchange, 400, "invalid_url", "give an engine's url, in the query or in a JSON body");
     else if (json_given(type) && !json_string_is(type, "regular"))
         http_reply_error(exchange, 400, "invalid_field",
                          "the field worker_type must be regular: tailgate does not pair prefill and decode workers");
+    else if (key ? !worker_key_is_valid(str_from(key)) : json_given(json_get(body, "api_key")))
+        http_reply_error(exchange, 400, "invalid_field",
+                         "the field api_key must be a string of up to %d printable ASCII characters, with no space, "
+                         "double quote or backslash",
+                         MAX_WORKER_KEY_BYTES);
     else
         engine = route_add_engine(daemon->fleet, exchange, url);
-    if (engine)
+    if (engine) {
+        worker_key_set(engine, key && *key ? key : NULL);
         reply_with_worker(exchange, engine, "registered");
+    }
+    free(key);
     free(url);
     free(own);
 }
@@ -100,7 +109,7 @@ static void workers_remove_route(struct daemon *daemon, struct http_exchange *ex
     const struct http_message *request = http_request_of(exchange);
     struct str path = http_path(request);
     struct buf name = {0};
-    char id[ID_BYTES], *url = named_url(request);
+    char id[ID_BYTES], *url = argument(request, "url");
     if (str_skip(&path, "/workers/"))
         url_decode(path, false, &name);
     else

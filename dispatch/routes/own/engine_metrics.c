@@ -1,6 +1,7 @@
 #include "dispatch/routes/own/engine_metrics.h"
 
 #include "base/hash.h"
+#include "base/json/write.h"
 #include "engines/fanout.h"
 #include "protocol/prometheus.h"
 
@@ -13,6 +14,7 @@ struct scrape {
     struct http_exchange *exchange;
     struct fanout fanout;
     struct buf text;
+    bool by_worker; /* It is for /engine_metrics. */
 };
 
 /* The format wants a family's series together, and its comments once. */
@@ -63,14 +65,40 @@ static void add_series(const struct engine *engine, const struct series *series,
     buf_add_char(out, '\n');
 }
 
+/* A label's value escapes a URL as JSON does. A series that names its worker already is left as it is. */
+static void add_worker_series(const struct engine *engine, const struct series *series, struct buf *out)
+{
+    buf_add_str(out, series->name);
+    buf_add_char(out, '{');
+    if (!series_label(series, "worker_addr").ptr) {
+        buf_add_text(out, "worker_addr=");
+        json_quote(out, str_from(engine->url));
+        buf_add_text(out, series->labels.len ? "," : "");
+    }
+    buf_add_str(out, series->labels);
+    buf_add_text(out, "} ");
+    buf_add_str(out, series->value);
+    buf_add_char(out, '\n');
+}
+
 static bool forwards_metrics(const struct engine *engine)
 {
     return engine->capabilities.kind && engine->capabilities.kind->forwarded_metrics;
 }
 
-static void add_engine(struct families *families, const struct admin_call *call)
+/* One bad line would make a scraper drop the whole page. */
+static bool is_sound(const struct series *series)
 {
-    const char *prefix = call->engine->capabilities.kind->forwarded_metrics;
+    char *value = str_dup(series->value), *end;
+    (void)strtod(value, &end);
+    bool is_number = end > value && !*end;
+    free(value);
+    return is_number && series->name.len && str_is_alnum_or(series->name, "_:");
+}
+
+static void add_engine(struct families *families, const struct admin_call *call, bool by_worker)
+{
+    const char *prefix = by_worker ? "" : call->engine->capabilities.kind->forwarded_metrics;
     struct str declared = STR_NONE;
     struct series series;
     for (struct str rest = buf_str(&call->reply.body), line; str_next(&rest, '\n', &line);) {
@@ -82,10 +110,11 @@ static void add_engine(struct families *families, const struct admin_call *call)
                 buf_add_str(&family->comments, line);
                 buf_add_char(&family->comments, '\n');
             }
-        } else if (prometheus_next(&line, prefix, &series) && series.value.len) {
+        } else if (!str_starts(line, "#") && prometheus_next(&line, prefix, &series) && is_sound(&series)) {
             bool belongs = declared.len && series.name.len >= declared.len &&
                            str_equal(str_slice(series.name, 0, declared.len), declared);
-            add_series(call->engine, &series, &family_of(families, belongs ? declared : series.name, call)->series);
+            (by_worker ? add_worker_series : add_series)(
+                call->engine, &series, &family_of(families, belongs ? declared : series.name, call)->series);
         }
     }
 }
@@ -103,8 +132,8 @@ static void on_scraped(void *arg)
     struct scrape *scrape = arg;
     struct families families = {0};
     FOR_EACH_CALL (call, &scrape->fanout)
-        if (!call->problem && forwards_metrics(call->engine))
-            add_engine(&families, call);
+        if (!call->problem && (scrape->by_worker || forwards_metrics(call->engine)))
+            add_engine(&families, call, scrape->by_worker);
     LIST_FOR_EACH (family, &families.in_order, struct family, link) {
         buf_add_str(&scrape->text, buf_str(&family->comments));
         buf_add_str(&scrape->text, buf_str(&family->series));
@@ -118,15 +147,15 @@ static void on_scraped(void *arg)
     scrape_free(scrape);
 }
 
-void engine_metrics_reply(struct daemon *daemon, struct http_exchange *exchange, struct buf own)
+static void scrape_start(struct daemon *daemon, struct http_exchange *exchange, struct buf own, bool by_worker)
 {
     static const struct http_handler handler = {.gone = scrape_free};
     struct scrape *scrape = mem_zalloc(sizeof *scrape);
-    *scrape = (struct scrape){.exchange = exchange, .text = own};
+    *scrape = (struct scrape){.exchange = exchange, .text = own, .by_worker = by_worker};
     fanout_init(&scrape->fanout, daemon->base, on_scraped, scrape);
     bool wanted = !str_is(query_get(http_request_of(exchange), "engines"), "false");
     FOR_EACH_ENGINE (engine, daemon->fleet)
-        if (wanted && engine_is_there(engine) && forwards_metrics(engine))
+        if (engine_is_there(engine) && (by_worker ? !engine->retired : wanted && forwards_metrics(engine)))
             fanout_add(&scrape->fanout, engine);
     http_accept(exchange, &handler, scrape);
     fanout_start(&scrape->fanout, &(struct fanout_request){.method = "GET",
@@ -134,4 +163,14 @@ void engine_metrics_reply(struct daemon *daemon, struct http_exchange *exchange,
                                                            .timeout_ns = SCRAPE_TIMEOUT_NS,
                                                            .max_reply_bytes = MAX_PAGE_BYTES,
                                                            .repeatable = true});
+}
+
+void engine_metrics_reply(struct daemon *daemon, struct http_exchange *exchange, struct buf own)
+{
+    scrape_start(daemon, exchange, own, false);
+}
+
+void engine_metrics_route(struct daemon *daemon, struct http_exchange *exchange)
+{
+    scrape_start(daemon, exchange, (struct buf){0}, true);
 }

@@ -141,4 +141,5 @@ static void metrics_route(struct daemon *daemon, struct http_exchange *exchange)
     engine_metrics_reply(daemon, exchange, out);
 }
 
-const struct route_entry metrics_routes[] = {{"GET", "/metrics", .serve = metrics_route}, {0}};
+const struct route_entry metrics_routes[] = {
+    {"GET", "/metrics", .serve = metrics_route}, {"GET", "/engine_metrics", .serve = engine_metrics_route}, {0}};

@@ -124,20 +124,14 @@ static void announce(void *arg, struct str event)
 
 const struct sync_events sync_route_events = {announce, on_done, on_planned};
 
-static bool any_is_fenced(const struct fleet *fleet)
-{
-    FOR_EACH_ENGINE (engine, fleet)
-        if (engine->weights->fence && !engine->retired)
-            return true;
-    return false;
-}
-
 /* Returns false if it has answered. */
 static bool may_join_or_start(struct daemon *daemon, struct http_exchange *exchange, const struct sync_request *request,
                               bool is_plan)
 {
-    const struct fleet *fleet = daemon->fleet;
+    struct fleet *fleet = daemon->fleet;
     const struct sync_request *running = daemon->syncs.sync ? &daemon->syncs.sync->request : NULL;
+    if (!running && !is_plan && !daemon->syncs.catch_up)
+        weights_free_version(fleet, request->version);
     if (running && (is_plan || !sync_requests_match(running, request)))
         http_reply_error(exchange, 409, "sync_running", "a sync to version %s by %s, in mode %s, is still running",
                          running->version,
@@ -153,10 +147,6 @@ static bool may_join_or_start(struct daemon *daemon, struct http_exchange *excha
         http_reply_error(exchange, 409, "version_in_use",
                          "tailgate gave the version %s to a trainer's own update; these weights need another",
                          fleet->weights->version);
-    else if (!running && daemon->trainer.adapters.count && any_is_fenced(fleet))
-        http_reply_error(exchange, 409, "adapters_loaded",
-                         "a sync would bring back a fenced engine, which may lack an adapter or hold an old one: "
-                         "unload the adapters first, or remove that engine");
     else
         return running || !daemon_refuses_work(daemon, exchange);
     return false;

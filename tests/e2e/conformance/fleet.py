@@ -68,7 +68,7 @@ class Fleet(ABC):
     def daemon(self, engines=None, **settings):
         defaults = {"poll_interval": self.poll_interval, "probe_timeout": "60s", "policy": "fcfs"}
         defaults |= {"engine_token": ADMIN_KEY, "state_dir": self.lab.folder / f"state-{len(self.daemons)}"}
-        self.daemons.append(self.lab.daemon(engines or self.engines, **defaults | settings))
+        self.daemons.append(self.lab.daemon(self.engines if engines is None else engines, **defaults | settings))
         return self.daemons[-1]
 
     def path(self, route):

@@ -114,7 +114,7 @@ class Vllm(EngineWithWeights):
         self.adapters[body["lora_name"]] = body["lora_path"]
 
     def on_v1_unload_lora_adapter(self, body):
-        del self.adapters[body["lora_name"]]
+        self.adapters.pop(body["lora_name"], None)
 
     def on_collective_rpc(self, body):
         return {"results": [getattr(self, f"rpc_{body['method']}")(*body.get("args", []), **body.get("kwargs", {}))]}
