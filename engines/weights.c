@@ -254,6 +254,7 @@ static void see_start(struct engine *engine, double unix_time)
 static void note_pause_ended(struct engine *engine)
 {
     struct weights *weights = own(engine);
+    weights->seen_running = true;
     if (clock_now() >= weights->stray_pause_ns)
         weights->stray_pause_ns = 0;
     if (weights->paused_by_us && !weights->in_doubt && !engine->seen.asleep) {
@@ -319,7 +320,9 @@ struct leftovers weights_on_update_begun(struct engine *engine)
     struct weights *weights = own(engine);
     bool forgotten = engine->fleet->weights->lost && !engine->fleet->weights->managed;
     weights->left_open |= forgotten;
-    weights->paused_by_us |= engine->health == HEALTH_PAUSED && (weights->stray_pause_ns || forgotten);
+    /* An engine that came to us paused and stale may have been left so by a daemon that could not write that down. */
+    bool abandoned = weights->fence && !weights->seen_running;
+    weights->paused_by_us |= engine->health == HEALTH_PAUSED && (weights->stray_pause_ns || forgotten || abandoned);
     struct leftovers before = {weights->in_doubt || forgotten, weights->left_open, weights->paused_by_us,
                                weights->fence != NULL};
     weights->updating = weights->in_doubt = true;

@@ -221,7 +221,8 @@ def test_one_failure_fences_its_whole_group_and_spares_the_other(lab, fabric, pa
     engines[0].faults[path] = fault
     outcome = trainer.sync(1)
     assert outcome["outcome"] == "partially_committed" and results(outcome)[2] == "updated"
-    assert daemon.states == ["fenced", "fenced", "ready"] and "/resume" not in engines[1].calls
+    daemon.await_states("fenced", "fenced", "ready")
+    assert "/resume" not in engines[1].calls
     assert weights(daemon) == {("1", " ".join(words(1)))}
     assert results(trainer.sync(1)) == ["updated", "updated", "current"]
     daemon.await_states("ready", "ready", "ready")

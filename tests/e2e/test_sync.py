@@ -157,6 +157,16 @@ def test_a_pause_that_is_not_ours_is_left_alone(lab):
     assert engine.state["paused"] and daemon.states == ["paused"]
 
 
+def test_a_sync_brings_back_an_engine_that_came_both_stale_and_paused(lab):
+    daemon, abandoned = lab.daemon([lab.engine()]), lab.engine()
+    assert daemon.sync("1").status == 200
+    abandoned.post("/pause?mode=keep")
+    assert daemon.post("/tailgate/v1/replicas", {"action": "add", "url": abandoned.url}).status == 200
+    daemon.await_log(f"{abandoned.url} is paused")
+    assert daemon.sync("2").json["outcome"] == "committed"
+    daemon.await_states("ready", "ready")
+
+
 def test_callers_join_conflict_and_leave(lab):
     engine = lab.engine(faults="stall")
     daemon = lab.daemon([engine])

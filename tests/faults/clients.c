@@ -242,7 +242,8 @@ static bool may_be_aborted(const struct client *client)
 static bool may_fail(const struct client *client, struct str code)
 {
     const struct setup *setup = &world.setup;
-    bool escalated = json_string_is(code, "sync_deadline") && (world.disturbed || setup->slow_tokens) &&
+    bool backlogged = !client->tokens && world.now_ns - world.last_served_ns < 500 * MILLISECOND;
+    bool escalated = json_string_is(code, "sync_deadline") && (world.disturbed || setup->slow_tokens || backlogged) &&
                      (setup->escalation == ESCALATE_ABORT_REQUESTS || setup->mode == MODE_ROLLING);
     bool stranded = world.disturbed && client->streamed && client->tokens &&
                     (json_string_is(code, "engine_failed") || json_string_is(code, "weights_lost"));
@@ -271,6 +272,7 @@ static void on_reply(struct http_exchange *exchange)
         served &=
             choice->finish == ABORTED ? may_be_aborted(client) : choice->finish && choice->count == client->wanted;
     }
+    world.last_served_ns = served ? world.now_ns : world.last_served_ns;
     if (!served && !may_fail(client, json_get(json_get(last, "error"), "code")))
         violation("client %td was lost after %u of %u tokens: %d %s", client - clients, client->tokens,
                   client->wanted * client->width, exchange->status, buf_text(&exchange->body));

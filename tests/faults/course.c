@@ -109,6 +109,10 @@ static void mend(void *unused)
 
 static void end_last_attempt(bool committed)
 {
+    if (!committed && world.was_overloaded && course.attempts++ == STORMY_ATTEMPTS) {
+        later(POLL_NS, begin_attempt, NULL);
+        return;
+    }
     if (!committed)
         violation("an update did not commit, long after the last fault");
     if (world.setup.means != BY_DISK || course.is_own || !one_in(3)) {

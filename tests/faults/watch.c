@@ -144,7 +144,8 @@ void on_sync_record(struct tracer *tracer, const struct sync_record *record)
     sync->outcome = outcome;
     if (sync->advanced)
         world.highest = MAX(world.highest, sync->version);
-    if (outcome != SYNC_COMMITTED && !world.disturbed && !world.setup.slow_tokens && !was_overloaded(record))
+    world.was_overloaded = was_overloaded(record);
+    if (outcome != SYNC_COMMITTED && !world.disturbed && !world.setup.slow_tokens && !world.was_overloaded)
         violation("with nothing amiss, an update ended as %s: %s", record->outcome, record->error);
     for (size_t i = 0; i < record->replica_count; i++)
         check_result(sync, &record->replicas[i]);

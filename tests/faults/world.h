@@ -104,6 +104,8 @@ struct world {
     uint32_t disturbed;           /* This counts the faults that have come. */
     uint64_t trouble_until_ns;    /* A fault that has come may still act until then. */
     uint64_t unanswered_until_ns; /* Until then, the daemon may wait for a resume and not send it again. */
+    uint64_t last_served_ns;      /* This is when a client last got its whole reply. */
+    bool was_overloaded;          /* The last update ran out of time to drain while engines were hard at work. */
     int trained;                  /* These are the weights that the trainer has now. */
     int committed;                /* This is the last version that the trainer was told of. */
     int highest;                  /* No version above this one has been in force. */
