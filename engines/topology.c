@@ -27,3 +27,8 @@ struct topology engine_topology(const struct engine *engine)
     }
     return topology;
 }
+
+bool step_together(const struct topology *one, const struct topology *other)
+{
+    return one->lockstep && other->lockstep && one->deployment && str_is(str_from(other->deployment), one->deployment);
+}

@@ -42,3 +42,6 @@ struct nccl_needs {
 struct nccl_needs engine_nccl_needs(const struct engine *engine);
 
 struct topology engine_topology(const struct engine *engine);
+
+/* Whether they are ranks of one deployment that step together, so that neither pauses or resumes without the other. */
+bool step_together(const struct topology *one, const struct topology *other);

@@ -292,16 +292,36 @@ void weights_on_lost_contact(struct engine *engine)
     own(engine)->lost_contact = true;
 }
 
+static bool is_in_doubt_with(const struct engine *engine, const struct engine *other)
+{
+    struct topology one = engine_topology(engine), another = engine_topology(other);
+    return other->weights->in_doubt && (other == engine || step_together(&one, &another));
+}
+
+static void forget_doubt(struct engine *engine)
+{
+    struct weights *weights = own(engine);
+    weights->in_doubt = weights->left_open = weights->paused_by_us = false;
+    set_version(engine, NULL, false);
+}
+
+/* Ranks that step together use each other's experts, so none is cleared of doubt until all have been replaced. */
 void weights_on_death(struct engine *engine, bool process_gone)
 {
     struct weights *weights = own(engine);
     weights->lost_contact = weights->was_dead = true;
     weights_on_group_broken(engine);
-    if (process_gone && weights->in_doubt) {
-        weights->in_doubt = weights->left_open = weights->paused_by_us = false;
-        set_version(engine, NULL, false);
-        fleet_save(engine->fleet);
-    }
+    if (!process_gone || !weights->in_doubt)
+        return;
+    weights->replaced = true;
+    FOR_EACH_ENGINE (other, engine->fleet)
+        if (is_in_doubt_with(engine, other) && !other->weights->replaced)
+            return;
+    FOR_EACH_ENGINE (other, engine->fleet)
+        if (other != engine && is_in_doubt_with(engine, other))
+            forget_doubt(other);
+    forget_doubt(engine);
+    fleet_save(engine->fleet);
 }
 
 void weights_on_vouched_for(struct engine *engine)
@@ -326,7 +346,7 @@ struct leftovers weights_on_update_begun(struct engine *engine)
     struct leftovers before = {weights->in_doubt || forgotten, weights->left_open, weights->paused_by_us,
                                weights->fence != NULL};
     weights->updating = weights->in_doubt = true;
-    weights->failed_trial = false;
+    weights->failed_trial = weights->replaced = false;
     return before;
 }
 

@@ -36,6 +36,7 @@ struct weights {
     bool outgoing;         /* A rolling sync has yet to reach it, so it may go on serving the version before. */
     bool lost_contact;     /* It may have restarted since its stamp was last seen to be right. */
     bool was_dead;         /* Contact was lost for so long that an engine with no stamp is taken to have restarted. */
+    bool replaced;         /* The process that was in doubt is gone. */
     bool seen_running;     /* Some probe has found it not paused. */
     const char *fence;     /* This says why it may be stale. It is NULL if the engine may serve. */
     char last_stamp[STAMP_BYTES]; /* The last probe that went through saw this. */

@@ -33,8 +33,3 @@ bool check_peers(const struct engine *one, const struct engine *other, struct er
                 a.cumem != b.cumem ? "--enable-symm-mem and --moe-a2a-backend"
                                    : "--enable-deterministic-inference and --tp-size");
 }
-
-bool step_together(const struct topology *one, const struct topology *other)
-{
-    return one->lockstep && other->lockstep && one->deployment && str_is(str_from(other->deployment), one->deployment);
-}

@@ -12,6 +12,3 @@ bool check_joining(const struct engine *engine, struct error *error);
 
 /* Whether the two can be in one NCCL group. */
 bool check_peers(const struct engine *one, const struct engine *other, struct error *error);
-
-/* Whether they are ranks of one deployment that step together, so that neither pauses or resumes without the other. */
-bool step_together(const struct topology *one, const struct topology *other);

@@ -1,6 +1,7 @@
 """Faults whose timing is narrow, in the midst of an update. Each is a kind that tests/faults has found."""
 
 import contextlib
+import json
 import os
 import threading
 import time
@@ -81,6 +82,29 @@ def test_a_deployment_that_lacks_a_rank_is_not_touched(lab, fabric, call):
     succeed(daemon, call)
     assert rank.words == ["initial"] and alone.words != ["initial"]
     daemon.await_log("a rank of its deployment is missing")
+
+
+def test_ranks_that_step_together_stay_in_doubt_until_all_are_gone(lab, fabric):
+    pair = twins(lab, fabric)
+    daemon = lab.daemon(pair)
+    pair[0].refusals["/sleep"] = 401
+    assert daemon.post("/sleep?level=2").status == 401
+    succeed(daemon, "/wake_up")
+    daemon.await_states("fenced", "fenced")
+
+    def kill(engine):
+        engine.server.answer = lambda call: call.finish(close=True)
+        engine.server.close()
+
+    def in_doubt():
+        return [engine["in_doubt"] for engine in json.loads((daemon.state_dir / "state.json").read_text())["engines"]]
+
+    kill(pair[0])
+    daemon.await_states("dead", "fenced")
+    time.sleep(0.3)  # A save that forgot the doubt would have ended by now.
+    assert in_doubt() == [True, True]
+    kill(pair[1])
+    wait_for(lambda: in_doubt() == [False, False])
 
 
 def test_a_rank_that_refused_a_deep_sleep_is_fenced_with_the_one_that_slept(lab, fabric):

@@ -252,6 +252,7 @@ static bool may_fail(const struct client *client, struct str code)
     stranded |= (world.disturbed || overtaken) && client->width > 1 && json_string_is(code, "weights_lost");
     bool unserved = json_string_is(code, "route_not_served") && world.disturbed;
     sightings[SIGHT_ENDED_BY_ESCALATION] += escalated;
+    world.disturbed += escalated && backlogged; /* The requests that were queued now run on the new weights. */
     return escalated || stranded || unserved;
 }
 
