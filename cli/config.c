@@ -166,6 +166,8 @@ static const struct setting rows[] = {
      .help = "Decides every length and token."},
     {"faults", NULL, &type_faults, AT(engine.faults), FOR_ENGINE, .flag_only = true,
      .help = "Faults that each engine starts with. `POST /sim/faults` replaces them."},
+    {"parser", "off", &setting_choice, AT(engine.parser), FOR_ENGINE, .flag_only = true, .choice = toggle_name,
+     .help = "Whether a simulated vLLM parses reasoning and tool calls out of its whole replies to chats."},
     {"admin-api-key", NULL, &type_token, AT(engine.admin_key), FOR_ENGINE, .flag_only = true, .secret = true,
      .help = "The key that a simulated SGLang wants for admin routes. With `none` it refuses them, as a real one with no key does. By default they are open."},
 

@@ -12,6 +12,8 @@ extern const double histogram_bounds_seconds[HISTOGRAM_BUCKETS];
 struct counters {
     uint64_t samples[FINISH_KINDS], rejected, queue_timeouts;
     uint64_t prompt_tokens, output_tokens, redraws, refusals, cuts;
+    uint64_t arrived;
+    struct whole_counts whole; /* These are among the samples that have arrived. */
     uint64_t waves, syncs[SYNC_OUTCOMES];
     struct {
         uint64_t waves, samples, output_tokens;

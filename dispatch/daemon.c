@@ -324,6 +324,7 @@ static void release(struct daemon *daemon, bool served)
     timer_stop(&daemon->abort_timer);
     timer_stop(&daemon->queue_timer);
     response_homes_free(&daemon->response_homes);
+    whole_counts_free(&daemon->counters.whole);
     buf_free(&daemon->last_sync);
     buf_free(&daemon->scratch);
     buf_free(&daemon->headers);

@@ -1,7 +1,8 @@
 /* Works out what an engine can do from its release and from what it has reported. */
 #include "engines/capabilities.h"
 
-#include "engines/engine.h"
+#include "engines/generation.h"
+#include "protocol/whole_reasons.h"
 
 /* A kind with no table of releases is cut only by a limit, and sees an end token before it. */
 #define WITHOUT_A_TABLE (CAN_SEE_END_AT_LIMIT | CAN_RETURN_COMPLETION_IDS | CAN_OFFSET_BY_TOKENS)
@@ -55,6 +56,21 @@ const char *capabilities_why_no_cut_by_abort(const struct capabilities *capabili
     if (capabilities->speculates && !(capabilities->can & CAN_SEE_END_WHEN_ABORTED))
         return "under speculation, an aborted call can hide an end token";
     return NULL;
+}
+
+const char *capabilities_why_not_resumed(const struct capabilities *capabilities, enum resumption what)
+{
+    static const char *const never[RESUMPTIONS] = {[RESUME_CHAT] = WHOLE_CHAT,
+                                                   [RESUME_TEXT] = WHOLE_TEXT,
+                                                   [RESUME_SEED] = WHOLE_FIELD "seed",
+                                                   [RESUME_STOPS] = WHOLE_FIELD "stop"};
+    const struct generation_api *api = capabilities->kind->generation;
+    if (!api->why_not_resumed)
+        return never[what];
+    /* Which noise a token meets then depends on where its step began, and a cut moves that. */
+    if (what == RESUME_SEED && capabilities->speculates)
+        return WHOLE_SEED_SPECULATION;
+    return api->why_not_resumed(capabilities, what);
 }
 
 bool capabilities_aborts_may_miss(const struct capabilities *capabilities)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/util.h"
+#include "protocol/cut_rules.h"
 
 #define RELEASE_BYTES 32
 
@@ -46,6 +47,18 @@ enum capability {
     CAN_OFFSET_BY_TOKENS = 1 << 15,
     /* It drafts by suffix on the GPU, with no other package, and takes `min_p` and `logit_bias` meanwhile. */
     CAN_DRAFT_ON_DEVICE = 1 << 16,
+    /* A seeded token's noise depends only on the seed and on its position, which counts the prompt. */
+    CAN_RESUME_SEEDS = 1 << 17,
+    /* It matches stop strings as dispatch/request/straddle.c does. */
+    CAN_RESUME_STOPS = 1 << 18,
+    /* It takes token ids in place of a chat's messages, and returns those of the prompt and of the output. */
+    CAN_RESUME_CHATS = 1 << 19,
+    /* Derendering gives the message and the finish reason that its parsers give a chat. */
+    CAN_DERENDER_AS_PARSED = 1 << 20,
+    /* Its own route gives the ids of a prompt of text when it is asked for them. */
+    CAN_RETURN_PROMPT_IDS = 1 << 21,
+    /* It takes any limit that is not longer than its context, and any prompt that leaves room for one token. */
+    CAN_SHORTEN_LIMIT = 1 << 22,
 };
 
 #define RELEASE(major, minor, patch) ((major)*1000000U + (minor)*1000U + (patch))
@@ -76,6 +89,9 @@ void capabilities_settle(struct capabilities *capabilities);
 
 /* Why a call cannot be cut by an abort, in words for the user; NULL if it can. */
 const char *capabilities_why_no_cut_by_abort(const struct capabilities *capabilities);
+
+/* Why the engine cannot continue such a request after a cut, in words for the user; NULL if it can. */
+const char *capabilities_why_not_resumed(const struct capabilities *capabilities, enum resumption what);
 
 /* Whether an abort may reach an API process that does not hold its call, and so do nothing. */
 bool capabilities_aborts_may_miss(const struct capabilities *capabilities);

@@ -22,6 +22,22 @@ struct priority_sense {
     int64_t unset_value;
 };
 
+/* What detection finds out about an engine's chats. */
+struct rendering {
+    bool renders;         /* vLLM has its render routes, or SGLang a Jinja template. */
+    bool derenders;       /* vLLM has its derender routes. */
+    bool parses;          /* It has a parser for tool calls or for reasoning. */
+    bool has_no_defaults; /* SGLang takes no sampling parameters from the model. */
+    enum chat_verdict {
+        CHAT_UNTRIED,
+        CHAT_IGNORES_IDS,
+        CHAT_KEEPS_STATE,
+        CHAT_SKIPS_SPECIALS,
+        CHAT_RESUMES
+    } plain,
+        with_tools;
+};
+
 /* What detection finds. Counts are for each rank, and 0 where the engine does not say. */
 struct capabilities {
     const struct engine_kind *kind;
@@ -41,6 +57,7 @@ struct capabilities {
     bool has_own_draft;      /* SGLang speculates with another model than the one that it serves. */
     bool forgets_prefixes;   /* It says that its prefix cache is off. */
     struct priority_sense priorities;
+    struct rendering rendering;
     enum { KEY_UNTOLD, KEY_UNSET, KEY_SET } admin_key; /* This is what it says of its admin key. */
 
     /* This is what came of a harmless admin call. A locked engine has no key, and takes no such call from anyone. */

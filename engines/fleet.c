@@ -4,6 +4,7 @@
 #include "engines/allowlist.h"
 #include "engines/fleet_state.h"
 #include "engines/worker_key.h"
+#include "protocol/whole_reasons.h"
 
 #include <stdlib.h>
 
@@ -104,28 +105,42 @@ static struct priority_sense common_sense(struct priority_sense a, struct priori
     return alike ? a : (struct priority_sense){.order = a.order};
 }
 
+/* Two releases need not make the same noise of one seed. */
+static void survey_resumptions(struct route_support *support, const struct capabilities *capabilities,
+                               const struct capabilities *first)
+{
+    const char **why = support->unresumed;
+    for (int what = 0; what < RESUMPTIONS; what++)
+        why[what] = why[what] ? why[what] : capabilities_why_not_resumed(capabilities, (enum resumption)what);
+    if (!why[RESUME_SEED] && strcmp(capabilities->release, first->release) != 0)
+        why[RESUME_SEED] = WHOLE_SEED_MIXED;
+    if (!why[RESUME_CHAT] && capabilities->rendering.parses != first->rendering.parses)
+        why[RESUME_CHAT] = WHOLE_CHAT_MIXED;
+    support->parses_chats = first->rendering.parses;
+}
+
 void fleet_survey(struct fleet *fleet)
 {
     for (int route = 0; route < LANE_COUNT; route++) {
         struct route_support support = {0};
-        bool first = true;
+        const struct capabilities *first = NULL;
         FOR_EACH_ENGINE (engine, fleet) {
             const struct capabilities *capabilities = &engine->capabilities;
             if (!engine_speaks(engine, (enum route)route))
                 continue;
             support.kind =
-                first || engine_kinds_generate_alike(support.kind, capabilities->kind) ? capabilities->kind : NULL;
+                !first || engine_kinds_generate_alike(support.kind, capabilities->kind) ? capabilities->kind : NULL;
             support.uncuttable = support.uncuttable ? support.uncuttable : capabilities->uncuttable;
             if (!support.uncuttable && route == ROUTE_COMPLETIONS && !(capabilities->can & CAN_RETURN_COMPLETION_IDS))
                 support.uncuttable = "the engine's release is not known to give token ids on this route";
             support.default_limit_unknown |= capabilities->default_limit_unknown;
             support.priorities =
-                first ? capabilities->priorities : common_sense(support.priorities, capabilities->priorities);
-            first = false;
+                first ? common_sense(support.priorities, capabilities->priorities) : capabilities->priorities;
+            first = first ? first : capabilities;
+            survey_resumptions(&support, capabilities, first);
         }
         if (!support.kind || support.kind->is_unknown)
-            support = (struct route_support){.uncuttable = "the engines are unknown, or of different kinds",
-                                             .priorities = support.priorities};
+            support = (struct route_support){.uncuttable = WHOLE_MIXED_KINDS, .priorities = support.priorities};
         fleet->support[route] = support;
     }
 }

@@ -43,7 +43,8 @@ struct fleet {
     struct route_support {
         const struct engine_kind *kind; /* It is NULL if they differ, or are of no known kind. */
         const char *uncuttable;
-        bool default_limit_unknown;
+        const char *unresumed[RESUMPTIONS]; /* Each says why some engine cannot continue that, or is NULL. */
+        bool default_limit_unknown, parses_chats;
         struct priority_sense priorities; /* Its order is unknown if they differ. */
     } support[LANE_COUNT];
     uint32_t sound_ranks[LANE_COUNT]; /* So many serve each route, and have nothing held against them. */
@@ -98,6 +99,15 @@ static inline void fleet_changed(const struct fleet *fleet)
 static inline void fleet_evict(const struct engine *engine, const char *why)
 {
     engine->fleet->events->evict(engine->fleet->arg, engine, why);
+}
+
+/* Why the route's engines cannot continue a sample with these bits of enum resumption; NULL if they can. */
+static inline const char *route_why_not_resumed(const struct route_support *support, uint32_t needs)
+{
+    for (int what = 0; needs >> what; what++)
+        if (needs >> what & 1 && support->unresumed[what])
+            return support->unresumed[what];
+    return NULL;
 }
 
 /* What keeps the fleet from being known in full, or NULL. */

@@ -54,8 +54,11 @@ struct generation_api {
     void (*address)(struct generation_call *call, struct splice *body, struct buf *headers);
     /* Replaces generation_header_is_ours(), where more of a client's headers could steer a call. */
     bool (*header_is_ours)(struct str name);
-    /* Whether the reply to this body has token ids. Without the hook, only /v1/completions has to be asked for them. */
+    /* Whether the reply to this body has token ids. Without the hook, only OpenAI's routes have to be asked. */
     bool (*returns_ids)(const struct body *body);
+
+    /* See capabilities_why_not_resumed(). Without the hook, only an unseeded prompt of ids can be continued. */
+    const char *(*why_not_resumed)(const struct capabilities *capabilities, enum resumption what);
 
     /*
      * For an engine that gives ids only on a route of its own. A call with a limit goes there, unstreamed and with a

@@ -21,6 +21,8 @@ static void write_generate_reply(const struct aborted_call *call, int64_t index,
     if (json_is_true(body_get(call->body, BODY_RETURN_EXPERTS)))
         json_put_text(out, "routed_experts", "");
     json_close_object(out);
+    if (json_is_true(body_get(call->body, BODY_RETURN_IDS)))
+        json_put_raw(out, "prompt_token_ids", json_type_of(call->prompt) == JSON_ARRAY ? call->prompt : STR("null"));
     if (index >= 0)
         json_put_int(out, "index", index);
     json_close_object(out);
@@ -49,9 +51,10 @@ static void write_choice(const struct aborted_call *call, uint32_t index, struct
     json_put_text(out, "finish_reason", "abort");
     bool asked_ids = json_is_true(json_get(body_get(body, BODY_ROOT), "return_token_ids"));
     if (asked_ids || speaks_in_ids(body))
-        json_put_raw(out, "token_ids", STR("[]"));
-    if (asked_ids && body->route == ROUTE_COMPLETIONS)
-        json_put_raw(out, "prompt_token_ids", json_type_of(prompt) == JSON_ARRAY ? prompt : STR("null"));
+        json_put_raw(out, call->is_sglangs_chat ? "response_token_ids" : "token_ids", STR("[]"));
+    if (asked_ids && (body->route == ROUTE_COMPLETIONS || call->is_sglangs_chat))
+        json_put_raw(out, "prompt_token_ids",
+                     json_type_of(json_elements(prompt)) == JSON_NUMBER ? prompt : STR("null"));
     json_close_object(out);
 }
 
@@ -76,6 +79,8 @@ static void write_choices(const struct aborted_call *call, struct buf *out)
         write_choice(call, i, prompt, out);
     }
     json_close_array(out);
+    if (body->route == ROUTE_CHAT && !call->is_sglangs_chat && json_is_true(body_get(body, BODY_RETURN_IDS)))
+        json_put_raw(out, "prompt_token_ids", STR("null"));
     json_open_object(out, "usage");
     json_put_int(out, "prompt_tokens", call->prompt_tokens);
     json_put_int(out, "total_tokens", call->prompt_tokens);

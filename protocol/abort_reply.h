@@ -6,7 +6,8 @@
 struct aborted_call {
     const struct body *body;
     const char *id, *version;
-    struct str prompt; /* This is the one that it was given, if its request was split. */
+    struct str prompt;    /* This is the one that it was given, if its request was split. */
+    bool is_sglangs_chat; /* That has its own names for the ids. */
     bool split;
     uint32_t sequences;
     int64_t prompt_tokens, created;

@@ -10,6 +10,7 @@
 static const struct json_path vllm_params[] = {
     {"max_tokens", BODY_MAX_TOKENS, NULL}, {"min_tokens", BODY_MIN_TOKENS, NULL}, {"n", BODY_N, NULL},
     {"seed", BODY_SEED, NULL}, {"skip_special_tokens", BODY_SKIP_SPECIAL, NULL},
+    {"stop", BODY_STOP, NULL}, {"include_stop_str_in_output", BODY_KEEP_STOP, NULL},
     {"routed_experts_prompt_start", BODY_EXPERTS_PROMPT_START, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 static const struct json_path vllm_generate[] = {
     {"token_ids", BODY_PROMPT, NULL}, {"sampling_params", BODY_PARAMS, vllm_params}, {"model", BODY_MODEL, NULL},
@@ -19,13 +20,14 @@ static const struct json_path vllm_generate[] = {
 static const struct json_path sglang_params[] = {
     {"max_new_tokens", BODY_MAX_TOKENS, NULL}, {"min_new_tokens", BODY_MIN_TOKENS, NULL}, {"n", BODY_N, NULL},
     {"sampling_seed", BODY_SEED, NULL}, {"skip_special_tokens", BODY_SKIP_SPECIAL, NULL},
-    {"no_stop_trim", BODY_KEEP_STOP, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"stop", BODY_STOP, NULL}, {"no_stop_trim", BODY_KEEP_STOP, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 static const struct json_path sglang_generate[] = {
     {"input_ids", BODY_PROMPT, NULL}, {"text", BODY_TEXT, NULL}, {"input_embeds", BODY_OTHER_INPUT, NULL},
     {"sampling_params", BODY_PARAMS, sglang_params}, {"stream", BODY_STREAM, NULL}, {"rid", BODY_RID, NULL},
     {"routed_dp_rank", BODY_RANK, NULL}, {"return_routed_experts", BODY_RETURN_EXPERTS, NULL},
     {"routed_experts_start_len", BODY_EXPERTS_START, NULL}, {"priority", BODY_PRIORITY, NULL},
-    {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"session_id", BODY_SESSION, NULL}, {"return_prompt_token_ids", BODY_RETURN_IDS, NULL},
+    {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 static const struct json_path completions[] = {
     {"prompt", BODY_PROMPT, NULL}, {"model", BODY_MODEL, NULL}, {"max_tokens", BODY_MAX_TOKENS, NULL},
@@ -36,14 +38,20 @@ static const struct json_path completions[] = {
     {"no_stop_trim", BODY_KEEP_STOP, NULL}, {"include_stop_str_in_output", BODY_KEEP_STOP, NULL},
     {"return_routed_experts", BODY_RETURN_EXPERTS, NULL}, {"routed_experts_start_len", BODY_EXPERTS_START, NULL},
     {"routed_experts_prompt_start", BODY_EXPERTS_PROMPT_START, NULL}, {"nvext", BODY_NVEXT, NULL},
-    {"priority", BODY_PRIORITY, NULL}, {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"priority", BODY_PRIORITY, NULL}, {"session_id", BODY_SESSION, NULL}, {"stop", BODY_STOP, NULL},
+    {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 static const struct json_path chat[] = {
     {"messages", BODY_PROMPT, NULL}, {"model", BODY_MODEL, NULL}, {"max_completion_tokens", BODY_MAX_TOKENS, NULL},
     {"max_tokens", BODY_MAX_TOKENS_ALIAS, NULL}, {"n", BODY_N, NULL}, {"stream", BODY_STREAM, NULL},
     {"seed", BODY_SEED, NULL}, {"rid", BODY_RID, NULL}, {"request_id", BODY_REQUEST_ID, NULL},
     {"routed_dp_rank", BODY_RANK, NULL}, {"nvext", BODY_NVEXT, NULL}, {"priority", BODY_PRIORITY, NULL},
-    {"session_id", BODY_SESSION, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
+    {"session_id", BODY_SESSION, NULL}, {"tools", BODY_TOOLS, NULL}, {"return_token_ids", BODY_RETURN_IDS, NULL},
+    {"min_tokens", BODY_MIN_TOKENS, NULL}, {"stop", BODY_STOP, NULL}, {"skip_special_tokens", BODY_SKIP_SPECIAL, NULL},
+    {"no_stop_trim", BODY_KEEP_STOP, NULL}, {"include_stop_str_in_output", BODY_KEEP_STOP, NULL},
+    {"return_routed_experts", BODY_RETURN_EXPERTS, NULL}, {"routed_experts_start_len", BODY_EXPERTS_START, NULL},
+    {"routed_experts_prompt_start", BODY_EXPERTS_PROMPT_START, NULL}, {"input_ids", BODY_CHAT_IDS, NULL},
+    {"kv_transfer_params", BODY_KV_TRANSFER, NULL}, {JSON_OTHERS, OTHER_MEMBER, NULL}, {0}};
 
 /* SkyRL's route never streams, and answers with one choice whatever `n` is. */
 static const struct json_path skyrl_params[] = {{"max_tokens", BODY_MAX_TOKENS, NULL}, {"seed", BODY_SEED, NULL}, {0}};

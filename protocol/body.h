@@ -27,12 +27,15 @@ enum body_field {
     BODY_RETURN_EXPERTS,
     BODY_EXPERTS_START, /* Only SGLang has this. */
     BODY_NVEXT,         /* Only Dynamo has this. */
+    BODY_CHAT_IDS,      /* SGLang takes these ids in place of a chat's messages. */
+    BODY_KV_TRANSFER,   /* vLLM takes them as a member of this object. */
 
     BODY_N, /* This and the fields after it are members of BODY_PARAMS. */
     BODY_MAX_TOKENS,
     BODY_MAX_TOKENS_ALIAS,
     BODY_MIN_TOKENS,
     BODY_SEED,
+    BODY_STOP,
     BODY_LOGPROBS,
     BODY_SKIP_SPECIAL,
     BODY_KEEP_STOP,
@@ -43,6 +46,7 @@ enum body_field {
 /* The spans of the values that rule out cutting or splitting. A penalty does so only in some dialects. */
 struct cut_rules {
     struct json_span against_cutting, output_penalty, against_splitting;
+    bool declines_tools, names_penalty, wants_prompt_ids; /* These are noted only for a chat. */
 };
 
 struct body {

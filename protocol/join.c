@@ -63,6 +63,21 @@ void joiner_free(struct joiner *j)
     free(j);
 }
 
+static enum reply_field text_field(const struct joiner *j)
+{
+    return j->style.joins_content ? REPLY_DELTA : REPLY_TEXT;
+}
+
+struct str joiner_text_of(const struct joiner *j, const struct reply *message)
+{
+    return reply_get(message, text_field(j));
+}
+
+static bool strips_prompt_ids(const struct joiner *j)
+{
+    return j->style.strip_ids && !j->style.keep_prompt_ids;
+}
+
 static void add_elements(struct buf *list, struct str elements, bool after_some)
 {
     if (after_some && elements.len)
@@ -217,6 +232,12 @@ static uint32_t first_ignored_stop(const struct joiner *j, const struct reply *m
     return j->ignored_stop ? j->ignored_stop : own && own <= j->made_tokens ? j->held_tokens + own : 0;
 }
 
+/* Derendering has counted the reasoning tokens of all calls. */
+static bool is_counted_afresh(const struct joiner *j, size_t field)
+{
+    return j->style.is_parsed && j->made_tokens && field == REPLY_DETAILED_REASONING_TOKENS;
+}
+
 static void edit_continuation(struct joiner *j, const struct reply *message, enum part part)
 {
     const struct json_span *at = message->at;
@@ -224,10 +245,12 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
     for (size_t i = 0; i < COUNT_OF(from_first_call); i++) {
         enum reply_field field = from_first_call[i];
         if (at[field].end && j->kept[field].len &&
-            (field != REPLY_PROMPT_IDS || (j->style.cumulative && !j->style.strip_ids)))
+            (field != REPLY_PROMPT_IDS || (j->style.cumulative && !strips_prompt_ids(j))))
             replace_later(j, message, field);
     }
-    if (at[REPLY_PROMPT_TOKENS].end)
+    if (j->style.is_parsed && at[REPLY_MESSAGE].end && ends_with_no_token(j, message, part))
+        replace_later(j, message, REPLY_MESSAGE);
+    if (at[REPLY_PROMPT_TOKENS].end && (j->held_tokens || !j->style.prompt_is_text))
         buf_add_u64(splice_replace(&j->splice, at[REPLY_PROMPT_TOKENS]), j->prompt_tokens);
     for (size_t i = 0; i < COUNT_OF(token_counts); i++)
         if (at[token_counts[i]].end && !(token_counts[i] == REPLY_FINISH_LENGTH && part == CUT))
@@ -235,7 +258,7 @@ static void edit_continuation(struct joiner *j, const struct reply *message, enu
                         (uint64_t)j->held_tokens + json_count_or(reply_get(message, token_counts[i]), 0));
     for (size_t i = 0; i < COUNT_OF(sums); i++) {
         double sum = j->earlier[sums[i]] + json_number_or(reply_get(message, sums[i]), 0);
-        if (at[sums[i]].end && j->earlier[sums[i]] > 0 && sum < 1e15 && sum >= 0)
+        if (at[sums[i]].end && !is_counted_afresh(j, sums[i]) && j->earlier[sums[i]] > 0 && sum < 1e15 && sum >= 0)
             buf_printf(splice_replace(&j->splice, at[sums[i]]), "%.15g", sum);
     }
     if (part == LAST && at[REPLY_IGNORED_STOP].end && first_ignored_stop(j, message))
@@ -283,8 +306,8 @@ static void fill_gap(void *arg, int field, struct buf *out)
         add_logprobs(j, gaps->message, out);
     } else if (field == REPLY_EXPERTS) {
         experts_write(&j->experts, !gaps->message->is_frame, out);
-    } else if (field == REPLY_TEXT) {
-        struct str own = reply_get(gaps->message, REPLY_TEXT);
+    } else if (field == (int)text_field(j)) {
+        struct str own = joiner_text_of(j, gaps->message);
         json_quote(out, gaps->text);
         if (gaps->and_own_text) {
             out->len--;
@@ -316,15 +339,16 @@ static void edit(struct joiner *j, const struct reply *message, enum part part, 
         edit_continuation(j, message, part);
     if (j->style.strip_ids)
         drop(j, message, REPLY_TOKEN_IDS, j->style.nulls_absent);
-    if (j->style.strip_ids || (j->continuing && !j->style.cumulative))
-        drop(j, message, REPLY_PROMPT_IDS, j->style.nulls_absent && message->at[REPLY_TEXT].end);
+    if (strips_prompt_ids(j) || (j->continuing && !j->style.cumulative))
+        drop(j, message, REPLY_PROMPT_IDS,
+             j->style.nulls_absent && (message->at[REPLY_TEXT].end || message->at[REPLY_MESSAGE].end));
     if (part == CUT) {
         drop(j, message, REPLY_FINISH, true);
         drop(j, message, REPLY_EXPERTS, j->style.nulls_absent);
         drop(j, message, REPLY_FINGERPRINT, false);
     }
-    if (text.ptr && json_type_of(reply_get(message, REPLY_TEXT)) == JSON_STRING)
-        replace_later(j, message, REPLY_TEXT);
+    if (text.ptr && json_type_of(joiner_text_of(j, message)) == JSON_STRING)
+        replace_later(j, message, text_field(j));
     splice_fill(&j->splice, message->text, fill_gap, &(struct gaps){j, message, text, and_own_text}, out);
 }
 
@@ -353,7 +377,11 @@ static void keep_ids(struct joiner *j, const struct reply *message)
     enum reply_field field = reply_ids_field(message);
     add_elements(&j->ids, json_elements(reply_get(message, field)), j->ids.len > 0);
     j->made_tokens += (uint32_t)message->at[field].count;
-    j->has_text |= json_type_of(reply_get(message, REPLY_TEXT)) == JSON_STRING;
+    j->has_text |= json_type_of(joiner_text_of(j, message)) == JSON_STRING;
+    if (j->style.prompt_is_text && !j->held_tokens && message->at[REPLY_PROMPT_IDS].count) {
+        j->prompt_tokens = (uint32_t)message->at[REPLY_PROMPT_IDS].count;
+        j->prompt_counted = true;
+    }
 }
 
 static void keep_latest(struct buf *kept, struct str value)
@@ -387,6 +415,8 @@ static void keep_rest(struct joiner *j, const struct reply *message)
         if (!j->kept[from_first_call[i]].len)
             buf_add_str(&j->kept[from_first_call[i]], reply_get(message, from_first_call[i]));
     keep_figures(j, message);
+    if (j->style.is_parsed && j->made_tokens)
+        keep_latest(&j->kept[REPLY_MESSAGE], reply_get(message, REPLY_MESSAGE));
     j->ignored_stop = first_ignored_stop(j, message);
     note_next_offset(j, message);
     j->heard = true;
@@ -467,8 +497,10 @@ void joiner_close(struct joiner *j, const struct reply *last, bool cut, struct s
     keep_ids(j, last);
     keep_experts(j, last, cut);
     watch_unknown_fields(j, last, cut);
-    text_join_close(&j->text_join, reply_get(last, REPLY_TEXT), detokenised, cut || j->style.hides_partial_characters,
+    text_join_close(&j->text_join, joiner_text_of(j, last), detokenised, cut || j->style.hides_partial_characters,
                     j->ids.len);
+    if (j->trims_text)
+        j->text_join.text.len = MIN(j->text_join.text.len, j->text_bytes);
     struct str text = str_slice(buf_str(&j->text_join.text), from, j->text_join.text.len);
     if (!cut)
         buf_free(&j->ids);
@@ -495,7 +527,7 @@ uint32_t joiner_end_call(struct joiner *j)
     if (made)
         add_version_spans(&j->kept[REPLY_VERSION_SPANS], buf_str(&j->latest_spans), j->held_tokens, made);
     for (size_t i = 0; i < REPLY_FIELDS; i++) {
-        j->earlier[i] += j->latest[i];
+        j->earlier[i] = j->latest[i] + (is_counted_afresh(j, i) ? 0 : j->earlier[i]);
         j->latest[i] = 0;
     }
     if (j->style.offsets_by_text)
@@ -541,4 +573,30 @@ void joiner_window(const struct joiner *j, const struct reply *last, bool withou
         const char *comma = memrchr(out->ptr + start, ',', out->len - start);
         out->len = comma ? (size_t)(comma - out->ptr) : start;
     }
+}
+
+/* The last `*count` elements of a list of ids. Takes their number off `*count`. */
+static struct str last_ids(struct str ids, size_t *count)
+{
+    size_t start = ids.len;
+    for (; start && *count; --*count) {
+        const char *comma = memrchr(ids.ptr, ',', start - 1);
+        start = comma ? (size_t)(comma - ids.ptr) + 1 : 0;
+    }
+    return start < ids.len ? str_slice(ids, start, ids.len) : STR("");
+}
+
+void joiner_tail(const struct joiner *j, const struct reply *last, size_t count, struct buf *out)
+{
+    struct str own = last_ids(json_elements(reply_get(last, reply_ids_field(last))), &count);
+    struct str earlier = last_ids(buf_str(&j->ids), &count);
+    buf_add_str(out, earlier);
+    add_elements(out, own, earlier.len > 0);
+}
+
+void joiner_preview_text(const struct joiner *j, const struct reply *last, struct str detokenised,
+                         struct text_join *joined)
+{
+    text_join_copy(&j->text_join, joined);
+    text_join_close(joined, joiner_text_of(j, last), detokenised, true, 0);
 }

@@ -16,8 +16,12 @@
 #include "protocol/unknown_fields.h"
 
 struct join_style {
-    bool cumulative; /* Each message repeats all of its call's output, as a whole reply does. */
-    bool strip_ids;  /* The client did not ask for ids. */
+    bool cumulative;      /* Each message repeats all of its call's output, as a whole reply does. */
+    bool strip_ids;       /* The client did not ask for ids. */
+    bool keep_prompt_ids; /* It did ask for those of the prompt. */
+    bool prompt_is_text;  /* The first call's reply gives the prompt's ids and their count. */
+    bool joins_content;   /* It is a chat with no parser, whose content is its text. */
+    bool is_parsed;       /* It is a chat whose every message covers all the tokens so far. */
     bool hides_partial_characters;
     bool offsets_by_text;  /* A frame's text offsets begin at the length of the text before it. */
     bool nulls_absent;     /* A field that was not asked for is null, and not left out. */
@@ -27,6 +31,9 @@ struct join_style {
 struct joiner {
     struct join_style style;
     uint32_t prompt_tokens;
+    bool prompt_counted; /* A reply has given the ids of a prompt of text. Until then, its count is an estimate. */
+    bool trims_text;     /* A stop string ends the text, which is to have only `text_bytes`. */
+    size_t text_bytes;
     uint32_t held_tokens, made_tokens; /* Earlier calls made the first, and this call the second. */
     bool heard;                        /* Some message has been kept. */
     bool continuing;                   /* A message of an earlier call has been kept. */
@@ -93,3 +100,19 @@ uint32_t joiner_made_with(const struct joiner *joiner, const struct reply *last)
 
 /* Appends the ids since the last cut between two characters, with those of `last`, as the inside of an array. */
 void joiner_window(const struct joiner *joiner, const struct reply *last, bool without_final_id, struct buf *out);
+
+/* Appends the last `count` ids, counting those of `last`, in the same form. */
+void joiner_tail(const struct joiner *joiner, const struct reply *last, size_t count, struct buf *out);
+
+/* The prompt's ids in the same form, as the first call gave them. It is empty if that gave none. */
+static inline struct str joiner_prompt_ids(const struct joiner *joiner)
+{
+    return json_elements(buf_str(&joiner->kept[REPLY_PROMPT_IDS]));
+}
+
+/* The JSON of the message's text. It is absent if the sample has no text to join. */
+struct str joiner_text_of(const struct joiner *joiner, const struct reply *message);
+
+/* Sets `joined`, for text_join_free(), to what the text would be if `last` were cut. */
+void joiner_preview_text(const struct joiner *joiner, const struct reply *last, struct str detokenised,
+                         struct text_join *joined);

@@ -13,7 +13,9 @@ static const struct json_path delta[] = {
 static const struct json_path choice[] = {
     {"index", REPLY_INDEX, NULL}, {"text", REPLY_TEXT, NULL}, {"finish_reason", REPLY_FINISH, NULL},
     {"token_ids", REPLY_TOKEN_IDS, NULL}, {"logprobs", REPLY_LOGPROBS, logprobs}, {"delta", 0, delta},
-    {"message", 0, delta}, {"prompt_token_ids", REPLY_PROMPT_IDS, NULL}, {"routed_experts", REPLY_EXPERTS, NULL},
+    {"stop_reason", REPLY_STOP_REASON, NULL}, {"matched_stop", REPLY_STOP_REASON, NULL},
+    {"response_token_ids", REPLY_TOKEN_IDS, NULL},
+    {"message", REPLY_MESSAGE, delta}, {"prompt_token_ids", REPLY_PROMPT_IDS, NULL}, {"routed_experts", REPLY_EXPERTS, NULL},
     {"weight_versions", REPLY_VERSION_SPANS, NULL}, {"sampling_mask", REPLY_SAMPLING_MASK, NULL}, {0}};
 static const struct json_path choices[] = {{JSON_EACH, REPLY_CHOICE, choice}, {0}};
 static const struct json_path prompt_details[] = {{"cached_tokens", REPLY_CACHED_TOKENS, NULL}, {0}};

@@ -21,12 +21,14 @@ enum reply_field {
     REPLY_CREATED,
     REPLY_INDEX,
     REPLY_TEXT,
+    REPLY_MESSAGE,
     REPLY_DELTA, /* This is a chat's message, or a part of it. */
     REPLY_REASONING,
     REPLY_TOOL_CALLS,
     REPLY_CALL_ID, /* This names a tool call, on an agent's route. */
     REPLY_TYPE,    /* This says what a message or an event is, on those routes. */
     REPLY_FINISH,
+    REPLY_STOP_REASON, /* This names the token or the string at which it stopped. */
     REPLY_FINISH_LENGTH,
     REPLY_IGNORED_STOP, /* It says where SGLang first ran over an end token, under ignore_eos. */
     REPLY_TOKEN_IDS,

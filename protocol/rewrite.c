@@ -6,6 +6,19 @@ struct buf *rewrite_field(const struct body *body, enum body_field field, struct
     return splice_set(splice, object, body_key(body->route, field), body->at[field]);
 }
 
+static void put_ids_for_text(const struct body *body, const struct rewrite *rewrite, struct splice *splice)
+{
+    enum body_field field = body->route == ROUTE_CHAT ? rewrite->chat_ids_field : BODY_PROMPT;
+    if (body_prompt_field(body) == BODY_TEXT)
+        buf_add_text(rewrite_field(body, BODY_TEXT, splice), "null");
+    struct buf *out = rewrite_field(body, field, splice);
+    buf_add_text(out, field == BODY_KV_TRANSFER ? "{\"prompt_token_ids\":[" : "[");
+    buf_add_str(out, rewrite->prompt_ids);
+    buf_add_char(out, ',');
+    buf_add_str(out, rewrite->held_ids);
+    buf_add_text(out, field == BODY_KV_TRANSFER ? "]}" : "]");
+}
+
 static void rewrite_prompt(const struct body *body, const struct rewrite *rewrite, struct splice *splice)
 {
     struct json_span span = body->at[body_prompt_field(body)];
@@ -36,7 +49,7 @@ static void rewrite_lengths(const struct body *body, const struct rewrite *rewri
 
 void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct splice *splice)
 {
-    rewrite_prompt(body, rewrite, splice);
+    (rewrite->prompt_ids.ptr ? put_ids_for_text : rewrite_prompt)(body, rewrite, splice);
     rewrite_lengths(body, rewrite, splice);
     if (rewrite->single && body->n > 1)
         buf_add_char(rewrite_field(body, BODY_N, splice), '1');
@@ -45,6 +58,8 @@ void rewrite_body(const struct body *body, const struct rewrite *rewrite, struct
         buf_add_u64(rewrite_field(body, BODY_SEED, splice), rewrite->seed);
     else if (rewrite->seed_offset && body_is_seeded(body) && json_to_i64(body_get(body, BODY_SEED), &seed))
         buf_add_i64(rewrite_field(body, BODY_SEED, splice), (int64_t)((uint64_t)seed + rewrite->seed_offset));
+    if (rewrite->without_stops)
+        buf_add_text(rewrite_field(body, BODY_STOP, splice), "[]");
     if (rewrite->want_ids)
         buf_add_text(rewrite_field(body, BODY_RETURN_IDS, splice), "true");
     if (rewrite->experts_field && body_key(body->route, rewrite->experts_field))

@@ -14,6 +14,9 @@ struct rewrite {
     /* These make it a piece of a generation. */
     struct str held_ids; /* These are added to the prompt. They are the inside of a JSON array. */
     uint32_t held_tokens;
+    struct str prompt_ids;          /* Unless they are absent, these stand for a prompt of text, in the same form. */
+    enum body_field chat_ids_field; /* A chat's ids go here. */
+    bool without_stops;
     uint32_t max_tokens; /* 0 leaves the body's own limit. */
     bool want_ids;
     enum body_field experts_field; /* It is set to `experts_start`, unless it is BODY_NONE. */

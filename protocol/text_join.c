@@ -12,6 +12,14 @@ void text_join_free(struct text_join *text_join)
     buf_free(&text_join->withheld);
 }
 
+void text_join_copy(const struct text_join *text_join, struct text_join *copy)
+{
+    *copy = *text_join;
+    copy->text = copy->withheld = (struct buf){0};
+    buf_add_str(&copy->text, buf_str(&text_join->text));
+    buf_add_str(&copy->withheld, buf_str(&text_join->withheld));
+}
+
 bool text_ends_inside_character(struct str text)
 {
     return str_skip_end(&text, REPLACEMENT);

@@ -19,6 +19,9 @@ struct text_join {
 
 void text_join_free(struct text_join *text_join);
 
+/* The copy is to be freed too. */
+void text_join_copy(const struct text_join *text_join, struct text_join *copy);
+
 /* Adds text from the middle of a call. `value` is a JSON string. */
 void text_join_add(struct text_join *text_join, struct str value);
 

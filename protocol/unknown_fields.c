@@ -25,10 +25,10 @@ static bool is_joined(const struct reply *reply, struct str value)
     return false;
 }
 
-/* These say how one call ended, or how its speculation went. */
+/* These say how one call's speculation went. */
 static bool describes_one_call(struct str name)
 {
-    return str_is(name, "stop_reason") || str_is(name, "matched_stop") || str_starts(name, "spec_");
+    return str_starts(name, "spec_");
 }
 
 static size_t count_inside(struct str value)

@@ -50,6 +50,7 @@ void wave_stats_free(struct wave_stats *stats)
 {
     map_free_with_values(&stats->uses);
     VEC_FREE(&stats->end_times);
+    whole_counts_free(&stats->whole);
 }
 
 void wave_stats_arrive(struct wave_stats *stats, uint64_t now_ns)

@@ -4,6 +4,7 @@
 #include "base/map.h"
 #include "base/vec.h"
 #include "scheduler/replica.h"
+#include "scheduler/whole_counts.h"
 
 struct straggler {
     uint64_t serial;
@@ -35,6 +36,7 @@ struct wave_stats {
     uint32_t predictions;
     uint32_t forecasts, within_quantile[CALIBRATION_POINTS];
     uint32_t cuts;
+    struct whole_counts whole;               /* The daemon counts these as they arrive. */
     uint32_t episodes, turns, longest_turns; /* These count first turns, all turns, and those of the longest episode. */
     double tool_seconds, withheld_seconds;
     uint64_t repeated_tokens; /* So many prompt tokens were the context of an episode's previous turn. */

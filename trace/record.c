@@ -1,5 +1,7 @@
 #include "trace/record.h"
 
+#include "protocol/whole_reasons.h"
+
 #include <math.h>
 
 #define PLACEMENTS_KEPT 4096
@@ -255,6 +257,18 @@ void record_model_step(struct buf *out, const struct record_context *context, co
     pack_waves_during(&pack, &context->sched->waves, (uint64_t)began_ns, step->ended_ns);
 }
 
+static void pack_whole(struct pack *parent, const struct wave_stats *stats)
+{
+    struct pack list = pack_inner_array(parent, STR("whole"));
+    VEC_FOR_EACH (reason, &stats->whole.reasons) {
+        struct pack pack = pack_inner_map(&list, STR_NONE);
+        pack_text(&pack, STR("because"), reason->because);
+        pack_count(&pack, STR("requests"), reason->samples);
+        pack_real(&pack, STR("share"), (double)reason->samples / stats->arrived);
+        pack_text(&pack, STR("remedy"), whole_reason_remedy(str_from(reason->because)));
+    }
+}
+
 static void pack_calibration(struct pack *parent, const struct wave_stats *stats)
 {
     struct pack list = pack_inner_array(parent, STR("calibration"));
@@ -361,6 +375,7 @@ void record_wave(struct buf *out, const struct record_context *context, const st
     pack_text(&pack, STR("prefix_hit_basis"), hits_basis_name(summary->hits_basis));
     pack_real(&pack, STR("tokens_per_step"), fleet_tokens_per_step(context->sched, stats));
     pack_drafts(&pack, drafts);
+    pack_whole(&pack, stats);
     pack_calibration(&pack, stats);
     pack_fleet(&pack, context, stats);
 

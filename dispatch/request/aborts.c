@@ -127,13 +127,16 @@ static struct aborted_call describe(const struct sample *sample)
 {
     const struct request *request = sample->request;
     const char *version = spans_last_version(sample, 1);
+    const struct engine_kind *kind = request->daemon->fleet->support[ROUTE_CHAT].kind;
     return (struct aborted_call){.body = &request->body,
                                  .id = request->id,
                                  .version = version ? version : request->daemon->fleet->weights->version,
                                  .prompt = sample->prompt,
+                                 .is_sglangs_chat = request->body.route == ROUTE_CHAT && kind &&
+                                                    kind->generation->dialect.chat_ids_field == BODY_CHAT_IDS,
                                  .split = request->split,
                                  .sequences = sample->job.spec.width,
-                                 .prompt_tokens = (int64_t)sample->job.spec.prompt_tokens + sample_held_tokens(sample),
+                                 .prompt_tokens = (int64_t)sample_prompt_tokens(sample) + sample_held_tokens(sample),
                                  .created = (int64_t)clock_to_unix(clock_now())};
 }
 

@@ -24,6 +24,7 @@ struct call {
     bool is_trial; /* It decides whether its replica comes back from the bench. */
     bool unread;   /* Its reply is not being read, since the client is behind. */
     bool cut_asked;
+    bool is_bridge;         /* It makes one token, and has no stop strings: see straddle.c. */
     bool abort_ignored;     /* A trainer's abort has not landed in good time, so the call is to be closed. */
     uint64_t abort_sent_ns; /* This is when the wait for an abort to land began; 0 if there is none. */
 
@@ -49,10 +50,19 @@ struct call {
     struct answer answer; /* It is kept only for an episode that its client has not named. */
     struct reply reply;   /* It describes the whole reply, or the latest frame. */
     struct buf last;      /* It holds the whole reply; or the frame that finishes or fails, and those after it. */
-    struct buf trimmed;   /* It holds the last message without its last step, if that step is drawn again. */
+    struct buf trimmed;   /* It holds the last message, if that has had to be changed before it is joined. */
     struct spool last_spool, trimmed_spool;
     size_t reply_offset; /* While those two are set aside, this says where `reply` lies in them. */
+
+    /* These serve piece_end(), whose stages may each wait for an errand. */
+    uint32_t stage;
+    void (*errand_heard)(struct call *call, int status, struct str json);
+    bool has_detokenised;
+    struct buf detokenised;
+    struct straddle straddle; /* It becomes the sample's, if the call's tokens are kept. */
 };
+
+#define KEPT_SPLICE_BYTES KIB /* A body with more new text than this is not kept for the length of the call. */
 
 /* About how much memory a call and its connection take, apart from the reply. */
 #define CALL_BYTES (sizeof(struct call) + 2 * KIB)
@@ -82,7 +92,10 @@ uint32_t call_token_limit(const struct call *call);
 /* Whether the sample could be continued, if the call ended after so many output tokens in all. */
 bool call_may_cut_at(const struct call *call, uint64_t output_tokens);
 
-/* Whether the reply has token ids even if we do not ask for them. */
+/* Whether the call can be a bridge, which ends after one token. */
+bool call_may_bridge(const struct call *call);
+
+/* Whether the reply has the token ids that a cut needs, even if we do not ask for them. */
 bool call_returns_ids(const struct call *call);
 
 /* Gives the sample a joiner, if it has none, and sets that up for this call. */
@@ -116,3 +129,21 @@ bool piece_is_cut(const struct call *call);
 
 /* Joins the call's reply to those before it, and then ends the sample or queues it again. */
 void piece_end(struct call *call);
+
+/*
+ * A stage of piece_end() returns false if the next can follow at once. Otherwise it ends the call, or calls this when
+ * its errand is done.
+ */
+void piece_go_on(struct call *call);
+
+/* Ends the call of a chat whose `field` turns out not to survive a cut. The sample is drawn again in one call. */
+void piece_give_up(struct call *call, const char *field);
+
+/* Makes `changed` the call's last message, and takes the buffer. */
+void piece_replace_reply(struct call *call, struct buf *changed);
+
+/* The text of joiner_window(), if the engine has been asked for it and has answered. */
+static inline struct str piece_detokenised(const struct call *call)
+{
+    return call->has_detokenised ? buf_str(&call->detokenised) : STR_NONE;
+}

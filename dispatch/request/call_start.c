@@ -1,6 +1,7 @@
 /* Makes and sends the engine call for a sample that the scheduler has just placed. */
 #include "base/hash.h"
 #include "dispatch/request/call_end.h"
+#include "dispatch/request/straddle.h"
 #include "engines/weights.h"
 #include "net/limits.h"
 #include "protocol/rewrite.h"
@@ -8,11 +9,13 @@
 #define FIRST_BRIDGE_TOKENS 4
 #define TRIAL_TOKENS 16 /* A trial that can be cut is this short, so that it costs its sample little if it fails. */
 #define MOST_DOUBLINGS 16
-#define KEPT_SPLICE_BYTES KIB /* A body with more new text than this is not kept for the length of the call. */
 
 static uint32_t choose_limit(struct call *call, uint32_t chunk_tokens)
 {
     struct sample *sample = call->sample;
+    call->is_bridge = straddle_needs_bridge(sample) && call_may_bridge(call);
+    if (call->is_bridge)
+        return sample_held_tokens(sample) + 1 < call_token_limit(call);
     uint32_t forced = sample->request->daemon->options.cut_every;
     uint32_t limit = forced && chunk_tokens ? MIN(forced, chunk_tokens) : MAX(forced, chunk_tokens);
     bool open = sample->joiner && sample->joiner->text_join.open;
@@ -43,19 +46,24 @@ static void prepare_piece(struct call *call, struct rewrite *rewrite)
 {
     struct sample *sample = call->sample;
     bool has_ids = call_returns_ids(call);
-    /* A stream's ids are kept as they pass, so that it can go on if its engine dies. */
-    if (!sample->joiner && !call->generation.limit &&
-        !(sample->request->body.streamed && has_ids && call_may_cut_at(call, 0)))
+    /* A stream's ids are kept as they pass, so that it can go on if its engine dies. An abort needs them asked for. */
+    bool keeps_ids = sample->request->body.streamed ? has_ids : sample->job.spec.abortable && !has_ids;
+    if (!sample->joiner && !call->generation.limit && !(keeps_ids && call_may_cut_at(call, 0)))
         return;
     call_begin_joining(call);
     struct joiner *joiner = sample->joiner;
-    held_restore(&sample->held, joiner, joiner->style.cumulative ? JOINER_IDS + 1 : JOINER_BUFFERS);
+    held_restore(&sample->held, joiner,
+                 joiner->style.cumulative && sample->prompt_is_ids ? JOINER_IDS + 1 : JOINER_BUFFERS);
     uint32_t most = call_token_limit(call);
     rewrite->held_ids = buf_str(&joiner->ids);
     rewrite->held_tokens = joiner->held_tokens;
-    rewrite->max_tokens = call->generation.limit   ? call->generation.limit
-                          : most == NO_TOKEN_LIMIT ? 0
-                                                   : MAX(most, joiner->held_tokens + 1) - joiner->held_tokens;
+    rewrite->prompt_ids = joiner->held_tokens && !sample->prompt_is_ids ? joiner_prompt_ids(joiner) : STR_NONE;
+    rewrite->chat_ids_field = call->api->dialect.chat_ids_field;
+    rewrite->without_stops = call->is_bridge;
+    rewrite->max_tokens = call->generation.limit ? call->generation.limit
+                          : most == NO_TOKEN_LIMIT || (!joiner->held_tokens && !sample->prompt_is_ids)
+                              ? 0
+                              : MAX(most, joiner->held_tokens + 1) - joiner->held_tokens;
     rewrite->want_ids = !has_ids && !call->api->translate;
     if (joiner->experts.until) {
         rewrite->experts_field = call->api->dialect.experts_start_field;
@@ -109,6 +117,8 @@ static bool may_continue_here(const struct call *call)
     const struct engine *engine = call->rank->engine;
     if (!sample_held_tokens(sample))
         return true;
+    if (!sample_prompt_is_counted(sample)) /* The engine never gave the prompt's ids. */
+        return false;
     bool same_weights = may_span_versions(sample) || sample->version_observed || engine->weights->observed ||
                         strcmp(last->version, engine_version(engine)) == 0;
     return same_weights &&

@@ -8,10 +8,10 @@
 #include "base/json/write.h"
 #include "base/log.h"
 #include "dispatch/request/call_end.h"
-#include "engines/worker_key.h"
+#include "dispatch/request/errand.h"
+#include "dispatch/request/parsed_chat.h"
+#include "dispatch/request/straddle.h"
 #include "protocol/sse.h"
-
-#define DETOKENIZE_TIMEOUT_NS (30 * SECOND)
 
 bool piece_is_cut(const struct call *call)
 {
@@ -21,7 +21,9 @@ bool piece_is_cut(const struct call *call)
     /* An unknown release may well see the end token at the limit, and that step is drawn again like any other. */
     bool at_limit =
         finish == FINISH_LENGTH || (finish == FINISH_STOP && !engine_can(call->rank->engine, CAN_SEE_END_AT_LIMIT));
-    return at_limit && call->generation.limit && tally_output_tokens(&call->tally) >= call->generation.limit;
+    uint64_t made = tally_output_tokens(&call->tally), context = call->rank->engine->capabilities.context_tokens;
+    bool fills_context = context && call->tally.prompt_tokens + made >= context;
+    return at_limit && call->generation.limit && made >= call->generation.limit && !fills_context;
 }
 
 static void pass_frame(struct call *call, struct buf *data)
@@ -82,10 +84,31 @@ static bool give_up_on_unjoined_field(struct call *call)
     return false;
 }
 
+static void draw_again_whole(struct sample *sample)
+{
+    sample_requeue(sample, "lost", 0, REQUEUE_REFUSED);
+    sample_forfeit_tokens(sample);
+}
+
+void piece_give_up(struct call *call, const char *field)
+{
+    struct engine *engine = call->rank->engine;
+    if (engine->capabilities.rendering.plain != CHAT_KEEPS_STATE)
+        log_error("the field %s of a chat on %s does not survive a cut, so chats are no longer cut", field,
+                  engine->url);
+    engine->capabilities.rendering.plain = CHAT_KEEPS_STATE;
+    fleet_survey(engine->fleet);
+    mem_replace(&call->sample->unjoined, field);
+    draw_again_whole(call->sample);
+}
+
 static void join(struct call *call, struct str detokenised)
 {
     struct sample *sample = call->sample;
     bool cut = piece_is_cut(call);
+    sample->straddle = call->straddle;
+    sample->joiner->trims_text = call->straddle.trims;
+    sample->joiner->text_bytes = call->straddle.text_bytes;
     struct buf whole = {0};
     if (call->streaming)
         join_frames(call, cut, detokenised);
@@ -93,8 +116,7 @@ static void join(struct call *call, struct str detokenised)
         joiner_close(sample->joiner, &call->reply, cut, detokenised, cut ? NULL : &whole);
     if (give_up_on_unjoined_field(call)) {
         buf_free(&whole);
-        sample_requeue(sample, "lost", 0, REQUEUE_REFUSED);
-        sample_forfeit_tokens(sample);
+        draw_again_whole(sample);
         return;
     }
     if (!cut) {
@@ -108,58 +130,53 @@ static void join(struct call *call, struct str detokenised)
     sample_requeue(sample, "cut", joiner_end_call(sample->joiner), REQUEUE_CUT);
 }
 
-static const char *last_message_home(const struct call *call)
+void piece_replace_reply(struct call *call, struct buf *changed)
 {
-    return call->trimmed.len ? call->trimmed.ptr : call->last.ptr;
+    buf_free(&call->trimmed);
+    call->trimmed = buf_take(changed);
+    reply_read(&call->reply, buf_str(&call->trimmed), NULL, call->streaming);
 }
 
-static void on_detokenised(void *arg, const struct http_result *result)
+static void on_detokenised(struct call *call, int status, struct str json)
 {
-    struct call *call = arg;
-    call->http = NULL;
-    sample_joiner(call->sample);
-    call_take_back(call);
-    call->reply.text.ptr = last_message_home(call) + call->reply_offset;
-    struct buf text = {0};
-    int status = result->outcome == HTTP_REPLIED ? result->reply->status : 0;
-    struct str json = status == 200 ? json_parse(buf_str(&result->reply->body), NULL) : STR_NONE;
-    bool got = json_decode(json_get(json, "prompt"), &text) || json_decode(json_get(json, "text"), &text);
-    if (!got)
+    call->has_detokenised = json_decode(json_get(json, "prompt"), &call->detokenised) ||
+                            json_decode(json_get(json, "text"), &call->detokenised);
+    if (!call->has_detokenised && call->is_bridge) {
+        call_end_lost(call, HTTP_BROKEN, "it did not give the text in which a stop string may end");
+        return;
+    }
+    if (!call->has_detokenised)
         text_join_doubt(&call->sample->joiner->text_join, status != 404 && piece_is_cut(call));
-    join(call, got ? buf_str(&text) : STR_NONE);
-    buf_free(&text);
+    piece_go_on(call);
 }
 
-static void detokenise(struct call *call)
+static bool detokenise(struct call *call)
 {
-    static const struct http_call_handler handler = {.done = on_detokenised};
-    const struct body *body = &call->sample->request->body;
-    const struct engine *engine = call->rank->engine;
+    const struct joiner *joiner = call->sample->joiner;
+    const struct body *body = call->generation.body;
+    bool hides = call->api->dialect.hides_partial_characters, cut = piece_is_cut(call);
+    if (!joiner_text_of(joiner, &call->reply).ptr || !(joiner->text_join.open || (cut && hides)))
+        return false;
     bool skip_special = !str_is(body_get(body, BODY_SKIP_SPECIAL), "false");
-    bool stop_is_shown =
-        json_is_true(body_get(body, BODY_KEEP_STOP)) && !(skip_special && call->api->dialect.hides_partial_characters);
-
-    splice_reset(&call->splice); /* The body borrows its memory, which lives as long as the call. */
-    struct buf *json = &call->splice.added;
+    bool stop_is_shown = dialect_keeps_stop(&call->api->dialect, body) && !(skip_special && hides);
+    struct buf *json = errand_body(call);
     buf_add_text(json, "{\"tokens\":[");
-    bool ends_with_stop = call->reply.finish == FINISH_STOP && !piece_is_cut(call);
-    joiner_window(call->sample->joiner, &call->reply, ends_with_stop && !stop_is_shown, json);
+    joiner_window(joiner, &call->reply, call->reply.finish == FINISH_STOP && !cut && !stop_is_shown, json);
     json_close_array(json);
     json_put_bool(json, "skip_special_tokens", skip_special);
     json_close_object(json);
-    struct str part = buf_str(json);
-    struct http_request request = {.method = "POST",
-                                   .target = STR("/detokenize"),
-                                   .headers = engine_headers(engine),
-                                   .body = &part,
-                                   .body_parts = 1,
-                                   .timeout_ns = DETOKENIZE_TIMEOUT_NS,
-                                   .max_body = call->sample->request->daemon->options.max_reply,
-                                   .retry_stale = true};
-    call->generation.own_id = false; /* There is nothing left to abort. */
-    call->http = http_call_start(engine->origin, &request, &handler, call);
-    call->reply_offset = (size_t)(call->reply.text.ptr - last_message_home(call));
-    call_set_aside(call);
+    errand_start(call, "/detokenize", on_detokenised);
+    return true;
+}
+
+void piece_go_on(struct call *call)
+{
+    static bool (*const stages[])(struct call * call) = {parsed_chat_render, detokenise, straddle_measure,
+                                                         straddle_check, parsed_chat_derender};
+    while (call->stage < COUNT_OF(stages))
+        if (stages[call->stage++](call))
+            return;
+    join(call, piece_detokenised(call));
 }
 
 static bool was_aborted_in_queue(const struct call *call)
@@ -197,28 +214,46 @@ static void keep_only_what_is_certain(struct call *call)
         joiner_drop_tokens(sample->joiner, &call->reply, tokens_of_last_step(call), &call->trimmed);
         reply_read(&call->reply, buf_str(&call->trimmed), NULL, call->streaming);
     }
-    if (call->reply.at[REPLY_TEXT].end)
+    if (joiner_text_of(sample->joiner, &call->reply).ptr)
         text_join_distrust(&sample->joiner->text_join);
+}
+
+static bool lacks_ids(const struct call *call)
+{
+    const struct sample *sample = call->sample;
+    uint32_t made = joiner_made_with(sample->joiner, &call->reply);
+    bool knows_prompt = sample_prompt_is_counted(sample) || call->reply.at[REPLY_PROMPT_IDS].count;
+    return made != tally_output_tokens(&call->tally) || (made && !knows_prompt);
+}
+
+/* An engine that passes over the ids of a chat would begin its answer again. */
+static bool began_elsewhere(const struct call *call)
+{
+    const struct sample *sample = call->sample;
+    return call->generation.body->route == ROUTE_CHAT && sample_held_tokens(sample) &&
+           call->reply.at[REPLY_TOKEN_IDS].count &&
+           call->tally.prompt_tokens != (uint64_t)sample_prompt_tokens(sample) + sample_held_tokens(sample);
 }
 
 void piece_end(struct call *call)
 {
     if (!call->sample->joiner) /* It was cut by an abort. */
         call_begin_joining(call);
-    struct joiner *joiner = sample_joiner(call->sample);
+    sample_joiner(call->sample);
     bool cut = piece_is_cut(call);
-    if (cut && joiner_made_with(joiner, &call->reply) != tally_output_tokens(&call->tally)) {
+    if (cut && lacks_ids(call)) {
         if (stop_cutting(call, "the engine returns no token ids"))
             log_error("%s does not return the ids of its tokens, so generations are no longer cut",
                       call->rank->engine->url);
         call_end_lost(call, HTTP_BROKEN, call->rank->engine->capabilities.uncuttable);
         return;
     }
+    if (began_elsewhere(call)) {
+        piece_give_up(call, "prompt_token_ids");
+        return;
+    }
     if (cut)
         keep_only_what_is_certain(call);
-    bool may_hide_character = cut && call->api->dialect.hides_partial_characters;
-    if (call->reply.at[REPLY_TEXT].end && (joiner->text_join.open || may_hide_character))
-        detokenise(call);
-    else
-        join(call, STR_NONE);
+    call->straddle = call->sample->straddle;
+    piece_go_on(call);
 }

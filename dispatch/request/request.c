@@ -5,6 +5,7 @@
 #include "engines/generation.h"
 #include "net/limits.h"
 #include "protocol/cut_rules.h"
+#include "protocol/whole_reasons.h"
 
 #include <stdlib.h>
 
@@ -16,7 +17,7 @@ static bool can_split(const struct request *request, struct buf *why_not)
         return false;
     if (request->daemon->options.split)
         return body_can_split(body, kind ? &kind->generation->dialect : NULL, why_not);
-    buf_add_text(why_not, "splitting is off");
+    buf_add_text(why_not, WHOLE_SPLITTING_OFF);
     return false;
 }
 
@@ -37,22 +38,24 @@ uint64_t request_split_bytes(const struct request *request)
     return splits ? (request_slots(samples, samples) - 1) * SAMPLE_BYTES + (prompts - 1) * GROUP_BYTES : 0;
 }
 
-static bool can_cut(const struct request *request, const struct prompt *prompt, struct buf *why_not)
+static bool can_cut(const struct request *request, uint32_t needs, struct buf *why_not)
 {
     const struct body *body = &request->body;
     const struct route_support *support = &request->daemon->fleet->support[body->route];
     if (!request->daemon->options.cut)
-        buf_add_text(why_not, "cutting is off");
+        buf_add_text(why_not, WHOLE_CUTTING_OFF);
     else if (support->uncuttable)
         buf_add_text(why_not, support->uncuttable);
     else if (support->default_limit_unknown && body->route == ROUTE_VLLM_GENERATE && body->max_tokens == NO_TOKEN_LIMIT)
-        buf_add_text(why_not, UNKNOWN_DEFAULT_LIMIT);
+        buf_add_text(why_not, WHOLE_DEFAULT_LIMIT);
+    else if (route_why_not_resumed(support, needs))
+        buf_add_text(why_not, route_why_not_resumed(support, needs));
     else
-        return body_can_cut(body, prompt, &support->kind->generation->dialect, why_not);
+        return body_can_cut(body, &support->kind->generation->dialect, why_not);
     return false;
 }
 
-/* Only a whole reply that carries its ids unasked can be stopped at any moment, and then only by an id of ours. */
+/* Only a whole reply that carries its ids can be stopped at any moment, and then only by an id of ours. */
 static bool can_abort(const struct request *request)
 {
     const struct body *body = &request->body;
@@ -69,6 +72,7 @@ struct feed {
     struct job_spec spec;
     struct str value, batch, exact_list; /* The first is the JSON of the present prompt. */
     struct prompt prompt;
+    uint32_t needs;
     struct buf why_not;
     char chain_name[CHAIN_NAME_BYTES];
 };
@@ -81,8 +85,20 @@ static void take_next_prompt(struct request *request, struct feed *feed)
         json_next(&feed->batch, NULL, &feed->value);
     feed->prompt = prompt_read(body, feed->value, &request->daemon->scratch);
     feed->why_not.len = spec->width > 1 || (body->batched && !request->split) ? feed->why_not.len : 0;
-    spec->resumable = !feed->why_not.len && can_cut(request, &feed->prompt, &feed->why_not);
+    feed->needs = body_needs(body, &feed->prompt);
+    spec->resumable = !feed->why_not.len && can_cut(request, feed->needs, &feed->why_not);
     spec->abortable = spec->resumable && can_abort(request);
+}
+
+/* A request that generates nothing has nothing to cut. */
+static void count_arrival(struct sample *sample)
+{
+    struct counters *counters = &sample->request->daemon->counters;
+    counters->arrived++;
+    if (sample->whole_because && !route_is_pooling(sample->request->body.route)) {
+        whole_counts_add(&counters->whole, sample->whole_because);
+        whole_counts_add(&sample->job.group->wave->stats.whole, sample->whole_because);
+    }
 }
 
 static void submit_next(struct request *request, struct feed *feed, struct sample *sample, uint64_t now)
@@ -97,8 +113,11 @@ static void submit_next(struct request *request, struct feed *feed, struct sampl
         spec->exact_tokens = json_count_or(exact, 0);
     *sample = (struct sample){
         .request = request, .index = feed->next++, .prompt = feed->value, .prompt_is_ids = feed->prompt.is_ids};
+    sample->needs = (uint16_t)feed->needs;
+    sample->is_parsed = request->body.route == ROUTE_CHAT && request->daemon->fleet->support[ROUTE_CHAT].parses_chats;
     sample->whole_because = spec->resumable ? NULL : str_dup(buf_str(&feed->why_not));
     sched_submit_with(request->daemon->sched, now, &sample->job, spec, request->ticket);
+    count_arrival(sample);
     request->ticket.serial++;
     sample->aborted = request->aborts_unfed;
     if (sample->aborted)

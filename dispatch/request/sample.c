@@ -104,6 +104,7 @@ void sample_requeue(struct sample *sample, const char *outcome, uint32_t made_to
 void sample_forfeit_tokens(struct sample *sample)
 {
     free_joiner(sample);
+    sample->straddle = (struct straddle){0};
     sample->redraws++;
     sample->first_kept_placement = (uint32_t)sample->placements.count;
 }
@@ -159,10 +160,10 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
                                      : NULL,
         .status = status,
         .finish_reason = finish_name(finish),
-        .prompt_tokens = prompt_counted ? tally->prompt_tokens : sample->job.spec.prompt_tokens,
+        .prompt_tokens = prompt_counted ? tally->prompt_tokens : sample_prompt_tokens(sample),
         .output_tokens = held + made,
         .streamed = request->body.streamed,
-        .tokens_estimated = tally_is_estimate(tally) || (!prompt_counted && !sample->prompt_is_ids),
+        .tokens_estimated = tally_is_estimate(tally) || (!prompt_counted && !sample_prompt_is_counted(sample)),
         .version_observed = sample->version_observed,
         .text_unrepaired = sample->joiner && sample->joiner->text_join.unrepaired,
     };

@@ -14,12 +14,23 @@ struct failure {
     uint64_t at_ns;
 };
 
+/* What is known of a stop string that may straddle the last cut. */
+struct straddle {
+    bool in_doubt;          /* A stop string may have begun before the cut. */
+    bool trims;             /* One has ended, so the reply's text ends after `text_bytes`. */
+    uint32_t window_tokens; /* SGLang looks at so many of the last tokens; 0 until that has been asked. */
+    size_t text_bytes;      /* Until one has ended, so much of the text has been searched. */
+};
+
 struct sample {
     struct job job;
     struct request *request;
     uint32_t index;
     struct str prompt; /* This is the prompt's JSON. */
     bool prompt_is_ids;
+    bool is_parsed; /* It is a chat whose engines have a parser. */
+    uint16_t needs; /* It has a bit for each enum resumption that a cut takes. */
+    struct straddle straddle;
     char *whole_because; /* It says why the sample cannot be cut; NULL if it can. */
     char *unjoined;      /* It names a field of the replies that grows with the tokens and could not be joined. */
 
@@ -67,6 +78,17 @@ static inline struct placement *sample_placement(const struct sample *sample)
 static inline uint32_t sample_held_tokens(const struct sample *sample)
 {
     return sample->joiner ? sample->joiner->held_tokens : 0;
+}
+
+/* Whether we know the length of its prompt without its running call. Otherwise sample_prompt_tokens() estimates. */
+static inline bool sample_prompt_is_counted(const struct sample *sample)
+{
+    return sample->prompt_is_ids || (sample->joiner && sample->joiner->prompt_counted);
+}
+
+static inline uint32_t sample_prompt_tokens(const struct sample *sample)
+{
+    return sample->joiner ? sample->joiner->prompt_tokens : sample->job.spec.prompt_tokens;
 }
 
 /* Returns its joiner, which may be NULL, with all of the buffers in memory until the next sample_settle_joiner(). */

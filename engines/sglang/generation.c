@@ -2,6 +2,7 @@
 #include "engines/generation.h"
 
 #include "base/json/write.h"
+#include "engines/sglang/sglang.h"
 #include "protocol/rewrite.h"
 
 #include <stdlib.h>
@@ -60,8 +61,12 @@ static char *client_id(const struct body *body, struct str header_id)
 const struct generation_api generation_sglang = {
     .dialect = {.default_max_tokens = {[ROUTE_SGLANG_GENERATE] = 128, [ROUTE_COMPLETIONS] = 16},
                 .experts_start_field = BODY_EXPERTS_START,
+                .chat_ids_field = BODY_CHAT_IDS,
+                .matches_stops_in_tokens = true,
+                .keep_stop_key = "no_stop_trim",
                 .penalises_output = true},
     .address = address,
+    .why_not_resumed = sglang_why_not_resumed,
     .timed_out_text = "running timeout",
     .out_of_memory_text = "etract", /* It may say "Retracted", "Retraction" or "cannot be retracted". */
     .queued_abort_text = "in waiting queue",

@@ -64,6 +64,7 @@ static enum step_verdict read_server_info(const struct step_context *context)
     context->engine->first_name.len = 0;
     buf_add_str(&context->engine->first_name, json_get(context->json, "served_model_name"));
     read_length_cap(capabilities, context->json);
+    sglang_read_chat_flags(capabilities, context->json);
     read_parallelism(context->engine, context->json);
     capabilities->forgets_prefixes = json_is_true(json_get(context->json, "disable_radix_cache"));
     capabilities->streams_deltas = json_is_true(json_get(context->json, "incremental_streaming_output"));
@@ -191,8 +192,11 @@ const struct engine_kind kind_sglang = {
     .releases = &sglang_releases,
     .routes = 1U << ROUTE_SGLANG_GENERATE | 1U << ROUTE_COMPLETIONS | 1U << ROUTE_CHAT | AGENT_ROUTES |
               1U << ROUTE_POOLING | 1U << ROUTE_SGLANG_POOLING,
-    .describe = STEPS({.target = "/server_info", .read_any = read_server_info, .optional = true},
-                      {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true}, {SGLANG_TRY_KEY}),
+    .describe = STEPS(
+        {.target = "/server_info", .read_any = read_server_info, .optional = true},
+        {.target = "/v1/loads?include=core", .read = read_capacity, .optional = true},
+        {.target = "/model_info", .when = sglang_if_chats_may_resume, .read = sglang_read_model_type, .optional = true},
+        {SGLANG_TRY_KEY}),
     .poll =
         STEPS({SGLANG_GET_LABEL},
               {.target = "/continue_generation", .body = "{}", .when = step_if_perhaps_left_paused, .optional = true},

@@ -29,3 +29,10 @@ const struct hindrance *sglang_key_hindrance(const struct engine *engine);
 
 /* A sync asks again, since the engine may have been restarted with a key since it was described. */
 extern const struct admin_step sglang_check_steps[];
+
+const char *sglang_why_not_resumed(const struct capabilities *capabilities, enum resumption what);
+
+/* `info` is its answer to /server_info. The other two are the `when` and the `read` of a step for /model_info. */
+void sglang_read_chat_flags(struct capabilities *capabilities, struct str info);
+bool sglang_if_chats_may_resume(const struct step_context *context);
+enum step_verdict sglang_read_model_type(const struct step_context *context);

@@ -1,6 +1,7 @@
 /* Generation calls to vLLM, which takes a call's id and its rank in headers. */
 #include "engines/generation.h"
 
+#include "engines/vllm/vllm.h"
 #include "net/http_message.h"
 
 /* A call on another route is stopped by closing its connection. */
@@ -47,10 +48,13 @@ static bool abort_names(struct str id, struct str own)
 const struct generation_api generation_vllm = {
     .dialect = {.default_max_tokens = {[ROUTE_COMPLETIONS] = 16, [ROUTE_SKYRL_GENERATE] = 16},
                 .experts_start_field = BODY_EXPERTS_PROMPT_START,
+                .chat_ids_field = BODY_KV_TRANSFER,
+                .keep_stop_key = "include_stop_str_in_output",
                 .seeds_by_index = true,
                 .hides_partial_characters = true,
                 .nulls_absent_fields = true},
     .address = address,
+    .why_not_resumed = vllm_why_not_resumed,
     .abort_path = "/abort_requests",
     .read_abort = read_abort,
     .client_id = client_id,

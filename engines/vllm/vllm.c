@@ -2,6 +2,7 @@
 #include "engines/vllm/vllm.h"
 
 #include "engines/stamp.h"
+#include "protocol/derender.h"
 #include "protocol/prometheus.h"
 
 #include <stdio.h>
@@ -101,6 +102,7 @@ static enum step_verdict read_config(const struct step_context *context)
     struct str config = json_get(context->json, "vllm_config");
     capabilities->slots = json_count_or(json_get(json_get(config, "scheduler_config"), "max_num_seqs"), 0);
     read_parallelism(context->engine, config);
+    vllm_read_runner(capabilities, context->json);
 
     if (json_given(
             json_get(json_get(json_get(config, "model_config"), "override_generation_config"), "max_new_tokens")))
@@ -122,6 +124,8 @@ static bool note_front_end(const struct step_context *context)
 {
     struct str first = json_first(json_get(json_parse(buf_str(&context->engine->models), NULL), "data"));
     context->engine->found.takes_global_ranks = json_string_is(json_get(first, "owned_by"), RUST_FRONT_END);
+    if (context->engine->found.takes_global_ranks) /* It has its own code for text. */
+        context->engine->found.shown_not_to |= CAN_RESUME_STOPS | CAN_RESUME_CHATS | CAN_SHORTEN_LIMIT;
     context->engine->found.priorities.order = PRIORITY_LOWER_FIRST;
     return true;
 }
@@ -159,6 +163,7 @@ static enum step_verdict read_abort(const struct step_context *context)
 static enum step_verdict read_default_penalties(const struct step_context *context)
 {
     struct str params = json_get(json_first(context->json), "sampling_params");
+    context->engine->found.rendering.renders = true;
     if (json_number_or(json_get(params, "presence_penalty"), 0) != 0 ||
         json_number_or(json_get(params, "frequency_penalty"), 0) != 0)
         context->engine->found.uncuttable = "the engine has a default penalty";
@@ -168,6 +173,11 @@ static enum step_verdict read_default_penalties(const struct step_context *conte
 static bool unless_read_only(const struct step_context *context)
 {
     return !context->read_only;
+}
+
+static bool if_it_parses(const struct step_context *context)
+{
+    return context->engine->found.rendering.parses;
 }
 
 /* Only a chat shows the default limit: a completion that names none gets 16. */
@@ -267,6 +277,10 @@ static const char *suggest_speculation(uint32_t can, uint32_t depth, uint32_t sl
                  "more than it gains.";
 }
 
+/* These are the members of a chat that is being continued. */
+#define RESUMED_CHAT \
+    "\"messages\":[{\"role\":\"user\",\"content\":\"a\"}],\"kv_transfer_params\":{\"prompt_token_ids\":[0]}"
+
 const struct admin_step vllm_describe_steps[] = {
     {.target = "/version", .when = note_front_end, .read = read_release, .optional = true},
     {.target = "/metrics", .read = read_capacity, .optional = true},
@@ -278,10 +292,26 @@ const struct admin_step vllm_describe_steps[] = {
      .read = read_abort,
      .optional = true},
     {.target = "/v1/completions/render", .body = "{\"prompt\":[0]}", .read = read_default_penalties, .optional = true},
-    {.target = "/v1/chat/completions/render",
+    {.target = RENDER_CHAT_PATH,
      .body = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"}]}",
      .when = unless_read_only,
      .read_any = read_default_limit,
+     .optional = true},
+    {.target = DERENDER_CHAT_PATH,
+     .body = "{\"generate_response\":{\"choices\":[{\"index\":0,\"token_ids\":[0]}]}}",
+     .when = vllm_if_it_may_derender,
+     .read_any = vllm_read_derendering,
+     .optional = true},
+    {.target = RENDER_CHAT_PATH,
+     .body = "{" RESUMED_CHAT "}",
+     .when = vllm_if_it_may_derender,
+     .read = vllm_read_rendered_chat,
+     .optional = true},
+    {.target = RENDER_CHAT_PATH,
+     .body = "{" RESUMED_CHAT ",\"tools\":[{\"type\":\"function\",\"function\":{\"name\":\"a\",\"parameters\":{"
+             "\"type\":\"object\",\"properties\":{}}}}]}",
+     .when = if_it_parses,
+     .read = vllm_read_rendered_tools,
      .optional = true},
     {0},
 };

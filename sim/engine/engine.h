@@ -67,8 +67,9 @@ struct sim_choice {
     struct sim_sample sample;
     VEC(uint32_t) tokens; /* the prompt, then the output that has been written out */
     uint32_t prompt_tokens, limit;
-    uint32_t stop_token; /* It is the last token that the choice is to make, or 0 if the limit comes first. */
-    bool left_queue;     /* SGLang aborted it while it was not running, which gives a barer reply. */
+    uint32_t stop_token;    /* It is the last token that the choice is to make, or 0 if the limit comes first. */
+    struct str stop_string; /* This is the JSON of the one that its last token is to complete, or absent. */
+    bool left_queue;        /* SGLang aborted it while it was not running, which gives a barer reply. */
     enum finish finish;
 
     struct buf text, bytes; /* what the client may see, and what waits for the rest of its character */

@@ -2,6 +2,8 @@
 #include "sim/engine/generation.h"
 
 #include "base/hash.h"
+#include "engines/generation.h"
+#include "protocol/stop_strings.h"
 #include "sim/engine/agent_replies.h"
 #include "sim/engine/replies.h"
 #include "sim/engine/request.h"
@@ -65,7 +67,8 @@ static void write_out(struct sim_choice *choice)
     if (choice->told_finish)
         return;
     const struct sim_generation *generation = choice->generation;
-    bool shows_stop = json_is_true(body_get(&generation->body, BODY_KEEP_STOP));
+    const struct generation_api *api = sim_is_vllm(generation->engine) ? &generation_vllm : &generation_sglang;
+    bool shows_stop = dialect_keeps_stop(&api->dialect, &generation->body);
     uint32_t made = model_made(&generation->rank->model, &choice->sequence);
     for (uint32_t i = sim_output_count(choice); i < made; i++) {
         bool stops = choice->stop_token && i + 1 == choice->sequence.wanted_tokens;
@@ -75,6 +78,13 @@ static void write_out(struct sim_choice *choice)
             sim_token_bytes(token, &choice->bytes);
     }
     decode_new_bytes(choice, sim_is_vllm(generation->engine));
+    if (choice->finish == FINISH_STOP && choice->stop_string.ptr) {
+        struct str text = buf_str(&choice->text);
+        size_t checked = sim_length_before(text, choice->tokens.items[choice->tokens.count - 1]);
+        struct stop_match match = stop_strings_find(choice->stop_string, text, checked, STOP_LISTED_FIRST);
+        if (match.stop.ptr)
+            choice->text.len = MAX(shows_stop ? match.end : match.start, choice->sent_text);
+    }
 }
 
 static void send_news(struct sim_generation *generation)
@@ -139,7 +149,7 @@ void sim_rank_tick(void *arg)
     model_advance(&rank->model, model_now(rank->engine));
     for (struct sequence *sequence; (sequence = model_take_finished(&rank->model));) {
         struct sim_choice *choice = CONTAINER_OF(sequence, struct sim_choice, sequence);
-        finish_choice(choice, choice->stop_token ? FINISH_STOP : FINISH_LENGTH);
+        finish_choice(choice, choice->stop_token || choice->stop_string.ptr ? FINISH_STOP : FINISH_LENGTH);
     }
     LIST_FOR_EACH (generation, &rank->engine->streams, struct sim_generation, stream_link)
         if (generation->rank == rank)

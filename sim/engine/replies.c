@@ -3,6 +3,7 @@
 
 #include "base/base64.h"
 #include "base/json/write.h"
+#include "sim/engine/rendering.h"
 
 #define EXPERTS_PER_ROW 4
 
@@ -112,6 +113,9 @@ static void put_sglang_finish(struct buf *out, const struct view *view)
         buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Abort in waiting queue\"}");
     else if (finish == FINISH_ABORT)
         buf_add_text(out, "{\"type\":\"abort\",\"message\":\"Aborted\",\"status_code\":null,\"err_type\":null}");
+    else if (finish && view->choice->stop_string.ptr)
+        buf_printf(out, "{\"type\":\"stop\",\"matched\":%.*s}", (int)view->choice->stop_string.len,
+                   view->choice->stop_string.ptr);
     else if (finish)
         buf_printf(out, "{\"type\":\"stop\",\"matched\":%u}", view->choice->stop_token);
     else
@@ -159,6 +163,8 @@ static void put_sglang_message(struct buf *out, const struct view *view)
     if (json_is_true(body_get(view->body, BODY_RETURN_EXPERTS)) && view->choice->finish)
         put_experts(out, view, body_get(view->body, BODY_EXPERTS_START));
     json_close_object(out);
+    if (json_is_true(body_get(view->body, BODY_RETURN_IDS)))
+        put_ids(out, "prompt_token_ids", view->choice->tokens.items, view->choice->prompt_tokens);
     if (view->body->streamed && (generation->choices.count > 1 || view->body->batched))
         json_put_int(out, "index", view->choice - generation->choices.items);
     json_close_object(out);
@@ -180,14 +186,21 @@ static struct view view_of(struct sim_choice *choice, bool only_news)
                          str_slice(buf_str(&choice->text), only_news ? choice->sent_text : 0, choice->text.len)};
 }
 
-static void put_finish(struct buf *out, const struct view *view)
+static void put_stop_reason(struct buf *out, const struct view *view)
 {
-    json_put_text(out, "finish_reason", view->choice->finish ? finish_name(view->choice->finish) : NULL);
     const char *key = view->vllm ? "stop_reason" : "matched_stop";
-    if (view->choice->finish == FINISH_STOP && !(view->vllm && view->choice->stop_token == SIM_EOS))
+    if (view->choice->finish == FINISH_STOP && view->choice->stop_string.ptr)
+        json_put_raw(out, key, view->choice->stop_string);
+    else if (view->choice->finish == FINISH_STOP && !(view->vllm && view->choice->stop_token == SIM_EOS))
         json_put_int(out, key, view->choice->stop_token);
     else
         put_nulls(out, key);
+}
+
+static void put_finish(struct buf *out, const struct view *view)
+{
+    json_put_text(out, "finish_reason", view->choice->finish ? finish_name(view->choice->finish) : NULL);
+    put_stop_reason(out, view);
 }
 
 /* A real vLLM is started with or without them. Here, naming where they start asks for them. */
@@ -288,7 +301,34 @@ static void put_completion_choice(struct buf *out, const struct view *view)
     }
 }
 
-static void put_chat_choice(struct buf *out, const struct view *view)
+static bool is_parsed(const struct sim_generation *generation)
+{
+    return generation->engine->options->parser && sim_is_vllm(generation->engine) &&
+           generation->body.route == ROUTE_CHAT && !generation->body.streamed;
+}
+
+static bool is_chat_with_ids(const struct body *body)
+{
+    return body->route == ROUTE_CHAT && !body->streamed && json_is_true(body_get(body, BODY_RETURN_IDS));
+}
+
+static void put_chat_logprobs(struct buf *out, const struct view *view)
+{
+    if (!json_is_true(param(view->body, "logprobs"))) {
+        put_nulls(out, "logprobs");
+        return;
+    }
+    buf_add_text(out, ",\"logprobs\":{\"content\":[");
+    for (uint32_t i = view->from; i < view->to; i++) {
+        uint32_t token = sim_output(view->choice)[i];
+        json_key(out, NULL);
+        buf_printf(out, "{\"token\":\"token_id:%u\",\"logprob\":%g,\"bytes\":[],\"top_logprobs\":[]}", token,
+                   sim_logprob(token));
+    }
+    buf_add_text(out, "]}");
+}
+
+static void put_plain_message(struct buf *out, const struct view *view)
 {
     bool streamed = view->body->streamed;
     json_open_object(out, streamed ? "delta" : "message");
@@ -297,8 +337,28 @@ static void put_chat_choice(struct buf *out, const struct view *view)
     json_put_str(out, "content", view->text);
     put_nulls(out, !view->vllm ? "reasoning_content" : streamed ? NULL : "refusal audio function_call reasoning");
     json_close_object(out);
-    put_nulls(out, !view->vllm ? "logprobs" : streamed ? "logprobs token_ids" : "logprobs token_ids routed_experts");
     put_finish(out, view);
+}
+
+static void put_chat_choice(struct buf *out, const struct view *view)
+{
+    const struct sim_choice *choice = view->choice;
+    if (is_parsed(choice->generation)) {
+        json_put_text(out, "finish_reason",
+                      sim_put_parsed_message(out, body_get(view->body, BODY_ROOT), view->text, choice->finish));
+        put_stop_reason(out, view);
+    } else {
+        put_plain_message(out, view);
+    }
+    put_chat_logprobs(out, view);
+    if (is_chat_with_ids(view->body) && !view->vllm)
+        put_ids(out, "prompt_token_ids", choice->tokens.items, choice->prompt_tokens);
+    if (is_chat_with_ids(view->body))
+        put_output_ids(out, view->vllm ? "token_ids" : "response_token_ids", view);
+    else if (view->vllm)
+        put_nulls(out, "token_ids");
+    if (view->vllm && !view->body->streamed)
+        put_vllm_experts(out, view);
     if (view->vllm)
         put_vllm_versions(out, view);
 }
@@ -347,7 +407,12 @@ static void put_usage(struct buf *out, const struct sim_generation *generation)
     json_put_int(out, "prompt_tokens", (int64_t)prompt);
     json_put_int(out, "total_tokens", (int64_t)(prompt + completion));
     json_put_int(out, "completion_tokens", (int64_t)completion);
-    if (sim_is_vllm(generation->engine)) {
+    if (is_parsed(generation)) {
+        uint64_t reasoning = 0;
+        VEC_FOR_EACH (choice, &generation->choices)
+            reasoning += sim_reasoning_tokens(sim_output(choice), sim_output_count(choice));
+        buf_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%llu}", (unsigned long long)reasoning);
+    } else if (sim_is_vllm(generation->engine)) {
         put_nulls(out, generation->body.streamed ? NULL : "completion_tokens_details");
     } else {
         put_nulls(out,
@@ -363,8 +428,7 @@ static const char *const vllm_nulls[][2] = {
                              "metrics kv_transfer_params ec_transfer_params",
                              "usage"},
     [ROUTE_COMPLETIONS] = {"service_tier kv_transfer_params ec_transfer_params metrics", "kv_transfer_params"},
-    [ROUTE_CHAT] = {"service_tier prompt_logprobs prompt_token_ids prompt_text kv_transfer_params ec_transfer_params "
-                    "metrics",
+    [ROUTE_CHAT] = {"service_tier prompt_logprobs prompt_text kv_transfer_params ec_transfer_params metrics",
                     "prompt_token_ids prompt_text kv_transfer_params"},
 };
 
@@ -378,6 +442,11 @@ static void close_envelope(struct buf *out, const struct sim_generation *generat
         put_usage(out, generation);
     if (sim_is_vllm(generation->engine)) {
         put_nulls(out, streamed && with_usage ? NULL : vllm_nulls[route][streamed]);
+        const struct sim_choice *first = generation->choices.items;
+        if (is_chat_with_ids(&generation->body))
+            put_ids(out, "prompt_token_ids", first->tokens.items, first->prompt_tokens);
+        else if (route == ROUTE_CHAT && !streamed)
+            put_nulls(out, "prompt_token_ids");
         if (route == ROUTE_VLLM_GENERATE)
             json_put_text(out, "output_mode", "tokens");
         else if (is_last)

@@ -3,6 +3,7 @@
 
 #include "base/hash.h"
 #include "engines/generation.h"
+#include "protocol/stop_strings.h"
 #include "sim/engine/adapters.h"
 #include "sim/engine/responses.h"
 
@@ -58,6 +59,28 @@ uint32_t sim_choice_token(const struct sim_choice *choice, uint32_t position)
     return sim_token(&choice->sample, weights, choice->sample.done + position);
 }
 
+/* Returns the length at which the call's own text completes a stop string, or else `length`. */
+static uint32_t find_stop_string(struct sim_choice *choice, uint32_t length, uint32_t least)
+{
+    struct str stops = body_get(&choice->generation->body, BODY_STOP);
+    bool vllm = sim_is_vllm(choice->generation->engine);
+    struct buf text = {0};
+    uint32_t made = 0;
+    choice->stop_string = STR_NONE;
+    while (stop_strings_of(stops).len && !choice->stop_string.ptr && made < length - (choice->stop_token != 0)) {
+        size_t checked = text.len;
+        sim_token_bytes(made < sim_output_count(choice) ? sim_output(choice)[made] : sim_choice_token(choice, made),
+                        &text);
+        if (++made > least || !vllm)
+            choice->stop_string =
+                stop_strings_find(stops, buf_str(&text), checked, vllm ? STOP_THAT_ENDS_FIRST : STOP_LISTED_FIRST).stop;
+    }
+    buf_free(&text);
+    if (choice->stop_string.ptr)
+        choice->stop_token = 0;
+    return choice->stop_string.ptr ? made : length;
+}
+
 /* With `ignore_eos`, SGLang ignores the stop tokens too. */
 void sim_choose_end(struct sim_choice *choice)
 {
@@ -82,7 +105,7 @@ void sim_choose_end(struct sim_choice *choice)
             length = at;
         }
     }
-    model_move_end(model, &choice->sequence, length);
+    model_move_end(model, &choice->sequence, find_stop_string(choice, length, least));
 }
 
 uint32_t sim_longest_sequence(const struct sim_engine *engine)
@@ -197,6 +220,9 @@ int sim_read_request(struct sim_generation *generation, struct error *error)
     choose_id(generation);
     generation->unfinished = body->prompts * body->n;
     struct str prompt = body_get(body, body_prompt_field(body)), batch = json_elements(prompt);
+    struct str ids = sim_is_vllm(generation->engine) ? json_get(body_get(body, BODY_KV_TRANSFER), "prompt_token_ids")
+                                                     : body_get(body, BODY_CHAT_IDS);
+    prompt = json_given(ids) ? ids : prompt;
     for (uint32_t i = 0; i < generation->unfinished; i++) {
         if (body->batched && i % body->n == 0)
             json_next(&batch, NULL, &prompt);

@@ -4,6 +4,7 @@
 #include "engines/kind.h"
 #include "sim/engine/admin.h"
 #include "sim/engine/generation.h"
+#include "sim/engine/rendering.h"
 #include "sim/engine/responses.h"
 
 /* An admin call that waits until no generation is running. */
@@ -94,6 +95,13 @@ static const struct sim_route *find_route(const struct sim_route *route, struct 
     return route->path ? route : NULL;
 }
 
+static const struct sim_route *find_front_route(const struct sim_engine *engine, struct str path)
+{
+    const struct sim_route *route = find_route(shared_routes, path);
+    return route ? route
+                 : find_route(sim_is_vllm(engine) ? sim_vllm_rendering_routes : sim_sglang_rendering_routes, path);
+}
+
 /* Returns 0 if the caller may use the route. */
 static int check_key(struct sim_call *call, const struct sim_route *route, struct str authorization)
 {
@@ -155,7 +163,7 @@ static bool serve_admin(struct sim_engine *engine, struct http_exchange *exchang
 {
     static const struct http_handler handler = {.gone = forget};
     struct str path = http_path(http_request_of(exchange));
-    const struct sim_route *route = find_route(shared_routes, path);
+    const struct sim_route *route = find_front_route(engine, path);
     route = route ? route : find_route(sim_is_vllm(engine) ? sim_vllm_routes : sim_sglang_routes, path);
     if (!route)
         return false;
@@ -171,9 +179,9 @@ static bool serve_admin(struct sim_engine *engine, struct http_exchange *exchang
 }
 
 /* The process that serves HTTP answers these by itself, even if the one that generates hangs. */
-static bool needs_no_core(struct str path)
+static bool needs_no_core(const struct sim_engine *engine, struct str path)
 {
-    return find_route(shared_routes, path) || str_is(path, "/metrics") || str_is(path, "/model_info") ||
+    return find_front_route(engine, path) || str_is(path, "/metrics") || str_is(path, "/model_info") ||
            str_is(path, "/ready");
 }
 
@@ -185,7 +193,7 @@ static void on_request(void *arg, struct http_exchange *exchange)
     uint32_t served = (sim_is_vllm(engine) ? &kind_vllm : &kind_sglang)->routes;
     if (!str_starts(path, "/sim/") && fault_strikes(&engine->faults, FAULT_HANG))
         return;
-    if (engine->faults.left[FAULT_FREEZE] && route < 0 && !needs_no_core(path))
+    if (engine->faults.left[FAULT_FREEZE] && route < 0 && !needs_no_core(engine, path))
         return;
     if (route >= 0 && served >> route & 1)
         sim_generate(engine, exchange, (enum route)route);

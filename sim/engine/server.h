@@ -20,6 +20,7 @@ struct sim_engine_options {
     struct endpoint listen;
     uint32_t count, ranks;
     int dialect, preset;
+    int parser;                /* It is 1 if vLLM parses reasoning and tool calls out of its chats. */
     uint32_t slots, kv_tokens; /* 0 for the preset's */
     double speed, tokens_per_step;
     uint32_t draft_depth;

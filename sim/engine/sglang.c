@@ -30,6 +30,7 @@ static int model_info(struct sim_call *call)
 {
     json_open_object(&call->out, NULL);
     json_put_text(&call->out, "model_path", sim_model_path(call->engine));
+    json_put_text(&call->out, "model_type", "llama");
     json_put_text(&call->out, "served_model_name", sim_model_path(call->engine));
     json_put_text(&call->out, "weight_version", call->engine->label);
     json_close_object(&call->out);

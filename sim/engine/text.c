@@ -6,7 +6,6 @@
 #include <math.h>
 
 #define FIRST_BYTE_TOKEN 3
-#define FIRST_WORD_TOKEN 1000
 #define WORDS 50000
 #define FIRST_LENGTH_TOKEN 1000000
 #define WIDE_CHARACTER "\xe4\xb8\x96"
@@ -50,7 +49,7 @@ uint32_t sim_token(const struct sim_sample *sample, uint64_t weights, uint32_t p
     if (phase >= WIDE_AT && phase < WIDE_AT + 3)
         return FIRST_BYTE_TOKEN + (unsigned char)WIDE_CHARACTER[phase - WIDE_AT];
     uint64_t state = (sample->key ^ weights) + ((uint64_t)sample->length << 32) + position;
-    return FIRST_WORD_TOKEN + (uint32_t)(random_next(&state) % WORDS);
+    return SIM_FIRST_WORD_TOKEN + (uint32_t)(random_next(&state) % WORDS);
 }
 
 double sim_logprob(uint32_t token)
@@ -66,6 +65,15 @@ void sim_token_bytes(uint32_t token, struct buf *out)
         buf_add_text(out, " w");
         buf_add_u64(out, token % 1000);
     }
+}
+
+size_t sim_length_before(struct str text, uint32_t token)
+{
+    struct buf bytes = {0};
+    sim_token_bytes(token, &bytes);
+    size_t length = text.len - MIN(text.len, bytes.len);
+    buf_free(&bytes);
+    return length;
 }
 
 static bool continues_character(char byte)

@@ -8,6 +8,7 @@
 #include "base/buf.h"
 
 #define SIM_EOS 2
+#define SIM_FIRST_WORD_TOKEN 1000
 #define SIM_MAX_LENGTH 1000000
 
 struct sim_sample {
@@ -28,6 +29,9 @@ double sim_logprob(uint32_t token);
 
 /* Appends the token's bytes, which may be part of a character. */
 void sim_token_bytes(uint32_t token, struct buf *out);
+
+/* The length of `text` without the bytes of its last token. */
+size_t sim_length_before(struct str text, uint32_t token);
 
 /* Appends `bytes` with U+FFFD for each broken character. */
 void sim_repair_text(struct str bytes, struct buf *out);

@@ -402,3 +402,13 @@ def test_evaluation_is_shown_apart(browser: Browser, tmp_path: Path) -> None:
     page = browser.show(report)
     assert page["about"].startswith("Wave step-1 ") and "evaluation" not in page["slowest"]
     assert "step-0 (evaluation) · 2 h 30 min" in page["wave"] and "leaves out 1 evaluation wave" in page["trend"]
+
+
+def test_what_could_not_be_cut(browser: Browser, tmp_path: Path, episodes: list[Record]) -> None:
+    reasons = [{"because": "a streamed chat", "share": 0.5, "remedy": "ask"}, {"because": "field <b>", "share": 0.001}]
+    records = [record | {"whole": reasons} if record["kind"] == "wave" else record for record in episodes]
+    assert (
+        "Not cut tailgate could neither park nor move 50% of the requests. For 50%, the reason is: a streamed chat. "
+        "To change that, ask. For under 1%, the reason is: field <b>."
+    ) in browser.show(dump(write_records(tmp_path, records), "html"))["details"]
+    assert "Not cut" not in browser.show(dump(write_records(tmp_path, episodes), "html"))["details"]

@@ -73,12 +73,12 @@ def test_carry_resumes_from_the_exact_tokens_on_the_new_weights(lab, dialect):
 def test_carry_lets_a_request_that_cannot_be_cut_finish(lab):
     engine = lab.engine(faults="stall")
     daemon = lab.daemon([engine])
-    seeded = generate(daemon, VLLM_GENERATE, tokens=50, seed=3)
+    penalised = generate(daemon, VLLM_GENERATE, tokens=50, presence_penalty=1)
     daemon.await_status(in_flight=1)
     sync = begin_sync(daemon, 1, "carry")
     daemon.await_status(admission="closed")
     engine.fault("")
-    reply = receive(seeded)
+    reply = receive(penalised)
     assert (version(reply), spans(reply), len(ids(reply)), engine.state["aborts"]) == ("0", [], 50, 0)
     assert receive(sync).status == 200
 
@@ -102,7 +102,7 @@ def test_the_choices_of_a_carried_request_and_of_a_wave_report_their_spans(lab):
 def test_keep_freezes_requests_in_the_engine(lab, dialect):
     engine = lab.engine(dialect=dialect, speed=10)
     daemon = lab.daemon([engine])
-    running = generate(daemon, ROUTES[dialect], seed=3)
+    running = generate(daemon, ROUTES[dialect], presence_penalty=1)
     await_tokens(daemon)
     assert receive(begin_sync(daemon, 1, "keep")).status == 200 and daemon.status["in_flight"] == 1
     reply = receive(running)

@@ -140,7 +140,6 @@ TRAINERS = {
         COMPLETIONS,
         TRL_BODY
         | {"prompt": PROMPT, "cache_salt": "v0", "max_tokens": 2048, "n": 1, "logprobs": 8, "seed": 2**63 - 25},
-        whole_because="field seed",
     ),
     # trl 00c802b71 (experimental/async_grpo/async_rollout_worker.py), before the seed; the limit is that of 1.20.0
     "TRL async, unseeded": Trainer(

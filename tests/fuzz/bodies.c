@@ -3,9 +3,11 @@
 #include "protocol/agent_reply.h"
 #include "protocol/answer.h"
 #include "protocol/cut_rules.h"
+#include "protocol/derender.h"
 #include "protocol/join.h"
 #include "protocol/merge.h"
 #include "protocol/rewrite.h"
+#include "protocol/stop_strings.h"
 #include "tests/fuzz/fuzz.h"
 
 static void try_request(enum route route, struct str text)
@@ -19,7 +21,13 @@ static void try_request(enum route route, struct str text)
     const struct generation_api *api = route == ROUTE_VLLM_GENERATE ? &generation_vllm : &generation_sglang;
     struct prompt prompt = prompt_read(&body, body_get(&body, body_prompt_field(&body)), &scratch);
     struct rewrite rewrite = {0};
-    if (!body.batched && body.n == 1 && body_can_cut(&body, &prompt, &api->dialect, &why_not)) {
+    if (!body.batched && body.n == 1 && body_can_cut(&body, &api->dialect, &why_not)) {
+        struct str stops = body_get(&body, BODY_STOP);
+        stop_strings_find(stops, text, text.len / 2, STOP_THAT_ENDS_FIRST);
+        stop_strings_have_begun(stops, text);
+        rewrite.without_stops = body_needs(&body, &prompt) >> RESUME_STOPS & 1;
+        rewrite.prompt_ids = prompt.is_ids ? STR_NONE : STR("3");
+        rewrite.chat_ids_field = api->dialect.chat_ids_field;
         rewrite.held_ids = STR("1,2");
         rewrite.held_tokens = rewrite.max_tokens = 2;
     }
@@ -50,6 +58,11 @@ static void try_reply(struct str text, bool cumulative)
     struct buf out = {0};
     struct joiner *joiner = joiner_new(3);
     joiner->style.cumulative = cumulative;
+    joiner->style.prompt_is_text = reply.at[REPLY_PROMPT_IDS].end;
+    joiner->style.is_parsed = cumulative && reply.at[REPLY_REASONING].end;
+    joiner->style.joins_content = cumulative && reply.at[REPLY_MESSAGE].end && !joiner->style.is_parsed;
+    derender_chat_apply(&reply, &reply, &out);
+    joiner_tail(joiner, &reply, 2, &out);
     joiner_window(joiner, &reply, false, &out);
     joiner_close(joiner, &reply, true, STR_NONE, cumulative ? NULL : &out);
     joiner_end_call(joiner);

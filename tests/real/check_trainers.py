@@ -100,8 +100,12 @@ def assert_labels_fit(run, headers, sample):
 
 
 @pytest.mark.thorough
-def test_every_token_of_the_async_trainer_has_the_version_that_made_it(lab, receivers, checkpoints):
-    run = train(lab, receivers, checkpoints, "async")
+@pytest.mark.releases(BASE, "vllm-0.35.0")
+def test_every_token_of_the_async_trainer_has_the_version_that_made_it(lab, release, receivers, checkpoints):
+    """Each of its requests has a seed, so they are cut only where the engine draws by position."""
+    run = train(lab, receivers, checkpoints, "async", cut_every=10)
+    assert {record["whole_because"] is None for record in run.records.values()} == {release != BASE}
+    assert any(record["cuts"] for record in run.records.values()) == (release != BASE)
     versions = list(run.weights)
     probes = {(versions[probe["step"]], probe["engine"]): probe["body"] for probe in run.lines("probes.jsonl")}
     assert len(versions) == STEPS + 1

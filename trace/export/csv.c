@@ -59,6 +59,7 @@ static const struct {
     {WAVE, "episodes turns longest_turns repeated_tokens prefix_hit_share prefix_hit_basis"},
     {STEP, "evaluation_waves"},
     {WAVE, "tokens_per_step speculation"},
+    {WAVE, "whole"},
 };
 
 struct csv {

@@ -7,6 +7,7 @@
 #include "trace/report/speculation_gain.h"
 
 #define SYNC_PHASES_KEPT 12
+#define SENTENCE_BYTES_KEPT 160
 
 static void put_texts(struct buf *out, const msgpack_object *map, const char *const *keys)
 {
@@ -22,6 +23,19 @@ static void put_numbers(struct buf *out, const msgpack_object *map, const char *
 
 #define KEYS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
+static void put_whole_reasons(struct buf *out, msgpack_object_array reasons)
+{
+    json_open_array(out, "whole");
+    for (uint32_t i = 0; i < MIN(reasons.size, WHOLE_REASONS_KEPT + 1); i++) {
+        json_open_object(out, NULL);
+        json_put_str(out, "because", name_shorten(field_str(&reasons.ptr[i], "because"), SENTENCE_BYTES_KEPT));
+        json_put_str(out, "remedy", name_shorten(field_str(&reasons.ptr[i], "remedy"), SENTENCE_BYTES_KEPT));
+        put_numbers(out, &reasons.ptr[i], KEYS("share"));
+        json_close_object(out);
+    }
+    json_close_array(out);
+}
+
 void digest_write_summary(const msgpack_object *fields, struct buf *out)
 {
     const msgpack_object *straggler = unpack_get(fields, "straggler");
@@ -36,6 +50,7 @@ void digest_write_summary(const msgpack_object *fields, struct buf *out)
                      "longest_turns", "tool_seconds", "withheld_seconds", "repeated_tokens", "prefix_hit_share"));
     put_numbers(out, fields, KEYS("tokens_per_step"));
     speculation_gain_write(fields, out);
+    put_whole_reasons(out, field_array(fields, "whole"));
     json_open_object(out, "straggler");
     put_texts(out, straggler, KEYS("group", "replica"));
     put_numbers(

@@ -57,6 +57,14 @@ function describeStraggler(last, request) {
     (request?.truncated ? " It stopped at its length limit." : "");
 }
 
+function describeWhole(reasons) {
+  const part = share => share < 0.005 ? "under 1%" : percent(share);
+  const each = reasons.map(({because, share, remedy}) =>
+    ` For ${part(share)}, the reason is: ${because ?? UNKNOWN}.${remedy ? ` To change that, ${remedy}.` : ""}`);
+  return `tailgate could neither park nor move ${part(total(reasons, reason => reason.share))} of the requests.` +
+    each.join("");
+}
+
 function describeBound(s) {
   if (s.lower_bound_basis === "wall") return "no lower bound known";
   const figure = duration(s.lower_bound_seconds).replaceAll(" ", "\u00a0");
@@ -71,6 +79,7 @@ function judgeFinished(wave, detail) {
     details: [
       known(s.straggler.serial) && ["Straggler", describeStraggler(s.straggler, detail.straggler)],
       ...episodeDetails(s),
+      s.whole.length > 0 && ["Not cut", describeWhole(s.whole)],
       s.unfinished > 0 && ["Unfinished", `${counted(s.unfinished, "request")} failed or got aborted.`],
       cause && ["What to try", episodeAdvice(s) ?? cause.advice(s)],
       speculationDetail(s),

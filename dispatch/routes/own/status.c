@@ -4,6 +4,7 @@
 #include "dispatch/request/holdouts.h"
 #include "dispatch/routes/route.h"
 #include "net/limits.h"
+#include "protocol/whole_reasons.h"
 #include "scheduler/withholding.h"
 
 #include <math.h>
@@ -84,6 +85,21 @@ static double seconds_left(const struct sched *sched, const struct wave *wave)
                : NAN;
 }
 
+static void put_whole(const struct whole_counts *whole, uint64_t arrived, struct buf *json)
+{
+    json_put_number(json, "whole_share", (double)whole->samples / (double)MAX(arrived, 1));
+    json_open_array(json, "whole");
+    VEC_FOR_EACH (reason, &whole->reasons) {
+        json_open_object(json, NULL);
+        json_put_text(json, "because", reason->because);
+        json_put_int(json, "requests", (int64_t)reason->samples);
+        json_put_number(json, "share", (double)reason->samples / (double)arrived);
+        json_put_text(json, "remedy", whole_reason_remedy(str_from(reason->because)));
+        json_close_object(json);
+    }
+    json_close_array(json);
+}
+
 static void put_waves(const struct daemon *daemon, struct buf *json)
 {
     size_t count = 0;
@@ -97,6 +113,7 @@ static void put_waves(const struct daemon *daemon, struct buf *json)
         json_put_int(json, "ended", wave->stats.ended);
         json_put_number(json, "seconds", seconds_since(wave->stats.began_ns));
         json_put_number(json, "estimated_seconds_left", seconds_left(daemon->sched, wave));
+        put_whole(&wave->stats.whole, wave->stats.arrived, json);
         json_close_object(json);
     }
     json_close_array(json);
@@ -217,6 +234,7 @@ static void status_route(struct daemon *daemon, struct http_exchange *exchange)
             put_replica(daemon, engine->ranks[rank], &json);
     json_close_array(&json);
     put_waves(daemon, &json);
+    put_whole(&daemon->counters.whole, daemon->counters.arrived, &json);
     put_episodes(daemon, &json);
     put_oldest(daemon, &json);
     put_sync(daemon, &json);

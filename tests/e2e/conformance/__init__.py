@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(*(f"{__name__}.{module.name}" for module in pkgut
 from .routes import *
 from .agents import *
 from .cuts import *
+from .resumptions import *
 from .splits import *
 from .aborts import *
 from .pauses import *

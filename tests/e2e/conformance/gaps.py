@@ -29,6 +29,10 @@ GAPS = [
     ("waking twice", OLD_SGLANG, "this SGLang crashes if it is told to resume memory that it has not released"),
     ("cap of the KV pool", OLD_SGLANG, "this SGLang shortens a limit that its KV pool cannot hold, and refuses none"),
     ("responses", OLD_SGLANG, "this SGLang gives a response no true usage or status, and fails to stream one"),
+    ("seeds", ["vllm-0.32.0", *OLD_VLLM, *OLD_SGLANG], "this release is not known to draw by seed and position"),
+    ("stop strings", OLD_VLLM + OLD_SGLANG, "this release is not known to match stop strings as tailgate does"),
+    ("text prompts", OLD_SGLANG, "this SGLang is not known to return the ids of a prompt"),
+    ("chats", OLD_VLLM + OLD_SGLANG, "this release is not known to continue a chat from its ids"),
     ("being simulated", ["vllm-0.32.0", *OLD_VLLM, *OLD_SGLANG], "the simulated engines have a later release's shapes"),
 ]
 

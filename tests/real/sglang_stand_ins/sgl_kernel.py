@@ -1,11 +1,14 @@
 """Stands in for SGLang's compiled kernels, of which PyPI has no CPU build.
 
-SGLang imports many of them as it starts, and with its torch backends it calls none. So every submodule and every name
-exists, and a call raises.
+SGLang imports many of them as it starts, and with its torch backends it calls only the hash for seeded sampling, which
+has a substitute here. Every other submodule and name exists, and a call raises.
 """
 
 import importlib.machinery
 import sys
+
+import numpy
+import torch
 
 __path__ = []
 
@@ -33,6 +36,17 @@ class Submodules:
     def exec_module(self, module):
         module.__getattr__ = kernel
 
+
+def hash_noise(seeds, positions, tokens):
+    """It is another hash than SGLang's, of the same three inputs."""
+    keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+    rows = [numpy.random.default_rng(key).integers(2**32, size=len(tokens), dtype=numpy.uint32) for key in keys]
+    return torch.from_numpy(numpy.stack(rows))
+
+
+operators = torch.library.Library("sgl_kernel", "FRAGMENT")
+operators.define("murmur_hash32_cpu(Tensor seeds, Tensor positions, Tensor tokens) -> Tensor")
+operators.impl("murmur_hash32_cpu", hash_noise, "CPU")
 
 __getattr__ = kernel
 sys.meta_path.insert(0, Submodules())
