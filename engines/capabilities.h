@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/util.h"
-#include "protocol/cut_rules.h"
+#include "protocol/resumption.h"
 
 #define RELEASE_BYTES 32
 

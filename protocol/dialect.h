@@ -35,7 +35,7 @@ static inline uint32_t dialect_token_limit(const struct dialect *dialect, const 
 /* A body may have the other engine's field, or both. */
 static inline bool dialect_keeps_stop(const struct dialect *dialect, const struct body *body)
 {
-    struct str value = body_get(body, BODY_KEEP_STOP);
-    return json_is_true(
-        value.ptr && dialect->keep_stop_key ? json_get(body_get(body, BODY_PARAMS), dialect->keep_stop_key) : value);
+    if (body->at[BODY_KEEP_STOP].end && dialect->keep_stop_key)
+        return json_is_true(json_get(body_get(body, BODY_PARAMS), dialect->keep_stop_key));
+    return json_is_true(body_get(body, BODY_KEEP_STOP));
 }

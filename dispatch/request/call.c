@@ -77,7 +77,7 @@ bool call_returns_ids(const struct call *call)
            json_is_true(body_get(body, BODY_RETURN_IDS));
 }
 
-void call_begin_joining(struct call *call)
+struct joiner *call_begin_joining(struct call *call)
 {
     struct sample *sample = call->sample;
     const struct body *body = &sample->request->body;
@@ -99,6 +99,7 @@ void call_begin_joining(struct call *call)
                             ? json_count_or(body_get(body, dialect->experts_start_field), 0)
                             : 0,
     };
+    return sample->joiner;
 }
 
 static void abort_by_id(const struct call *call)

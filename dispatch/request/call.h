@@ -98,8 +98,8 @@ bool call_may_bridge(const struct call *call);
 /* Whether the reply has the token ids that a cut needs, even if we do not ask for them. */
 bool call_returns_ids(const struct call *call);
 
-/* Gives the sample a joiner, if it has none, and sets that up for this call. */
-void call_begin_joining(struct call *call);
+/* Gives the sample a joiner, if it has none, and returns it set up for this call. */
+struct joiner *call_begin_joining(struct call *call);
 
 /* Closes the connection, and aborts the call by its id. Returns what a stream has passed on. `call` may be NULL. */
 struct tally call_stop(struct call *call);

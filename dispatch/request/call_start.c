@@ -50,8 +50,7 @@ static void prepare_piece(struct call *call, struct rewrite *rewrite)
     bool keeps_ids = sample->request->body.streamed ? has_ids : sample->job.spec.abortable && !has_ids;
     if (!sample->joiner && !call->generation.limit && !(keeps_ids && call_may_cut_at(call, 0)))
         return;
-    call_begin_joining(call);
-    struct joiner *joiner = sample->joiner;
+    struct joiner *joiner = call_begin_joining(call);
     held_restore(&sample->held, joiner,
                  joiner->style.cumulative && sample->prompt_is_ids ? JOINER_IDS + 1 : JOINER_BUFFERS);
     uint32_t most = call_token_limit(call);
