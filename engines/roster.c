@@ -102,7 +102,7 @@ struct engine *fleet_add(struct fleet *fleet, struct str entry)
     }
     engine->draining = engine->retired = false;
     weights_on_admitted(engine);
-    engine_publish(engine);
+    adapters_judge(engine);
     return engine;
 }
 

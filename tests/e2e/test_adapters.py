@@ -187,6 +187,17 @@ def test_an_engine_that_restarts_or_joins_is_given_the_current_adapters(lab, kin
     assert weights(daemon, "b") == {("5", "initial /step_5")} and len(first.sent(kind.load_route)) == 3
 
 
+def test_an_engine_that_was_away_during_an_unload_serves_when_it_is_added_again(lab):
+    stays, leaves = LoraVllm(lab), LoraVllm(lab)
+    daemon = lab.daemon([stays, leaves], sync_timeout="1s")
+    leaves.unseen.add("/b")
+    succeed(daemon, load(stays, "a", "/a"), load(stays, "b", "/b"), ("/remove_worker", {"url": leaves.url}))
+    daemon.await_log("has left the fleet")
+    succeed(daemon, unload(stays, "a"), unload(stays, "b"), ("/workers", {"url": leaves.url}))
+    daemon.await_states("ready", "ready")
+    await_adapters([stays, leaves])
+
+
 def test_an_adapter_that_can_no_longer_be_given_is_named_and_its_unload_frees_the_engine(lab):
     engine = LoraVllm(lab)
     daemon = lab.daemon([engine])
