@@ -140,6 +140,19 @@ static bool can_take(const struct sched *s, struct replica *replica, const struc
             auto_has_room_beside_contexts(s, replica, job, now_ns));
 }
 
+/* Where slots are scarcer than memory, turns wait in the queue, which has more regard for their lengths. */
+static bool has_room_for_the_queue(const struct sched *s, uint64_t now_ns)
+{
+    double room = 0;
+    for (size_t i = 0; i < s->replica_count; i++) {
+        struct replica *replica = s->replicas[i];
+        if (replica->lanes && replica->in_flight < sched_cap(s, replica))
+            return false;
+        room += replica->lanes ? room_on(s, replica, now_ns) : 0;
+    }
+    return (s->queued - s->withheld + 1) * s->waves.episodes.forecast.context_tokens <= room;
+}
+
 /* Turns that are queued already have the first claim to any room. */
 struct job *auto_next_release(struct sched *s, uint64_t now_ns)
 {
@@ -147,7 +160,7 @@ struct job *auto_next_release(struct sched *s, uint64_t now_ns)
     for (size_t lane = 0; lane < LANE_COUNT; lane++) {
         struct job *job = queue_first(&s->lanes[lane].withheld);
         const struct job *queued = queue_first(&s->lanes[lane].queue);
-        if (job && !auto_of(s)->keep_ns)
+        if (job && (!auto_of(s)->keep_ns || has_room_for_the_queue(s, now_ns)))
             return job;
         if (!job || (queued && queued->spec.precedence <= job->spec.precedence))
             continue;
@@ -164,7 +177,8 @@ struct job *auto_next_release(struct sched *s, uint64_t now_ns)
 struct replica *auto_place_turn(struct sched *s, const struct offer *offer)
 {
     struct job *job = offer->job;
-    if (!job->episode || !auto_of(s)->keep_ns || job->held_tokens)
+    bool slots_are_short = offer->count < auto_of(s)->open_replicas; /* The queue then finds a turn for each slot. */
+    if (!job->episode || !auto_of(s)->keep_ns || job->held_tokens || slots_are_short)
         return NULL;
     bool was_parked = auto_episode(job->episode)->parked;
     struct replica *home = warm_home(s, job, offer->now_ns), *best = NULL;
@@ -176,8 +190,8 @@ struct replica *auto_place_turn(struct sched *s, const struct offer *offer)
             continue;
         if ((replica != home || was_parked) && !can_take(s, replica, job, offer->now_ns))
             continue;
-        if (replica == home)
-            return home;
+        if (replica == job->home && job->turn && job->home_tokens >= job->episode->context_tokens / 2)
+            return replica;
         double room = room_on(s, replica, offer->now_ns) + fmax(shared, replica == job->home ? job->home_tokens : 0);
         if (!best || room > most_room) {
             best = replica;

@@ -26,6 +26,7 @@ struct setup {
     uint32_t kv_tokens;
     double tool_seconds;
     uint64_t max_withhold_ns;
+    uint32_t slots; /* 0 for 256 */
     bool in_step, unnamed, forgets_prefixes;
 };
 
@@ -64,7 +65,7 @@ static void set_replicas(enum availability availability)
 {
     struct replica_spec spec = {.availability = availability,
                                 .lanes = 1,
-                                .slots = 256,
+                                .slots = t.setup.slots ? t.setup.slots : 256,
                                 .kv_tokens = t.setup.kv_tokens,
                                 .forgets_prefixes = t.setup.forgets_prefixes};
     for (size_t i = 0; i < REPLICAS; i++)
@@ -251,6 +252,14 @@ TEST(slow_tools_and_trainers_that_take_turns_in_step_lose_next_to_nothing)
     assert_true(play(in_step) < 1.03 * play(without_holding(in_step)));
 }
 
+TEST(where_slots_are_scarcer_than_memory_turns_still_find_their_contexts)
+{
+    struct setup few_slots = {MOST_AGENTS, 900000, 0.01, .max_withhold_ns = USUAL_MAX_WITHHOLD_NS, .slots = 16};
+    double unheld_seconds = play(without_holding(few_slots)), unheld_prefill = prefill_over_needed();
+    assert_true(play(few_slots) < 1.03 * unheld_seconds);
+    assert_true(prefill_over_needed() < 1.1 * unheld_prefill);
+}
+
 TEST(no_turn_is_withheld_past_the_limit)
 {
     play(crowded);
@@ -348,6 +357,7 @@ TEST(a_wave_ends_at_once_when_all_its_sessions_are_finished)
 RUN_TESTS(cmocka_unit_test_teardown(holding_back_saves_prefills_and_time_with_or_without_sessions, stop),
           cmocka_unit_test_teardown(nothing_is_withheld_where_all_fits_or_nothing_is_cached, stop),
           cmocka_unit_test_teardown(slow_tools_and_trainers_that_take_turns_in_step_lose_next_to_nothing, stop),
+          cmocka_unit_test_teardown(where_slots_are_scarcer_than_memory_turns_still_find_their_contexts, stop),
           cmocka_unit_test_teardown(no_turn_is_withheld_past_the_limit, stop),
           cmocka_unit_test_teardown(a_sync_or_a_dead_fleet_ends_every_hold, stop),
           cmocka_unit_test_teardown(a_withheld_turn_can_be_cancelled, stop),
