@@ -52,15 +52,19 @@ def main():
     parser.add_argument("--waves", type=int, default=3)
     parser.add_argument("--speed", type=int, default=60)
     parser.add_argument("--timeout-ms", type=int, default=1000, help="TAILGATE_ENGINE_TIMEOUT")
+    parser.add_argument("--rounds", type=int, default=3, help="the faults take turns, and each time is a median")
     arguments, missed, sound = parser.parse_args(), False, None
+    rounds = [{fault: measure(fault, arguments) for fault in FAULTS} for _ in range(arguments.rounds)]
     print("| Fault | Failed samples | First wave, s | Beyond the timeout | Later waves |\n|---|---|---|---|---|")
     for fault in FAULTS:
-        seconds, failed = zip(*measure(fault, arguments), strict=True)
+        waves = list(zip(*(runs[fault] for runs in rounds), strict=True))
+        seconds = [statistics.median(taken for taken, _ in wave) for wave in waves]
+        failed = sum(count for wave in waves for _, count in wave)
         sound = sound or seconds
         first = (seconds[0] - (arguments.timeout_ms / 1000 if fault in STALLS else 0)) / sound[0]
         later = statistics.mean(taken / usual for taken, usual in zip(seconds[1:], sound[1:], strict=True))
-        print(f"| {fault or 'none'} | {sum(failed)} | {seconds[0]:.2f} | {first:.2f}x | {later:.2f}x |", flush=True)
-        missed |= any(failed) or max(first, later) > MOST_RATIO
+        print(f"| {fault or 'none'} | {failed} | {seconds[0]:.2f} | {first:.2f}x | {later:.2f}x |")
+        missed |= failed > 0 or max(first, later) > MOST_RATIO
     return int(missed)
 
 
