@@ -88,22 +88,16 @@ def test_the_grpo_trainer_and_both_engines_agree_at_every_version(lab, receivers
     assert len(run.own_gaps()) == STEPS and max(run.own_gaps()) < TOLERANCE
 
 
-def until_recomputed(record, sample):
-    """Returns the spans and the sample up to its first call that began on newer weights.
+def before_the_change(record, sample):
+    """Returns the span and the sample of those calls that ended on the first version.
 
-    Such a call computes the context again, but for any block that its engine has cached, so no model can follow it.
+    A later call computes the context again, but for any block that its engine has cached, so no model can follow it.
     """
-    spans, frozen = [], False
-    for placement in record["placements"]:
-        if not frozen and spans and placement["version"] != spans[0]["version"]:
-            break
-        frozen = placement["outcome"] == "frozen"
-        if spans and spans[-1]["version"] == placement["version"]:
-            spans[-1]["tokens"] += placement["output_tokens"]
-        elif spans or frozen or placement["output_tokens"]:
-            spans.append({"version": placement["version"], "tokens": placement["output_tokens"], "estimated": True})
-    count = sum(span["tokens"] for span in spans)
-    return spans, Sample(sample.prompt, sample.tokens[:count], sample.logprobs[:count])
+    version = record["version_spans"][0]["version"]
+    calls = itertools.takewhile(lambda p: p["version"] == version and p["outcome"] != "frozen", record["placements"])
+    count = sum(call["output_tokens"] for call in calls)
+    span = {"version": version, "tokens": count, "estimated": False}
+    return [span], Sample(sample.prompt, sample.tokens[:count], sample.logprobs[:count])
 
 
 def assert_labels_fit(run, headers, sample):
@@ -113,7 +107,7 @@ def assert_labels_fit(run, headers, sample):
     spans = spans or [{"version": record["version"], "tokens": record["output_tokens"], "estimated": False}]
     assert spans[-1]["version"] == record["version"] and sum(span["tokens"] for span in spans) == len(sample.tokens)
     if record["cuts"] and len(spans) > 1:
-        spans, sample = until_recomputed(record, sample)
+        spans, sample = before_the_change(record, sample)
     if not sample.tokens:
         return
     found, counts = gap_across([run.weights[span["version"]] for span in spans], sample)
