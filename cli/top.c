@@ -63,7 +63,7 @@ static void add_figure(struct buf *out, double value, const char *unit)
         buf_printf(out, " %*.0f%s", 8 - (int)strlen(unit), value, unit);
 }
 
-static void add_replica(struct buf *out, struct str replica, size_t name_width)
+static void add_replica(struct buf *out, struct str replica, size_t name_width, bool with_model)
 {
     add_field(out, replica, "name", name_width + 2);
     add_field(out, replica, "state", 10);
@@ -73,6 +73,10 @@ static void add_replica(struct buf *out, struct str replica, size_t name_width)
     add_figure(out, number(replica, "waiting"), "");
     add_figure(out, 100 * number(replica, "kv_usage"), "%");
     add_figure(out, number(replica, "steps_per_second"), "");
+    if (with_model) {
+        buf_add_text(out, "  ");
+        add_field(out, replica, "model", 0);
+    }
     if (json_given(json_get(replica, "problem"))) {
         buf_add_text(out, "  ");
         add_field(out, replica, "problem", 0);
@@ -81,24 +85,52 @@ static void add_replica(struct buf *out, struct str replica, size_t name_width)
 }
 
 /* Replicas with a problem come first, so that they are seen when not all fit. */
-static void add_replicas(struct buf *out, struct str replicas, size_t rows)
+static void add_replicas(struct buf *out, struct str replicas, size_t rows, bool with_model)
 {
     size_t name_width = strlen("REPLICA"), count = 0;
     struct str replica;
     for (struct str rest = json_elements(replicas); json_next(&rest, NULL, &replica);)
         name_width = MAX(name_width + 2, json_get(replica, "name").len) - 2;
-    buf_printf(out, "\n%-*s  %-10s%-9s %8s %8s %8s %8s %8s\n", (int)name_width, "REPLICA", "STATE", "VERSION",
-               "RUNNING", "CAP", "WAITING", "KV", "STEPS/S");
+    buf_printf(out, "\n%-*s  %-10s%-9s %8s %8s %8s %8s %8s%s\n", (int)name_width, "REPLICA", "STATE", "VERSION",
+               "RUNNING", "CAP", "WAITING", "KV", "STEPS/S", with_model ? "  MODEL" : "");
     for (int healthy = 0; healthy < 2; healthy++)
         for (struct str rest = json_elements(replicas); json_next(&rest, NULL, &replica);)
             if (json_given(json_get(replica, "problem")) != healthy && count++ < rows)
-                add_replica(out, replica, name_width);
+                add_replica(out, replica, name_width, with_model);
     if (count > rows)
         buf_printf(out, "and %zu more\n", count - rows);
 }
 
+static void add_model(struct buf *out, struct str model)
+{
+    static const char *const fields[][2] = {{"model ", "model"},
+                                            {"   version ", "version"},
+                                            {"   admission ", "admission"},
+                                            {"   queued ", "queued"},
+                                            {"   in flight ", "in_flight"}};
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        buf_add_text(out, fields[i][0]);
+        add_field(out, model, fields[i][1], 0);
+    }
+    buf_add_text(out, json_is_true(json_get(model, "trained")) ? "   (trained)\n" : "\n");
+}
+
+static bool has_several_models(struct str status)
+{
+    struct str rest = json_elements(json_get(status, "models")), model;
+    return json_next(&rest, NULL, &model) && json_next(&rest, NULL, &model);
+}
+
 static void draw(struct buf *out, struct str status, struct winsize size)
 {
+    bool several = has_several_models(status);
+    for (struct str rest = json_elements(json_get(status, "models")), model; several && json_next(&rest, NULL, &model);)
+        add_model(out, model);
+    if (several) {
+        buf_add_text(out, "\nfor ");
+        add_field(out, status, "model", 0);
+        buf_add_text(out, ":   ");
+    }
     static const char *const headline[][2] = {{"policy ", "policy"},          {"   version ", "version"},
                                               {"   admission ", "admission"}, {"   queued ", "queued"},
                                               {"   in flight ", "in_flight"}, {"\n\nnow: ", "waiting_for"}};
@@ -119,7 +151,8 @@ static void draw(struct buf *out, struct str status, struct winsize size)
     size_t used = 4; /* The table's heading and last line take these. */
     for (struct str rest = buf_str(out), line; size.ws_col && str_next(&rest, '\n', &line);)
         used += 1 + line.len / size.ws_col;
-    add_replicas(out, json_get(status, "replicas"), size.ws_row ? size.ws_row - MIN(used, size.ws_row - 1U) : SIZE_MAX);
+    add_replicas(out, json_get(status, "replicas"), size.ws_row ? size.ws_row - MIN(used, size.ws_row - 1U) : SIZE_MAX,
+                 several);
 }
 
 static bool show(const struct config *config, bool terminal, struct error *error)

@@ -1,5 +1,6 @@
 #include "dispatch/daemon.h"
 
+#include "base/hash.h"
 #include "base/log.h"
 #include "dispatch/request/aborts.h"
 #include "dispatch/request/adapter_users.h"
@@ -8,9 +9,11 @@
 #include "dispatch/request/spans.h"
 #include "dispatch/request/stored.h"
 #include "dispatch/request/timeouts.h"
+#include "dispatch/routes/generate.h"
 #include "dispatch/routes/own/profile.h"
 #include "dispatch/routes/own/sync.h"
 #include "dispatch/routes/router.h"
+#include "dispatch/sorting.h"
 #include "engines/fleet_open.h"
 #include "engines/fleet_state.h"
 #include "net/limits.h"
@@ -25,6 +28,7 @@
 #define FLUSH_NS (10 * SECOND) /* Clients have this long to read their last replies. */
 #define FLUSH_POLL_NS (10 * MILLISECOND)
 #define MEMORY_POLL_NS (10 * MILLISECOND)
+#define FORMING_NS SECOND     /* So long does the first engine to answer wait for the others. */
 #define EXIT_ALARM_SECONDS 30 /* A disk or a name server that hangs must not keep the process alive. */
 
 static void on_wave_ended(struct daemon *daemon, const struct wave *wave)
@@ -94,12 +98,20 @@ static bool has_work_to_finish(struct daemon *daemon)
            daemon->syncs.catch_up || trainer_is_calling(&daemon->trainer);
 }
 
+/* While it is not known which models there are, a request may be queued in the wrong pool. */
+static bool pools_are_forming(struct daemon *daemon)
+{
+    daemon->has_formed = daemon->has_formed || clock_now() > daemon->started_ns + FORMING_NS;
+    return daemon->pools->regrouped || (!daemon->has_formed && pools_await_engine(daemon->pools, FORMING_NS, false));
+}
+
 /* A sync and a stop wait for the queued samples, so those are not held back for a client that may never read. */
 static void heed_memory(struct daemon *daemon)
 {
     daemon->admission.unlimited = daemon->stage != SERVING;
     admission_let_in(&daemon->admission);
-    bool held = memory_awaits_readers() && !daemon->sched->gate.closed && daemon->stage == SERVING;
+    bool held = (memory_awaits_readers() || pools_are_forming(daemon)) && !daemon->sched->gate.closed &&
+                daemon->stage == SERVING;
     sched_hold_placing(daemon->sched, held);
     if (held || daemon->admission.waiting.count)
         wake_by(daemon, clock_now() + MEMORY_POLL_NS);
@@ -147,29 +159,63 @@ static void on_stop_timer(void *arg)
         timer_after(&daemon->stop_timer, FLUSH_POLL_NS);
     } else {
         daemon->stage = FLUSHING_TRACES;
+        FOR_EACH_POOL (other, daemon->pools)
+            if (other->stage != FLUSHING_TRACES)
+                return;
         store_flush(daemon->tracer.store, stop_loop, daemon);
     }
+}
+
+static void begin_draining(struct daemon *daemon)
+{
+    if (daemon->trainer.update.began_ns)
+        log_warn("a trainer is updating the weights, so the stop also waits for the end of that");
+    daemon->stage = DRAINING;
+    daemon->stage_deadline_ns = clock_now() + daemon->options.sync.phase_timeout_ns;
+    daemon->updater.catch_up_bans++;
+    if (daemon->options.shutdown_timeout_ns)
+        timer_after(&daemon->stop_timer, daemon->options.shutdown_timeout_ns);
+    daemon_poke(daemon);
 }
 
 static void on_signal(evutil_socket_t number, short what, void *arg)
 {
     (void)number, (void)what;
-    struct daemon *daemon = arg;
-    if (daemon->stage == SERVING) {
-        log_info("stopping once %zu requests have finished; a second signal ends them now", daemon->requests.count);
-        if (daemon->trainer.update.began_ns)
-            log_warn("a trainer is updating the weights, so the stop also waits for the end of that");
-        daemon->stage = DRAINING;
-        daemon->stage_deadline_ns = clock_now() + daemon->options.sync.phase_timeout_ns;
-        daemon->updater.catch_up_bans++;
-        if (daemon->options.shutdown_timeout_ns)
-            timer_after(&daemon->stop_timer, daemon->options.shutdown_timeout_ns);
-        daemon_poke(daemon);
-    } else if (daemon->stage == DRAINING) {
-        stop_waiting(daemon);
-    } else {
-        stop_loop(daemon);
+    struct pools *pools = arg;
+    size_t requests = 0;
+    FOR_EACH_POOL (daemon, pools)
+        requests += daemon->requests.count;
+    if (pools->all[0]->stage == SERVING)
+        log_info("stopping once %zu requests have finished; a second signal ends them now", requests);
+    bool is_flushing = true;
+    FOR_EACH_POOL (daemon, pools) {
+        is_flushing &= daemon->stage > DRAINING;
+        if (daemon->stage == SERVING)
+            begin_draining(daemon);
+        else if (daemon->stage == DRAINING)
+            stop_waiting(daemon);
     }
+    pools_retry_waiters(pools);
+    if (is_flushing)
+        stop_loop(pools->all[0]);
+}
+
+static void on_stirred(void *arg)
+{
+    struct pools *pools = arg;
+    bool regrouped = pools->regrouped;
+    pools->regrouped = false;
+    FOR_EACH_POOL (daemon, pools) {
+        if (regrouped)
+            generate_reroute(daemon);
+        daemon_poke(daemon);
+    }
+    pools_retry_waiters(pools);
+}
+
+static const char *on_described(void *arg, struct engine *engine)
+{
+    return sorting_on_described(arg, engine);
 }
 
 static void on_fleet_changed(void *arg)
@@ -178,6 +224,8 @@ static void on_fleet_changed(void *arg)
     daemon->bound_may_be_stuck = true;
     if (daemon->server)
         observed_check(&daemon->updater);
+    if (daemon->pools->waiters.count)
+        timer_soon(&daemon->pools->stir);
     daemon_poke(daemon);
 }
 
@@ -234,7 +282,8 @@ static void on_update_ended(void *arg, const struct update_report *report)
     sync_route_keep_reply(daemon, report);
 }
 
-static const struct fleet_events fleet_events = {on_fleet_changed, on_polled, on_evict, on_recall, is_unread};
+static const struct fleet_events fleet_events = {on_fleet_changed, on_polled, on_evict,
+                                                 on_recall,        is_unread, on_described};
 static const struct updater_events updater_events = {
     .name_holdouts = holdouts_explain,
     .fail_holdouts = holdouts_fail,
@@ -262,57 +311,15 @@ static void announce(const struct daemon *daemon)
     buf_free(&address);
 }
 
-static bool start(struct daemon *daemon, struct error *error)
+/* The first pool has the state folder itself, as it did before there were others. For free(). */
+static char *folder_of(const struct store_options *store, uint32_t number)
 {
-    struct daemon_options *options = &daemon->options;
-    daemon_name_instance(daemon);
-    daemon->history = (struct history){.capacity = options->history_prompts, .decay = options->history_decay};
-    daemon->sched = sched_new(&options->sched, &daemon->history, 0);
-    daemon->fleet = fleet_new(daemon->base, daemon->sched, &options->fleet, daemon->store_options.state_dir,
-                              &fleet_events, daemon, error);
-    if (!daemon->fleet)
-        return false;
-    updater_init(&daemon->updater, daemon->fleet, &options->sync, &updater_events, daemon);
-    coordinator_init(&daemon->syncs, &daemon->updater, &sync_route_events, daemon);
-    options->trainer.retries = options->retries;
-    options->trainer.passes_key = !options->token && !options->fleet.engine_token;
-    trainer_init(&daemon->trainer, &daemon->updater, options->trainer);
-    struct store *store = store_open(daemon->base, &daemon->store_options, &daemon->history, error);
-    if (!store)
-        return false;
-    tracer_init(&daemon->tracer, &options->tracer, store, daemon->fleet, daemon->instance);
-    const struct http_server_options server = {options->max_body, "; TAILGATE_MAX_BODY sets it", router_take, daemon};
-    daemon->server = http_server_new(daemon->base, &options->listen, &server, error);
-    daemon->dump_worker = worker_new(daemon->base);
-    daemon->wave_worker = worker_new(daemon->base);
-    if (daemon->server)
-        fleet_reserve_waves(daemon->fleet);
-    return daemon->server != NULL;
+    return number ? mem_printf("%s/models/%u", store->state_dir, number) : mem_strdup(store->state_dir);
 }
 
-static void serve(struct daemon *daemon)
+static void pool_free(struct daemon *daemon, bool served)
 {
-    struct event terminate, interrupt;
-    evsignal_assign(&terminate, daemon->base, SIGTERM, on_signal, daemon);
-    evsignal_assign(&interrupt, daemon->base, SIGINT, on_signal, daemon);
-    event_add(&terminate, NULL);
-    event_add(&interrupt, NULL);
-    announce(daemon);
-    event_base_dispatch(daemon->base);
-    event_del(&terminate);
-    event_del(&interrupt);
-}
-
-static void release(struct daemon *daemon, bool served)
-{
-    alarm(EXIT_ALARM_SECONDS);
-    sync_route_abandon(daemon);
-    trainer_abandon(&daemon->trainer);
-    http_server_free(daemon->server);
-    daemon->server = NULL;
     tracer_free(&daemon->tracer);
-    worker_free(daemon->dump_worker);
-    worker_free(daemon->wave_worker);
     fleet_free(daemon->fleet, served);
     updater_free(&daemon->updater);
     buf_free(&daemon->sync_events);
@@ -328,23 +335,140 @@ static void release(struct daemon *daemon, bool served)
     buf_free(&daemon->last_sync);
     buf_free(&daemon->scratch);
     buf_free(&daemon->headers);
-    event_base_free(daemon->base);
     free(daemon);
+}
+
+static struct daemon *pool_new(struct pools *pools, struct event_base *base, const struct daemon_options *given,
+                               const struct store_options *store, struct error *error)
+{
+    struct daemon *daemon = mem_zalloc(sizeof *daemon);
+    *daemon = (struct daemon){
+        .pools = pools, .base = base, .options = *given, .store_options = *store, .started_ns = clock_now()};
+    struct daemon_options *options = &daemon->options;
+    timer_init(&daemon->pump, base, pump, daemon);
+    timer_init(&daemon->wake, base, pump, daemon);
+    timer_init(&daemon->stop_timer, base, on_stop_timer, daemon);
+    timer_init(&daemon->abort_timer, base, aborts_repeat, daemon);
+    timer_init(&daemon->queue_timer, base, timeouts_turn_away, daemon);
+    daemon_name_instance(daemon);
+    daemon->history = (struct history){.capacity = options->history_prompts, .decay = options->history_decay};
+    daemon->sched = sched_new(&options->sched, &daemon->history, 0);
+    options->fleet.trained_model = pool_sorts_engines(daemon) ? options->fleet.trained_model : NULL;
+    options->fleet.starts_empty = pools->count > 0;
+    char *folder = folder_of(store, pools->count);
+    daemon->fleet = fleet_new(base, daemon->sched, &options->fleet, folder, &fleet_events, daemon, error);
+    free(folder);
+    if (!daemon->fleet) {
+        pool_free(daemon, false);
+        return NULL;
+    }
+    updater_init(&daemon->updater, daemon->fleet, &options->sync, &updater_events, daemon);
+    coordinator_init(&daemon->syncs, &daemon->updater, &sync_route_events, daemon);
+    options->trainer.retries = options->retries;
+    options->trainer.passes_key = !options->token && !options->fleet.engine_token;
+    trainer_init(&daemon->trainer, &daemon->updater, options->trainer);
+    pools->all[pools->count++] = daemon;
+    return daemon;
+}
+
+/* A further pool borrows what the first one owns for the whole process. */
+static struct daemon *open_pool(struct pools *pools, struct error *error)
+{
+    struct daemon *first = pools->all[0];
+    if (first->stage != SERVING || pools->count == MAX_POOLS) {
+        error_set(error, "its model needs a pool of its own, and %s",
+                  first->stage != SERVING ? "tailgate is shutting down" : "tailgate can have no more");
+        return NULL;
+    }
+    struct daemon *daemon = pool_new(pools, first->base, &first->options, &first->store_options, error);
+    if (!daemon)
+        return NULL;
+    daemon->started_ns = first->started_ns;
+    daemon->history = (struct history){.host = &first->history, .salt = hash_str(STR("pool"), pools->count)};
+    daemon->server = first->server;
+    daemon->dump_worker = first->dump_worker;
+    daemon->wave_worker = first->wave_worker;
+    tracer_init(&daemon->tracer, &daemon->options.tracer, first->tracer.store, daemon->fleet, daemon->instance);
+    daemon_poke(daemon);
+    return daemon;
+}
+
+static bool open_saved_pools(struct pools *pools, struct error *error)
+{
+    while (pool_sorts_engines(pools->all[0]) && pools->count < MAX_POOLS) {
+        char *folder = folder_of(&pools->all[0]->store_options, pools->count);
+        bool exists = access(folder, F_OK) == 0;
+        free(folder);
+        if (!exists)
+            break;
+        if (!open_pool(pools, error))
+            return false;
+    }
+    return true;
+}
+
+static bool start(struct daemon *first, struct error *error)
+{
+    struct daemon_options *options = &first->options;
+    struct store *store = store_open(first->base, &first->store_options, &first->history, error);
+    if (!store)
+        return false;
+    tracer_init(&first->tracer, &options->tracer, store, first->fleet, first->instance);
+    const struct http_server_options server = {options->max_body, "; TAILGATE_MAX_BODY sets it", router_take, first};
+    first->server = http_server_new(first->base, &options->listen, &server, error);
+    first->dump_worker = worker_new(first->base);
+    first->wave_worker = worker_new(first->base);
+    if (!first->server || !open_saved_pools(first->pools, error) || !sorting_on_start(first->pools, error))
+        return false;
+    FOR_EACH_POOL (daemon, first->pools)
+        fleet_reserve_waves(daemon->fleet);
+    pools_recount(first->pools);
+    return true;
+}
+
+static void serve(struct daemon *first)
+{
+    struct event terminate, interrupt;
+    evsignal_assign(&terminate, first->base, SIGTERM, on_signal, first->pools);
+    evsignal_assign(&interrupt, first->base, SIGINT, on_signal, first->pools);
+    event_add(&terminate, NULL);
+    event_add(&interrupt, NULL);
+    announce(first);
+    event_base_dispatch(first->base);
+    event_del(&terminate);
+    event_del(&interrupt);
+}
+
+static void release(struct pools *pools, bool served)
+{
+    struct daemon *first = pools->all[0];
+    alarm(EXIT_ALARM_SECONDS);
+    FOR_EACH_POOL (daemon, pools) {
+        sync_route_abandon(daemon);
+        trainer_abandon(&daemon->trainer);
+    }
+    http_server_free(first->server);
+    FOR_EACH_POOL (daemon, pools)
+        daemon->server = NULL;
+    store_close(first->tracer.store);
+    worker_free(first->dump_worker);
+    worker_free(first->wave_worker);
+    while (pools->count)
+        pool_free(pools->all[--pools->count], served);
 }
 
 bool daemon_run(const struct daemon_options *options, const struct store_options *store, struct error *error)
 {
-    struct daemon *daemon = mem_zalloc(sizeof *daemon);
-    *daemon = (struct daemon){
-        .base = loop_new(false), .options = *options, .store_options = *store, .started_ns = clock_now()};
-    timer_init(&daemon->pump, daemon->base, pump, daemon);
-    timer_init(&daemon->wake, daemon->base, pump, daemon);
-    timer_init(&daemon->stop_timer, daemon->base, on_stop_timer, daemon);
-    timer_init(&daemon->abort_timer, daemon->base, aborts_repeat, daemon);
-    timer_init(&daemon->queue_timer, daemon->base, timeouts_turn_away, daemon);
-    bool started = start(daemon, error);
+    struct event_base *base = loop_new(false);
+    struct pools pools = {.open = open_pool};
+    timer_init(&pools.stir, base, on_stirred, &pools);
+    struct daemon *first = pool_new(&pools, base, options, store, error);
+    bool started = first && start(first, error);
     if (started)
-        serve(daemon);
-    release(daemon, started);
+        serve(first);
+    if (first)
+        release(&pools, started);
+    timer_stop(&pools.stir);
+    event_base_free(base);
     return started;
 }

@@ -18,7 +18,7 @@ struct daemon_options {
     uint64_t max_body, max_reply, shutdown_timeout_ns;
     uint32_t retries, history_prompts;
     double history_decay;
-    int cut, split; /* Each is an enum toggle. */
+    int cut, split, pools; /* Each is an enum toggle. */
     uint32_t cut_every, cut_seed;
     uint64_t cut_after_ns;
     struct sched_options sched;
@@ -30,7 +30,13 @@ struct daemon_options {
 
 #define SLICE_NS (MILLISECOND / 2) /* Long work gives the loop a turn after this. */
 
+/* There is one for each model's pool: see pools.h. */
 struct daemon {
+    struct pools *pools;
+    bool has_served; /* Since start-up, an engine has been found to belong here. */
+    bool has_formed; /* The engines have had their time to answer at start-up. */
+    struct error sorting_problem;
+
     struct event_base *base;
     struct daemon_options options;
     struct store_options store_options;
@@ -82,6 +88,12 @@ static inline void daemon_poke(struct daemon *daemon)
 {
     if (!daemon->pump.due_ns) /* A pump that is set for a time is letting the loop poll first. */
         timer_soon(&daemon->pump);
+}
+
+/* A service that lists the engines has picked those of one model already. */
+static inline bool pool_sorts_engines(const struct daemon *pool)
+{
+    return pool->options.pools && !pool->options.fleet.discovery;
 }
 
 /* Gives the daemon the random name that begins each of its ids. */

@@ -12,6 +12,12 @@ static const char *replica_name(void *arg, const struct replica *replica)
     return fleet_rank(arg, replica)->name;
 }
 
+static const char *model_name(void *arg)
+{
+    const struct fleet *fleet = arg;
+    return fleet->is_one_of_several && fleet->names.count ? fleet->names.items[0] : NULL;
+}
+
 void tracer_init(struct tracer *tracer, const struct tracer_options *options, struct store *store, struct fleet *fleet,
                  const char *instance)
 {
@@ -19,6 +25,7 @@ void tracer_init(struct tracer *tracer, const struct tracer_options *options, st
     tracer->context = (struct record_context){.sched = fleet->sched,
                                               .instance = instance,
                                               .unix_at_zero = clock_to_unix(0),
+                                              .model_name = model_name,
                                               .replica_name = replica_name,
                                               .arg = fleet};
     if (options->replays_drafts && options->level != TRACE_OFF)
@@ -27,7 +34,6 @@ void tracer_init(struct tracer *tracer, const struct tracer_options *options, st
 
 void tracer_free(struct tracer *tracer)
 {
-    store_close(tracer->store);
     draft_sampler_free(&tracer->drafts);
     buf_free(&tracer->record);
     VEC_FREE(&tracer->changed);

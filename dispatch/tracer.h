@@ -27,7 +27,7 @@ struct tracer {
     struct draft_sampler drafts;
 };
 
-/* Takes over the store. */
+/* The store is borrowed. */
 void tracer_init(struct tracer *tracer, const struct tracer_options *options, struct store *store, struct fleet *fleet,
                  const char *instance);
 void tracer_free(struct tracer *tracer);

@@ -106,6 +106,9 @@ struct engine {
     char *entry; /* This is the URL as it was given, with its options. */
     struct engine_url given;
     char *deployment; /* It is NULL unless the URL names one. */
+    char *pool;       /* It is NULL unless the URL names one. */
+    char *sorted_as;  /* It had this name when it was found to belong in this fleet. Until then this is NULL. */
+    bool moved;       /* It is retired here because it has gone to the fleet of another model. */
     enum engine_source source;
     bool draining; /* An operator has taken it out of routing. */
     bool retired;  /* It leaves the fleet once its calls have ended and nobody holds it. */

@@ -47,11 +47,15 @@ static bool read_option(struct str name, struct str value, struct engine_url *ur
         *(str_is(name, "model") ? &url->model : &url->deployment) = value;
         return true;
     }
+    if (str_is(name, "pool")) {
+        url->pool = value;
+        return value.len || FAIL(error, "pool must be the name of a model");
+    }
     if (!str_is(name, "kind"))
-        return FAIL(
-            error,
-            "unknown option %.*s; the options are kind, slots, ranks, kv_tokens, model, gpus, dp_rank and deployment",
-            STR_ARG(name));
+        return FAIL(error,
+                    "unknown option %.*s; the options are kind, slots, ranks, kv_tokens, model, pool, gpus, dp_rank "
+                    "and deployment",
+                    STR_ARG(name));
     int index = choice_find(engine_kind_name, value);
     if (index < 0) {
         error_set(error, "kind must be %s", engine_kind_name(0));

@@ -11,7 +11,7 @@ struct engine_url {
     const struct engine_kind *kind;
     uint32_t slots, ranks, kv_tokens, gpus, dp_rank;
     bool has_dp_rank;
-    struct str model, deployment; /* These are still percent-encoded. */
+    struct str model, deployment, pool; /* These are still percent-encoded. */
 };
 
 /* Takes the next entry off a list that commas or spaces separate. *rest comes from str_from(). */

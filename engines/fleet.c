@@ -44,7 +44,8 @@ void fleet_drop(struct engine *engine)
     VEC_ADD(&fleet->departed, engine);
     worker_key_set(engine, NULL); /* Another server may take its port. */
     fleet_survey(fleet);
-    log_info("%s has left the fleet", engine->url);
+    if (!engine->moved)
+        log_info("%s has left the fleet", engine->url);
 }
 
 bool fleet_allows(const struct fleet *fleet, const char *host, struct error *error)

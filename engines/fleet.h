@@ -3,6 +3,7 @@
 
 #include "engines/discovery.h"
 #include "engines/engine.h"
+#include "engines/model_names.h"
 #include "net/worker.h"
 
 struct fleet_options {
@@ -11,7 +12,9 @@ struct fleet_options {
     const struct discovery_hooks *discovery; /* It is NULL unless a service lists the engines. */
     const char *engine_token;
     const char *allowed_hosts;
-    int require_sync; /* Nothing is served until a sync has committed. */
+    const char *trained_model; /* It is NULL unless the user has said which model is being trained. */
+    bool starts_empty;         /* Of `urls`, it takes only the engines that its state file lists. */
+    int require_sync;          /* Nothing is served until a sync has committed. */
     uint64_t poll_interval_ns, probe_timeout_ns, engine_timeout_ns;
 };
 
@@ -23,6 +26,9 @@ struct fleet_events {
     /* The rank's calls are to hand back their tokens if they can; or, if there is a `why`, to be given up. */
     void (*recall)(void *arg, const struct rank_state *rank, const char *why);
     bool (*is_unread)(void *arg, const struct rank_state *rank); /* One of its replies waits for us to read on. */
+
+    /* The engine has said what it serves. Returns NULL if it may serve in this fleet, or else why not. */
+    const char *(*described)(void *arg, struct engine *engine);
 };
 
 struct fleet {
@@ -51,6 +57,9 @@ struct fleet {
 
     const struct fleet_weights *weights;
     struct fleet_adapters adapters;
+    model_names names; /* Its engines have given their model these. */
+    bool is_one_of_several;
+    bool trained_alone; /* A call that named no model has reached it while it was the only fleet. */
 
     struct worker *disk;
     char *state_path;
@@ -89,6 +98,13 @@ static inline uint32_t fleet_sound_routes(const struct fleet *fleet)
 static inline bool fleet_is_held(const struct fleet *fleet)
 {
     return fleet->sched->gate.closed && fleet->sched->gate.earlier == EARLIER_FREEZE;
+}
+
+/* Whether the user has said that another model than its own is being trained. */
+static inline bool fleet_is_bystander(const struct fleet *fleet)
+{
+    const char *trained = fleet->options.trained_model;
+    return trained && fleet->names.count && !model_names_have(&fleet->names, str_from(trained));
 }
 
 static inline void fleet_changed(const struct fleet *fleet)

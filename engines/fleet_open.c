@@ -51,6 +51,11 @@ static void recall_added(struct fleet *fleet, struct str saved, bool stopped_cle
 /* False if the saved engine is no longer in the fleet. */
 static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_cleanly)
 {
+    char *url = json_string_dup(json_get(saved, "url"));
+    if (url && fleet->options.starts_empty &&
+        engines_index(fleet->engines, fleet->engine_count, url) == fleet->engine_count)
+        fleet_add_configured(fleet, url);
+    free(url);
     recall_added(fleet, saved, stopped_cleanly);
     if (fleet->discovery)
         fleet->options.discovery->recall(fleet, saved);
@@ -69,10 +74,24 @@ static bool restore_engine(struct fleet *fleet, struct str saved, bool stopped_c
         adapters_restore_copies(engine, saved);
         free(weights.version);
         free(weights.stamp);
+        free(engine->sorted_as);
+        engine->sorted_as = json_string_dup(json_get(saved, "model"));
         engine->draining = !stopped_cleanly && json_is_true(json_get(saved, "draining"));
         return true;
     }
     return false;
+}
+
+/* A file from before there were pools has neither member, and its fleet was alone. */
+static void restore_names(struct fleet *fleet, struct str state)
+{
+    fleet->trained_alone = json_get(state, "models").ptr ? json_is_true(json_get(state, "trained_alone"))
+                                                         : json_given(json_get(state, "version"));
+    for (struct str rest = json_elements(json_get(state, "models")), value; json_next(&rest, NULL, &value);) {
+        char *name = json_string_dup(value);
+        model_names_add(&fleet->names, str_from(name));
+        free(name);
+    }
 }
 
 static bool restore(struct fleet *fleet, struct str text, struct error *error)
@@ -93,6 +112,8 @@ static bool restore(struct fleet *fleet, struct str text, struct error *error)
     bool same_fleet = false, stopped_cleanly = json_is_true(json_get(state, "stopped_cleanly"));
     for (struct str rest = json_elements(json_get(state, "engines")), engine; json_next(&rest, NULL, &engine);)
         same_fleet |= restore_engine(fleet, engine, stopped_cleanly);
+    if (same_fleet)
+        restore_names(fleet, state);
     int64_t mark = 0;
     json_to_i64(json_get(state, "path_mark"), &mark);
     struct fleet_weights saved = {.version = json_string_dup(json_get(state, "version")),
@@ -143,6 +164,7 @@ static void release(struct fleet *fleet)
     if (fleet->lock_fd >= 0)
         close(fleet->lock_fd);
     buf_free(&fleet->headers);
+    model_names_free(&fleet->names);
     void *owned[] = {fleet->engines, fleet->ranks, fleet->state_path, fleet->saving.problem};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
@@ -158,8 +180,9 @@ struct fleet *fleet_new(struct event_base *base, struct sched *sched, const stru
     fleet->weights = fleet_weights_new();
     fleet->disk = worker_new(base);
     fleet_put_headers(options, &fleet->headers);
-    fleet_add_configured(fleet);
-    if (!options->discovery && !fleet->engine_count)
+    if (!options->starts_empty)
+        fleet_add_configured(fleet, NULL);
+    if (!options->discovery && !options->starts_empty && !fleet->engine_count)
         log_warn("there are no engines yet: set TAILGATE_ENGINES, or add them through a route");
     fleet_survey(fleet);
     if ((!options->discovery || options->discovery->start(fleet, error)) && open_state(fleet, state_dir, error))

@@ -25,8 +25,11 @@ struct save {
 /* Doubt outlasts removal, since the engine may be added again, or be configured. */
 static void describe_engine(const struct engine *engine, struct buf *out)
 {
+    if (engine->moved) /* The other fleet has taken over its doubt. */
+        return;
     json_open_object(out, NULL);
     json_put_text(out, "url", engine->url);
+    json_put_text(out, "model", engine->sorted_as);
     if (engine->worker)
         engine->fleet->options.discovery->save(engine, out);
     if ((engine->source == ENGINE_ADDED || engine->source == ENGINE_RECALLED) &&
@@ -61,6 +64,11 @@ static void describe(const struct fleet *fleet, struct buf *out)
     json_put_int(out, "last_wave", (int64_t)MAX(fleet->sched->waves.last_serial, fleet->waves_reserved));
     json_put_bool(out, "stopped_cleanly", fleet->stopped_cleanly);
     adapters_save(fleet, out);
+    json_put_bool(out, "trained_alone", fleet->trained_alone);
+    json_open_array(out, "models");
+    VEC_FOR_EACH (name, &fleet->names)
+        json_put_text(out, NULL, *name);
+    json_close_array(out);
     json_open_array(out, "engines");
     FOR_EACH_ENGINE (engine, fleet)
         describe_engine(engine, out);

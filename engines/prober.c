@@ -176,6 +176,12 @@ static void on_described(void *arg, enum sequence_outcome outcome, const char *p
         on_identified(engine, SEQUENCE_DONE, NULL);
         return;
     }
+    problem = engine->fleet->events->described(engine->fleet->arg, engine);
+    if (problem) {
+        engine->health = engine->moved ? HEALTH_DEAD : engine->health; /* The log is not to say that it has died. */
+        end_probe(engine, SEQUENCE_REFUSED, problem);
+        return;
+    }
     engine_adopt_capabilities(engine);
     fleet_survey(engine->fleet);
     engine->prober.described = true;

@@ -22,6 +22,7 @@ void engine_configure(struct engine *engine, struct str entry)
         engine->given.kind = listed_kind;
     decode_option(engine->given.model, &engine->model);
     decode_option(engine->given.deployment, &engine->deployment);
+    decode_option(engine->given.pool, &engine->pool);
     engine->prober.described = false;
 }
 
@@ -54,8 +55,8 @@ void engine_free(struct engine *engine)
     buf_free(&engine->first_name);
     buf_free(&engine->present_name);
     engine_weights_free(engine->weights);
-    void *owned[] = {engine->ranks, engine->url,     engine->model, engine->model_file,
-                     engine->build, engine->problem, engine->entry, engine->deployment};
+    void *owned[] = {engine->ranks,   engine->url,   engine->model,      engine->model_file, engine->build,
+                     engine->problem, engine->entry, engine->deployment, engine->pool,       engine->sorted_as};
     for (size_t i = 0; i < COUNT_OF(owned); i++)
         free(owned[i]);
     free(engine);
@@ -100,14 +101,25 @@ struct engine *fleet_add(struct fleet *fleet, struct str entry)
         prober_interrupt(engine);
         engine_configure(engine, entry);
     }
-    engine->draining = engine->retired = false;
+    engine->draining = engine->retired = engine->moved = false;
     weights_on_admitted(engine);
     adapters_judge(engine);
     return engine;
 }
 
-void fleet_add_configured(struct fleet *fleet)
+static bool is_entry_of(struct str entry, const char *url)
+{
+    struct engine_url parsed;
+    engine_url_parse(entry, &parsed, ERROR_IGNORED);
+    char *name = engine_url_name(&parsed);
+    bool same = strcmp(name, url) == 0;
+    free(name);
+    return same;
+}
+
+void fleet_add_configured(struct fleet *fleet, const char *only_url)
 {
     for (struct str rest = str_from(fleet->options.urls), entry; engine_urls_next(&rest, &entry);)
-        enlist(engine_new(fleet, entry));
+        if (!only_url || is_entry_of(entry, only_url))
+            enlist(engine_new(fleet, entry));
 }

@@ -16,5 +16,6 @@ struct engine *engine_new(struct fleet *fleet, struct str entry);
  */
 void engine_free(struct engine *engine);
 
-/* Adds the engines of TAILGATE_ENGINES. They are not judged, since the state file has yet to be read. */
-void fleet_add_configured(struct fleet *fleet);
+/* Adds the engines of TAILGATE_ENGINES, or one of them. They are not judged, since the state file has yet to be read.
+ */
+void fleet_add_configured(struct fleet *fleet, const char *only_url);

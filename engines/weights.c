@@ -58,7 +58,8 @@ const char *engine_version(const struct engine *engine)
 
 bool weights_await_first_update(const struct fleet *fleet)
 {
-    return !fleet->weights->managed && (fleet->weights->lost || fleet->options.require_sync);
+    return !fleet->weights->managed &&
+           (fleet->weights->lost || (fleet->options.require_sync && !fleet_is_bystander(fleet)));
 }
 
 static bool same(const char *a, const char *b)

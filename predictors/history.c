@@ -17,7 +17,8 @@ void history_free(struct history *history)
 
 const struct lengths *history_find(const struct history *history, uint64_t prompt_hash)
 {
-    const struct history_entry *entry = map_get(&history->by_prompt, prompt_hash);
+    const struct history *keeper = history->host ? history->host : history;
+    const struct history_entry *entry = map_get(&keeper->by_prompt, prompt_hash ^ history->salt);
     return entry ? &entry->lengths : NULL;
 }
 
@@ -40,6 +41,8 @@ static void forget_oldest(struct history *history)
 
 void history_add(struct history *history, uint64_t prompt_hash, const struct lengths *samples, bool again)
 {
+    prompt_hash ^= history->salt;
+    history = history->host ? history->host : history;
     if (!history->capacity || lengths_weight(samples) == 0)
         return;
     struct history_entry *entry = map_get(&history->by_prompt, prompt_hash);

@@ -20,6 +20,10 @@ struct history {
     void (*changed)(void *arg, const struct history_entry *entry, bool forgotten);
     void *arg;
 
+    /* If this is set, the entries are kept there, apart from any others by the salt, and no other member is used. */
+    struct history *host;
+    uint64_t salt;
+
     struct map by_prompt;
     struct list by_age; /* oldest first */
     uint64_t stamp;

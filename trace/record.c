@@ -32,6 +32,9 @@ static struct pack begin(struct buf *out, const struct record_context *context, 
     pack_text(&pack, STR("kind"), record_kind_name(kind));
     pack_time(&pack, STR("time"), context, now_ns);
     pack_text(&pack, STR("instance"), context->instance);
+    const char *model = context->model_name ? context->model_name(context->arg) : NULL;
+    if (model)
+        pack_text(&pack, STR("model"), model);
     return pack;
 }
 

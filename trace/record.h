@@ -20,6 +20,7 @@ struct record_context {
     double unix_at_zero;  /* the Unix time at which the scheduler's clock read 0 */
     const char *(*replica_name)(void *arg, const struct replica *replica);
     void *arg;
+    const char *(*model_name)(void *arg); /* It may be NULL, and so may its result. */
 };
 
 /* One engine call of a request. */

@@ -13,7 +13,7 @@ struct fleet_nccl {
 };
 
 /* The first checks the engines that TAILGATE_ENGINES lists, and the second a fleet that comes from Dynamo. */
-struct fleet_nccl doctor_check_engines(struct findings *findings, const struct fleet_options *options);
+struct fleet_nccl doctor_check_engines(struct findings *findings, const struct fleet_options *options, bool pools);
 struct fleet_nccl doctor_check_dynamo(struct findings *findings, const struct fleet_options *options);
 
 /* `uncuttable_fix` is the advice for an engine of this kind whose own settings rule out cutting. */

@@ -15,7 +15,7 @@ int command_doctor(struct config *config)
     if (config->serve.fleet.dynamo.url || config->serve.fleet.dynamo.frontend)
         nccl = doctor_check_dynamo(&findings, &config->serve.fleet);
     else if (config->serve.fleet.urls)
-        nccl = doctor_check_engines(&findings, &config->serve.fleet);
+        nccl = doctor_check_engines(&findings, &config->serve.fleet, config->serve.pools);
     else
         findings_add(&findings, FINDING_WARN, "set TAILGATE_ENGINES, as for `tailgate serve`", "none was given");
     findings_print_section(&findings, "Engines");

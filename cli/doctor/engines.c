@@ -236,7 +236,56 @@ static void review_engine(struct review *review, const struct survey *survey)
     introduce(review, survey, survey->engine->found.kind->name, STR_NONE, first_model(survey));
 }
 
-struct fleet_nccl doctor_check_engines(struct findings *findings, const struct fleet_options *options)
+static bool is_kin(const struct fleet *pool, const model_names *names)
+{
+    return fleet_shares_name(pool, names) || fleet_has_kindred_name(pool, names->items[0]);
+}
+
+/* Groups the engines as a daemon with no saved state would. Returns how many models they serve. */
+static size_t review_pools(struct findings *findings, const struct survey *surveys, const char *trained)
+{
+    const struct fleet_weights unsynced = {0};
+    VEC(struct fleet) pools = {0};
+    struct buf listed = {0};
+    bool has_trained = false;
+    for (size_t i = 0; i < findings->engine_count; i++) {
+        const struct engine *engine = surveys[i].engine;
+        model_names names = {0};
+        model_names_add(&names, str_from(engine->pool));
+        engine_model_names(engine, &names);
+        struct fleet *home = NULL;
+        VEC_FOR_EACH (pool, &pools)
+            if (!home && names.count &&
+                (engine->pool ? strcmp(engine->pool, pool->names.items[0]) == 0 : is_kin(pool, &names)))
+                home = pool;
+        if (!home && names.count) {
+            home = VEC_ADD(&pools, (struct fleet){.weights = &unsynced});
+            buf_add_listed(&listed, names.items[0]);
+        }
+        for (size_t j = 0; home && j < names.count; j++)
+            model_names_add(&home->names, str_from(names.items[j]));
+        has_trained |= trained && model_names_have(&names, str_from(trained));
+        model_names_free(&names);
+    }
+    size_t count = pools.count;
+    if (trained && count && !has_trained)
+        findings_add(findings, FINDING_WARN,
+                     "set TAILGATE_TRAINED_MODEL to one of those, unless its engines come later",
+                     "none serves %s, the model being trained; they serve %s", trained, buf_text(&listed));
+    else if (count > 1 && trained)
+        findings_add(findings, FINDING_OK, NULL, "they serve %s, and %s is being trained", buf_text(&listed), trained);
+    else if (count > 1)
+        findings_add(findings, FINDING_WARN,
+                     "set TAILGATE_TRAINED_MODEL; or, if they are all one model, TAILGATE_POOLS=off",
+                     "they serve several models (%s), so a sync that names none is refused", buf_text(&listed));
+    VEC_FOR_EACH (pool, &pools)
+        model_names_free(&pool->names);
+    VEC_FREE(&pools);
+    buf_free(&listed);
+    return count;
+}
+
+struct fleet_nccl doctor_check_engines(struct findings *findings, const struct fleet_options *options, bool pools)
 {
     struct review review = {.findings = findings};
     struct visit visit;
@@ -248,11 +297,12 @@ struct fleet_nccl doctor_check_engines(struct findings *findings, const struct f
             review_engine(&review, &surveys[i]);
     }
     findings->engine = NULL;
-    if (review.models.other.ptr)
+    bool several = pools && review_pools(findings, surveys, options->trained_model) > 1;
+    if (review.models.other.ptr && !several)
         findings_add(findings, FINDING_WARN, "serve one model under one name, with --served-model-name or --alias",
                      "some serve %.*s and some %.*s, but a request may go to any of them", STR_ARG(review.models.first),
                      STR_ARG(review.models.other));
-    if (review.weights.other.ptr)
+    if (review.weights.other.ptr && !several)
         findings_add(findings, FINDING_WARN, "sync them before the first wave",
                      "some hold the weights %.*s and some %.*s", STR_ARG(review.weights.first),
                      STR_ARG(review.weights.other));

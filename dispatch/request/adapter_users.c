@@ -4,7 +4,7 @@
 #include "dispatch/request/call.h"
 
 /* vLLM takes an adapter as the model, and SGLang as MODEL:ADAPTER. */
-static bool model_names(struct str quoted_model, const char *name)
+static bool is_named_by(struct str quoted_model, const char *name)
 {
     char *text = json_string_dup(quoted_model);
     struct str model = str_from(text);
@@ -21,7 +21,7 @@ static bool names(struct request *request, const char *name)
         request->lora_path = found.ptr ? found : STR("null");
     }
     return json_string_is(request->lora_path, name) || json_array_has(request->lora_path, str_from(name)) ||
-           model_names(body_get(&request->body, BODY_MODEL), name);
+           is_named_by(body_get(&request->body, BODY_MODEL), name);
 }
 
 static void evict(const struct request *request)

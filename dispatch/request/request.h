@@ -42,6 +42,7 @@ struct request {
     char *version;        /* This version made the first tokens that any sample of a split request gave. */
     struct str lora_path; /* adapter_users.c keeps this member of the body here, once it has looked for it. */
     char *session;        /* This is the client's name for its episode, or NULL. */
+    bool withdrawn;       /* It is being moved to another pool, which will record it. */
 };
 
 /* About how much memory a sample takes while it has no output, and a group of them besides. */

@@ -167,8 +167,10 @@ static void settle(struct sample *sample, enum finish finish, const struct tally
         .version_observed = sample->version_observed,
         .text_unrepaired = sample->joiner && sample->joiner->text_join.unrepaired,
     };
-    tracer_request(&daemon->tracer, now, &record);
-    counters_add_sample(&daemon->counters, &record, finish, now);
+    if (!request->withdrawn) {
+        tracer_request(&daemon->tracer, now, &record);
+        counters_add_sample(&daemon->counters, &record, finish, now);
+    }
     VEC_FREE(&spans);
     free_joiner(sample);
     if (sample->abort_is_due)

@@ -2,7 +2,9 @@
 
 #include "dispatch/request/background.h"
 #include "dispatch/request/spans.h"
+#include "dispatch/request/stored.h"
 #include "dispatch/request/timeouts.h"
+#include "dispatch/routes/pool_choice.h"
 #include "dispatch/routes/response_search.h"
 #include "net/limits.h"
 #include "protocol/merge.h"
@@ -25,6 +27,8 @@ struct client {
     struct hints hints;
     struct response_search search;
     struct entrant entrant;
+    struct pool_waiter waiter;
+    bool model_refused; /* An engine has said that it does not know the model. */
 };
 
 static struct client *client_of(const struct sample *sample)
@@ -45,6 +49,7 @@ static void client_free(void *arg)
     if (client->request.daemon->admission.waiting.count)
         daemon_poke(client->request.daemon);
     response_search_cancel(&client->search);
+    pools_stop_waiting(client->request.daemon->pools, &client->waiter);
     hints_free(&client->hints);
     http_message_free(&client->message);
     buf_free(&client->frames);
@@ -171,6 +176,56 @@ static void reply_merged(struct client *client, const struct sample *last, struc
     buf_free(&envelope);
 }
 
+/* For free(). */
+static char *model_of(const struct client *client)
+{
+    return pool_choice_asked(&client->message, body_get(&client->request.body, BODY_MODEL));
+}
+
+static void find_pool(struct pool_waiter *waiter);
+
+/* Takes the request out of its pool, so that it is as it was when it had been read. */
+static void withdraw(struct client *client)
+{
+    struct request *request = &client->request;
+    request->withdrawn = true;
+    request_release(request);
+    admission_leave(&request->daemon->admission, &client->entrant);
+    *request = (struct request){.daemon = request->daemon,
+                                .message = request->message,
+                                .path = request->path,
+                                .target = request->target,
+                                .body = request->body,
+                                .deliver = request->deliver,
+                                .frame = request->frame,
+                                .flush = request->flush,
+                                .answer_early = request->answer_early};
+}
+
+/* Returns false if the request goes on, because its model may be that of an engine which has yet to answer. */
+static bool reply_not_found(struct client *client, const struct sample *sample, const struct delivery *delivery)
+{
+    struct pools *pools = client->request.daemon->pools;
+    struct buf amended = {0};
+    char *name = model_of(client);
+    bool unknown = pool_choice_amend_refusal(pools, name, delivery->body, &amended);
+    const struct daemon *home = name ? pools_find(pools, str_from(name)) : NULL;
+    bool waits = !client->model_refused && !client->next_part && !client->early_parts.count &&
+                 (home ? home != client->request.daemon : unknown && pool_may_appear(pools, name));
+    if (waits) {
+        client->model_refused = true;
+        withdraw(client);
+        pools_wait(pools, &client->waiter, find_pool);
+        timer_soon(&pools->stir);
+    } else {
+        http_reply(client->exchange, 404, stamped(sample, delivery->headers),
+                   unknown ? buf_str(&amended) : delivery->body);
+    }
+    free(name);
+    buf_free(&amended);
+    return !waits;
+}
+
 static void deliver(struct sample *sample, const struct delivery *delivery)
 {
     struct client *client = client_of(sample);
@@ -190,6 +245,9 @@ static void deliver(struct sample *sample, const struct delivery *delivery)
         http_stream_end(client->exchange, buf_str(&client->frames));
     } else if (client->stream_begun || client->frames.len) {
         break_stream(sample, delivery);
+    } else if (delivery->status == 404) {
+        if (!reply_not_found(client, sample, delivery))
+            return;
     } else if (!request->split || delivery->status != 200) {
         http_reply(client->exchange, delivery->status, stamped(sample, delivery->headers), delivery->body);
     } else {
@@ -224,7 +282,7 @@ static void refuse_route(const struct fleet *fleet, enum route route, struct htt
 
 static void reject(struct client *client)
 {
-    client->request.daemon->counters.rejected++;
+    client->request.daemon->pools->all[0]->counters.rejected++; /* It may have no pool. */
     client_free(client);
 }
 
@@ -265,6 +323,71 @@ static void ask_to_enter(struct response_search *search)
     admission_ask(&client->request.daemon->admission, &client->entrant);
 }
 
+/* Returns NULL if there is none now. A response that goes on from another belongs where that one is kept. */
+static struct daemon *pool_of(const struct client *client, const char *name)
+{
+    const struct pools *pools = client->request.daemon->pools;
+    struct str previous = json_unquoted(body_get(&client->request.body, BODY_PREVIOUS));
+    FOR_EACH_POOL (pool, pools)
+        if (!name && previous.len && stored_engine(pool, previous))
+            return pool;
+    return client->model_refused && pool_may_appear(pools, name) ? NULL : pool_for_generation(pools, name);
+}
+
+static void enter_pool(struct client *client, struct daemon *daemon)
+{
+    struct request *request = &client->request;
+    struct str previous = json_unquoted(body_get(&request->body, BODY_PREVIOUS));
+    request->daemon = daemon;
+    if (!fleet_may_serve(daemon->fleet, request->body.route)) {
+        refuse_route(daemon->fleet, request->body.route, client->exchange);
+        reject(client);
+    } else if (!response_search_start(&client->search, daemon, previous, ask_to_enter)) {
+        ask_to_enter(&client->search);
+    }
+}
+
+static void find_pool(struct pool_waiter *waiter)
+{
+    struct client *client = CONTAINER_OF(waiter, struct client, waiter);
+    struct pools *pools = client->request.daemon->pools;
+    char *name = model_of(client);
+    struct daemon *pool = pool_of(client, name);
+    if (pool) {
+        enter_pool(client, pool);
+    } else if (pool_may_appear(pools, name)) {
+        pools_wait(pools, waiter, find_pool);
+    } else {
+        if (!daemon_refuses_work(client->request.daemon, client->exchange))
+            pool_choice_refuse(pools, client->exchange, name);
+        reject(client);
+    }
+    free(name);
+}
+
+static bool is_unsent(const struct request *request)
+{
+    for (uint32_t i = 0; i < request->sample_count; i++)
+        if (request->samples[i].placements.count || request->samples[i].aborted || request->samples[i].index != i)
+            return false;
+    return true;
+}
+
+void generate_reroute(struct daemon *daemon)
+{
+    LIST_FOR_EACH (request, &daemon->requests, struct request, link) {
+        if (request->deliver != deliver || !is_unsent(request))
+            continue;
+        struct client *client = CONTAINER_OF(request, struct client, request);
+        char *name = model_of(client);
+        if (pool_of(client, name) != daemon) {
+            withdraw(client);
+            pools_wait(daemon->pools, &client->waiter, find_pool);
+        }
+        free(name);
+    }
+}
+
 static void on_complete(void *arg, struct http_exchange *exchange)
 {
     struct client *client = arg;
@@ -280,12 +403,11 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     } else if (!hints_read(&client->hints, &client->message, &error) ||
                !hints_check(&client->hints, daemon->sched->policy, &error)) {
         http_reply_error(exchange, 400, "invalid_header", "%s", error.text);
-    } else if (!fleet_may_serve(daemon->fleet, request->body.route)) {
-        refuse_route(daemon->fleet, request->body.route, exchange);
     } else {
-        struct str previous = json_unquoted(body_get(&request->body, BODY_PREVIOUS));
-        if (!response_search_start(&client->search, daemon, previous, ask_to_enter))
-            ask_to_enter(&client->search);
+        if (daemon->pools->count == 1)
+            enter_pool(client, daemon);
+        else
+            find_pool(&client->waiter);
         return;
     }
     reject(client);

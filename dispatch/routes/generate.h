@@ -5,3 +5,6 @@
 
 /* `path` is an index of scheduled_path(). */
 void generate_route(struct daemon *daemon, struct http_exchange *exchange, int path);
+
+/* Moves the requests that have reached no engine yet, and turn out to be for another pool. */
+void generate_reroute(struct daemon *daemon);

@@ -1,6 +1,7 @@
 #include "dispatch/routes/route.h"
 
 #include "base/json/write.h"
+#include "dispatch/sorting.h"
 #include "engines/fleet_state.h"
 #include "engines/roster.h"
 #include "trace/transcode.h"
@@ -35,8 +36,10 @@ void route_put_error(struct buf *json, const char *code, const char *message)
     json_close_object(json);
 }
 
-struct engine *route_add_engine(struct fleet *fleet, struct http_exchange *exchange, const char *entry)
+struct engine *route_add_engine(struct pools *pools, struct http_exchange *exchange, const char *entry)
 {
+    struct daemon *pool = pools_with_engine(pools, str_from(entry));
+    struct fleet *fleet = pool->fleet;
     struct engine_url url;
     struct error error;
     if (!engine_url_parse(str_from(entry), &url, &error)) {
@@ -47,7 +50,7 @@ struct engine *route_add_engine(struct fleet *fleet, struct http_exchange *excha
         http_reply_error(exchange, 403, "host_not_allowed", "%s", error.text);
         return NULL;
     }
-    struct engine *engine = fleet_add(fleet, str_from(entry));
+    struct engine *engine = sorting_on_added(pool, fleet_add(fleet, str_from(entry)));
     fleet_save(fleet);
     return engine;
 }

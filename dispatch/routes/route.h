@@ -4,13 +4,14 @@
  */
 #pragma once
 
-#include "dispatch/state.h"
+#include "dispatch/routes/pool_choice.h"
 
 /* A table ends with an entry of zeros. */
 struct route_entry {
     const char *method, *path;
     void (*serve)(struct daemon *daemon, struct http_exchange *exchange); /* It is called once the request is whole. */
     bool is_prefix;
+    enum pool_scope scope; /* It says which pool `serve` is given. */
 };
 
 bool route_is_msgpack(const struct http_message *request);
@@ -26,4 +27,4 @@ struct str route_read_object(const struct http_message *request, const char *con
 void route_put_error(struct buf *json, const char *code, const char *message);
 
 /* Adds an engine that a caller has named, if its host is allowed. Returns NULL if it has answered. */
-struct engine *route_add_engine(struct fleet *fleet, struct http_exchange *exchange, const char *entry);
+struct engine *route_add_engine(struct pools *pools, struct http_exchange *exchange, const char *entry);

@@ -126,14 +126,23 @@ static const struct route_entry *find_entry(const struct http_message *request)
 }
 
 /* A daemon that is stopping still needs a trainer's resume, and the calls before it, to finish what it holds. */
-static void on_complete(void *arg, struct http_exchange *exchange)
+static void serve(struct daemon *daemon, struct http_exchange *exchange)
 {
-    struct daemon *daemon = arg;
     const struct route_entry *entry = find_entry(http_request_of(exchange));
     if (entry)
         entry->serve(daemon, exchange);
     else if ((daemon->stage == DRAINING && daemon->trainer.hold.began_ns) || !daemon_refuses_work(daemon, exchange))
         trainer_take(&daemon->trainer, exchange);
+}
+
+static void on_complete(void *arg, struct http_exchange *exchange)
+{
+    const struct http_message *request = http_request_of(exchange);
+    const struct route_entry *entry = find_entry(request);
+    enum pool_scope scope = entry                                                    ? entry->scope
+                            : admin_route_find(http_path(request))->op == OP_ASK_ONE ? SCOPE_BY_BODY
+                                                                                     : SCOPE_TRAINED;
+    pool_choice_serve(((struct daemon *)arg)->pools, exchange, scope, serve);
 }
 
 void router_take(void *arg, struct http_exchange *exchange)

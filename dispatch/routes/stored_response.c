@@ -1,6 +1,7 @@
 #include "dispatch/routes/stored_response.h"
 
 #include "dispatch/request/stored.h"
+#include "dispatch/routes/pool_choice.h"
 #include "dispatch/routes/response_search.h"
 
 #include <stdlib.h>
@@ -121,6 +122,17 @@ static void pass_on(struct response_search *search)
     relay->http = http_call_start(engine->origin, &request, &handler, relay);
 }
 
+static struct daemon *pool_of(const struct pools *pools, const struct http_message *request, struct str id)
+{
+    FOR_EACH_POOL (pool, pools)
+        if (stored_engine(pool, id))
+            return pool;
+    char *name = pool_choice_named(request);
+    struct daemon *named = name ? pools_find(pools, str_from(name)) : NULL;
+    free(name);
+    return named ? named : pools_default(pools);
+}
+
 static void on_complete(void *arg, struct http_exchange *exchange)
 {
     struct relay *relay = arg;
@@ -128,6 +140,7 @@ static void on_complete(void *arg, struct http_exchange *exchange)
     split_path(http_request_of(exchange), &id, &action);
     url_decode(id, false, &relay->id);
     id = buf_str(&relay->id);
+    relay->daemon = pool_of(relay->daemon->pools, http_request_of(exchange), id);
     if (memchr(id.ptr, '/', id.len) || str_is(id, ".") || str_is(id, "..")) { /* It could reach another route. */
         http_reply_error(exchange, 400, "invalid_field", "the id of a response must be one segment of a path");
         relay_free(relay);

@@ -1,5 +1,6 @@
 """A daemon's routes as methods."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -33,6 +34,12 @@ class Client:
         self.token = token or os.environ.get("TAILGATE_TOKEN") or None
         self._endpoint = Endpoint(self.url, self.token, timeout)
         self._kept_groups: dict[str, Group] = {}
+
+    def for_model(self, model: str) -> "Client":
+        """A client whose syncs, waves and status are for one model, where the engines serve several."""
+        client = Client(self.url, self.token)
+        client._endpoint = dataclasses.replace(self._endpoint, model=model)
+        return client
 
     def status(self) -> dict[str, Any]:
         return dict(self._endpoint.ask("/tailgate/v1/status"))

@@ -33,6 +33,7 @@ class Endpoint:
     url: str
     token: str | None = field(repr=False)
     timeout: float
+    model: str | None = None
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)
@@ -82,6 +83,8 @@ class Call:
         headers = {"Content-Type": "application/json", "Connection": "close"}
         if self._endpoint.token:
             headers["Authorization"] = f"Bearer {self._endpoint.token}"
+        if self._endpoint.model:
+            headers["X-Tailgate-Model"] = self._endpoint.model.encode().decode("latin-1")  # It travels as UTF-8.
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         connection = kind(parts.netloc, timeout=self._endpoint.timeout)
         with self._explained("cannot reach"):

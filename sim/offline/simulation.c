@@ -347,7 +347,8 @@ struct simulation *simulation_new(const struct input *input, const struct simula
         .records = records,
     };
     sim->sched = sched_new(&sched_options, &sim->history, 0);
-    sim->context = (struct record_context){sim->sched, "simulated", 0, engine_name, sim->engines};
+    sim->context = (struct record_context){
+        .sched = sim->sched, .instance = "simulated", .replica_name = engine_name, .arg = sim->engines};
     for (size_t i = 0; i < options->replica_count; i++)
         start_engine(sim, i);
     return sim;

@@ -7,7 +7,7 @@ enum transport { TRANSPORT_CPU_SERIALIZE, TRANSPORT_AUTO, TRANSPORT_BROADCAST };
 enum packing { PACKING_AUTO, PACKING_ON, PACKING_OFF };
 
 struct sender_settings {
-    const char *url, *token;
+    const char *url, *token, *model;
     int transport, packing;
     const char *colocated, *spool_dir, *shared_paths, *address;
     const char *nccl_library, *cuda_library;

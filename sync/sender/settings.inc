@@ -1,6 +1,8 @@
 /* The sender's rows of a table of settings. The includer defines SENDER_AT(field), FOR_SENDING and FOR_LOADING. */
 {"update-transport", "cpu_serialize", &setting_choice, SENDER_AT(transport), FOR_LOADING, .choice = transport_name,
  .help = "How weights travel: as files that engines reload, by NCCL except to colocated engines, or by NCCL alone."},
+{"model", NULL, &setting_text, SENDER_AT(model), FOR_SENDING,
+ .help = "The model that gets the weights, where the engines serve several."},
 {"colocated", NULL, &setting_colocated, SENDER_AT(colocated), FOR_SENDING,
  .help = "The engines that share a GPU with the sender, and so cannot be reached by NCCL."},
 {"spool-dir", NULL, &setting_text, SENDER_AT(spool_dir), FOR_SENDING,

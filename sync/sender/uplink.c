@@ -78,6 +78,10 @@ static bool send_request(struct uplink *uplink, const char *route, struct str bo
     buf_printf(&head, "%s %.*s/tailgate/v1/%s HTTP/1.1\r\nHost: ", body.ptr ? "POST" : "GET", (int)url.prefix.len,
                url.prefix.ptr, route);
     endpoint_format(&url.endpoint, &head);
+    if (uplink->settings->model) {
+        buf_add_text(&head, "\r\nX-Tailgate-Model: ");
+        buf_add_printable(&head, str_from(uplink->settings->model));
+    }
     if (uplink->settings->token)
         buf_printf(&head, "\r\nAuthorization: Bearer %s", uplink->settings->token);
     buf_printf(&head, "\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: %zu\r\n\r\n",

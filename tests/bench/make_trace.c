@@ -303,7 +303,7 @@ static void run_daemon(struct run *run, uint32_t start)
     double unix_at_zero = start ? run->context.unix_at_zero + ns_to_seconds(run->now_ns) + 60 : FIRST_START;
     run->sched =
         sched_new(&(struct sched_options){.wave_max_requests = UINT32_MAX, .wave_gap_ns = SECOND}, &history, 0);
-    run->context = (struct record_context){run->sched, instance, unix_at_zero, replica_name, run};
+    run->context = (struct record_context){run->sched, instance, unix_at_zero, replica_name, run, NULL};
     run->now_ns = run->next_poll_ns = SECOND;
     memcpy(run->version, "0", 2);
     for (uint32_t i = 0; i < options->replicas; i++)

@@ -180,7 +180,10 @@ def test_engines_that_differ_are_noticed_and_their_text_stays_text(lab):
         pages = {"/v1/models": models, "/weight_info": {"weight_version": weights}, "/server_info": info}
         return ScriptedEngine(lab, "vllm", VLLM | pages)
 
-    visit = Visit(lab, engine("a", "1", "2.28.9"), engine("%s\x1b[2J\x7f\n", "2", "2.30.7"))
+    engines = engine("a", "1", "2.28.9"), engine("%s\x1b[2J\x7f\n", "2", "2.30.7")
+    visit = Visit(lab, *engines)
+    assert "several models (a, %s" in visit.engines and visit.text.replace("\n", "").isprintable()
+    visit = Visit(lab, *engines, pools="off")
     assert 'some serve "a" and some "%s' in visit.engines and 'weights "1" and some "2"' in visit.engines
     assert "NCCL 2.28.9 and 2.30.7" in visit.nccl and visit.text.replace("\n", "").isprintable()
 

@@ -74,7 +74,7 @@ def test_csv_has_a_column_for_each_field_and_no_other(trace: Path, kind: str) ->
         fields |= {"exact", "step", "seconds", "preempted", "finished", "slots", "kv_tokens"}
         fields |= {f"{phase}_{what}" for phase in ("prefill", "decode") for what in ("requests", "tokens", "context")}
         fields.add("evaluation_waves")  # Only steps during an evaluation have this.
-    assert set(table(trace, "--kind", kind)[0]) == fields | {"other"}, "edit `columns` in trace/export/csv.c"
+    assert set(table(trace, "--kind", kind)[0]) == fields | {"model", "other"}, "edit `columns` in trace/export/csv.c"
 
 
 def test_csv_holds_the_same_values_as_jsonl(trace: Path) -> None:

@@ -60,6 +60,7 @@ static const struct {
     {STEP, "evaluation_waves"},
     {WAVE, "tokens_per_step speculation"},
     {WAVE, "whole"},
+    {ALL, "model"},
 };
 
 struct csv {

@@ -41,8 +41,10 @@ static void finish_session_route(struct daemon *daemon, struct http_exchange *ex
     struct buf session = {0};
     url_decode(query_get(http_request_of(exchange), "session_id"), true, &session);
     if (session.len) {
-        sched_finish_session(daemon->sched, buf_text(&session));
-        daemon_poke(daemon);
+        FOR_EACH_POOL (pool, daemon->pools) {
+            sched_finish_session(pool->sched, buf_text(&session));
+            daemon_poke(pool);
+        }
         http_reply(exchange, 200, HTTP_JSON, STR("{\"status\":\"ok\"}"));
     } else {
         http_reply_error(exchange, 400, "invalid_field", "the parameter session_id is missing");

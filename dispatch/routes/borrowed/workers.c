@@ -93,7 +93,7 @@ static void workers_add_route(struct daemon *daemon, struct http_exchange *excha
                          "double quote or backslash",
                          MAX_WORKER_KEY_BYTES);
     else
-        engine = route_add_engine(daemon->fleet, exchange, url);
+        engine = route_add_engine(daemon->pools, exchange, url);
     if (engine) {
         worker_key_set(engine, key && *key ? key : NULL);
         reply_with_worker(exchange, engine, "registered");
@@ -114,10 +114,11 @@ static void workers_remove_route(struct daemon *daemon, struct http_exchange *ex
         url_decode(path, false, &name);
     else
         buf_add_str(&name, str_from(url));
-    struct engine *engine = fleet_find(daemon->fleet, buf_str(&name));
-    FOR_EACH_ENGINE (listed, daemon->fleet)
-        if (!engine && !listed->retired && str_is(buf_str(&name), id_of(listed, id)))
-            engine = listed;
+    struct engine *engine = fleet_find(pools_with_engine(daemon->pools, buf_str(&name))->fleet, buf_str(&name));
+    FOR_EACH_POOL (pool, daemon->pools)
+        FOR_EACH_ENGINE (listed, pool->fleet)
+            if (!engine && !listed->retired && str_is(buf_str(&name), id_of(listed, id)))
+                engine = listed;
     if (engine) {
         fleet_retire(engine);
         reply_with_worker(exchange, engine, "removed");
@@ -128,10 +129,11 @@ static void workers_remove_route(struct daemon *daemon, struct http_exchange *ex
     buf_free(&name);
 }
 
-const struct route_entry workers_routes[] = {{"GET", "/workers", .serve = workers_list_route},
-                                             {"POST", "/workers", .serve = workers_add_route},
-                                             {"DELETE", "/workers/", .serve = workers_remove_route, .is_prefix = true},
-                                             {"GET", "/list_workers", .serve = workers_list_route},
-                                             {"POST", "/add_worker", .serve = workers_add_route},
-                                             {"POST", "/remove_worker", .serve = workers_remove_route},
-                                             {0}};
+const struct route_entry workers_routes[] = {
+    {"GET", "/workers", .serve = workers_list_route, .scope = SCOPE_TRAINED},
+    {"POST", "/workers", .serve = workers_add_route},
+    {"DELETE", "/workers/", .serve = workers_remove_route, .is_prefix = true},
+    {"GET", "/list_workers", .serve = workers_list_route, .scope = SCOPE_TRAINED},
+    {"POST", "/add_worker", .serve = workers_add_route},
+    {"POST", "/remove_worker", .serve = workers_remove_route},
+    {0}};

@@ -11,17 +11,25 @@ static void declare(struct buf *out, const char *name, const char *type, const c
     buf_printf(out, "# HELP tailgate_%s %s\n# TYPE tailgate_%s %s\n", name, help, name, type);
 }
 
+/* The values are printable already. */
+static void put_label(struct buf *out, const char *name, struct str value)
+{
+    buf_printf(out, "%s=\"", name);
+    for (size_t i = 0; i < value.len; i++) {
+        buf_add(out, "\\", value.ptr[i] == '"' || value.ptr[i] == '\\');
+        buf_add_char(out, value.ptr[i]);
+    }
+    buf_add_char(out, '"');
+}
+
 /* `labels` is names and values in turn, ended by NULL. */
 static void put(struct buf *out, const char *name, const char *const *labels, double value)
 {
     buf_printf(out, "tailgate_%s", name);
     for (size_t i = 0; labels && labels[i]; i += 2) {
-        buf_printf(out, "%c%s=\"", i ? ',' : '{', labels[i]);
-        for (const char *c = labels[i + 1]; *c; c++) { /* The values are printable already. */
-            buf_add(out, "\\", *c == '"' || *c == '\\');
-            buf_add_char(out, *c);
-        }
-        buf_add_text(out, labels[i + 2] ? "\"" : "\"}");
+        buf_add_char(out, i ? ',' : '{');
+        put_label(out, labels[i], str_from(labels[i + 1]));
+        buf_add(out, "}", !labels[i + 2]);
     }
     buf_printf(out, " %.15g\n", value);
 }
@@ -52,7 +60,7 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
         {"in_flight_requests", "Samples on the engines.", sched->running},
         {"admission_open", "0 while a sync or a trainer holds new requests.",
          !sched->gate.closed || sched->gate.released},
-        {"history_prompts", "Prompts in the length history.", (double)daemon->history.by_age.count},
+        {"history_prompts", "Prompts in the length history.", (double)daemon->pools->all[0]->history.by_age.count},
         {"last_wave_seconds", "Wall time of the last training wave.", counters->last_wave.seconds},
         {"last_wave_idle_replica_seconds", "Replica time that the last training wave left unused.",
          counters->last_wave.idle_replica_seconds},
@@ -64,7 +72,8 @@ static void put_totals(const struct daemon *daemon, struct buf *out)
         {"memory_exhausted", "1 while the budget is exceeded and the disk takes no more.", memory_is_exhausted()},
         {"trace_buffered_bytes", "Records that wait to be stored.", (double)store->buffered_bytes},
         {"trace_store_up", "0 while records cannot be stored.", !store->problem},
-        {"rejected_requests_total", "Generation requests refused before they were queued.", (double)counters->rejected},
+        {"rejected_requests_total", "Generation requests refused before they were queued.",
+         (double)daemon->pools->all[0]->counters.rejected},
         {"queue_timeouts_total", "Requests turned away by TAILGATE_QUEUE_TIMEOUT.", (double)counters->queue_timeouts},
         {"prompt_tokens_total", "Prompt tokens of ended samples.", (double)counters->prompt_tokens},
         {"output_tokens_total", "Output tokens of ended samples.", (double)counters->output_tokens},
@@ -100,7 +109,7 @@ static void put_replicas(const struct daemon *daemon, struct buf *out)
 {
     VEC(const struct rank_state *) present = {0};
     FOR_EACH_ENGINE (engine, daemon->fleet)
-        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
+        for (uint32_t rank = 0; !engine->moved && rank < engine->capabilities.ranks; rank++)
             VEC_ADD(&present, engine->ranks[rank]);
     const struct rank_state **ranks = present.items;
     size_t count = present.count;
@@ -128,16 +137,73 @@ static void put_replicas(const struct daemon *daemon, struct buf *out)
     VEC_FREE(&present);
 }
 
-static void metrics_route(struct daemon *daemon, struct http_exchange *exchange)
+static void put_pool(const struct daemon *daemon, struct buf *out)
 {
-    struct buf out = {0};
-    declare(&out, "info", "gauge", "The release, the policy and the fleet's weight version.");
-    put(&out, "info",
+    declare(out, "info", "gauge", "The release, the policy and the fleet's weight version.");
+    put(out, "info",
         LABELS("release", TAILGATE_RELEASE, "policy", daemon->sched->policy->name, "version",
                daemon->fleet->weights->version),
         1);
-    put_totals(daemon, &out);
-    put_replicas(daemon, &out);
+    put_totals(daemon, out);
+    put_replicas(daemon, out);
+}
+
+static bool is_of_process(struct str series)
+{
+    return str_starts(series, "tailgate_memory_") || str_starts(series, "tailgate_trace_") ||
+           str_starts(series, "tailgate_history_") || str_starts(series, "tailgate_rejected_");
+}
+
+/* Moves one family from the front of a pool's page to `out`, with the model as a label. */
+static void take_family(struct str *page, struct str model, bool is_first, struct buf *out)
+{
+    struct str line;
+    do {
+        str_next(page, '\n', &line);
+        if (*line.ptr == '#' || is_of_process(line)) {
+            buf_add(out, line.ptr, is_first ? line.len + 1 : 0);
+            continue;
+        }
+        size_t name = strcspn(line.ptr, "{ ");
+        bool has_labels = line.ptr[name] == '{';
+        buf_add(out, line.ptr, name);
+        buf_add_char(out, '{');
+        put_label(out, "model", model);
+        buf_add_char(out, has_labels ? ',' : '}');
+        buf_add(out, line.ptr + name + has_labels, line.len + 1 - name - has_labels);
+    } while (page->len && !str_starts(*page, "# HELP"));
+}
+
+/* Every pool's page has the same families in the same order, and the format wants a family's series together. */
+static void put_pools(const struct pools *pools, struct buf *out)
+{
+    struct buf pages[MAX_POOLS] = {0}, models[MAX_POOLS] = {0};
+    struct str rest[MAX_POOLS] = {0};
+    size_t count = 0;
+    FOR_EACH_POOL (pool, pools) {
+        if (!pool_is_in_use(pool))
+            continue;
+        put_pool(pool, &pages[count]);
+        buf_add_printable(&models[count], str_from(pool_name(pool)));
+        rest[count] = buf_str(&pages[count]);
+        count++;
+    }
+    while (rest[0].len)
+        for (size_t i = 0; i < count; i++)
+            take_family(&rest[i], buf_str(&models[i]), i == 0, out);
+    for (size_t i = 0; i < count; i++) {
+        buf_free(&pages[i]);
+        buf_free(&models[i]);
+    }
+}
+
+static void metrics_route(struct daemon *daemon, struct http_exchange *exchange)
+{
+    struct buf out = {0};
+    if (pools_only(daemon->pools))
+        put_pool(daemon, &out);
+    else
+        put_pools(daemon->pools, &out);
     engine_metrics_reply(daemon, exchange, out);
 }
 

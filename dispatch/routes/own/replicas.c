@@ -48,7 +48,8 @@ static struct engine *act(struct daemon *daemon, struct http_exchange *exchange,
                           struct str body)
 {
     if (action == ACTION_ADD)
-        return route_add_engine(daemon->fleet, exchange, url);
+        return route_add_engine(daemon->pools, exchange, url);
+    daemon = pools_with_engine(daemon->pools, str_from(url));
     struct engine *engine = fleet_find(daemon->fleet, str_from(url));
     if (!engine) {
         http_reply_error(exchange, 404, "unknown_engine", "the fleet has no engine %s", url);

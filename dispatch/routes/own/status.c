@@ -32,6 +32,9 @@ static void put_explanation(struct daemon *daemon, struct buf *json)
         holdouts_explain(daemon, &text);
     if (usage.waiting_requests)
         buf_printf(&text, "; %zu more requests wait for room in TAILGATE_MAX_MEMORY", usage.waiting_requests);
+    if (daemon->pools->waiters.count)
+        buf_printf(&text, "; calls that wait for an engine to say which model it serves: %zu",
+                   daemon->pools->waiters.count);
     json_put_str(json, "waiting_for", buf_str(&text));
     buf_free(&text);
 }
@@ -43,6 +46,7 @@ static void put_replica(const struct daemon *daemon, const struct rank_state *ra
     json_open_object(json, NULL);
     json_put_text(json, "name", rank->name);
     json_put_text(json, "url", engine->url);
+    json_put_text(json, "model", engine->sorted_as ? pool_name(daemon) : NULL);
     json_put_int(json, "rank", rank->index);
     json_put_text(json, "kind", engine->capabilities.kind ? engine->capabilities.kind->name : NULL);
     json_put_text(json, "state", rank_state_name(rank));
@@ -190,7 +194,7 @@ static void put_stores(const struct daemon *daemon, struct buf *json)
     json_put_int(json, "buffered_bytes", (int64_t)store->buffered_bytes);
     json_put_text(json, "problem", store->problem);
     json_close_object(json);
-    json_put_int(json, "history_prompts", (int64_t)daemon->history.by_age.count);
+    json_put_int(json, "history_prompts", (int64_t)daemon->pools->all[0]->history.by_age.count);
     json_put_text(json, "state_problem", daemon->fleet->saving.problem);
     json_put_text(json, "discovery_problem", fleet_discovery_problem(daemon->fleet));
 }
@@ -214,25 +218,59 @@ static void health_route(struct daemon *daemon, struct http_exchange *exchange)
         http_reply(exchange, 200, HTTP_JSON, STR("{\"status\":\"ok\"}"));
 }
 
+static void put_headline(struct daemon *daemon, struct buf *json)
+{
+    const struct sched *sched = daemon->sched;
+    json_put_text(json, "model", pool_name(daemon));
+    json_put_text(json, "version", daemon->fleet->weights->version);
+    json_put_text(json, "admission",
+                  (sched->gate.closed && !sched->gate.released) || daemon->stage != SERVING ? "closed" : "open");
+    json_put_int(json, "queued", (int64_t)(sched->queued + sched->held.count));
+    json_put_int(json, "in_flight", (int64_t)sched->in_flight);
+    put_explanation(daemon, json);
+}
+
+static void put_models(const struct pools *pools, struct buf *json)
+{
+    json_open_array(json, "models");
+    FOR_EACH_POOL (pool, pools) {
+        if (!pool_is_in_use(pool))
+            continue;
+        json_open_object(json, NULL);
+        put_headline(pool, json);
+        json_put_bool(json, "trained", pool == pools_trained(pools));
+        json_open_array(json, "names");
+        VEC_FOR_EACH (name, &pool->fleet->names)
+            json_put_text(json, NULL, *name);
+        buf_add_text(json, "]}");
+    }
+    json_close_array(json);
+}
+
+static void put_replicas(const struct daemon *daemon, struct buf *json)
+{
+    FOR_EACH_ENGINE (engine, daemon->fleet)
+        for (uint32_t rank = 0; !engine->moved && rank < engine->capabilities.ranks; rank++)
+            put_replica(daemon, engine->ranks[rank], json);
+}
+
 static void status_route(struct daemon *daemon, struct http_exchange *exchange)
 {
     const struct sched *sched = daemon->sched;
     struct buf json = {0};
+    char *named = pool_choice_named(http_request_of(exchange));
     json_open_object(&json, NULL);
-    json_put_text(&json, "version", daemon->fleet->weights->version);
-    json_put_text(&json, "admission",
-                  (sched->gate.closed && !sched->gate.released) || daemon->stage != SERVING ? "closed" : "open");
-    json_put_int(&json, "queued", (int64_t)(sched->queued + sched->held.count));
-    json_put_int(&json, "in_flight", (int64_t)sched->in_flight);
-    put_explanation(daemon, &json);
+    put_headline(daemon, &json);
     json_put_text(&json, "policy", sched->policy->name);
     json_put_text(&json, "release", TAILGATE_RELEASE);
     json_put_number(&json, "uptime_seconds", seconds_since(daemon->started_ns));
     json_open_array(&json, "replicas");
-    FOR_EACH_ENGINE (engine, daemon->fleet)
-        for (uint32_t rank = 0; rank < engine->capabilities.ranks; rank++)
-            put_replica(daemon, engine->ranks[rank], &json);
+    FOR_EACH_POOL (pool, daemon->pools)
+        if (!named || pool == daemon)
+            put_replicas(pool, &json);
     json_close_array(&json);
+    free(named);
+    put_models(daemon->pools, &json);
     put_waves(daemon, &json);
     put_whole(&daemon->counters.whole, daemon->counters.arrived, &json);
     put_episodes(daemon, &json);

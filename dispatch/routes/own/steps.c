@@ -145,6 +145,22 @@ static bool read_steps(struct str report, uint64_t now_ns, model_steps *steps, s
     return true;
 }
 
+/* A plugin does not know its engine's pool. Leaves *daemon at the one that knows the engine, if any does. */
+static bool identify_anywhere(struct daemon **daemon, struct str report, struct rank_state **rank, struct error *error)
+{
+    bool sound = false;
+    *rank = NULL;
+    FOR_EACH_POOL (pool, (*daemon)->pools) {
+        sound |= identify(pool, report, rank, error);
+        if (*rank && !(*rank)->engine->moved) {
+            *daemon = pool;
+            return true;
+        }
+    }
+    *rank = NULL;
+    return sound;
+}
+
 static void accept_report(struct daemon *daemon, struct http_exchange *exchange, struct str report, uint64_t now_ns,
                           const struct rank_state *rank, const model_steps *steps)
 {
@@ -177,7 +193,7 @@ static void steps_route(struct daemon *daemon, struct http_exchange *exchange)
                          "the field format must be %d: use the plugin of tailgate " TAILGATE_RELEASE, PLUGIN_FORMAT);
     else if (!read_steps(report, now_ns, &steps, &error))
         http_reply_error(exchange, 400, "invalid_report", "%s", error.text);
-    else if (!identify(daemon, report, &rank, &error))
+    else if (!identify_anywhere(&daemon, report, &rank, &error))
         http_reply_error(exchange, 404, "unknown_replica", "%s", error.text);
     else
         accept_report(daemon, exchange, report, now_ns, rank, &steps);

@@ -312,9 +312,10 @@ void sync_route_abandon(struct daemon *daemon)
     }
 }
 
-const struct route_entry sync_routes[] = {{"POST", "/tailgate/v1/sync", .serve = sync_route},
-                                          {"POST", "/tailgate/v1/sync/plan", .serve = sync_plan_route},
-                                          {"POST", "/tailgate/v1/sync/bucket", .serve = sync_bucket_route},
-                                          {"POST", "/tailgate/v1/sync/abort", .serve = sync_abort_route},
-                                          {"POST", "/tailgate/v1/sync/teardown", .serve = sync_teardown_route},
-                                          {0}};
+const struct route_entry sync_routes[] = {
+    {"POST", "/tailgate/v1/sync", .serve = sync_route, .scope = SCOPE_TRAINED},
+    {"POST", "/tailgate/v1/sync/plan", .serve = sync_plan_route, .scope = SCOPE_TRAINED},
+    {"POST", "/tailgate/v1/sync/bucket", .serve = sync_bucket_route, .scope = SCOPE_TRAINED},
+    {"POST", "/tailgate/v1/sync/abort", .serve = sync_abort_route, .scope = SCOPE_TRAINED},
+    {"POST", "/tailgate/v1/sync/teardown", .serve = sync_teardown_route, .scope = SCOPE_TRAINED},
+    {0}};

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #define MAX_SAMPLES (1U << 20)
+#define MODELS_NOTED 1024
 
 /* Finds the members called `keys` in one pass, and refuses any other. */
 static bool read_members(struct str object, const char *const *keys, struct str *values, struct error *error)
@@ -140,6 +141,18 @@ static void free_items(struct wave_request *wave)
     wave->samples = wave->decoded = 0;
 }
 
+static void note_model(struct wave_request *wave, const struct body *body)
+{
+    struct str model = body_get(body, BODY_MODEL);
+    if (json_type_of(model) != JSON_STRING)
+        return;
+    VEC_FOR_EACH (known, &wave->models)
+        if (str_equal(*known, model))
+            return;
+    if (wave->models.count < MODELS_NOTED)
+        VEC_ADD(&wave->models, model);
+}
+
 /* Checks every item, and keeps those that have a slot. */
 static bool read_items(struct wave_request *wave, struct str rest, size_t slots, bool *has_ids, struct error *error)
 {
@@ -155,6 +168,8 @@ static bool read_items(struct wave_request *wave, struct str rest, size_t slots,
                                                           FAIL(error, "a wave holds at most %u samples", MAX_SAMPLES));
         if (!sound)
             error_set(error, "requests[%zu]: %s", i, error->text);
+        else
+            note_model(wave, &item->request.body);
         *has_ids |= item->request.body.at[BODY_RID].end || item->request.body.at[BODY_REQUEST_ID].end;
     }
     free_names(&spare);
@@ -213,6 +228,7 @@ void wave_request_free(void *arg)
     struct wave_request *wave = arg;
     free_items(wave);
     http_message_free(&wave->message);
+    VEC_FREE(&wave->models);
     free(wave->name);
     free(wave);
 }

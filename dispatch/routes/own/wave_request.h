@@ -25,8 +25,9 @@ struct wave_request {
     struct hints defaults; /* Each item begins with these, which hold no names. */
     struct wave_item *items;
     size_t slots, item_count;
-    size_t decoded;   /* So many items have had a slot. */
-    struct str later; /* These are the others, for json_next(). */
+    size_t decoded;         /* So many items have had a slot. */
+    struct str later;       /* These are the others, for json_next(). */
+    VEC(struct str) models; /* Its items name these, as JSON strings. */
     int route;
     uint64_t samples;
 };

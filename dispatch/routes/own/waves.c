@@ -6,6 +6,7 @@
 #include "base/json/write.h"
 #include "dispatch/request/spans.h"
 #include "dispatch/routes/own/wave_request.h"
+#include "dispatch/routes/pool_choice.h"
 #include "dispatch/routes/route.h"
 #include "net/limits.h"
 #include "trace/transcode.h"
@@ -21,6 +22,7 @@ struct wave_call {
     struct wave_request *wave;      /* It belongs to the task that reads it, while there is one. */
     struct task *reading;
     struct entrant entrant;
+    struct pool_waiter waiter;
 
     struct timer slice;
     size_t submitted, released; /* These count slots. */
@@ -42,6 +44,7 @@ static void wave_call_free(struct wave_call *call)
 {
     hold_placing(call, false);
     admission_leave(&call->daemon->admission, &call->entrant);
+    pools_stop_waiting(call->daemon->pools, &call->waiter);
     timer_stop(&call->slice);
     if (call->reading)
         task_cancel(&call->reading);
@@ -242,6 +245,56 @@ static uint64_t unfolded_bytes(const struct wave_request *wave)
            (wave->item_count - wave->slots) * sizeof(struct group) + samples * SAMPLE_BYTES;
 }
 
+/* A wave is one scheduler's, so all its items must be for one pool. Returns NULL if it has answered, or must wait. */
+static struct daemon *pool_of(const struct wave_call *call, bool *waits)
+{
+    const struct pools *pools = call->daemon->pools;
+    const struct wave_request *wave = call->wave;
+    struct daemon *chosen = NULL;
+    for (size_t i = 0; i < MAX(wave->models.count, 1); i++) {
+        char *name = pool_choice_asked(&wave->message, wave->models.count ? wave->models.items[i] : STR_NONE);
+        struct daemon *pool = pool_for_generation(pools, name);
+        bool is_known = name && pools_find(pools, str_from(name));
+        /* A wave that has begun is not moved, so it first lets the engines that are being asked answer. */
+        *waits = (!is_known && pools_await_engine(pools, SECOND, false)) ||
+                 ((!pool || !pool_name(pool)) && pool_may_appear(pools, name));
+        if (!pool && !*waits)
+            pool_choice_refuse(pools, call->exchange, name);
+        free(name);
+        if (!pool || *waits)
+            return NULL;
+        if (chosen && chosen != pool) {
+            http_reply_error(call->exchange, 400, "invalid_wave",
+                             "its items are for both %s and %s: send a wave for each model", pool_name(chosen),
+                             pool_name(pool));
+            return NULL;
+        }
+        chosen = pool;
+    }
+    return chosen;
+}
+
+static void find_pool(struct pool_waiter *waiter)
+{
+    struct wave_call *call = CONTAINER_OF(waiter, struct wave_call, waiter);
+    bool waits = false;
+    struct daemon *pool = pool_of(call, &waits);
+    if (waits) {
+        admission_leave(&call->daemon->admission, &call->entrant); /* Other waves must not wait for its engine. */
+        daemon_poke(call->daemon);
+        pools_wait(call->daemon->pools, waiter, find_pool);
+    } else if (!pool) {
+        wave_call_free(call);
+    } else {
+        daemon_poke(call->daemon); /* The next wave may be decoded now. */
+        admission_leave(&call->daemon->admission, &call->entrant);
+        call->daemon = pool;
+        call->entrant.enter = begin;
+        admission_ask_again(&pool->admission, &call->entrant, unfolded_bytes(call->wave));
+        daemon_poke(pool);
+    }
+}
+
 static void on_read(void *owner, void *arg)
 {
     struct wave_call *call = owner;
@@ -251,9 +304,7 @@ static void on_read(void *owner, void *arg)
         wave_call_free(call);
         return;
     }
-    daemon_poke(call->daemon); /* The next wave may be decoded now. */
-    call->entrant.enter = begin;
-    admission_ask_again(&call->daemon->admission, &call->entrant, unfolded_bytes(wave));
+    find_pool(&call->waiter);
 }
 
 static void decode(struct entrant *entrant)
@@ -275,8 +326,9 @@ static void waves_route(struct daemon *daemon, struct http_exchange *exchange)
     *wave = (struct wave_request){.policy = daemon->sched->policy, .message = http_take_request(exchange)};
     wave->most_slots =
         usage.limits.max_memory ? usage.limits.max_memory / 2 / (ITEM_BYTES + LEAST_SLOTS * SAMPLE_BYTES) : SIZE_MAX;
-    for (int route = 0; route < LANE_COUNT; route++)
-        wave->served_routes |= (uint32_t)fleet_may_serve(daemon->fleet, (enum route)route) << route;
+    FOR_EACH_POOL (pool, daemon->pools)
+        for (int route = 0; route < LANE_COUNT && (pool == daemon || pool_is_in_use(pool)); route++)
+            wave->served_routes |= (uint32_t)fleet_may_serve(pool->fleet, (enum route)route) << route;
     struct wave_call *call = mem_zalloc(sizeof *call);
     *call = (struct wave_call){.daemon = daemon, .exchange = exchange, .wave = wave};
     call->entrant = (struct entrant){.enter = decode, .bytes = wave->message.body.len, .unsized = true};
