@@ -199,8 +199,11 @@ enum stage_result change_label(struct trainer_call *call)
 
 enum stage_result change_note_labels(struct trainer_call *call)
 {
-    FOR_EACH_CALL (sent, &call->aside)
-        member_for(&call->trainer->update, sent->engine)->labelled = !admin_call_was_turned_away(sent);
+    FOR_EACH_CALL (sent, &call->aside) {
+        struct member *member = member_for(&call->trainer->update, sent->engine);
+        member->labelled = !admin_call_was_turned_away(sent);
+        member->label_is_pending |= sent->unanswered && sent->outcome == HTTP_TIMED_OUT;
+    }
     return STAGE_NEXT;
 }
 

@@ -176,8 +176,11 @@ static enum stage_result note_running(struct trainer_call *call)
 enum stage_result hold_note_resume(struct trainer_call *call)
 {
     call->trainer->hold.paused = false;
-    FOR_EACH_CALL (sent, &call->relay)
-        weights_claim_pause(sent->engine, sent->problem); /* The probes try again where it failed. */
+    FOR_EACH_CALL (sent, &call->relay) {
+        /* With no hold, a catch-up may have paused the engine while the others were still answering. */
+        if (call->trainer->hold.began_ns || !sent->engine->weights->in_doubt)
+            weights_claim_pause(sent->engine, sent->problem); /* The probes try again where it failed. */
+    }
     return note_running(call);
 }
 

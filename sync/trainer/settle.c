@@ -103,6 +103,8 @@ static enum stage_result undo_brackets(struct trainer_call *call)
         mem_replace(&member->enrolment.error, NULL);
         if (member->labelled && member->labelled_blindly)
             enrolment_fail(&member->enrolment, "it may have restarted before it was labelled");
+        if (member->label_is_pending)
+            enrolment_fail(&member->enrolment, "it may yet take the label of an update that did not happen");
         if (member->opened)
             call_add_closing(call, member->enrolment.engine);
     }

@@ -32,6 +32,7 @@ struct member {
     bool complete;         /* It has the base weights, unless it has an error. */
     bool labelled;         /* It may show the update's label. */
     bool labelled_blindly; /* It may have restarted since its old label was last seen. */
+    bool label_is_pending; /* A call to label it has timed out, and may yet take effect. */
     bool opened;           /* It has started the update, and not finished it. */
 };
 

@@ -136,6 +136,16 @@ def test_a_trainers_reload_that_is_turned_away_changes_nothing(lab, fabric, kind
     assert daemon.post(*RELOADS[kind]).status == 200 and weights(daemon) == {("1", "/new")}
 
 
+def test_an_engine_that_may_yet_take_the_label_of_a_refused_update_is_fenced(lab, fabric):
+    engines = [Sglang(lab, fabric), Sglang(lab, fabric)]
+    daemon = lab.daemon(engines, sync_timeout="500ms")
+    refuse(engines, 403, RELOADS[Sglang][0])
+    engines[0].faults["/update_weight_version"] = "hang"
+    assert daemon.post(*RELOADS[Sglang]).status == 403
+    daemon.await_states("fenced", "ready")
+    assert "may yet take the label" in str(daemon.status["last_sync"])
+
+
 def test_an_engine_that_restarts_during_a_refused_update_does_not_get_the_old_label(lab, fabric):
     engine = Vllm(lab, fabric)
     daemon = lab.daemon([engine])
