@@ -175,7 +175,9 @@ static void choose_id(struct sim_generation *generation)
     struct str header = prefix ? http_header(&generation->message, "x-request-id") : STR_NONE;
     char *given = header.ptr ? str_dup(header)
                              : json_string_dup(body_get(body, vllm || is_response ? BODY_REQUEST_ID : BODY_RID));
-    char *name = given ? given : mem_printf("%016llx", (unsigned long long)random_next(&generation->engine->luck));
+    /* Engines in different processes may have the same seed, and real ones never share an id. */
+    unsigned long long unique = given ? 0 : random_next(&generation->engine->luck) ^ (uint64_t)getpid();
+    char *name = given ? given : mem_printf("%016llx", unique);
     generation->id = mem_printf("%s%s%s",
                                 prefix                  ? prefix
                                 : is_response && !given ? RESPONSE_ID_PREFIX

@@ -197,6 +197,7 @@ void node_receive(struct http_call *call)
     if (call->fault == CALL_HANG && !in_turn)
         node->frozen_until_ns = NEVER;
     if (world.now_ns < node->frozen_until_ns) {
+        call->fault = call->fault == CALL_LATE ? NO_FAULT : call->fault; /* The freeze makes it late enough. */
         if (node->frozen_until_ns != NEVER)
             later(node->frozen_until_ns - world.now_ns, receive_again, call);
         return;
