@@ -117,8 +117,10 @@ static void add_model(struct buf *out, struct str model)
 
 static bool has_several_models(struct str status)
 {
-    struct str rest = json_elements(json_get(status, "models")), model;
-    return json_next(&rest, NULL, &model) && json_next(&rest, NULL, &model);
+    size_t count = 0;
+    for (struct str rest = json_elements(json_get(status, "models")), model; json_next(&rest, NULL, &model);)
+        count++;
+    return count > 1;
 }
 
 static void draw(struct buf *out, struct str status, struct winsize size)

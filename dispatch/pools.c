@@ -80,11 +80,12 @@ struct daemon *pools_find(const struct pools *pools, struct str name)
 
 struct daemon *pools_trained(const struct pools *pools)
 {
+    const char *named = pools->all[0]->options.fleet.trained_model;
     struct daemon *trained = pools_only(pools);
     if (trained)
         return trained;
-    if (pools->all[0]->options.fleet.trained_model)
-        return pools_find(pools, str_from(pools->all[0]->options.fleet.trained_model));
+    if (named)
+        return pools_find(pools, str_from(named));
     FOR_EACH_POOL (pool, pools) {
         if (!pool->fleet->trained_alone || !pool_has_been_updated(pool) || !pool_is_in_use(pool))
             continue;

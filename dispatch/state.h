@@ -33,14 +33,13 @@ struct daemon_options {
 /* There is one for each model's pool: see pools.h. */
 struct daemon {
     struct pools *pools;
-    bool has_served; /* Since start-up, an engine has been found to belong here. */
-    bool has_formed; /* The engines have had their time to answer at start-up. */
-    struct error sorting_problem;
-
     struct event_base *base;
     struct daemon_options options;
     struct store_options store_options;
     char instance[17];
+    bool has_served; /* Since start-up, an engine has been found to belong here. */
+    bool has_formed; /* The engines have had their time to answer at start-up. */
+    struct error sorting_problem;
     uint64_t started_ns, last_id;
 
     struct history history;
