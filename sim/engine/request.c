@@ -8,6 +8,7 @@
 #include "sim/engine/responses.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 #define BYTES_PER_TOKEN 4
 
