@@ -8,10 +8,12 @@
 #define MARKER_POLL_NS (100 * MILLISECOND)
 
 /* What the state file says of an engine counts only once a probe has borne it out. */
+/* An engine that has not answered since contact was lost may have restarted, so it is not taken at its last word. */
 static bool holds_version(const struct participant *participant)
 {
     const struct engine *engine = participant->engine;
     return engine->fleet->weights->managed && !engine->weights->observed && engine->health != HEALTH_DETECTING &&
+           !engine->weights->lost_contact &&
            str_is(str_from(engine_version(engine)), participant->sync->request.version);
 }
 

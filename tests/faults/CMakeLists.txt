@@ -3,8 +3,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(sync_faults ${sources})
 target_link_libraries(sync_faults PRIVATE core)
-foreach(name alarm event_add event_assign event_base_dispatch event_base_free event_del fsync getrandom log_write
-             store_open tracer_request tracer_sync)
+foreach(name alarm drain_escalate event_add event_assign event_base_dispatch event_base_free event_del fsync getrandom
+             log_write store_open tracer_request tracer_sync)
     target_link_options(sync_faults PRIVATE LINKER:--wrap=${name})
 endforeach()
 

@@ -242,8 +242,7 @@ static bool may_be_aborted(const struct client *client)
 static bool may_fail(const struct client *client, struct str code)
 {
     const struct setup *setup = &world.setup;
-    bool backlogged = !client->tokens && world.now_ns - world.last_served_ns < 500 * MILLISECOND;
-    bool escalated = json_string_is(code, "sync_deadline") && (world.disturbed || setup->slow_tokens || backlogged) &&
+    bool escalated = json_string_is(code, "sync_deadline") && (world.disturbed || setup->slow_tokens) &&
                      (setup->escalation == ESCALATE_ABORT_REQUESTS || setup->mode == MODE_ROLLING);
     bool stranded = world.disturbed && client->streamed && client->tokens &&
                     (json_string_is(code, "engine_failed") || json_string_is(code, "weights_lost"));
@@ -252,7 +251,6 @@ static bool may_fail(const struct client *client, struct str code)
     stranded |= (world.disturbed || overtaken) && client->width > 1 && json_string_is(code, "weights_lost");
     bool unserved = json_string_is(code, "route_not_served") && world.disturbed;
     sightings[SIGHT_ENDED_BY_ESCALATION] += escalated;
-    world.disturbed += escalated && backlogged; /* The requests that were queued now run on the new weights. */
     return escalated || stranded || unserved;
 }
 

@@ -2,6 +2,7 @@
 #include "tests/faults/watch.h"
 
 #include "base/json/json.h"
+#include "sync/core/drain.h"
 #include "tests/faults/clients.h"
 #include "tests/faults/faults.h"
 #include "tests/faults/front.h"
@@ -116,6 +117,18 @@ static struct past_update *note_sync(const struct sync_record *record, enum sync
 struct tracer;
 void on_sync_record(struct tracer *tracer, const struct sync_record *record) IN_PLACE_OF(tracer_sync);
 void pass_sync_record(struct tracer *tracer, const struct sync_record *record) ORIGINAL(tracer_sync);
+
+enum escalation on_escalation(struct updater *updater, struct drain_terms terms, struct buf *cause)
+    IN_PLACE_OF(drain_escalate);
+enum escalation pass_escalation(struct updater *updater, struct drain_terms terms, struct buf *cause)
+    ORIGINAL(drain_escalate);
+
+/* A drain that runs out of time while clients are still being served one after another has rightly escalated. */
+enum escalation on_escalation(struct updater *updater, struct drain_terms terms, struct buf *cause)
+{
+    world.disturbed += !world.disturbed && world.now_ns - world.last_served_ns < 500 * MILLISECOND;
+    return pass_escalation(updater, terms, cause);
+}
 
 /* Once in a great while, a small engine is given more work than it can do within a drain. */
 static bool was_overloaded(const struct sync_record *record)
