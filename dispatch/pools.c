@@ -54,7 +54,7 @@ static bool has_adapter_or_new_name(const struct daemon *pool, struct str name)
         if (str_is(name, adapter->name))
             return true;
     FOR_EACH_ENGINE (engine, pool->fleet)
-        if (!engine->retired && engine_lists(engine, name))
+        if (!engine->retired && engine->prober.described && engine_lists(engine, name)) /* Otherwise it may yet move. */
             return true;
     return false;
 }

@@ -61,11 +61,11 @@ def states(daemon):
 
 
 def restart(daemon, engine, name):
-    engine.refusals["/health"] = 503
+    engine.refusals |= {"/health": 503, "/v1/models": 503}
     wait_for(lambda: states(daemon)[engine.url] == "dead")
     engine.pages["/v1/models"]["data"][0]["id"] = name
     engine.restart()
-    del engine.refusals["/health"]
+    engine.refusals.clear()
     wait_for(lambda: states(daemon)[engine.url] not in ("dead", "detecting"))
 
 
@@ -138,14 +138,17 @@ def test_a_restart_keeps_each_pools_version_fences_and_history(lab, fleet, endin
     for model in ("policy", "judge"):
         daemon.post(CHAT, asking(model))
     daemon.await_status(history_prompts=2)
-    fleet[2].faults["/collective_rpc"] = "fail"
+    last = daemon.get("/tailgate/v1/status?model=policy").json["replicas"][-1][
+        "url"
+    ]  # The first tries a checkpoint out.
+    next(engine for engine in fleet if engine.url == last).refusals["/collective_rpc"] = 500
     sync(daemon, 4, "policy"), sync(daemon, 9, "judge")
-    fleet[2].refusals["/collective_rpc"] = 500
+    assert versions(daemon) == {"policy": "4", "judge": "9"}
     daemon.traces()
     getattr(daemon.process, ending)()
     daemon = lab.daemon(fleet[::-1])
     assert versions(daemon) == {"policy": "4", "judge": "9"} and daemon.status["history_prompts"] == 2
-    wait_for(lambda: [states(daemon)[engine.url] for engine in fleet] == ["ready", "ready", "fenced"])
+    wait_for(lambda: states(daemon) == {engine.url: "ready" for engine in fleet} | {last: "fenced"})
     assert served_by(daemon, "judge") == {"judge"}
 
 
