@@ -15,10 +15,20 @@ from .errors import TailgateError
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
+def keep_alive(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in _KEEPALIVE.keys() & vars(socket).keys():
+        sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+
+
 def _as_list(value: Any) -> Any:
     if hasattr(value, "tolist"):  # arrays and tensors
         return value.tolist()
     raise TypeError(f"{type(value).__name__} cannot be sent as JSON")
+
+
+def encode(body: Any) -> bytes:
+    return json.dumps(body, separators=(",", ":"), default=_as_list).encode()
 
 
 def error_message(reply: Any) -> str | None:
@@ -78,7 +88,7 @@ class Call:
 
     def start(self, path: str, body: Any = None) -> None:
         """Sends a POST, or a GET if there is no body, and waits for the status. Any but 200 raises."""
-        data = None if body is None else json.dumps(body, separators=(",", ":"), default=_as_list).encode()
+        data = None if body is None else encode(body)
         parts = urlsplit(self._endpoint.url)
         headers = {"Content-Type": "application/json", "Connection": "close"}
         if self._endpoint.token:
@@ -91,9 +101,7 @@ class Call:
             connection.connect()
         with self._explained("lost"):
             self._socket = sock = connection.sock
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option in _KEEPALIVE.keys() & vars(socket).keys():
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+            keep_alive(sock)
             if self.cancelled:
                 raise TailgateError("the call was cancelled")
             method = "GET" if data is None else "POST"
