@@ -273,11 +273,12 @@ void weights_on_poll(struct engine *engine)
     if (*engine->seen.stamp || !engine->capabilities.kind || !engine->capabilities.kind->stamp_is_label)
         memcpy(weights->last_stamp, engine->seen.stamp, STAMP_BYTES);
     const char *label = weights->in_doubt ? NULL : own_label(engine); /* A failed update may have set the label. */
+    bool still_overruled = *weights->last_stamp && weights_overrule_label(weights, weights->last_stamp);
     if (fleet->managed)
         judge_stamp(engine);
-    else if (same(label ? label : FIRST_VERSION, fleet->base_version))
+    else if (!still_overruled && same(label ? label : FIRST_VERSION, fleet->base_version))
         set_version(engine, fleet->version, false);
-    else if (!weights_overrule_label(weights, label))
+    else if (!still_overruled && !weights_overrule_label(weights, label))
         set_version(engine, label, label != NULL);
     weights->lost_contact = weights->was_dead = false;
     judge(engine);

@@ -234,6 +234,23 @@ def test_a_reply_does_not_bring_back_a_label_that_an_operator_has_overruled(lab)
     assert (engine.label, reply.headers["X-Tailgate-Version"]) == ("1", "0")
 
 
+def test_a_failed_probe_does_not_bring_back_a_label_that_an_operator_has_overruled(lab):
+    engine = Vllm(lab)
+    daemon = lab.daemon([engine])
+    engine.faults[RELOAD[0]] = "hang"
+    update = daemon.send("POST", *RELOAD)
+    wait_for(lambda: engine.sent(RELOAD[0]))
+    daemon.process.kill()
+    update.close()
+    daemon = lab.daemon([engine])
+    succeed(daemon, ("/tailgate/v1/replicas", {"action": "unfence", "url": engine.url, "version": "0"}))
+    engine.faults["/weight_info"] = "fail"
+    wait_for(lambda: not engine.faults)
+    polls = len(engine.received)
+    wait_for(lambda: sum(call.path == "/weight_info" for call in engine.received[polls:]) >= 3)
+    assert (engine.label, daemon.status["replicas"][0]["version"]) == ("1", "0")
+
+
 def test_a_request_that_goes_on_between_the_drain_and_the_update_is_drawn_again(lab):
     engine = lab.engine(speed=5)
     daemon = lab.daemon([engine], poll_interval="1h", cut_every=16)
