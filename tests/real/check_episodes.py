@@ -11,9 +11,10 @@ from servers import ADMIN_KEY, RealEngine
 pytestmark = pytest.mark.thorough
 
 AGENTS, TURNS, PROMPT_TOKENS, RESULT_TOKENS, OUTPUT_TOKENS, TOOL_SECONDS = 36, 10, 400, 120, 12, 0.05
-KV_TOKENS, KV_BYTES_PER_TOKEN = 12288, 512
+KV_TOKENS = 12288
+KV_BYTES = 512 * KV_TOKENS
 FLAGS = {
-    "vllm": f"--max-num-seqs 32 --kv-cache-memory-bytes {KV_TOKENS * KV_BYTES_PER_TOKEN} --enable-prompt-tokens-details",
+    "vllm": f"--max-num-seqs 32 --kv-cache-memory-bytes {KV_BYTES} --enable-prompt-tokens-details",
     "sglang": f"--max-running-requests 32 --max-total-tokens {KV_TOKENS} --enable-cache-report",
 }
 
