@@ -91,8 +91,8 @@ struct job {
     uint64_t tool_ns;             /* from the end of its episode's last turn to its arrival */
     uint64_t withheld_ns;         /* how long it was withheld */
     uint32_t turn;                /* from 0 */
-    uint32_t held_tokens; /* what earlier calls generated, and it keeps */
-    uint64_t run_ns;      /* the time that earlier calls took */
+    uint32_t held_tokens;         /* what earlier calls generated, and it keeps */
+    uint64_t run_ns;              /* the time that earlier calls took */
     struct link sibling_link;
     float quantile_tokens[CALIBRATION_POINTS]; /* forecast when it was first sent; 0 for none */
     uint32_t home_tokens;

@@ -4,9 +4,10 @@
 
 #define LEAVERS_TO_WARN 8
 #define LEAST_TOLERANCE_NS (50 * MILLISECOND)
-#define HOLDS_PER_TIMEOUT 2 /* A turn is held back for so small a part of a timeout that the rest is left to run it. \
-                             */
-#define QUEUE_CHECKS 20     /* The queue is checked at most so often in each TAILGATE_QUEUE_TIMEOUT. */
+#define HOLDS_PER_TIMEOUT                                                                                        \
+    2                   /* A turn is held back for so small a part of a timeout that the rest is left to run it. \
+                         */
+#define QUEUE_CHECKS 20 /* The queue is checked at most so often in each TAILGATE_QUEUE_TIMEOUT. */
 
 void timeouts_arm(struct request *request)
 {

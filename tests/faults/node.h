@@ -17,7 +17,7 @@ struct node {
     bool spare;        /* It is not in the fleet at first. */
 
     bool up, update_open;
-    bool missed_wake; /* A fault has hit a call to wake it, which nobody may know of. */
+    bool missed_wake;   /* A fault has hit a call to wake it, which nobody may know of. */
     uint32_t process;   /* This counts its starts. */
     uint64_t loaded_ns; /* This is when it last began to take weights. */
     uint64_t died_ns, frozen_until_ns;
