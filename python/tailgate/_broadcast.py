@@ -282,7 +282,10 @@ class Broadcast:
         try:
             if self.groups and not self._sent_all:
                 raise SyncFailed("the `with` block ended before every bucket was broadcast")
-            self._await(lambda: "leave" in self._phases)
+            with self._changed:
+                self._changed.wait_for(lambda: self._done or self._lost or "leave" in self._phases)
+            if "leave" not in self._phases:  # Otherwise sound groups are closed, even if the verdict is in already.
+                self._await(lambda: True)
             if self._order.get("keep_groups") and "leave" not in self._phases:
                 self._kept.update({group.kind: group for group in self.groups})
             else:
