@@ -7,11 +7,13 @@ import sys
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 from trace_cost import TAILGATE, running
 
 MOST_RATIO = 1.25
 FAULTS = ["", "error", "garble", "drop", "stall", "freeze"]
+BAD = 3
 STALLS = {"stall", "freeze"}
 
 
@@ -21,14 +23,27 @@ def call(url, body=None):
 
 
 def run_wave(url, number, arguments):
+    """Seeds fix the lengths. Without them the longest sample, and so the wave's time, would differ from run to run."""
     bodies = (
-        {"token_ids": [1000 * number + group] * 200, "sampling_params": {"max_tokens": 16000}}
+        {"token_ids": [1000 * number + group] * 200, "sampling_params": {"max_tokens": 16000, "seed": 8 * group + i}}
         for group in range(arguments.groups)
+        for i in range(8)
     )
-    wave = {"route": "/inference/v1/generate", "requests": [{"samples": 8, "body": body} for body in bodies]}
+    wave = {"route": "/inference/v1/generate", "requests": [{"body": body} for body in bodies]}
     began = time.monotonic()
     failed = call(f"{url}/tailgate/v1/waves", json.dumps(wave).encode())[-1]["failed"]
     return time.monotonic() - began, failed
+
+
+def detection_seconds(url, fault):
+    """The time until the bad replica has been found stalled and relieved of its requests."""
+    began = time.monotonic()
+    while fault in STALLS and time.monotonic() < began + 60:
+        replica = call(f"{url}/tailgate/v1/status")[0]["replicas"][BAD]
+        if replica["state"] in ("stalled", "benched") and not replica["in_flight"]:
+            return time.monotonic() - began
+        time.sleep(0.02)
+    return 0
 
 
 def measure(fault, arguments):
@@ -40,8 +55,11 @@ def measure(fault, arguments):
         serve += ["--policy", arguments.policy, "--poll-interval", "50ms", "--probe-timeout", "200ms"]
         with running(TAILGATE, *serve, "--engine-timeout", f"{arguments.timeout_ms}ms") as (_, url):
             run_wave(url, 0, arguments)
-            call(f"{engines.split(',')[3]}/sim/faults", fault.encode())
-            return [run_wave(url, number, arguments) for number in range(1, arguments.waves + 1)]
+            call(f"{engines.split(',')[BAD]}/sim/faults", fault.encode())
+            with ThreadPoolExecutor(1) as pool:
+                detection = pool.submit(detection_seconds, url, fault)
+                waves = [run_wave(url, number, arguments) for number in range(1, arguments.waves + 1)]
+            return waves, detection.result()
 
 
 def main():
@@ -55,15 +73,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="the faults take turns, and each time is a median")
     arguments, missed, sound = parser.parse_args(), False, None
     rounds = [{fault: measure(fault, arguments) for fault in FAULTS} for _ in range(arguments.rounds)]
-    print("| Fault | Failed samples | First wave, s | Beyond the timeout | Later waves |\n|---|---|---|---|---|")
+    print("| Fault | Failed samples | First wave, s | Detection, s | First wave beyond that | Later waves |")
+    print("|---|---|---|---|---|---|")
     for fault in FAULTS:
-        waves = list(zip(*(runs[fault] for runs in rounds), strict=True))
+        waves = list(zip(*(runs[fault][0] for runs in rounds), strict=True))
+        detection = statistics.median(runs[fault][1] for runs in rounds)
         seconds = [statistics.median(taken for taken, _ in wave) for wave in waves]
         failed = sum(count for wave in waves for _, count in wave)
         sound = sound or seconds
-        first = (seconds[0] - (arguments.timeout_ms / 1000 if fault in STALLS else 0)) / sound[0]
+        first = (seconds[0] - detection) / sound[0]
         later = statistics.mean(taken / usual for taken, usual in zip(seconds[1:], sound[1:], strict=True))
-        print(f"| {fault or 'none'} | {failed} | {seconds[0]:.2f} | {first:.2f}x | {later:.2f}x |")
+        print(f"| {fault or 'none'} | {failed} | {seconds[0]:.2f} | {detection:.2f} | {first:.2f}x | {later:.2f}x |")
         missed |= failed > 0 or max(first, later) > MOST_RATIO
     return int(missed)
 
