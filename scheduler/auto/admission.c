@@ -30,11 +30,10 @@ static struct step_cost rough_cost(const struct replica *replica)
     return cost;
 }
 
-static uint64_t best_keep_ns(struct sched *s)
+static uint64_t best_keep_ns(const struct sched *s)
 {
     double kv_tokens = 0, slots = 0, count = 0;
     struct step_cost sum = {0}, mean = {0};
-    auto_survey_fleet(s);
     for (size_t i = 0; i < s->replica_count; i++) {
         const struct replica *replica = s->replicas[i];
         struct step_cost cost = rough_cost(replica);
@@ -61,6 +60,7 @@ void auto_revise_admission(struct sched *s, uint64_t now_ns)
     state->unrevised_turns = 0;
     state->episodes_revision++;
     state->keep_ns = best_keep_ns(s);
+    auto_survey_fleet(s); /* Episodes are ranked by the fleet's mean cost of a step, which this renews. */
     for (size_t lane = 0; lane < LANE_COUNT; lane++)
         LIST_FOR_EACH (job, &s->lanes[lane].withheld.by_age, struct job, queue_link)
             queue_set_priority(&s->lanes[lane].withheld, job, episode_priority(s, job->episode, now_ns));
