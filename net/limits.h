@@ -35,9 +35,6 @@ extern struct usage {
 /* A `max_memory` of 0 becomes half of what the machine, the cgroup or the address space allows. */
 void limits_set(const struct limits *limits);
 
-/* Lowers *most to the number in one of the kernel's files, if it has one. */
-void lower_to_file(const char *path, uint64_t *most);
-
 static inline uint64_t memory_in_use(void)
 {
     return usage.request_bytes + usage.buffer_bytes;

@@ -1,9 +1,9 @@
 /* Checks the state folder, the limits and NCCL, without writing anything. */
+#include "net/host.h"
 #include "base/json/json.h"
 #include "cli/doctor/checks.h"
 #include "engines/fleet_state.h"
 #include "net/files.h"
-#include "net/limits.h"
 #include "sync/sender/tailgate_sender.h"
 
 #include <errno.h>

@@ -28,8 +28,8 @@ endif()
 
 # What the sender takes from the other folders, compiled again to be position-independent.
 set(borrowed base/base64.c base/buf.c base/json/json.c base/json/scan.c base/json/simd.c base/json/write.c base/log.c
-             base/map.c base/settings.c base/str.c base/util.c net/files.c net/http_chunks.c net/http_message.c
-             net/http_reader.c net/url.c)
+             base/map.c base/settings.c base/str.c base/util.c net/files.c net/host.c net/http_chunks.c
+             net/http_message.c net/http_reader.c net/url.c)
 list(TRANSFORM borrowed PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_library(sender_objects OBJECT ${sources})

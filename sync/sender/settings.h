@@ -16,7 +16,7 @@ struct sender_settings {
     const char *nccl_library, *cuda_library;
     int device; /* -1 for the caller's current one */
     uint64_t bucket_bytes, timeout_ns;
-    uint64_t snapshot_limit; /* 0 for half of the memory that is available */
+    uint64_t snapshot_limit; /* 0 for half of the memory that the machine and the cgroup offer */
     bool owns_process;       /* The process is `tailgate push`, so the sender may set NCCL's variables. */
 };
 

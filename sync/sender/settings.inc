@@ -18,7 +18,7 @@
 {"snapshots", "auto", &setting_choice, SENDER_AT(snapshots), FOR_SENDING, .choice = snapshots_name,
  .help = "When tensors are first copied to host memory: for a push that rolls or runs in the background, or for every push by NCCL, so that engines can be caught up."},
 {"snapshot-limit", NULL, &setting_size, SENDER_AT(snapshot_limit), FOR_SENDING, .min = 1,
- .help = "The most host memory that a snapshot may take. By default half of what is available."},
+ .help = "The most host memory that a snapshot may take. By default half of what the machine has free, or of the cgroup's limit if that is less."},
 {"push-timeout", "5m", &setting_duration, SENDER_AT(timeout_ns), FOR_SENDING, .min = MILLISECOND,
  .help = "The deadline for forming an NCCL group, and for each bucket."},
 {"sender-address", NULL, &setting_text, SENDER_AT(address), FOR_SENDING,

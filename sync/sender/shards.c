@@ -8,9 +8,9 @@
 #include "base/hash.h"
 #include "base/json/write.h"
 #include "net/files.h"
+#include "net/host.h"
 #include "sync/sender/gpu.h"
 #include "sync/sender/safetensors.h"
-#include "sync/sender/snapshot.h"
 #include "sync/sender/spool.h"
 
 #include <endian.h>
@@ -50,7 +50,7 @@ uint64_t shards_room(const char *folder)
     if (statfs(folder, &status))
         return UINT64_MAX;
     uint64_t disk = status.f_blocks ? (uint64_t)status.f_bavail * (uint64_t)status.f_bsize : UINT64_MAX;
-    uint64_t memory = status.f_type == TMPFS_MAGIC ? available_memory() : UINT64_MAX;
+    uint64_t memory = status.f_type == TMPFS_MAGIC ? MIN(host_memory_available(), host_memory_limit()) : UINT64_MAX;
     return MIN(disk, memory);
 }
 

@@ -1,6 +1,6 @@
 #include "sync/sender/snapshot.h"
 
-#include "net/files.h"
+#include "net/host.h"
 #include "sync/sender/gpu.h"
 
 #include <errno.h>
@@ -14,17 +14,6 @@ struct taking {
     struct weights weights;
     uint64_t limit;
 };
-
-uint64_t available_memory(void)
-{
-    struct buf text = {0};
-    struct error ignored;
-    read_file("/proc/meminfo", &text, &ignored);
-    const char *line = strstr(buf_text(&text), "MemAvailable:");
-    uint64_t bytes = line ? strtoull(line + strlen("MemAvailable:"), NULL, 10) * KIB : UINT64_MAX;
-    buf_free(&text);
-    return bytes;
-}
 
 /* A forked child, such as a data loader, gets none of the memory. */
 static bool make_room(struct taking *taking, uint64_t bytes, struct error *error)
@@ -68,7 +57,7 @@ bool snapshot_take(struct snapshot *snapshot, struct source *source, struct sess
     struct caller *caller = &session->caller;
     struct taking taking = {snapshot, session->settings, .limit = session->settings->snapshot_limit};
     if (!taking.limit)
-        taking.limit = available_memory() / 2 + snapshot->capacity / 2;
+        taking.limit = MIN(host_memory_available() / 2 + snapshot->capacity / 2, host_memory_limit() / 2);
     caller_set_phase(caller, "copy");
     bool good = !source->listed || make_room(&taking, source->listed->bytes, error);
     while (good && (good = caller_still_wants(caller, error) && source_next(source, error)) && source->weight) {

@@ -13,6 +13,3 @@ struct snapshot {
 /* Reads the caller's tensors to their end, and turns `source` into one that reads the copy. */
 bool snapshot_take(struct snapshot *snapshot, struct source *source, struct session *session, struct error *error);
 void snapshot_free(struct snapshot *snapshot);
-
-/* The bytes that the host can give without swapping. */
-uint64_t available_memory(void);

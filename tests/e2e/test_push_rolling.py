@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import re
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from harness import COMPLETIONS, TAILGATE, body_for, receive, wait_for
@@ -232,6 +235,22 @@ def test_a_snapshot_past_its_limit_is_refused_before_any_engine_is_touched(lab, 
         sender.start(given(tensors(1)), 1)
     assert not isinstance(refusal.value, SyncFailed) and engine.log == []
     assert sender.push(given(tensors(1)), 1)["outcome"] == "committed"
+
+
+def test_a_snapshot_may_by_default_take_half_of_what_the_process_is_limited_to(lab, sender_for):
+    """A limit on the address space stands in for a container's, since a test cannot make a cgroup."""
+    import torch
+
+    sender, mebibyte = sender_for(lab.daemon([Receiver(lab, "vllm")])), torch.zeros(2**18)
+    limit_mib = (int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() >> 20) + 512
+    usual = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (limit_mib << 20, usual[1]))
+    try:
+        with pytest.raises(TailgateError, match="TAILGATE_SNAPSHOT_LIMIT allows") as refusal:
+            sender.start({f"layers.{layer}.weight": mebibyte for layer in range(limit_mib)}, 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, usual)
+    assert float(re.search(r"allows (\S+) MiB", str(refusal.value))[1]) <= limit_mib / 2
 
 
 @KINDS
