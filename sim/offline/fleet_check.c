@@ -9,7 +9,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define TOLERANCE 1.25 /* The luck of placement moves a wave by less than this factor. */
+#define TOLERANCE 1.25     /* The luck of placement moves a wave by less than this factor. */
+#define LEAST_SECONDS 0.05 /* A shorter wave, such as one trial request, says more of the network than of the fleet. \
+                            */
 
 struct comparison {
     size_t waves, misses;
@@ -30,7 +32,7 @@ static void compare_row(const struct input *input, const struct simulation_optio
     struct wave_outcome *outcomes = NULL;
     for (size_t i = 0, first = 0; i < input->wave_count; i++, first = input_wave_end(input, first)) {
         const struct recorded_wave *wave = map_get(&input->recorded_waves, input->turns.items[first].wave->order);
-        if (!wave || !(wave->seconds > 0) || row_of(input, wave) != row)
+        if (!wave || !(wave->seconds >= LEAST_SECONDS) || row_of(input, wave) != row)
             continue;
         if (!outcomes) {
             struct policy policy;

@@ -54,6 +54,13 @@ def test_a_fleet_that_misses_the_recorded_waves_is_warned_of(tmp_path):
     assert MISMATCH in log_of(tmp_path, records)
 
 
+def test_waves_of_a_few_milliseconds_are_not_compared(tmp_path):
+    records = trace_of(tmp_path, "2xqwen3-8b")
+    for wave in waves_of(records)[:2]:
+        wave["wall_seconds"] = 0.002
+    assert "reproduces 2 of the trace's 2 waves" in log_of(tmp_path, records)
+
+
 def test_waves_are_compared_under_the_policy_that_they_had(tmp_path):
     fleet = "qwen3-8b,qwen3-8b:slowdown=4"
     records = trace_of(tmp_path, fleet, "auto")
