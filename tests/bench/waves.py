@@ -179,7 +179,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="the routers beside tailgate")
     parser.add_argument("--waves", type=positive, help="how many are measured (5, or 3 of a heavy workload)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--seconds", type=positive, default=9, help="the real time that a wave is sped up to (9)")
+    parser.add_argument("--seconds", type=positive, default=14, help="the real time that a wave is sped up to (14)")
     parser.add_argument("--jobs", type=positive, default=4 * len(os.sched_getaffinity(0)), help="runs at once")
     parser.add_argument("--chart", type=Path, help="by default docs/waves.svg if no other flag or workload is given")
     parser.add_argument("--peers-folder", type=Path, default=PEERS_FOLDER, help="where they are installed")
