@@ -10,8 +10,9 @@ static void suggest(struct findings *findings, const struct capabilities *found)
     struct buf fix = {0};
     buf_add_text(&fix, "see what the report expects of it, and try ");
     const char *caveat = found->kind->suggest_speculation(found->can, USUAL_DRAFT_DEPTH, found->slots, &fix);
-    findings_add(findings, FINDING_NOTE, buf_text(&fix), "it does not speculate, which often shortens long outputs%s%s",
-                 caveat ? ". " : "", caveat ? caveat : "");
+    findings_add(findings, FINDING_NOTE, buf_text(&fix),
+                 "it does not speculate, and speculation often speeds up long outputs%s%s", caveat ? ". " : "",
+                 caveat ? caveat : "");
     buf_free(&fix);
 }
 

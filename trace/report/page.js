@@ -38,7 +38,7 @@ function drawPicker(wave) {
   for (const [id, target] of [["earlier", waves[index - 1]], ["later", waves[index + 1]], ["slowest", slowest]])
     Object.assign(byId(id), {disabled: !target || target === wave, onclick: () => choose(target)});
   byId("slowest").hidden = !slowest || waves.length < 2;
-  if (slowest) byId("slowest").textContent = `Slowest: ${waveTitle(slowest)}, ${duration(slowest.seconds)}`;
+  if (slowest) byId("slowest").textContent = `Slowest: wave ${waveTitle(slowest)} (${duration(slowest.seconds)})`;
 }
 
 function drawVerdict(wave, verdict) {

@@ -123,6 +123,7 @@ function drawSavings(wave) {
   });
   byId("savings").replaceChildren(...rows, ...!savings.length ? [] : [element(
     "p", {},
-    `Simulated, one change at a time. With none, the simulator gives ${duration(verdict.simulated_seconds)}.` +
+    "Simulated, one change at a time, and scaled to the measured time. " +
+      `Unchanged, the simulated wave takes ${duration(verdict.simulated_seconds)}.` +
       (rest.length ? ` Within the noise: ${rest.join(", ")}.` : ""))]);
 }

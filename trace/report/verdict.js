@@ -45,7 +45,7 @@ function judgeFinished(wave, detail) {
       ...episodeFigures(s),
       outputFigure(wave, s.output_tokens),
       ["Last 10%", duration(s.tail_seconds), `${share(s, s.tail_seconds)} of the wave`],
-      ["Idle", percent(idleShare(s)), counted(s.idle_replica_seconds, "replica-second")],
+      ["Idle", percent(idleShare(s)), `${duration(s.idle_replica_seconds)} over all replicas`],
       ["Imbalance", times(s.imbalance), "busiest replica to mean"],
       ["Prediction error", times(s.prediction_error), "typical, either way"],
     ],
