@@ -88,13 +88,21 @@ def test_the_grpo_trainer_and_both_engines_agree_at_every_version(lab, receivers
     assert len(run.own_gaps()) == STEPS and max(run.own_gaps()) < TOLERANCE
 
 
-def before_the_change(record, sample):
-    """Returns the span and the sample of those calls that ended on the first version.
+def has_an_older_sibling(run, record):
+    """Whether a sample of the same prompt began on older weights."""
+    siblings = [other for other in run.records.values() if other["group"] == record["group"] and other["placements"]]
+    return min(int(other["placements"][0]["version"]) for other in siblings) < int(record["placements"][0]["version"])
 
-    A later call computes the context again, but for any block that its engine has cached, so no model can follow it.
+
+def calls_on_one_cache(run, record, sample):
+    """Returns the span and the sample of the first calls, for as long as they can have read KV of only one version.
+
+    TRL never flushes the prefix cache, and a request keeps the `cache_salt` that it was sent with. A resumed call may
+    therefore find a block that older weights wrote: its own, or that of a sibling that began with the same tokens.
     """
-    version = record["version_spans"][0]["version"]
-    calls = itertools.takewhile(lambda p: p["version"] == version and p["outcome"] != "frozen", record["placements"])
+    version = record["placements"][0]["version"]
+    placements = record["placements"][: 1 if has_an_older_sibling(run, record) else None]
+    calls = itertools.takewhile(lambda p: p["version"] == version and p["outcome"] != "frozen", placements)
     count = sum(call["output_tokens"] for call in calls)
     span = {"version": version, "tokens": count, "estimated": False}
     return [span], Sample(sample.prompt, sample.tokens[:count], sample.logprobs[:count])
@@ -106,8 +114,8 @@ def assert_labels_fit(run, headers, sample):
     assert (record["version"], record["version_spans"]) == (headers["X-Tailgate-Version"], spans)
     spans = spans or [{"version": record["version"], "tokens": record["output_tokens"], "estimated": False}]
     assert spans[-1]["version"] == record["version"] and sum(span["tokens"] for span in spans) == len(sample.tokens)
-    if record["cuts"] and len(spans) > 1:
-        spans, sample = before_the_change(record, sample)
+    if record["cuts"] and (len(spans) > 1 or has_an_older_sibling(run, record)):
+        spans, sample = calls_on_one_cache(run, record, sample)
     if not sample.tokens:
         return
     found, counts = gap_across([run.weights[span["version"]] for span in spans], sample)

@@ -24,7 +24,7 @@ from transformers import TrainerCallback
 
 TRAINER, URL, CHECKPOINT, STEPS, FOLDER = sys.argv[1:]
 
-# A prompt is shorter than a block, so that none is served from the prefix cache, whose weights may be older.
+# A prompt is shorter than a block, so that no first call is served from the prefix cache, whose weights may be older.
 PROMPTS = [[{"role": "user", "content": f"Task {number}"}] for number in range(200)]
 SETTINGS = {
     "output_dir": FOLDER,
