@@ -10,8 +10,7 @@
 #include <stdlib.h>
 
 #define TOLERANCE 1.25     /* The luck of placement moves a wave by less than this factor. */
-#define LEAST_SECONDS 0.05 /* A shorter wave, such as one trial request, says more of the network than of the fleet. \
-                            */
+#define LEAST_SECONDS 0.05 /* A shorter wave says more of the network than of the fleet. */
 
 struct comparison {
     size_t waves, misses;
