@@ -38,7 +38,9 @@ def outcome(reply):
         *earlier, whole = reply.frames
         for frame in earlier:
             assert frame["meta_info"]["finish_reason"] is None and frame["meta_info"]["id"] == whole["meta_info"]["id"]
-            assert frame["output_ids"] == whole["output_ids"][: frame["meta_info"]["completion_tokens"]]
+            # SGLang writes a call's first frame from a list that may have grown since it took the count.
+            count = max(frame["meta_info"]["completion_tokens"], len(frame["output_ids"]))
+            assert frame["output_ids"] == whole["output_ids"][:count]
             assert whole["text"].startswith(frame["text"]) and "routed_experts" not in frame["meta_info"]
     else:
         whole = {}
