@@ -45,7 +45,7 @@ struct episodes {
     struct turn_forecast forecast;
     uint32_t changes;         /* So many turns have begun or ended since the forecast was made. */
     uint64_t revision;        /* This counts the forecasts. */
-    bool sessions_are_single; /* A wave of sessions has ended, and no episode had ever come back. */
+    bool sessions_are_single; /* A wave has waited for its sessions in vain, and no episode had ever come back. */
 
     void (*forgotten)(struct episode *episode); /* It may be NULL. */
 };

@@ -137,6 +137,12 @@ static bool has_room(const struct waves *waves, const struct wave *wave)
     return wave && wave->stats.arrived < waves->max_jobs;
 }
 
+/* Sessions may name single turns. That is so if a wave has waited for them in vain, and none has ever come back. */
+static bool shows_single_sessions(const struct waves *waves, const struct wave *wave)
+{
+    return wave->has_sessions && wave->stats.arrived <= wave->first_turns && waves->episodes.counts.returns <= 0;
+}
+
 /* Whether a wave that has had no job for the gap is a step whose episodes are in tools, or are still starting. */
 static bool is_between_turns(const struct waves *waves, const struct wave *wave, uint64_t now_ns)
 {
@@ -189,9 +195,14 @@ static struct wave *choose_wave(struct waves *waves, const struct job_spec *spec
             *current = continued;
         return continued;
     }
-    if (*current && (*current)->state == WAVE_IDLE &&
-        now_ns >= MIN((*current)->ends_ns, (*current)->idle_since_ns + waves->gap_ns) &&
-        !is_between_turns(waves, *current, now_ns))
+    struct wave *idle = *current && (*current)->state == WAVE_IDLE ? *current : NULL;
+    /* Steps that follow each other closely would renew the wait for ever, so only the first wait counts. */
+    if (idle && idle->first_wait_ends_ns && now_ns >= idle->first_wait_ends_ns && shows_single_sessions(waves, idle)) {
+        waves->episodes.sessions_are_single = true;
+        idle->ends_ns = MIN(idle->ends_ns, idle->idle_since_ns + waves->gap_ns);
+    }
+    if (idle && now_ns >= MIN(idle->ends_ns, idle->idle_since_ns + waves->gap_ns) &&
+        !is_between_turns(waves, idle, now_ns))
         close_current(waves, spec->evaluation);
     struct wave *awaiting = find_awaiting(waves, spec, job);
     if (awaiting)
@@ -272,6 +283,8 @@ static void set_end(const struct waves *waves, struct wave *wave)
 {
     uint64_t patience_ns = wave->open_episodes ? episodes_patience_ns(&waves->episodes, wave->has_sessions) : 0;
     wave->ends_ns = wave->idle_since_ns + MAX(waves->gap_ns, patience_ns);
+    if (patience_ns && wave->has_sessions && !wave->first_wait_ends_ns)
+        wave->first_wait_ends_ns = wave->ends_ns;
 }
 
 void waves_leave(struct waves *waves, struct job *job, const struct job_result *result, uint64_t now_ns)
@@ -347,7 +360,7 @@ struct wave *waves_end_one(struct waves *waves, uint64_t now_ns)
         return NULL;
     if (waves->current[wave->evaluation] == wave)
         close_current(waves, wave->evaluation);
-    waves->episodes.sessions_are_single |= wave->has_sessions && waves->episodes.counts.returns <= 0;
+    waves->episodes.sessions_are_single |= shows_single_sessions(waves, wave);
     if (!wave->revision++)
         save_turns(waves, wave);
     set_state(waves, wave, WAVE_ENDED);

@@ -58,6 +58,7 @@ struct wave {
     uint32_t revision;                     /* times that it has ended */
     uint32_t live;                         /* jobs */
     uint64_t ends_ns;                      /* when it will end, while it is idle */
+    uint64_t first_wait_ends_ns;           /* when its first wait for sessions runs out; 0 until that begins */
     struct map groups_by_key;
     struct list groups;
     struct group *first_unsaved; /* while idle: the lengths of those before it are in the history */

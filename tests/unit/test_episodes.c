@@ -27,7 +27,7 @@ struct setup {
     double tool_seconds;
     uint64_t max_withhold_ns;
     uint32_t slots; /* 0 for 256 */
-    bool in_step, unnamed, forgets_prefixes, never_fitted;
+    bool in_step, unnamed, forgets_prefixes, never_fitted, evaluation;
 };
 
 struct agent {
@@ -101,6 +101,7 @@ static void submit(struct agent *agent)
     struct job_spec spec = {.prompt = {(const char *)agent->prompt, (size_t)(agent->turn + 1) * TURN_BYTES},
                             .session = t.setup.unnamed ? NULL : session,
                             .precedence = agent->precedence,
+                            .evaluation = t.setup.evaluation,
                             .width = 1,
                             .prompt_tokens = agent->context_tokens,
                             .max_tokens = 4000};
@@ -366,6 +367,40 @@ TEST(a_wave_ends_at_once_when_all_its_sessions_are_finished)
     assert_int_equal(t.waves_ended, 1);
 }
 
+TEST(steps_of_single_turns_come_apart_though_sessions_name_them_and_no_sync_comes)
+{
+    start((struct setup){8, 2000000, 6, .max_withhold_ns = USUAL_MAX_WITHHOLD_NS});
+    for (uint64_t step = 0, began = t.now; step < 12; step++) {
+        while (t.now < began + step * 10 * SECOND)
+            tick();
+        uint64_t before = t.sched->waves.last_serial;
+        begin_wave(0);
+        for (size_t i = 0; i < t.setup.agents; i++) {
+            t.agents[i].turns = 1;
+            t.agents[i].prompt[0][1] = step;
+        }
+        finish_wave();
+        if (step >= 7) {
+            assert_int_equal(t.sched->waves.last_serial, before + 1);
+            assert_int_equal(t.waves_ended, before);
+        }
+    }
+}
+
+TEST(an_evaluation_with_many_turns_does_not_pass_for_single_ones)
+{
+    start((struct setup){8, 2000000, 6, .max_withhold_ns = USUAL_MAX_WITHHOLD_NS, .evaluation = true});
+    begin_wave(0);
+    finish_wave();
+    while (!t.waves_ended)
+        tick();
+    t.setup.evaluation = false;
+    begin_wave(3 * SECOND);
+    finish_wave();
+    assert_int_equal(t.sched->waves.last_serial, 2);
+    assert_int_equal(t.waves_ended, 1);
+}
+
 RUN_TESTS(cmocka_unit_test_teardown(holding_back_saves_prefills_and_time_with_or_without_sessions, stop),
           cmocka_unit_test_teardown(holding_back_does_not_wait_for_a_fit_of_the_costs, stop),
           cmocka_unit_test_teardown(nothing_is_withheld_where_all_fits_or_nothing_is_cached, stop),
@@ -377,4 +412,6 @@ RUN_TESTS(cmocka_unit_test_teardown(holding_back_saves_prefills_and_time_with_or
           cmocka_unit_test_teardown(episodes_with_priority_wait_least, stop),
           cmocka_unit_test_teardown(prompts_whose_episodes_were_long_go_first_when_they_come_again, stop),
           cmocka_unit_test_teardown(a_step_is_one_wave_though_its_episodes_start_apart_and_all_sit_in_tools, stop),
-          cmocka_unit_test_teardown(a_wave_ends_at_once_when_all_its_sessions_are_finished, stop))
+          cmocka_unit_test_teardown(a_wave_ends_at_once_when_all_its_sessions_are_finished, stop),
+          cmocka_unit_test_teardown(steps_of_single_turns_come_apart_though_sessions_name_them_and_no_sync_comes, stop),
+          cmocka_unit_test_teardown(an_evaluation_with_many_turns_does_not_pass_for_single_ones, stop))
