@@ -259,7 +259,7 @@ static const struct setting rows[] = {
     {"salt", "on", &setting_choice, AT(replay.salt), FOR_REPLAY, .flag_only = true, .choice = toggle_name,
      .help = "Whether prompts differ from those of every other run, so that no cache and no history knows them."},
     {"tool-time", "0s", &setting_duration, AT(replay.tool_ns), FOR_REPLAY, .flag_only = true, .max = 3600 * SECOND,
-     .help = "From the end of one turn of a conversation to the next."},
+     .help = "From the end of one turn of an episode to the next, where the input gives no time."},
     {"table", "text", &setting_choice, AT(replay.as_json), FOR_REPLAY, .flag_only = true, .choice = sim_format_name,
      .help = "The form of the table."},
 

@@ -92,7 +92,7 @@ static void on_done(void *arg, const struct http_result *result)
         run->failed = true;
     } else if (turn + 1 < run->end && same_sample(turn, turn + 1)) {
         conversation->turn++;
-        timer_after(&conversation->tool, run->client->tool_ns);
+        timer_after(&conversation->tool, turn_tool_ns(conversation->turn, run->client->tool_ns));
     } else {
         VEC_FREE(&conversation->context);
         run->live--;

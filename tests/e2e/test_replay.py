@@ -78,6 +78,15 @@ def test_conversations_from_a_csv_file_run_turn_by_turn(lab, dialect):
         assert turns[1]["queued"] - turns[0]["ended"] >= 0.03
 
 
+def test_a_turn_waits_for_its_recorded_tool_time_or_else_for_the_flag(lab):
+    daemon = lab.daemon(lab.engines(1))
+    rows = ["sample,turn,prompt_tokens,output_tokens,tool_seconds", "a,0,100,20,", "a,1,180,20,0.4", "a,2,260,20,"]
+    (path := lab.folder / "lengths.csv").write_text("\n".join(rows))
+    assert run("replay", path, "--tool-time", "30ms", url=daemon.url).returncode == 0
+    first, second, third = daemon.traces(kind="request")
+    assert second["queued"] - first["ended"] >= 0.4 and third["queued"] - second["ended"] >= 0.03
+
+
 def first_decisions(lab, policy, lengths):
     """All that the scheduler thinks of a wave before any of it has ended, and whom it starts."""
     engine = lab.engine(faults="stall")
