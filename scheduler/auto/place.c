@@ -36,12 +36,16 @@ static struct step_cost believed_cost(const struct replica *replica, const struc
     if (own->step <= 0)
         return *mean;
     double sequences = replica->fit.usual_sequences, context = replica->fit.usual_context;
-    double difference =
-        log(step_seconds(own, sequences, context) / step_seconds(mean, sequences, context)) / TELLING_DIFFERENCE;
+    double ratio = step_seconds(own, sequences, context) / step_seconds(mean, sequences, context);
+    double difference = log(ratio) / TELLING_DIFFERENCE;
     double power = difference * difference * difference * difference;
     double belief = power / (1 + TELLING_POOLS / replica->fit.pools + power);
     struct step_cost cost = {0};
-    step_cost_add(&cost, own, belief);
+    /* Finished calls mostly span the same stretches, so they show a replica's speed but not the share of each term. */
+    if (replica->counter_live)
+        step_cost_add(&cost, own, belief);
+    else
+        step_cost_add(&cost, mean, belief * ratio);
     step_cost_add(&cost, mean, 1 - belief);
     return cost;
 }

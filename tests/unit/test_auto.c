@@ -162,6 +162,16 @@ TEST(long_prompts_and_conversations_stay_with_their_prefix)
 }
 
 /* A first answer that came at once makes the engine look boundlessly fast, and it has no metrics to say otherwise. */
+/* SGLang counts a request's tokens when it ends, so its costs too are learned from finished calls alone. */
+TEST(equal_replicas_without_a_token_counter_do_not_trade_long_prompts_back_and_forth)
+{
+    struct setup setup = {{48, 12000, 880, 1}, .no_metrics = true};
+    double needed = WAVES * setup.workload.groups * setup.workload.prompt_tokens, prefilled = 0;
+    for (setup.order = 1; setup.order <= 8; setup.order++)
+        prefilled += run("auto", setup).prefilled_tokens / 8;
+    assert_true(prefilled < 1.67 * needed);
+}
+
 TEST(a_wild_estimate_of_progress_neither_spins_nor_fills_memory)
 {
     struct history history = {0};
@@ -382,4 +392,5 @@ RUN_TESTS(cmocka_unit_test(siblings_that_come_one_at_a_time_count_at_most_twice)
           cmocka_unit_test(with_cutting_off_each_request_is_one_call),
           cmocka_unit_test(with_cutting_off_it_keeps_up_where_memory_is_tight_or_the_fastest_replicas_have_few_slots),
           cmocka_unit_test(long_prompts_and_conversations_stay_with_their_prefix),
+          cmocka_unit_test(equal_replicas_without_a_token_counter_do_not_trade_long_prompts_back_and_forth),
           cmocka_unit_test(every_job_ends_and_the_books_balance_whatever_happens))
