@@ -114,7 +114,10 @@ void replica_remove_job(struct replica *replica, struct job *job, double made_to
     replica_share(replica, job, 0);
     if (made_tokens > 1)
         gauges_check_call(replica, job, made_tokens, now_ns);
-    replica->counter_live &= !gauges_doubt_counter(&replica->gauges);
+    if (replica->counter_live && gauges_doubt_counter(&replica->gauges)) { /* The costs that it taught go with it. */
+        replica->counter_live = false;
+        replica->fit = (struct cost_fit){.extra_tokens = replica->fit.extra_tokens};
+    }
     if (made_tokens > 1 && !replica->counter_live) { /* a single token times the prefill */
         learn_pace(replica, made_tokens, now_ns - job->sent_ns);
         struct stretch stretch = served_since(replica, &job->served_before);

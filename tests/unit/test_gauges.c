@@ -32,6 +32,7 @@ struct story {
     enum fault fault;    /* The first replica has it. */
     size_t replicas;     /* There are one or two. */
     uint32_t began, end; /* It lasts from the one second to the other, which is 0 for never. */
+    uint64_t order;      /* of arrival */
 };
 
 struct ending {
@@ -137,7 +138,7 @@ static struct ending run(const char *policy, struct story story)
                                          .round_trip_ns = 4 * MILLISECOND};
     struct input input = generate();
     struct simulation *sim =
-        simulation_new(&input, &options, policy_at(choice_find(policy_name, str_from(policy))), 0, NULL);
+        simulation_new(&input, &options, policy_at(choice_find(policy_name, str_from(policy))), story.order, NULL);
     struct ending ending = {0};
     for (uint32_t i = 0, second = 0; i < WAVES; i++) {
         struct sent_wave *wave = simulation_send_wave(sim);
@@ -181,7 +182,7 @@ TEST(what_a_fault_has_taught_is_forgotten_when_it_ends)
 {
     struct ending sound = run("auto", (struct story){SOUND, .replicas = 2});
     for (enum fault fault = SOUND + 1; fault < FAULTS; fault++) {
-        struct ending ending = run("auto", (struct story){fault, 2, fault == FOREIGN_MEMORY ? 0 : 20, 90});
+        struct ending ending = run("auto", (struct story){fault, 2, fault == FOREIGN_MEMORY ? 0 : 20, .end = 90});
         assert_near(ending.last_wave_seconds / sound.last_wave_seconds, 1, 0.06);
         assert_near(ending.capacity / KV_TOKENS, 1, 0.1);
         assert_near(ending.step_seconds / sound.step_seconds, 1, 0.08);
@@ -193,7 +194,8 @@ TEST(costs_come_from_calls_while_those_contradict_the_counter)
     const enum fault faults[] = {RUNNING_STUCK_HIGH, COUNTER_TOO_FAST};
     double sound = run("auto", (struct story){SOUND, .replicas = 2}).step_seconds;
     for (size_t i = 0; i < COUNT_OF(faults); i++)
-        assert_near(run("auto", (struct story){faults[i], .replicas = 2}).step_seconds / sound, 1, 0.15);
+        for (struct story story = {faults[i], .replicas = 2}; story.order < 10; story.order++)
+            assert_near(run("auto", story).step_seconds / sound, 1, 0.1);
 }
 
 TEST(a_memory_that_is_truly_smaller_than_stated_is_still_learned)
