@@ -1,9 +1,20 @@
 """POST /tailgate/v1/sync, and the promise that no token comes from stale weights."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from harness import COMPLETIONS, SGLANG_GENERATE, block_with_fifo, body_for, free_port, lasting, receive, wait_for
+from harness import (
+    COMPLETIONS,
+    SGLANG_GENERATE,
+    block_with_fifo,
+    body_for,
+    free_port,
+    lasting,
+    occupy,
+    receive,
+    wait_for,
+)
 from scripted import ScriptedEngine, Vllm
 
 pytestmark = pytest.mark.threads
@@ -331,7 +342,7 @@ def test_the_choices_of_one_reply_never_mix_versions(lab):
 def test_a_sync_that_could_not_be_journalled_goes_on_and_is_doubted_after_a_crash(lab):
     engine = lab.engine(dialect="sglang")
     daemon = lab.daemon([engine])
-    (daemon.state_dir / "state.json.new").mkdir()
+    occupy(daemon.state_dir / "state.json.new", Path.mkdir)
     assert daemon.sync("1").status == 200 and "state.json" in daemon.status["state_problem"]
     daemon.process.kill()
     (daemon.state_dir / "state.json.new").rmdir()

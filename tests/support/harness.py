@@ -44,15 +44,20 @@ def wait_for(condition, what="the condition"):
     return result
 
 
-def block_with_fifo(path):
-    """Whoever opens the path next hangs, as on a stalled disk. A file that is being written there is waited out."""
+def occupy(path, create):
+    """Calls `create` on the path. A file that the daemon is writing there is waited out."""
 
-    def make():
+    def attempt():
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(path)
+            create(path)
             return True
 
-    wait_for(make)
+    wait_for(attempt)
+
+
+def block_with_fifo(path):
+    """Whoever opens the path next hangs, as on a stalled disk."""
+    occupy(path, os.mkfifo)
 
 
 def clean_environment(**settings):
