@@ -161,7 +161,6 @@ TEST(long_prompts_and_conversations_stay_with_their_prefix)
     }
 }
 
-/* A first answer that came at once makes the engine look boundlessly fast, and it has no metrics to say otherwise. */
 /* SGLang counts a request's tokens when it ends, so its costs too are learned from finished calls alone. */
 TEST(equal_replicas_without_a_token_counter_do_not_trade_long_prompts_back_and_forth)
 {
@@ -172,6 +171,7 @@ TEST(equal_replicas_without_a_token_counter_do_not_trade_long_prompts_back_and_f
     assert_true(prefilled < 1.67 * needed);
 }
 
+/* A first answer that came at once makes the engine look boundlessly fast, and it has no metrics to say otherwise. */
 TEST(a_wild_estimate_of_progress_neither_spins_nor_fills_memory)
 {
     struct history history = {0};
